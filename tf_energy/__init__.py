@@ -1,0 +1,6 @@
+"""Monotone lattices, restricted Boltzmann machines and AdaNet on TensorFlow and Keras 3."""
+
+from tf_energy import serving
+
+__version__ = "0.1.0"
+__all__ = ["__version__", "serving"]

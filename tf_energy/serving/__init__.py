@@ -1,0 +1,5 @@
+"""The one SavedModel exporter, for TensorFlow Serving."""
+
+from tf_energy.serving.spec import Servable, ServingSpec, Signature
+
+__all__ = ["Servable", "ServingSpec", "Signature"]

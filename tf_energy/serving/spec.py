@@ -1,0 +1,70 @@
+"""What a model tells the exporter about itself."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import tensorflow as tf
+
+Tensors = dict[str, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """One entry point of an exported model.
+
+    Attributes:
+        inputs: Input name to spec, shape `(None, ...)`. Names are any text.
+        function: Maps a dict with those names to a dict of `(batch, ...)` tensors.
+        example: Input name to a few rows, `(rows, ...)`. The export is verified on them.
+    """
+
+    inputs: Mapping[str, tf.TensorSpec]
+    function: Callable[[Tensors], Tensors]
+    example: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class ServingSpec:
+    """Everything that `tf_energy.export` needs from a model.
+
+    Attributes:
+        inputs: Input name to spec, shape `(None, ...)`; a scalar per row is `(None,)`.
+        predict: The `serving_default` signature. Maps a dict with those names to a dict of
+            `(batch, ...)` tensors, deterministically and without `jit_compile`.
+        variables: Every Keras or TensorFlow variable that a signature reads.
+        example: Input name to a few realistic rows, `(rows, ...)`, for verification and warm-up.
+        check: Raises if the model must not be published. Runs before anything is written.
+        resources: Every lookup table that a signature reads.
+        missing: Input name to the value that stands for a feature absent from a `tf.Example`.
+            Float inputs default to NaN and strings to "". An integer input has no default, and
+            `None` removes one: such a feature is required.
+        regress: Maps the outputs of `predict` to `(batch,)` or `(batch, 1)` values for the
+            `regress` signature. By default a lone float output with one value a row is used.
+        classify: Maps the outputs of `predict` to `(batch, classes)` scores for the `classify`
+            signature, which exists only if this is given.
+        classes: The label of each column of scores. By default "0", "1", ...
+        signatures: Further signatures, by name.
+        assets: File name to contents, written under `assets.extra/`.
+    """
+
+    inputs: Mapping[str, tf.TensorSpec]
+    predict: Callable[[Tensors], Tensors]
+    variables: Sequence[Any]
+    example: Mapping[str, Any]
+    check: Callable[[], object] | None = None
+    resources: Sequence[Any] = ()
+    missing: Mapping[str, float | int | str | None] = dataclasses.field(default_factory=dict)
+    regress: Callable[[Tensors], tf.Tensor] | None = None
+    classify: Callable[[Tensors], tf.Tensor] | None = None
+    classes: Sequence[object] | None = None
+    signatures: Mapping[str, Signature] = dataclasses.field(default_factory=dict)
+    assets: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)
+
+
+@runtime_checkable
+class Servable(Protocol):
+    """A model that describes its own export."""
+
+    def serving_spec(self) -> ServingSpec:
+        """Returns the signatures, state and checks of the model as it is now."""

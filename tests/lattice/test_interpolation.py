@@ -1,0 +1,65 @@
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.lattice import oracles
+from tf_energy.lattice.maths.envelopes import monotone_grid
+from tf_energy.lattice.maths.interpolation import INTERPOLATIONS
+
+shapes = st.lists(st.integers(2, 4), min_size=1, max_size=4)
+seeds = st.integers(0, 2**32 - 1)
+
+
+def draw(sizes, seed):
+    random = np.random.default_rng(seed)
+    kernel = random.normal(size=(math.prod(sizes), 2))
+    return kernel, np.array([random.uniform(0, size - 1, (2, 6)) for size in sizes])
+
+
+@pytest.mark.parametrize("method", INTERPOLATIONS)
+@given(shapes, seeds)
+def test_values_match_the_oracle_inside_cells_and_on_their_faces(method, sizes, seed):
+    kernel, point = draw(sizes, seed)
+    point[..., :3] = np.round(2 * point[..., :3]) / 2
+    outputs = INTERPOLATIONS[method](tf.constant(kernel), tf.unstack(point), sizes)
+    for unit in range(2):
+        expected = getattr(oracles, method)(kernel[:, unit].reshape(sizes), point[:, unit].T)
+        np.testing.assert_allclose(outputs[unit], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("method", INTERPOLATIONS)
+@given(shapes, seeds)
+def test_gradients_match_finite_differences(method, sizes, seed):
+    arguments = [tf.constant(value) for value in draw(sizes, seed)]
+
+    def loss(kernel, point):
+        return tf.reduce_sum(tf.sin(INTERPOLATIONS[method](kernel, tf.unstack(point), sizes)))
+
+    with tf.GradientTape() as tape:
+        tape.watch(arguments)
+        value = loss(*arguments)
+    steps = [1e-8 * change for change in draw(sizes, seed + 1)]
+    slope = sum(
+        np.sum(tf.convert_to_tensor(gradient) * step)
+        for gradient, step in zip(tape.gradient(value, arguments), steps, strict=True)
+    )
+    moved = loss(*(a + step for a, step in zip(arguments, steps, strict=True)))
+    assert slope == pytest.approx(float(moved - value), rel=1e-4, abs=1e-13)
+
+
+@given(shapes, seeds)
+def test_the_envelope_is_exactly_monotone_and_leaves_monotone_grids_alone(sizes, seed):
+    kernel = draw(sizes, seed)[0].astype("float32")
+    increasing = np.random.default_rng(seed).random((len(sizes), 2)) < 0.6
+    projected = monotone_grid(tf.constant(kernel), sizes, increasing).numpy()
+    for axis, unit in np.argwhere(increasing):
+        assert np.diff(projected[:, unit].reshape(sizes), axis=axis).min() >= 0
+    assert kernel.min() <= projected.min() and projected.max() <= kernel.max()
+    free = ~increasing.any(axis=0)
+    np.testing.assert_array_equal(projected[:, free], kernel[:, free])
+    again = monotone_grid(tf.constant(projected), sizes, increasing)
+    np.testing.assert_array_equal(again, projected)

@@ -1,0 +1,85 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.lattice.tables import credit, credit_model, scramble
+
+TABLE, LABELS = credit()
+COLUMNS = {name: column.to_numpy() for name, column in TABLE.fillna({"city": ""}).items()}
+
+
+def batches(labels=LABELS):
+    return tf.data.Dataset.from_tensor_slices((COLUMNS, labels)).batch(32)
+
+
+def compiled(**options):
+    model = credit_model()
+    model.compile(keras.optimizers.SGD(0.05), "mse", **options)
+    return model
+
+
+@pytest.fixture(scope="module")
+def model():
+    return compiled(metrics=["mae"])
+
+
+def test_the_fast_path_trains_like_a_hand_written_loop():
+    by_hand, optimizer = credit_model(), keras.optimizers.SGD(0.05)
+    for x, y in batches():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((by_hand(x)[:, 0] - tf.cast(y, "float32")) ** 2)
+        optimizer.apply(tape.gradient(loss, by_hand.trainable_weights), by_hand.trainable_weights)
+    on_table, on_dataset, plain = compiled(), compiled(), compiled(jit_compile=False)
+    on_table.fit(TABLE, LABELS, batch_size=32, shuffle=False, verbose=0)
+    on_dataset.fit(batches(), shuffle=False, verbose=0)
+    plain.fit(batches(), shuffle=False, verbose=0)
+    for trained in (on_table, on_dataset, plain):
+        np.testing.assert_allclose(trained(TABLE), by_hand(TABLE), atol=1e-4)
+
+
+def test_step_limits_and_batch_callbacks_see_every_step(model):
+    start = int(model.optimizer.iterations)
+    model.fit(batches().repeat(), steps_per_epoch=70, epochs=2, shuffle=False, verbose=0)
+    assert int(model.optimizer.iterations) == start + 140
+    seen = []
+    watcher = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: seen.append(step))
+    model.fit(batches(), callbacks=[watcher], shuffle=False, verbose=0)
+    assert seen == list(range(8))
+
+
+def test_validation_and_evaluate_report_the_loss_of_the_predictions(model):
+    history = model.fit(TABLE, LABELS, validation_data=(TABLE, LABELS), verbose=0).history
+    errors = model.predict(TABLE)[:, 0] - LABELS
+    expected = [np.mean(errors**2), np.mean(abs(errors))]
+    assert [history["val_loss"][0], history["val_mae"][0]] == pytest.approx(expected, rel=1e-4)
+    assert model.evaluate(TABLE, LABELS, verbose=0) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_nan_label_is_an_error_that_never_reaches_the_weights(model):
+    before, spoiled = model.get_weights(), np.where(np.arange(256) == 5, np.nan, LABELS)
+    with pytest.raises(ValueError, match=r"labels.*row 5"):
+        model.fit(TABLE, spoiled, verbose=0)
+    with pytest.raises(ValueError, match="NaN or infinite label"):
+        model.fit(batches(spoiled), shuffle=False, verbose=0)
+    for old, new in zip(before, model.get_weights(), strict=True):
+        np.testing.assert_array_equal(old, new)
+
+
+def test_predict_agrees_for_any_number_of_rows_and_for_datasets():
+    model, table = scramble(credit_model(), 0.2), credit(5000)[0]
+    for rows in (0, 1, 130, 5000):
+        outputs = model.predict(table[:rows])
+        assert outputs.shape == (rows, 1)
+        np.testing.assert_allclose(outputs, model(table).numpy()[:rows], atol=1e-5)
+    np.testing.assert_allclose(model.predict(batches(), verbose=0), model(TABLE), atol=1e-5)
+
+
+def test_it_nests_in_a_functional_model(tmp_path):
+    inner = scramble(credit_model(), 0.2)
+    specs = inner.encoder.input_specs()
+    inputs = {name: keras.Input((1,), dtype=spec.dtype.name, name=name) for name, spec in specs.items()}
+    keras.Model(inputs, keras.activations.sigmoid(inner(inputs))).save(tmp_path / "outer.keras")
+    outer = keras.saving.load_model(tmp_path / "outer.keras")
+    tensors = {name: tf.constant(column[:, None]) for name, column in COLUMNS.items()}
+    np.testing.assert_allclose(outer(tensors), tf.sigmoid(inner(TABLE)), atol=1e-6)

@@ -1,0 +1,51 @@
+"""Argument checks with one error format: the argument, its owner, what is allowed, what came."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import reprlib
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+_brief.maxlist = _brief.maxtuple = 12
+
+
+def brief(value: object) -> str:
+    """Returns a repr that stays short for a long list or text."""
+    return _brief.repr(value)
+
+
+def invalid(argument: str, owner: str, allowed: str, received: object) -> ValueError:
+    """Returns the error to raise for a bad argument."""
+    return ValueError(f"`{argument}` of {owner} must be {allowed}; got {brief(received)}.")
+
+
+def check_choice(argument: str, owner: str, value: T, choices: Collection[T]) -> T:
+    """Returns `value` if it is one of `choices`."""
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise invalid(argument, owner, "one of " + ", ".join(map(repr, choices)), value)
+    return value
+
+
+def check_integer(argument: str, owner: str, value: Any, minimum: int = 1) -> int:
+    """Returns `value` as an int if it is an integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise invalid(argument, owner, f"an integer of at least {minimum}", value)
+    return int(value)
+
+
+def check_number(
+    argument: str, owner: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf
+) -> float:
+    """Returns `value` as a float if it is finite and lies in `[minimum, maximum]`."""
+    finite = isinstance(value, numbers.Real) and math.isfinite(value)
+    if not finite or not minimum <= value <= maximum:
+        unbounded = (minimum, maximum) == (-math.inf, math.inf)
+        within = "" if unbounded else f" in [{minimum:g}, {maximum:g}]"
+        raise invalid(argument, owner, f"a finite number{within}", value)
+    return float(value)

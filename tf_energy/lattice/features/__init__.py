@@ -1,0 +1,1 @@
+"""From the columns that users have to the one numeric matrix that models compute on."""

@@ -1,0 +1,79 @@
+"""Filling in what a feature's config leaves to the data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tf_energy._checks import invalid
+from tf_energy.lattice.configs import FeatureConfig
+from tf_energy.lattice.features.columns import as_column, is_gap, parse_numbers
+from tf_energy.lattice.features.keypoints import compute_keypoints
+from tf_energy.lattice.features.schema import is_categorical
+from tf_energy.lattice.shapes import Monotonicity
+
+
+def resolve_feature(config: FeatureConfig, column: Any) -> None:
+    """Sets the keypoints or the vocabulary of `config` from its column, unless they are set."""
+    rule = config.pwl_calibration_input_keypoints
+    if config.vocabulary_list is not None or not isinstance(rule, str):
+        return
+    values = as_column(config.name, column)
+    dtype = getattr(column, "dtype", None)
+    declared = isinstance(dtype, pd.CategoricalDtype) or isinstance(config.monotonicity, list)
+    if values.dtype.kind in "OUS" or declared:
+        distinct = pd.unique(values.astype(object))
+        distinct = distinct[~is_gap(distinct)]
+        has_text = any(isinstance(value, str | bytes) for value in distinct)
+        if is_categorical(config):
+            if has_text:
+                _set_vocabulary(config, distinct, dtype)
+        elif declared or _is_text(config.name, distinct):
+            _set_vocabulary(config, distinct, dtype)
+    if not is_categorical(config):
+        config.pwl_calibration_input_keypoints = compute_keypoints(
+            values,
+            config.pwl_calibration_num_keypoints,
+            rule,
+            config.pwl_calibration_clip_min,
+            config.pwl_calibration_clip_max,
+            config.default_value,
+            feature_name=config.name,
+        ).tolist()
+
+
+def _is_text(name: str, distinct: np.ndarray) -> bool:
+    """Whether a column holds words. Numbers with a few stray words could be either."""
+    _, words = parse_numbers(distinct)
+    if len(words) and len(distinct) - len(words) > max(2 * len(words), 4):
+        allowed = (
+            "all numbers or all categories (replace these entries with numbers or NaN, or give"
+            " the feature a `vocabulary_list`)"
+        )
+        raise invalid(name, "the input", allowed, words.tolist())
+    return bool(len(words))
+
+
+def _set_vocabulary(config: FeatureConfig, distinct: np.ndarray, dtype: Any) -> None:
+    owner = f"feature {config.name!r}"
+    found = {value.decode() if isinstance(value, bytes) else value for value in distinct.tolist()}
+    found.discard(config.default_value)
+    if len({isinstance(value, str) for value in found}) > 1:
+        raise invalid(config.name, "the input", "all text or all numbers", list(found))
+    if getattr(dtype, "ordered", False):
+        config.vocabulary_list = dtype.categories.tolist()
+        return
+    vocabulary = sorted(found)
+    if vocabulary and isinstance(vocabulary[0], str):
+        if isinstance(config.monotonicity, list):
+            # A category that the order names may be absent from one sample of the data, but an
+            # order that the data never meets is misspelled.
+            named = set(np.ravel(np.array(config.monotonicity, object)))
+            if all(isinstance(category, str) for category in named) and len(named & found) > 1:
+                vocabulary = sorted(found | named)
+        elif Monotonicity.parse("monotonicity", owner, config.monotonicity):
+            allowed = "a list of its categories from lowest to highest, as its column holds text"
+            raise invalid("monotonicity", owner, allowed, config.monotonicity)
+    config.vocabulary_list = vocabulary or [""]

@@ -1,0 +1,1 @@
+"""Pure tensor functions that the layers and the fused models share."""

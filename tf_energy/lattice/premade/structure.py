@@ -1,0 +1,46 @@
+"""Which features each lattice of an ensemble reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tf_energy._checks import brief, check_choice, check_integer, invalid
+from tf_energy.lattice.arrangement import random_arrangement, rtl_arrangement
+from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig
+
+MAX_LATTICES = 100_000
+
+
+def resolve_lattices(
+    config: CalibratedLatticeEnsembleConfig, names: Sequence[str]
+) -> list[list[str]]:
+    """Returns the feature names of each lattice, drawing them unless the config lists them."""
+    owner = type(config).__name__
+    if not isinstance(config.lattices, str):
+        return _check_explicit(owner, config.lattices, names)
+    check_choice("lattices", owner, config.lattices, ("random", "rtl_layer"))
+    count = check_integer("num_lattices", owner, config.num_lattices)
+    rank = check_integer("lattice_rank", owner, config.lattice_rank)
+    if count > MAX_LATTICES:
+        raise invalid("num_lattices", owner, f"at most {MAX_LATTICES:,}", count)
+    if count * rank < len(names):
+        allowed = f"at least the number of features ({len(names)}), so that each is used"
+        raise invalid("num_lattices * lattice_rank", owner, allowed, count * rank)
+    if config.lattices == "rtl_layer":
+        arrangement = rtl_arrangement(range(len(names)), count, rank, config.random_seed)
+    elif rank > len(names):
+        raise invalid("lattice_rank", owner, f"at most the number of features ({len(names)})", rank)
+    else:
+        arrangement = random_arrangement(len(names), count, rank, config.random_seed)
+    return [[names[index] for index in lattice] for lattice in arrangement]
+
+
+def _check_explicit(
+    owner: str, lattices: Sequence[Sequence[str]], names: Sequence[str]
+) -> list[list[str]]:
+    if not lattices or not all(isinstance(members, list) and members for members in lattices):
+        raise invalid("lattices", owner, "a list of non-empty lists of feature names", lattices)
+    known = set(names)
+    if unknown := [name for members in lattices for name in members if name not in known]:
+        raise invalid("lattices", owner, f"made of the features {brief(list(names))}", unknown[0])
+    return [list(members) for members in lattices]

@@ -1,0 +1,264 @@
+"""A Keras model that takes tables and runs on its fast path without being asked."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tf_energy.lattice.features.columns import check_finite
+from tf_energy.lattice.features.encoder import Encoder
+from tf_energy.lattice.premade.predictor import Predictor
+from tf_energy.serving import ServingSpec
+
+_STEPS_PER_CALL = 64
+_ABSENT_ID = -(2**62)
+_BATCH_HOOKS = [
+    f"on_{phase}batch_{end}" for phase in ("", "train_", "test_") for end in ("begin", "end")
+]
+_BAD_LABELS = (
+    "`y` and `sample_weight` must be finite; a batch has a NaN or infinite label or weight."
+)
+
+
+class TableModel(keras.Model):
+    """Encodes a table in front of a core that XLA compiles, and runs many steps a call.
+
+    A table is a DataFrame, a dict of columns, a list of columns in config order, or a matrix.
+    Subclasses implement `compute_outputs` and set `row_cost`.
+
+    Attributes:
+        encoder: Turns tables into the matrix that `compute_outputs` takes.
+        row_cost: Roughly how many numbers the core holds at once for each row.
+        units: The width of the output.
+    """
+
+    row_cost: int
+    units = 1
+
+    def __init__(self, encoder: Encoder, **kwargs: Any) -> None:
+        # Without autocast, float64 columns reach the encoder intact.
+        super().__init__(autocast=False, **kwargs)
+        self.encoder = encoder
+        self._plan = _Plan()
+
+    def compute_outputs(self, encoded: tf.Tensor) -> tf.Tensor:
+        """Maps the encoded `(batch, features)` matrix to `(batch, units)`."""
+        raise NotImplementedError
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(map(keras.backend.is_keras_tensor, keras.tree.flatten(inputs))):
+            inputs = self.encoder.pack(inputs)
+        return super().__call__(inputs, *args, **kwargs)
+
+    def call(self, inputs: Any) -> tf.Tensor:
+        """Returns the `(batch, units)` outputs for a table."""
+        encoded = self.encoder.encode(inputs)
+        if not tf.executing_eagerly():
+            return self.compute_outputs(encoded)
+        if "eager" not in self._plan.traced:
+            spec = tf.TensorSpec([None, len(self.encoder.names)], self.encoder.dtype)
+            self._plan.traced["eager"] = tf.function(self.compute_outputs, [spec], autograph=False)
+        return self._plan.traced["eager"](encoded)
+
+    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+        """Returns the symbolic output."""
+        rows = keras.tree.flatten(inputs)[0].shape[0]
+        return keras.KerasTensor((rows, self.units), self.compute_dtype)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.compile`, but XLA and `steps_per_execution` are on by default."""
+        arguments = inspect.signature(super().compile).bind(*args, **kwargs).arguments
+        plan = _Plan(arguments.pop("jit_compile", "auto"), arguments.get("steps_per_execution"))
+        arguments["steps_per_execution"] = plan.steps_per_execution or 1
+        # Keras would compile the string look-ups too, so the steps below apply XLA themselves.
+        super().compile(jit_compile=False, **arguments)
+        self._plan = plan
+
+    def get_compile_config(self) -> dict[str, Any]:
+        """Returns the arguments of `compile`, as the caller gave them."""
+        config = super().get_compile_config()
+        if config:
+            config["jit_compile"] = self._plan.jit_compile
+            config["steps_per_execution"] = self._plan.steps_per_execution
+        return config
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Compiles a loaded model, with an optimizer that is ready for its stored state."""
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As `keras.Model.fit`. `x` is a table or a dataset of batched tables."""
+        arguments = inspect.signature(super().fit).bind(*args, **kwargs).arguments
+        self._prepare(arguments, "fit")
+        if isinstance(validation := arguments.get("validation_data"), list | tuple):
+            held_out = dict(zip(("x", "y", "sample_weight"), validation, strict=False))
+            arguments["validation_data"] = tuple(
+                self._prepare(held_out, "validation_data").values()
+            )
+        limits = [arguments.get("steps_per_epoch"), arguments.get("validation_steps")]
+        with self._many_steps(arguments.get("callbacks"), limits):
+            return super().fit(**arguments)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.evaluate`. `x` is a table or a dataset of batched tables."""
+        arguments = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
+        if from_fit := arguments.pop("kwargs", None):
+            return super().evaluate(**arguments, **from_fit)
+        self._prepare(arguments, "evaluate")
+        with self._many_steps(arguments.get("callbacks"), [arguments.get("steps")]):
+            return super().evaluate(**arguments)
+
+    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.train_on_batch`, for a table."""
+        batch = self._prepare({"x": x, "y": y}, "train_on_batch")
+        with _clear_label_errors():
+            return super().train_on_batch(*batch.values(), *args, **kwargs)
+
+    def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.test_on_batch`, for a table."""
+        batch = self._prepare({"x": x, "y": y}, "test_on_batch")
+        with _clear_label_errors():
+            return super().test_on_batch(*batch.values(), *args, **kwargs)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> np.ndarray:
+        """As `keras.Model.predict`. For a table, the model picks the batch size that is fastest."""
+        if not _is_table(x):
+            return super().predict(x, batch_size, verbose, steps, callbacks)
+        if steps or callbacks or not self._uses_xla():
+            return super().predict(self.encoder.pack(x), batch_size, verbose, steps, callbacks)
+        if "predict" not in self._plan.traced:
+            self._plan.traced["predict"] = Predictor(self.compute_outputs, self.row_cost)
+        return self._plan.traced["predict"](
+            np.asarray(self.encoder.encode(x)), progress=verbose != 0
+        )
+
+    def predict_on_batch(self, x: Any) -> np.ndarray:
+        """As `keras.Model.predict_on_batch`, for a table."""
+        return self.predict(x, verbose=0)
+
+    @tf.autograph.experimental.do_not_convert
+    def train_step(self, data: Any) -> dict[str, tf.Tensor]:
+        """Encodes and checks a batch, then runs the compiled Keras step."""
+        if not self.optimizer.built:  # Variables made inside the step would have it traced twice.
+            with tf.init_scope():
+                self.optimizer.build(self.trainable_variables)
+        return self._compiled_step("train", super().train_step, data)
+
+    @tf.autograph.experimental.do_not_convert
+    def test_step(self, data: Any) -> dict[str, tf.Tensor]:
+        """Encodes and checks a batch, then runs the compiled Keras step."""
+        return self._compiled_step("test", super().test_step, data)
+
+    def serving_spec(self) -> ServingSpec:
+        """Tells `tf_energy.export` the inputs and outputs of this model."""
+        inputs = self.encoder.input_specs()
+        return ServingSpec(
+            inputs=inputs,
+            predict=lambda columns: {"output": self(columns)},
+            variables=self.weights,
+            example=self.encoder.example(),
+            missing={name: _ABSENT_ID for name, spec in inputs.items() if spec.dtype.is_integer},
+        )
+
+    def _uses_xla(self) -> bool:
+        replicated = self.distribute_strategy.num_replicas_in_sync > 1
+        return bool(self._plan.jit_compile) and not self.run_eagerly and not replicated
+
+    def _prepare(self, arguments: dict[str, Any], owner: str) -> dict[str, Any]:
+        """Encodes a table once, and checks its labels before any weight changes."""
+        if _is_table(arguments.get("x")):
+            arguments["x"] = self.encoder.pack(arguments["x"])
+            for name in ("y", "sample_weight"):
+                if arguments.get(name) is not None:
+                    what = f"{owner} (the labels)" if name == "y" else owner
+                    arguments[name] = check_finite(name, what, arguments[name])
+        return arguments
+
+    def _compiled_step(self, kind: str, step: Callable[[Any], Any], data: Any) -> Any:
+        x, *targets = keras.utils.unpack_x_y_sample_weight(data)
+        floats = [t for t in keras.tree.flatten(targets) if tf.is_tensor(t) and t.dtype.is_floating]
+        if floats:
+            finite = functools.reduce(
+                tf.logical_and, [tf.reduce_all(tf.math.is_finite(t)) for t in floats]
+            )
+            checks = [tf.raw_ops.Assert(condition=finite, data=[_BAD_LABELS])]
+        if self._uses_xla():
+            step = self._plan.traced.setdefault(
+                kind, tf.function(step, jit_compile=True, autograph=False)
+            )
+        with tf.control_dependencies(checks if floats else []):
+            return step((self.encoder.pack(x), *targets))
+
+    @contextlib.contextmanager
+    def _many_steps(self, callbacks: Any, limits: list[int | None]) -> Iterator[None]:
+        """Runs as many steps a call as can be done without anyone seeing a difference."""
+        steps = self._plan.steps_per_execution
+        if steps is None:
+            # Keras overshoots a step limit that the steps of one call do not divide.
+            limit = math.gcd(*(limit for limit in limits if limit))
+            steps = max(n for n in range(1, _STEPS_PER_CALL + 1) if limit % n == 0)
+            if not self._uses_xla() or _watches_batches(callbacks):
+                steps = 1
+        outer = self.steps_per_execution, self.train_function, self.test_function
+        self.steps_per_execution = steps
+        self.train_function, self.test_function = self._plan.traced.get(steps, (None, None))
+        try:
+            with _clear_label_errors():
+                yield
+        finally:
+            self._plan.traced[steps] = self.train_function, self.test_function
+            self.steps_per_execution, self.train_function, self.test_function = outer
+
+
+@dataclasses.dataclass
+class _Plan:
+    """What `compile` was asked for, and the functions traced since. Checkpoints skip it."""
+
+    jit_compile: bool | str = "auto"
+    steps_per_execution: int | None = None
+    traced: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+def _is_table(x: Any) -> bool:
+    return isinstance(x, Mapping | list | tuple | np.ndarray | pd.DataFrame | pd.Series | tf.Tensor)
+
+
+def _watches_batches(callbacks: Any) -> bool:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = callbacks.callbacks
+    return any(
+        getattr(getattr(callback, hook), "__func__", None)
+        is not getattr(keras.callbacks.Callback, hook)
+        for callback in keras.tree.flatten(callbacks or [])
+        for hook in _BATCH_HOOKS
+    )
+
+
+@contextlib.contextmanager
+def _clear_label_errors() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        if _BAD_LABELS in error.message:
+            raise ValueError(_BAD_LABELS) from None
+        raise

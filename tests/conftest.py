@@ -1,6 +1,12 @@
 """Settings and fixtures shared by all tests."""
 
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
 import hypothesis
+import pytest
 
 hypothesis.settings.register_profile(
     "quick",
@@ -11,3 +17,33 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("quick")
+
+
+class FreshGraph:
+    """Calls the public functions of fresh_graph.py. A failure there is a RuntimeError here."""
+
+    def __init__(self, process):
+        self._process = process
+
+    def __getattr__(self, function):
+        def call(version, *args, **kwargs):
+            pickle.dump((function, (str(version), *args), kwargs), self._process.stdin)
+            self._process.stdin.flush()
+            result, error = pickle.load(self._process.stdout)
+            if error:
+                raise RuntimeError(error)
+            return result
+
+        return call
+
+
+@pytest.fixture(scope="session")
+def served():
+    """Runs exports in one process that never imports tf_energy.
+
+    `served.predict(version, columns)`, `.regress(version, rows)`, `.classify(version, rows)`,
+    `.signatures(version)` and `.warm_up(version)`: see fresh_graph.py.
+    """
+    command = [sys.executable, "-P", Path(__file__).with_name("fresh_graph.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield FreshGraph(process)

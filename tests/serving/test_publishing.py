@@ -1,0 +1,103 @@
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_energy
+from tf_energy.serving import versions
+
+ONE = {"x": [1], "word": [""], "count": [0]}
+
+
+def test_versions_count_up_from_the_highest(scorer, served, tmp_path):
+    base = tmp_path / "modèles (new)" / "scorer"
+    assert tf_energy.export(scorer(), base) == str(base / "1")
+    (base / "009").mkdir()
+    (base / "notes").mkdir()
+    assert tf_energy.export(scorer(5.0), str(base)) == str(base / "10")
+    assert sorted(os.listdir(base)) == ["009", "1", "10", "notes"]
+    assert (base / "10").stat().st_mode == (base / "notes").stat().st_mode
+    assert [served.predict(base / v, ONE)["output"].item() for v in ("1", "10")] == [2, 5]
+
+
+def test_exports_at_once_get_a_version_each(scorer, served, tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        written = list(pool.map(lambda w: tf_energy.export(scorer(w), tmp_path), [1.0, 2.0, 3.0]))
+    assert sorted(os.listdir(tmp_path)) == ["1", "2", "3"]
+    assert [served.predict(version, ONE)["output"].item() for version in written] == [1, 2, 3]
+
+
+def test_the_loser_of_a_race_takes_the_next_number(tmp_path, monkeypatch):
+    for name in ("1", "late"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "owner").write_text(name)
+    listings = iter([[], ["1"]])  # Version 1 appeared just after the first look.
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", lambda _: next(listings))
+        assert versions.publish(tmp_path / "late", tmp_path) == tmp_path / "2"
+    assert [(tmp_path / v / "owner").read_text() for v in "12"] == ["1", "late"]
+
+
+KILLED_EXPORT = """
+import os, signal, sys
+import keras, tf_energy
+tf_energy.serving.warmup.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+tf_energy.export(keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), sys.argv[1])
+"""
+
+
+def test_a_killed_export_leaves_no_version(scorer, tmp_path):
+    process = subprocess.run([sys.executable, "-c", KILLED_EXPORT, tmp_path], check=False)
+    assert process.returncode == -signal.SIGKILL
+    assert [name.startswith(".staging-") for name in os.listdir(tmp_path)] == [True]
+    assert Path(tf_energy.export(scorer(), tmp_path)).name == "1"
+
+
+def refuse():
+    raise ValueError("out of bounds")
+
+
+def drifting():
+    calls = itertools.count()
+    return lambda columns: {"y": columns["x"] + next(calls)}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"check": refuse}, "out of bounds"),
+        ({"weight": np.nan}, "NaN in 'weight"),
+        ({"predict": drifting()}, "not published: output 'y'"),
+        ({"predict": lambda c: {"y": tf.reduce_sum(c["x"])}}, "'y'.*open batch axis"),
+        ({"predict": lambda c: {"y": tf.numpy_function(abs, [c["x"]], tf.float64)}}, "py_function"),
+        ({"example": {"x": [1]}}, "input 'word'"),
+        ({"example": ONE | {"x": [[1, 2]]}}, r"'x'; got \(1, 2\)"),
+        ({"assets": {"../saved_model.pb": ""}}, "plain file names"),
+        ({"signatures": {"regress": None}}, "regress"),
+    ],
+)
+def test_a_refused_model_leaves_nothing(fields, message, scorer, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        tf_energy.export(scorer(**fields), tmp_path)
+    assert os.listdir(tmp_path) == []
+
+
+def test_bad_arguments(scorer, tmp_path):
+    with pytest.raises(TypeError, match="Keras model"):
+        tf_energy.export("model.keras", tmp_path)
+    with pytest.raises(ValueError, match="local folder"):
+        tf_energy.export(scorer(), "ram://models")
+    with pytest.raises(ValueError, match="pattern"):
+        tf_energy.export(scorer(), tmp_path / "run[1]")
+
+
+def test_warm_up_is_optional(scorer, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_serving", None)
+    assert os.listdir(Path(tf_energy.export(scorer(), tmp_path), "assets.extra")) == []

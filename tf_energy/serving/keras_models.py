@@ -1,0 +1,114 @@
+"""The `ServingSpec` of a Keras model that does not supply its own."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy.serving.spec import Servable, ServingSpec, Tensors
+
+_EXAMPLE_ROWS = 4
+_EXAMPLE_LENGTH = 16  # Of any further open axis.
+
+
+def serving_spec(model: keras.Model) -> ServingSpec:
+    """Describes a functional or Sequential model, with inputs named as its `keras.Input`s."""
+    if not getattr(model, "inputs", None):
+        raise ValueError(
+            f"`model` of export must have known inputs; got {model.name!r}, which has none. "
+            "Wrap it: inputs = keras.Input(...); keras.Model(inputs, model(inputs))."
+        )
+    structure = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    placeholders = _by_name(structure, [tensor.name for tensor in model.inputs])
+    inputs = {name: _input_spec(tensor) for name, tensor in placeholders.items()}
+    parts = list(_parts(model, set()))
+
+    def predict(columns: Tensors) -> Tensors:
+        arguments = [
+            tf.reshape(columns[name], [-1, 1]) if tensor.shape[1:] == (1,) else columns[name]
+            for name, tensor in placeholders.items()
+        ]
+        outputs = model(keras.tree.pack_sequence_as(structure, arguments), training=False)
+        count = len(keras.tree.flatten(outputs))
+        return _by_name(outputs, ["output"] if count == 1 else getattr(model, "output_names", []))
+
+    def check() -> None:
+        for part in parts:
+            if isinstance(part, Servable) and (nested_check := part.serving_spec().check):
+                nested_check()
+
+    return ServingSpec(
+        inputs=inputs,
+        predict=predict,
+        variables=[*model.variables, *(part for part in parts if isinstance(part, tf.Variable))],
+        example={
+            name: _made_up_rows(spec, seed) for seed, (name, spec) in enumerate(inputs.items())
+        },
+        check=check,
+        resources=[
+            p for p in parts if isinstance(p, tf.saved_model.experimental.TrackableResource)
+        ],
+    )
+
+
+def class_scores(model: keras.Model) -> Callable[[Tensors], tf.Tensor] | None:
+    """Returns outputs -> `(batch, classes)` probabilities, if the loss makes it a classifier."""
+    loss = getattr(model, "loss", None)
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    name = name.lower()
+    shapes = [tensor.shape for tensor in getattr(model, "outputs", None) or []]
+    is_flat = len(shapes) <= 1 and all(len(shape) <= 2 for shape in shapes)
+    if not is_flat or not (name.endswith("crossentropy") or name == "bce"):
+        return None
+    from_logits = isinstance(loss, keras.Loss) and loss.get_config().get("from_logits", False)
+
+    def scores(outputs: Tensors) -> tf.Tensor:
+        values = next(iter(outputs.values()))
+        if "categorical" in name:
+            return tf.nn.softmax(values) if from_logits else values
+        positive = tf.sigmoid(values) if from_logits else values
+        if positive.shape[1:].num_elements() != 1:  # Multi-label: one score a label.
+            return positive
+        positive = tf.reshape(positive, [-1, 1])
+        return tf.concat([1 - positive, positive], axis=1)
+
+    return scores
+
+
+def _by_name(structure: Any, names: list[str]) -> dict[str, Any]:
+    """Flattens inputs or outputs in Keras' order, named by dict key, else `names`, else place."""
+    tensors = keras.tree.flatten(structure)
+    if isinstance(structure, Mapping):
+        names = ["/".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]
+    if len(set(names)) != len(tensors):
+        names = [f"output_{index}" for index in range(len(tensors))]
+    return dict(zip(names, tensors, strict=True))
+
+
+def _input_spec(tensor: keras.KerasTensor) -> tf.TensorSpec:
+    row_shape = () if tensor.shape[1:] == (1,) else tensor.shape[1:]
+    return tf.TensorSpec((None, *row_shape), tensor.dtype)
+
+
+def _made_up_rows(spec: tf.TensorSpec, seed: int) -> np.ndarray:
+    shape = (_EXAMPLE_ROWS, *(size or _EXAMPLE_LENGTH for size in spec.shape[1:]))
+    if spec.dtype.is_floating:
+        return np.random.default_rng(seed).uniform(size=shape)
+    return np.full(shape, "" if spec.dtype == tf.string else 0)
+
+
+def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yields all that a model holds, at any depth. Keras lists no lookup tables itself."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    if isinstance(value, keras.Layer | tf.Module):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for child in value:
+            yield from _parts(child, seen)

@@ -1,0 +1,105 @@
+"""Writes signatures as a SavedModel that a stock TensorFlow Serving can run."""
+
+import keyword
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
+
+from tf_energy.serving.signatures import TracedSignature
+from tf_energy.serving.spec import Tensors
+
+_PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+
+
+def write(
+    folder: Path,
+    signatures: Mapping[str, TracedSignature],
+    variables: Sequence[Any],
+    resources: Sequence[Any],
+) -> None:
+    """Writes the signatures, with the variables and lookup tables that they read."""
+    root = tf.Module()
+    # A server restores only bare variables: one saved through its Keras wrapper stays unset.
+    root.weights = [v.value if isinstance(v, keras.Variable) else v for v in variables]
+    root.resources = list(resources)
+    functions = {name: _flat_function(signature) for name, signature in signatures.items()}
+    tf.saved_model.save(
+        root,
+        str(folder),
+        functions,
+        tf.saved_model.SaveOptions(experimental_custom_gradients=False),
+    )
+
+    # tf.saved_model.save offers neither free input names nor method names, so set them after.
+    path = folder / "saved_model.pb"
+    saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
+    (meta_graph,) = saved.meta_graphs
+    for name, signature in signatures.items():
+        meta_graph.signature_def[name].method_name = signature.method
+        _restore_input_names(meta_graph, name, argument_names(signature.inputs))
+    _prepare_for_server(meta_graph.graph_def)
+    path.write_bytes(saved.SerializeToString(deterministic=True))
+    (folder / "fingerprint.pb").unlink(missing_ok=True)  # Optional, and now out of date.
+
+
+def argument_names(names: Iterable[str]) -> dict[str, str]:
+    """Maps each input name to one that is valid, and distinct, in both Python and a graph."""
+    arguments = {}
+    taken = {"self", *(word.lower() for word in keyword.kwlist)}
+    for name in names:
+        argument = re.sub(r"\W", "_", name, flags=re.ASCII)
+        if not argument[:1].isalpha():
+            argument = f"tensor_{argument}"
+        while argument.lower() in taken:  # Graphs ignore case.
+            argument += "_"
+        taken.add(argument.lower())
+        arguments[name] = argument
+    return arguments
+
+
+def _flat_function(signature: TracedSignature) -> tf.types.experimental.ConcreteFunction:
+    arguments = argument_names(signature.inputs)
+
+    def serve(*columns: tf.Tensor) -> Tensors:
+        return signature.function(dict(zip(arguments, columns, strict=True)))
+
+    specs = [tf.TensorSpec.from_spec(signature.inputs[key], arg) for key, arg in arguments.items()]
+    return tf.function(serve, autograph=False).get_concrete_function(*specs)
+
+
+def _restore_input_names(
+    meta_graph: meta_graph_pb2.MetaGraphDef, signature: str, arguments: Mapping[str, str]
+) -> None:
+    """Renames the inputs both for a server and for `tf.saved_model.load`."""
+    inputs = meta_graph.signature_def[signature].inputs
+    tensors = {name: inputs[argument].SerializeToString() for name, argument in arguments.items()}
+    inputs.clear()
+    for name, tensor in tensors.items():
+        inputs[name].ParseFromString(tensor)
+
+    nodes = meta_graph.object_graph_def.nodes
+    node = nodes[0]
+    for step in ("signatures", signature):
+        node = next(nodes[child.node_id] for child in node.children if child.local_name == step)
+    names = {argument: name for name, argument in arguments.items()}
+    keywords = node.bare_concrete_function.argument_keywords
+    keywords[:] = [names[argument] for argument in keywords]
+
+
+def _prepare_for_server(graph: Any) -> None:
+    """The stock server has neither XLA nor Python: drops the first, and refuses the second."""
+    functions = graph.library.function
+    nodes = [*graph.node, *(node for function in functions for node in function.node_def)]
+    for item in (*functions, *nodes):
+        if "_XlaMustCompile" in item.attr:
+            del item.attr["_XlaMustCompile"]
+    if any(node.op in _PYTHON_OPS for node in nodes):
+        raise ValueError(
+            "`model` of export must consist of TensorFlow ops; got one that calls tf.py_function "
+            "or tf.numpy_function, which a server cannot run."
+        )

@@ -63,7 +63,7 @@ def compute_keypoints(
     groups = np.searchsorted(distinct, numbers)
     mass = np.bincount(groups, np.concatenate([row_weights, np.zeros(len(limits))]))
     if weight_reduction == "mean":
-        mass /= np.bincount(groups)
+        mass = np.divide(mass, np.bincount(groups))
     return distinct[_weighted_ranks(mass, levels)]
 
 

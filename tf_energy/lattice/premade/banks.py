@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.maths.envelopes import monotone_grid
@@ -66,7 +67,7 @@ class Bank:
     def _mean(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(outputs * self._mean_weights, axis=2, keepdims=True)
 
-    def _each(self, values: Sequence[float], like: tf.Tensor) -> tf.Tensor:
+    def _each(self, values: ArrayLike, like: tf.Tensor) -> tf.Tensor:
         """One constant a feature, `(features, 1)`."""
         return tf.constant(np.array(values, float)[:, None], like.dtype)
 

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,16 +14,15 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tf_energy._checks import invalid
 from tf_energy.lattice.features.columns import check_finite
 from tf_energy.lattice.features.encoder import Encoder
+from tf_energy.lattice.premade.batches import endless_batches, split_off
 from tf_energy.lattice.premade.predictor import Predictor
+from tf_energy.lattice.premade.step_loop import StepLoop, steps_per_call
 from tf_energy.serving import ServingSpec
 
-_STEPS_PER_CALL = 64
 _ABSENT_ID = -(2**62)
-_BATCH_HOOKS = [
-    f"on_{phase}batch_{end}" for phase in ("", "train_", "test_") for end in ("begin", "end")
-]
 _BAD_LABELS = (
     "`y` and `sample_weight` must be finite; a batch has a NaN or infinite label or weight."
 )
@@ -44,6 +42,9 @@ class TableModel(keras.Model):
 
     row_cost: int
     units = 1
+    steps_per_execution: int
+    train_function: Any
+    test_function: Any
 
     def __init__(self, encoder: Encoder, **kwargs: Any) -> None:
         # Without autocast, float64 columns reach the encoder intact.
@@ -101,37 +102,49 @@ class TableModel(keras.Model):
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As `keras.Model.fit`. `x` is a table or a dataset of batched tables."""
-        arguments = inspect.signature(super().fit).bind(*args, **kwargs).arguments
-        self._prepare(arguments, "fit")
-        if isinstance(validation := arguments.get("validation_data"), list | tuple):
-            held_out = dict(zip(("x", "y", "sample_weight"), validation, strict=False))
-            arguments["validation_data"] = tuple(
-                self._prepare(held_out, "validation_data").values()
-            )
-        limits = [arguments.get("steps_per_epoch"), arguments.get("validation_steps")]
-        with self._many_steps(arguments.get("callbacks"), limits):
-            return super().fit(**arguments)
+        given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
+        batch_size = given.get("batch_size")
+        training, held_out = self._take_arrays(given, "fit"), None
+        if isinstance(given.get("validation_data"), list | tuple):
+            held_out = self._arrays("validation_data", *given.pop("validation_data"))
+        elif training and given.get("validation_split") and given.get("validation_data") is None:
+            training, held_out = split_off(training, given.pop("validation_split"))
+        if training:
+            given.pop("batch_size", None)
+            seed = int(self.optimizer.iterations) if self.compiled else 0
+            shuffled = seed if given.get("shuffle", True) else None
+            given["x"], steps = endless_batches("fit", training, batch_size, shuffled)
+            given |= {"steps_per_epoch": given.get("steps_per_epoch") or steps, "shuffle": False}
+        if held_out:
+            size = given.pop("validation_batch_size", None) or batch_size
+            given["validation_data"], steps = endless_batches("validation_data", held_out, size)
+            given["validation_steps"] = min(given.get("validation_steps") or steps, steps)
+        limits = given.get("steps_per_epoch"), given.get("validation_steps")
+        with self._many_steps(given.get("callbacks"), *limits):
+            return super().fit(**given)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`. `x` is a table or a dataset of batched tables."""
-        arguments = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
-        if from_fit := arguments.pop("kwargs", None):
-            return super().evaluate(**arguments, **from_fit)
-        self._prepare(arguments, "evaluate")
-        with self._many_steps(arguments.get("callbacks"), [arguments.get("steps")]):
-            return super().evaluate(**arguments)
+        given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
+        if from_fit := given.pop("kwargs", None):
+            return super().evaluate(**given, **from_fit)
+        if arrays := self._take_arrays(given, "evaluate"):
+            given["x"], steps = endless_batches("evaluate", arrays, given.pop("batch_size", None))
+            given["steps"] = min(given.get("steps") or steps, steps)
+        with self._many_steps(given.get("callbacks"), None, given.get("steps")):
+            return super().evaluate(**given)
 
-    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train_on_batch(self, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.train_on_batch`, for a table."""
-        batch = self._prepare({"x": x, "y": y}, "train_on_batch")
+        batch = self._arrays("train_on_batch", x, y)
         with _clear_label_errors():
-            return super().train_on_batch(*batch.values(), *args, **kwargs)
+            return super().train_on_batch(*batch, *args, **kwargs)
 
-    def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def test_on_batch(self, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.test_on_batch`, for a table."""
-        batch = self._prepare({"x": x, "y": y}, "test_on_batch")
+        batch = self._arrays("test_on_batch", x, y)
         with _clear_label_errors():
-            return super().test_on_batch(*batch.values(), *args, **kwargs)
+            return super().test_on_batch(*batch, *args, **kwargs)
 
     def predict(
         self,
@@ -181,18 +194,23 @@ class TableModel(keras.Model):
         )
 
     def _uses_xla(self) -> bool:
-        replicated = self.distribute_strategy.num_replicas_in_sync > 1
-        return bool(self._plan.jit_compile) and not self.run_eagerly and not replicated
+        distributed = self.distribute_strategy.num_replicas_in_sync > 1
+        return bool(self._plan.jit_compile) and not self.run_eagerly and not distributed
 
-    def _prepare(self, arguments: dict[str, Any], owner: str) -> dict[str, Any]:
+    def _take_arrays(self, given: dict[str, Any], owner: str) -> tuple[Any, ...] | None:
+        """Removes a table with its labels and weights from the arguments of a Keras method."""
+        if not _is_table(given.get("x")):
+            return None
+        return self._arrays(owner, *(given.pop(name, None) for name in ("x", "y", "sample_weight")))
+
+    def _arrays(self, owner: str, x: Any, y: Any = None, weights: Any = None) -> tuple[Any, ...]:
         """Encodes a table once, and checks its labels before any weight changes."""
-        if _is_table(arguments.get("x")):
-            arguments["x"] = self.encoder.pack(arguments["x"])
-            for name in ("y", "sample_weight"):
-                if arguments.get(name) is not None:
-                    what = f"{owner} (the labels)" if name == "y" else owner
-                    arguments[name] = check_finite(name, what, arguments[name])
-        return arguments
+        if y is None:
+            raise invalid("y", owner, "the labels of the table", y)
+        targets = [check_finite("y", f"{owner} (the labels)", y)]
+        if weights is not None:
+            targets.append(check_finite("sample_weight", owner, weights))
+        return self.encoder.pack(x), *(target.astype(self.dtype) for target in targets)
 
     def _compiled_step(self, kind: str, step: Callable[[Any], Any], data: Any) -> Any:
         x, *targets = keras.utils.unpack_x_y_sample_weight(data)
@@ -210,24 +228,29 @@ class TableModel(keras.Model):
             return step((self.encoder.pack(x), *targets))
 
     @contextlib.contextmanager
-    def _many_steps(self, callbacks: Any, limits: list[int | None]) -> Iterator[None]:
-        """Runs as many steps a call as can be done without anyone seeing a difference."""
-        steps = self._plan.steps_per_execution
-        if steps is None:
-            # Keras overshoots a step limit that the steps of one call do not divide.
-            limit = math.gcd(*(limit for limit in limits if limit))
-            steps = max(n for n in range(1, _STEPS_PER_CALL + 1) if limit % n == 0)
-            if not self._uses_xla() or _watches_batches(callbacks):
-                steps = 1
-        outer = self.steps_per_execution, self.train_function, self.test_function
-        self.steps_per_execution = steps
-        self.train_function, self.test_function = self._plan.traced.get(steps, (None, None))
+    def _many_steps(
+        self, callbacks: Any, train_steps: int | None, test_steps: int | None
+    ) -> Iterator[None]:
+        """Has Keras run as many steps a call as it can without anyone seeing a difference."""
+        outer = getattr(self, "steps_per_execution", 1), self.train_function, self.test_function
+        if fast := self.compiled and self._uses_xla():
+            steps = self._plan.steps_per_execution or steps_per_call(callbacks)
+            training, testing = self._plan.traced.setdefault(
+                "loops",
+                [
+                    StepLoop(step, self.get_metrics_result)
+                    for step in (self.train_step, self.test_step)
+                ],
+            )
+            self.steps_per_execution = steps
+            self.train_function = training.paced(steps, train_steps)
+            self.test_function = testing.paced(steps, test_steps)
         try:
             with _clear_label_errors():
                 yield
         finally:
-            self._plan.traced[steps] = self.train_function, self.test_function
-            self.steps_per_execution, self.train_function, self.test_function = outer
+            if fast:
+                self.steps_per_execution, self.train_function, self.test_function = outer
 
 
 @dataclasses.dataclass
@@ -241,17 +264,6 @@ class _Plan:
 
 def _is_table(x: Any) -> bool:
     return isinstance(x, Mapping | list | tuple | np.ndarray | pd.DataFrame | pd.Series | tf.Tensor)
-
-
-def _watches_batches(callbacks: Any) -> bool:
-    if isinstance(callbacks, keras.callbacks.CallbackList):
-        callbacks = callbacks.callbacks
-    return any(
-        getattr(getattr(callback, hook), "__func__", None)
-        is not getattr(keras.callbacks.Callback, hook)
-        for callback in keras.tree.flatten(callbacks or [])
-        for hook in _BATCH_HOOKS
-    )
 
 
 @contextlib.contextmanager

@@ -28,12 +28,7 @@ def write(
     root.weights = [v.value if isinstance(v, keras.Variable) else v for v in variables]
     root.resources = list(resources)
     functions = {name: _flat_function(signature) for name, signature in signatures.items()}
-    tf.saved_model.save(
-        root,
-        str(folder),
-        functions,
-        tf.saved_model.SaveOptions(experimental_custom_gradients=False),
-    )
+    tf.saved_model.save(root, str(folder), functions)
 
     # tf.saved_model.save offers neither free input names nor method names, so set them after.
     path = folder / "saved_model.pb"

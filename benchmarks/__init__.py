@@ -1,0 +1,1 @@
+"""Speed and accuracy beside the peers. Run from a checkout: `python -m benchmarks.NAME`."""

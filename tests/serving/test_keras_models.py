@@ -4,6 +4,7 @@ import pytest
 from scipy.special import expit, softmax
 
 import tf_energy
+from tf_energy import lattice
 
 ROWS = np.random.default_rng(0).normal(size=(5, 3)).astype("float32")
 
@@ -101,3 +102,19 @@ def test_checks_of_nested_models_run(scorer, tmp_path):
 def test_a_model_without_inputs_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"keras\.Input"):
         tf_energy.export(keras.Sequential([keras.layers.Dense(1)]), tmp_path)
+
+
+def test_a_premade_model_alone_and_nested(served, tmp_path):
+    columns = {"Débt (%)": [0.5, 2.0, np.nan, 7.0], "home": ["own", "", "rent", "own"]}
+    config = lattice.configs.CalibratedLatticeEnsembleConfig(num_lattices=2, lattice_rank=2)
+    premade = lattice.premade.from_data(config, columns, [0, 1, 0, 1])
+    expected = np.asarray(premade(columns))
+    rows = [{"Débt (%)": 0.5, "home": "own"}, {"Débt (%)": 2.0}, {"home": "rent"}]
+    values = served.regress(tf_energy.export(premade, tmp_path), rows)
+    np.testing.assert_allclose(values, expected[:3, 0], atol=1e-5)
+
+    dtypes = {"Débt (%)": "float32", "home": "string"}
+    inputs = {name: keras.Input((1,), dtype=dtype, name=name) for name, dtype in dtypes.items()}
+    nested = keras.Model(inputs, keras.activations.sigmoid(premade(inputs)))
+    outputs = served.predict(tf_energy.export(nested, tmp_path), columns)
+    np.testing.assert_allclose(outputs["output"], expit(expected), atol=1e-5)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tf_energy.lattice.configs.regularizer import RegularizedConfig, RegularizerConfig
+from tf_energy.lattice.configs.relations import DominanceConfig, TrustConfig
 
 
 @dataclasses.dataclass(eq=False)
@@ -17,23 +18,36 @@ class FeatureConfig(RegularizedConfig):
 
     Attributes:
         name: The column's name. Any text.
+        is_missing_name: A further column that is non-zero where this feature is missing.
         default_value: A value that means "missing", besides NaN, `None` and empty text. On a
             categorical feature with `num_buckets`, it sends missing and unseen values to the
             last bucket.
         lattice_size: Vertices along this feature's axis of each lattice.
         monotonicity: `"increasing"`, `"decreasing"` or `"none"` (or 1, -1, 0). For categories,
             also pairs `(low, high)`, or one list of categories from lowest to highest.
+        unimodality: `"valley"` (1), `"peak"` (-1) or `"none"`. It needs a `lattice_size` of 3
+            or more, and makes the calibrator increasing.
+        reflects_trust_in: The features whose weight grows or shrinks with this one. It makes the
+            calibrator increasing, unless the feature is decreasing.
+        dominates: The features that, over their range, may move the output no further than this
+            one does over its own.
+        pwl_calibration_convexity: The calibrator is `"convex"` (1), `"concave"` (-1) or `"none"`.
         pwl_calibration_always_monotonic: Makes the calibrator increasing even though the model
             is free in this feature.
         pwl_calibration_num_keypoints: How many keypoints `from_data` chooses, at most.
         pwl_calibration_input_keypoints: Increasing numbers, or how `from_data` chooses them:
             `"quantiles"` or `"uniform"`. The calibrator is flat outside them.
-        pwl_calibration_clip_min: The first keypoint that `from_data` chooses.
-        pwl_calibration_clip_max: The last keypoint that `from_data` chooses.
+        pwl_calibration_input_keypoints_type: `"fixed"`, or `"learned_interior"` to train the
+            positions of all but the first and last.
+        pwl_calibration_clip_min: Smaller values count as this one.
+        pwl_calibration_clip_max: Larger values count as this one.
+        pwl_calibration_clamp_min: Whether a monotone calibrator must reach its lower bound.
+        pwl_calibration_clamp_max: Whether it must reach its upper bound.
         num_buckets: The number of categories, for a column of codes `0 .. num_buckets - 1`.
         vocabulary_list: The categories: all text, or all numbers. `from_data` fills it in for
             text columns. With `num_buckets` as well, codes that index the list may stand in
             for text.
+        regularizer_configs: Penalties on this feature alone.
     """
 
     name: str
@@ -42,8 +56,8 @@ class FeatureConfig(RegularizedConfig):
     lattice_size: int = 2
     monotonicity: str | int | Sequence[Any] | None = "none"
     unimodality: str | int | None = "none"
-    reflects_trust_in: Sequence[Any] | None = None
-    dominates: Sequence[Any] | None = None
+    reflects_trust_in: Sequence[TrustConfig] | None = None
+    dominates: Sequence[DominanceConfig] | None = None
     pwl_calibration_always_monotonic: bool = False
     pwl_calibration_convexity: str | int | None = 0
     pwl_calibration_num_keypoints: int = 10

@@ -10,7 +10,29 @@ from tf_energy.lattice.configs.regularizer import RegularizedConfig, Regularizer
 
 
 class ModelConfig(RegularizedConfig):
-    """A config with a `feature_configs` list."""
+    """The options that every model has.
+
+    Attributes:
+        feature_configs: One entry a feature. `from_data` adds defaults for other columns.
+        regularizer_configs: Penalties on all features.
+        output_min: A lower bound on every prediction.
+        output_max: An upper bound on every prediction.
+        output_calibration: Whether a learned increasing curve comes last.
+        output_calibration_num_keypoints: Its number of keypoints, unless
+            `output_initialization` lists its outputs.
+        output_initialization: Numbers whose range the untrained model spans, or how
+            `from_data` takes them from the labels: `"quantiles"` or `"uniform"`.
+        output_calibration_input_keypoints_type: `"fixed"` or `"learned_interior"`.
+    """
+
+    feature_configs: Sequence[FeatureConfig] | None
+    regularizer_configs: Sequence[RegularizerConfig] | None
+    output_min: float | None
+    output_max: float | None
+    output_calibration: bool
+    output_calibration_num_keypoints: int
+    output_initialization: str | Sequence[float]
+    output_calibration_input_keypoints_type: str
 
     def feature_config_by_name(self, feature_name: str) -> FeatureConfig:
         """Returns the feature with that name, adding a default one if there is none."""
@@ -21,21 +43,24 @@ class ModelConfig(RegularizedConfig):
 class CalibratedLatticeEnsembleConfig(ModelConfig):
     """Calibrated features feed many small lattices, whose outputs are combined.
 
+    See `ModelConfig` for the options that every model has.
+
     Attributes:
-        feature_configs: One entry a feature. `from_data` adds defaults for other columns.
-        lattices: The feature names of each lattice, or how to draw them: `"random"` or
-            `"rtl_layer"`.
-        num_lattices: How many lattices to draw.
-        lattice_rank: Features in each drawn lattice.
+        lattices: The feature names of each lattice, or how to choose them: `"random"`,
+            `"rtl_layer"`, or `"crystals"`, with which `from_data` puts features that interact
+            in the same lattices.
+        num_lattices: How many lattices to choose.
+        lattice_rank: Features in each of them.
         interpolation: `"hypercube"` blends all corners of a cell, `"simplex"` only `rank + 1`.
+        parameterization: `"all_vertices"`, or `"kronecker_factored"` for a sum of products of
+            one curve an axis, whose size grows linearly with the rank.
+        num_terms: The number of those products.
         separate_calibrators: Whether each use of a feature has a calibrator of its own.
         use_linear_combination: Whether to learn a non-negative weight for each lattice instead
-            of averaging. With an output bound, the weights sum to 1.
-        use_bias: Whether the linear combination has a bias. It rules out output bounds.
-        output_min: A lower bound on every prediction.
-        output_max: An upper bound on every prediction.
-        output_initialization: Numbers whose range the untrained model spans, or how
-            `from_data` takes them from the labels: `"quantiles"` or `"uniform"`.
+            of averaging. With an output bound or output calibration, the weights sum to 1.
+        use_bias: Whether the linear combination has a bias. It rules out both of those.
+        fix_ensemble_for_2d_constraints: Whether a lattice gains the features without which a
+            trapezoid trust or a dominance would not hold for the whole ensemble.
         random_seed: Seeds the arrangement and the initial weights.
     """
 
@@ -58,3 +83,75 @@ class CalibratedLatticeEnsembleConfig(ModelConfig):
     output_calibration_input_keypoints_type: str = "fixed"
     fix_ensemble_for_2d_constraints: bool = True
     random_seed: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class CalibratedLatticeConfig(ModelConfig):
+    """Calibrated features feed one lattice. The options are those of the ensemble."""
+
+    feature_configs: Sequence[FeatureConfig] | None = None
+    interpolation: str = "hypercube"
+    parameterization: str = "all_vertices"
+    num_terms: int = 2
+    regularizer_configs: Sequence[RegularizerConfig] | None = None
+    output_min: float | None = None
+    output_max: float | None = None
+    output_calibration: bool = False
+    output_calibration_num_keypoints: int = 10
+    output_initialization: str | Sequence[float] = "quantiles"
+    output_calibration_input_keypoints_type: str = "fixed"
+    random_seed: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class CalibratedLinearConfig(ModelConfig):
+    """A weighted sum of calibrated features.
+
+    Attributes:
+        use_bias: Whether a bias is added. With an output bound or output calibration the sum is
+            a weighted average, and the calibrators carry the offset instead.
+    """
+
+    feature_configs: Sequence[FeatureConfig] | None = None
+    regularizer_configs: Sequence[RegularizerConfig] | None = None
+    use_bias: bool = True
+    output_min: float | None = None
+    output_max: float | None = None
+    output_calibration: bool = False
+    output_calibration_num_keypoints: int = 10
+    output_initialization: str | Sequence[float] = "quantiles"
+    output_calibration_input_keypoints_type: str = "fixed"
+
+
+@dataclasses.dataclass(eq=False)
+class AggregateFunctionConfig(ModelConfig):
+    """A function of a set: calibrated lattices score each item, and a lattice joins the means.
+
+    Attributes:
+        middle_dimension: How many scores an item gets.
+        middle_lattice_size: Vertices along each axis of the joining lattice.
+        middle_calibration: Whether each mean score passes through a learned curve.
+        middle_calibration_num_keypoints: Keypoints of that curve.
+        middle_calibration_input_keypoints_type: `"fixed"` or `"learned_interior"`.
+        middle_monotonicity: That curve's direction. By default it is increasing if a feature is
+            monotone, which carries the feature's rule to the output.
+        middle_lattice_interpolation: `"hypercube"` or `"simplex"`, for the joining lattice.
+        aggregation_lattice_interpolation: The same, for the lattices that score items.
+    """
+
+    feature_configs: Sequence[FeatureConfig] | None
+    regularizer_configs: Sequence[RegularizerConfig] | None = None
+    middle_dimension: int = 1
+    middle_lattice_size: int = 2
+    middle_calibration: bool = False
+    middle_calibration_num_keypoints: int = 10
+    middle_calibration_input_keypoints_type: str = "fixed"
+    middle_monotonicity: str | int | None = None
+    middle_lattice_interpolation: str = "hypercube"
+    aggregation_lattice_interpolation: str = "hypercube"
+    output_min: float | None = None
+    output_max: float | None = None
+    output_calibration: bool = False
+    output_calibration_num_keypoints: int = 10
+    output_initialization: str | Sequence[float] = "uniform"
+    output_calibration_input_keypoints_type: str = "fixed"

@@ -20,7 +20,9 @@ def random_arrangement(inputs: int, lattices: int, rank: int, seed: int) -> list
     return arrangement
 
 
-def rtl_arrangement(groups: Sequence[int], lattices: int, rank: int, seed: int) -> list[list[int]]:
+def rtl_arrangement(
+    groups: Sequence[int], lattices: int, rank: int, seed: int, thorough: bool = True
+) -> list[list[int]]:
     """Returns random tiny lattices: the inputs, repeated and shuffled, dealt into the slots.
 
     Args:
@@ -28,6 +30,8 @@ def rtl_arrangement(groups: Sequence[int], lattices: int, rank: int, seed: int) 
         lattices: The number of lattices.
         rank: Inputs in each.
         seed: Seeds the shuffles.
+        thorough: Whether a repeat may also move to an earlier lattice. Without that the result
+            is TensorFlow Lattice's, which can leave repeats in the last lattices.
     """
     random = np.random.RandomState(seed)
     slots = np.resize(random.permutation(len(groups)), lattices * rank)
@@ -36,11 +40,13 @@ def rtl_arrangement(groups: Sequence[int], lattices: int, rank: int, seed: int) 
     while swapped:
         swapped = False
         for first, second in itertools.combinations(arrangement, 2):
-            swapped |= _swap_out_repeats(first, second, groups)
+            swapped |= _swap_out_repeats(first, second, groups, thorough)
     return arrangement
 
 
-def _swap_out_repeats(first: list[int], second: list[int], groups: Sequence[int]) -> bool:
+def _swap_out_repeats(
+    first: list[int], second: list[int], groups: Sequence[int], thorough: bool
+) -> bool:
     if all(len({groups[i] for i in lattice}) == len(lattice) for lattice in (first, second)):
         return False
     swapped = False
@@ -48,7 +54,8 @@ def _swap_out_repeats(first: list[int], second: list[int], groups: Sequence[int]
         a, b = groups[first[i]], groups[second[j]]
         rest_first = [groups[x] for x in first[:i] + first[i + 1 :]]
         rest_second = [groups[x] for x in second[:j] + second[j + 1 :]]
-        if (a in rest_first or b in rest_second) and a not in rest_second and b not in rest_first:
+        repeated = a in rest_first or (thorough and b in rest_second)
+        if repeated and a not in rest_second and b not in rest_first:
             first[i], second[j] = second[j], first[i]
             swapped = True
     return swapped

@@ -14,12 +14,12 @@ class _Rule(enum.IntEnum):
     @classmethod
     def parse(cls, argument: str, owner: str, value: Any) -> Self:
         """Returns the member that a word, a number or `None` stands for."""
-        if value is None:
-            value = 0
+        if value is None and "NONE" in cls.__members__:
+            return cls(0)
         if isinstance(value, str) and value.upper() in cls.__members__:
             return cls[value.upper()]
-        if isinstance(value, numbers.Integral) and int(value) in list(cls):
-            return cls(int(value))
+        if isinstance(value, numbers.Real) and value in list(cls):
+            return cls(int(float(value)))
         spellings = ", ".join(f"{member.name.lower()!r} ({member.value})" for member in cls)
         raise invalid(argument, owner, f"one of {spellings}", value)
 
@@ -30,6 +30,38 @@ class Monotonicity(_Rule):
     DECREASING = -1
     NONE = 0
     INCREASING = 1
+
+
+class Convexity(_Rule):
+    """The way in which a curve may bend."""
+
+    CONCAVE = -1
+    NONE = 0
+    CONVEX = 1
+
+
+class Unimodality(_Rule):
+    """Whether an output falls and then rises, or rises and then falls."""
+
+    PEAK = -1
+    NONE = 0
+    VALLEY = 1
+
+
+class TrustDirection(_Rule):
+    """Whether a main input counts more or less as a conditional one grows."""
+
+    NEGATIVE = -1
+    POSITIVE = 1
+
+
+def parse_increasing(argument: str, owner: str, value: Any) -> Monotonicity:
+    """Returns the direction of a lattice axis, which cannot be decreasing."""
+    direction = Monotonicity.parse(argument, owner, value)
+    if direction < 0:
+        allowed = "'increasing' or 'none' (a decreasing calibrator in front reverses an input)"
+        raise invalid(argument, owner, allowed, value)
+    return direction
 
 
 def parse_bounds(owner: str, output_min: Any, output_max: Any) -> tuple[float, float]:

@@ -27,7 +27,7 @@ def monotone_grid(kernel: tf.Tensor, sizes: Sequence[int], increasing: np.ndarra
         if increasing[axis].any():
             both = tf.reshape(both, [math.prod(sizes[:axis]), size, -1, both.shape[-1]])
             chosen = np.tile(np.broadcast_to(increasing[axis], kernel.shape[1]), 2)
-            both = tf.where(chosen, _running_max(both), both)
+            both = tf.where(chosen, running_max(both), both)
     upper, mirrored = tf.split(tf.reshape(both, [kernel.shape[0], -1]), 2, axis=1)
     return 0.5 * upper - 0.5 * tf.reverse(mirrored, [0])
 
@@ -46,8 +46,8 @@ def monotone_pairs(values: tf.Tensor, pairs: np.ndarray) -> tf.Tensor:
     return 0.5 * upper + 0.5 * lower
 
 
-def _running_max(values: tf.Tensor) -> tf.Tensor:
-    """The running maximum along axis 1, in a logarithmic number of steps."""
+def running_max(values: tf.Tensor) -> tf.Tensor:
+    """Returns the running maximum along axis 1, in a logarithmic number of steps."""
     shift = 1
     while shift < values.shape[1]:
         values = tf.maximum(values, tf.concat([values[:, :shift], values[:, :-shift]], axis=1))

@@ -88,6 +88,17 @@ def simplex(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int])
 INTERPOLATIONS = {"hypercube": hypercube, "simplex": simplex}
 
 
+def hat_weights(x: tf.Tensor, size: int) -> tf.Tensor:
+    """Returns the weight of each vertex of one axis, `(lattices, size, batch)`."""
+    vertices = tf.range(size, dtype=x.dtype)[:, None]
+    cell = _cell(x, size)
+    offset, above = (x - cell)[:, None], vertices - cell[:, None]
+    return (
+        tf.cast(tf.equal(above, 0), x.dtype) * (1 - offset)
+        + tf.cast(tf.equal(above, 1), x.dtype) * offset
+    )
+
+
 def _cell(x: tf.Tensor, size: int) -> tf.Tensor:
     """The lower vertex of the interval that holds `x`; the last vertex closes the last one."""
     if size == 2:

@@ -1,0 +1,7 @@
+"""Proofs, from the weights, that a model obeys its rules."""
+
+from tf_energy.lattice.certificate.certify import certify
+from tf_energy.lattice.certificate.facts import Facts, Span, facts_of
+from tf_energy.lattice.certificate.records import Certificate, Entry, Scope, Status
+
+__all__ = ["Certificate", "Entry", "Facts", "Scope", "Span", "Status", "certify", "facts_of"]

@@ -1,0 +1,65 @@
+"""What a layer or model tells `certify` about itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tf_energy.lattice.certificate.records import Entry
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Span:
+    """Limits on one row of a tensor: two arrays in the shape of a row, infinite where unknown."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Facts:
+    """The answer of a layer's `shape_facts(inputs)` method.
+
+    `inputs` is the structure that the layer was called on, with a `Span` for each tensor, or
+    `None` when the layer is certified alone; then only `entries` is read. Below, inputs and
+    outputs are numbered through one row of each tensor, in `keras.tree.flatten` order (which sorts
+    a dict by its keys).
+
+    Attributes:
+        entries: The layer's own verdicts, scoped as if it were the whole model. If one that is
+            about monotonicity does not hold, nothing is proved through the layer.
+        directions: Broadcasts to `(outputs, inputs)`: 1 where the output never falls as the input
+            grows, -1 where it never rises, 0 where that is not known.
+        declared: Whether those directions are rules that the user asked for, to be proved end to
+            end. False for a layer that merely passes them on, such as a sum.
+        reaches: Broadcasts to `(outputs, inputs)`: False where an input has no effect at all.
+        low: Broadcasts to `(outputs,)`: proven lower limits.
+        high: Likewise, upper limits.
+        orders: For an input whose direction is along an order of categories, that order.
+        sentinels: For an input with a value that stands for "missing", that value.
+    """
+
+    entries: Sequence[Entry] = ()
+    directions: ArrayLike = 0
+    declared: bool = True
+    reaches: ArrayLike = True
+    low: ArrayLike = -math.inf
+    high: ArrayLike = math.inf
+    orders: Mapping[int, Hashable] = dataclasses.field(default_factory=dict)
+    sentinels: Mapping[int, float] = dataclasses.field(default_factory=dict)
+
+
+@functools.singledispatch
+def facts_of(layer: Any, inputs: Any) -> Facts | None:
+    """Returns what is known of a layer, or `None`.
+
+    By default it asks the layer's `shape_facts` method. For a class that cannot have one,
+    decorate a function of the same two arguments with `@facts_of.register(TheClass)`.
+    """
+    return layer.shape_facts(inputs) if hasattr(layer, "shape_facts") else None

@@ -1,0 +1,52 @@
+"""Refusing rules that cannot be meant together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tf_energy._checks import invalid
+
+if TYPE_CHECKING:
+    from tf_energy.lattice.constraints.lattice_rules import LatticeRules
+
+
+def refuse_contradictions(owner: str, rules: LatticeRules, names: Sequence[str]) -> None:
+    """Raises a ValueError that names the rules at odds, if any are."""
+    turning = [("unimodalities", axis) for axis, sign in enumerate(rules.unimodalities) if sign]
+    turning += [("joint_unimodalities", a) for axes, _ in rules.joint_unimodalities for a in axes]
+    for argument, axis in turning:
+        if rules.sizes[axis] < 3:
+            raise invalid(
+                argument, owner, "on inputs with a lattice size of 3 or more", names[axis]
+            )
+        if rules.monotonicities[axis]:
+            raise invalid(argument, owner, "on inputs that have no `monotonicities`", names[axis])
+
+    for argument, count in (
+        ("edgeworth_trusts", 1),
+        ("trapezoid_trusts", 1),
+        ("monotonic_dominances", 2),
+        ("range_dominances", 2),
+    ):
+        for axis in (axis for rule in getattr(rules, argument) for axis in rule[:count]):
+            if rules.monotonicities[axis] != 1:
+                which = "main inputs" if count == 1 else "inputs"
+                raise invalid(
+                    argument, owner, f"on {which} with increasing `monotonicities`", names[axis]
+                )
+
+    trusts = rules.edgeworth_trusts + rules.trapezoid_trusts
+    for argument in ("edgeworth_trusts", "trapezoid_trusts"):
+        for main, conditional, sign in getattr(rules, argument):
+            if (main, conditional, -sign) in trusts:
+                allowed = "in one direction for a pair of inputs, in both kinds of trust"
+                raise invalid(argument, owner, allowed, (names[main], names[conditional]))
+            if any(main == other for _, other, _ in trusts):
+                allowed = "such that no input is main in one trust and conditional in another"
+                raise invalid(argument, owner, allowed, names[main])
+
+    for strong, weak in rules.range_dominances:
+        if (weak, strong) in rules.monotonic_dominances:
+            allowed = "in the same direction as `monotonic_dominances`"
+            raise invalid("range_dominances", owner, allowed, (names[strong], names[weak]))

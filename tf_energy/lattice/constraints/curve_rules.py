@@ -1,0 +1,116 @@
+"""The rules of one piecewise-linear curve."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tf_energy._checks import invalid
+from tf_energy.lattice.constraints.inequalities import (
+    Inequalities,
+    Measurement,
+    bound_inequalities,
+    measure,
+    stencil,
+)
+from tf_energy.lattice.shapes import Convexity, Monotonicity, parse_bounds
+
+
+@dataclasses.dataclass(frozen=True)
+class CurveRules:
+    """What the outputs at a curve's keypoints must obey. Make one with `parse`.
+
+    Attributes:
+        keypoints: The increasing inputs. Only convexity depends on their spacing.
+        monotonicity: 1, -1 or 0.
+        convexity: 1 (convex), -1 or 0.
+        clamp_min: Whether the lowest output equals `output_min`.
+        clamp_max: Whether the highest output equals `output_max`.
+        output_min: The lower bound, or -inf.
+        output_max: The upper bound, or inf.
+    """
+
+    keypoints: tuple[float, ...]
+    monotonicity: int = 0
+    convexity: int = 0
+    clamp_min: bool = False
+    clamp_max: bool = False
+    output_min: float = -math.inf
+    output_max: float = math.inf
+
+    @classmethod
+    def parse(
+        cls,
+        owner: str,
+        keypoints: Any,
+        monotonicity: Any = None,
+        convexity: Any = None,
+        clamp_min: bool = False,
+        clamp_max: bool = False,
+        output_min: Any = None,
+        output_max: Any = None,
+    ) -> Self:
+        """Reads the arguments of a `PWLCalibration` layer. Errors name `owner`."""
+        rules = cls(
+            parse_keypoints("input_keypoints", owner, keypoints),
+            Monotonicity.parse("monotonicity", owner, monotonicity),
+            Convexity.parse("convexity", owner, convexity),
+            bool(clamp_min),
+            bool(clamp_max),
+            *parse_bounds(owner, output_min, output_max),
+        )
+        for end, clamp, bound in (("min", clamp_min, output_min), ("max", clamp_max, output_max)):
+            if clamp and (bound is None or not rules.monotonicity):
+                allowed = f"False unless `monotonicity` and `output_{end}` are set"
+                raise invalid(f"clamp_{end}", owner, allowed, clamp)
+        return rules
+
+    @property
+    def pinned(self) -> dict[int, float]:
+        """The output at each keypoint that a clamp fixes."""
+        lowest, highest = (0, len(self.keypoints) - 1)[:: self.monotonicity or 1]
+        ends = (self.clamp_min, lowest, self.output_min), (self.clamp_max, highest, self.output_max)
+        return {keypoint: bound for clamped, keypoint, bound in ends if clamped}
+
+    def measure(self, weights: ArrayLike, tolerance: float | None = None) -> list[Measurement]:
+        """Returns the worst violation of each rule by `(keypoints,)` outputs, padding aside."""
+        outputs = np.asarray(weights)[: len(self.keypoints)]
+        return measure(self.inequalities(), outputs, "keypoints", tolerance)
+
+    def inequalities(self) -> Iterator[Inequalities]:
+        """Yields each rule, the bounds and clamps included."""
+        y = np.arange(len(self.keypoints))
+        if sign := self.monotonicity:
+            words = f"{Monotonicity(sign).name.lower()} in {{0}}"
+            yield Inequalities("monotonicity", (0,), words, stencil(y[1:], y[:-1]), [sign, -sign])
+        if sign := self.convexity:
+            # How far each output lies below the chord between its neighbours.
+            gaps = np.diff(self.keypoints)
+            share = gaps[1:] / (gaps[1:] + gaps[:-1])
+            chord = sign * np.c_[share, -np.ones_like(share), 1 - share]
+            words = f"{Convexity(sign).name.lower()} in {{0}} between its end keypoints"
+            yield Inequalities("convexity", (0,), words, stencil(y[:-2], y[1:-1], y[2:]), chord)
+        yield from bound_inequalities(len(y), self.output_min, self.output_max)
+        for keypoint, bound in self.pinned.items():
+            rule, sign = ("clamp_min", -1) if bound == self.output_min else ("clamp_max", 1)
+            words = f"output reaches {bound:g}"
+            yield Inequalities(rule, (), words, np.array([[keypoint]]), sign, sign * bound)
+
+
+def parse_keypoints(argument: str, owner: str, keypoints: Any) -> tuple[float, ...]:
+    """Returns at least two finite, strictly increasing numbers."""
+    error = invalid(argument, owner, "at least two finite, strictly increasing numbers", keypoints)
+    try:
+        points = np.asarray(keypoints, float)
+    except (TypeError, ValueError):
+        raise error from None
+    if points.ndim != 1 or len(points) < 2 or not np.isfinite(points).all():
+        raise error
+    if np.diff(points).min() <= 0:
+        raise error
+    return tuple(points.tolist())

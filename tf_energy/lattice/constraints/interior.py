@@ -1,0 +1,97 @@
+"""A point well inside a lattice's rules, and the equalities that the rules imply.
+
+Apart from the bounds, the rules form a cone. Each is blind to the axes that it does not name, so
+the cone is studied on one group of linked axes at a time, whatever the size of the whole grid.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import linalg, optimize, sparse
+
+from tf_energy.lattice.constraints.inequalities import as_matrix
+
+if TYPE_CHECKING:
+    from tf_energy.lattice.constraints.lattice_rules import LatticeRules
+
+# The slack, on a range of 1, below which an inequality is taken to be an equality.
+TIGHT = 1e-8
+
+
+def linked_axes(rules: LatticeRules) -> list[tuple[int, ...]]:
+    """Returns the constrained axes, grouped so that no rule spans two groups."""
+    alone = np.flatnonzero(np.logical_or(rules.monotonicities, rules.unimodalities))
+    groups = [{int(axis)} for axis in alone]
+    for link in map(set, rules.links):
+        groups = [g for g in groups if not g & link] + [
+            link.union(*(g for g in groups if g & link))
+        ]
+    return sorted(tuple(sorted(group)) for group in groups)
+
+
+def interior_point(rules: LatticeRules) -> np.ndarray:
+    """Returns a grid in `[0, 1]` at which every inequality that can hold strictly does."""
+    cone = dataclasses.replace(rules, output_min=-math.inf, output_max=math.inf)
+    grid = np.zeros(rules.sizes)
+    for axes in linked_axes(rules):
+        grid = grid + _group_interior(cone, axes)
+    return (grid - grid.min()) / (np.ptp(grid) or 1)
+
+
+def nearest_solution(equalities: sparse.csr_array) -> sparse.csr_array:
+    """Returns the orthogonal projector onto the solutions of `equalities @ x == 0`.
+
+    Mostly it averages tied vertices. It is block diagonal, one block a set of linked vertices.
+    """
+    columns = equalities.tocsc()
+    _, labels = sparse.csgraph.connected_components(abs(equalities).T @ abs(equalities))
+    order = np.argsort(labels, kind="stable")
+    blocks = []
+    for members in np.split(order, np.cumsum(np.bincount(labels))[:-1]):
+        basis = np.ones((1, 1))
+        if columns.indptr[members[0] + 1] > columns.indptr[members[0]]:
+            block = columns[:, members]
+            basis = linalg.null_space((block.T @ block).toarray(), rcond=1e-11)
+        blocks.append(basis @ basis.T)
+    restore = np.argsort(order)
+    return sparse.csr_array(sparse.block_diag(blocks, format="csr"))[restore][:, restore]
+
+
+@functools.lru_cache(maxsize=256)
+def _group_interior(rules: LatticeRules, axes: tuple[int, ...]) -> np.ndarray:
+    shape = [size if axis in axes else 1 for axis, size in enumerate(rules.sizes)]
+    if len(axes) == 1 and rules.monotonicities[axes[0]]:
+        return np.linspace(0, 1, math.prod(shape)).reshape(shape)
+    matrix, _ = as_matrix(rules.inequalities(axes), math.prod(shape))
+    point = _deepest(matrix, np.ones(matrix.shape[0], bool))
+    if (matrix @ point).min() < TIGHT:
+        point = _deepest(matrix, _can_be_strict(matrix))
+    return len(axes) * point.reshape(shape)
+
+
+def _deepest(matrix: sparse.csr_array, strict: np.ndarray) -> np.ndarray:
+    """The point of the unit box with the most slack in the worst of the `strict` rows."""
+    count = matrix.shape[1]
+    return _maximize(np.r_[np.zeros(count), 1], [matrix, -1.0 * strict[:, None]], (0, 1))[:count]
+
+
+def _can_be_strict(matrix: sparse.csr_array) -> np.ndarray:
+    """Marks the rows that some point of the cone satisfies strictly; one point does for all."""
+    rows, count = matrix.shape
+    gains = np.r_[np.zeros(count), np.ones(rows)]
+    bounds = [(None, None)] * count + [(0, 1)] * rows
+    return _maximize(gains, [matrix, -sparse.eye_array(rows)], bounds)[count:] > 0.5
+
+
+def _maximize(gains: np.ndarray, blocks: list, bounds: object) -> np.ndarray:
+    """Maximizes `gains @ x` subject to `hstack(blocks) @ x >= 0`."""
+    matrix = sparse.hstack([sparse.csr_array(block) for block in blocks])
+    result = optimize.linprog(-gains, -matrix, np.zeros(matrix.shape[0]), bounds=bounds)
+    if not result.success:
+        raise RuntimeError(f"The shape rules could not be analysed: {result.message}")
+    return result.x

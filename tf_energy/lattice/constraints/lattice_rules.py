@@ -1,0 +1,241 @@
+"""The rules of one lattice."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tf_energy._checks import check_integer, invalid
+from tf_energy.lattice.constraints import parsing
+from tf_energy.lattice.constraints.inequalities import (
+    Inequalities,
+    Measurement,
+    bound_inequalities,
+    measure,
+    stencil,
+)
+from tf_energy.lattice.maths.interpolation import count_vertices
+from tf_energy.lattice.maths.partial_order import close_order
+from tf_energy.lattice.shapes import TrustDirection, Unimodality, parse_bounds, parse_increasing
+
+Tuples = tuple[tuple[int, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class LatticeRules:
+    """What a lattice must obey. Make one with `parse`; `dataclasses.replace` rescales bounds.
+
+    Attributes:
+        sizes: The vertices along each axis.
+        monotonicities: For each axis 1 (increasing) or 0.
+        unimodalities: For each axis 1 (valley), -1 (peak) or 0.
+        edgeworth_trusts: `(main, conditional, direction)` triples.
+        trapezoid_trusts: `(main, conditional, direction)` triples.
+        monotonic_dominances: `(dominant, weak)` pairs.
+        range_dominances: `(dominant, weak)` pairs.
+        joint_monotonicities: Pairs of axes.
+        joint_unimodalities: `(axes, direction)` pairs.
+        output_min: The lower bound, or -inf.
+        output_max: The upper bound, or inf.
+    """
+
+    sizes: tuple[int, ...]
+    monotonicities: tuple[int, ...]
+    unimodalities: tuple[int, ...]
+    edgeworth_trusts: Tuples = ()
+    trapezoid_trusts: Tuples = ()
+    monotonic_dominances: Tuples = ()
+    range_dominances: Tuples = ()
+    joint_monotonicities: Tuples = ()
+    joint_unimodalities: tuple[tuple[tuple[int, ...], int], ...] = ()
+    output_min: float = -math.inf
+    output_max: float = math.inf
+
+    @classmethod
+    def parse(
+        cls,
+        owner: str,
+        sizes: Any,
+        monotonicities: Any = None,
+        unimodalities: Any = None,
+        edgeworth_trusts: Any = None,
+        trapezoid_trusts: Any = None,
+        monotonic_dominances: Any = None,
+        range_dominances: Any = None,
+        joint_monotonicities: Any = None,
+        joint_unimodalities: Any = None,
+        output_min: Any = None,
+        output_max: Any = None,
+        names: Sequence[str] | None = None,
+    ) -> Self:
+        """Reads the arguments of a `Lattice` layer.
+
+        Errors name `owner`, and call the axes by their `names` if these are given.
+
+        Raises:
+            ValueError: An argument is malformed, or the rules contradict each other.
+        """
+        # Imported here: that module analyses these records.
+        from tf_energy.lattice.constraints.contradictions import refuse_contradictions
+
+        if not parsing.is_list(sizes) or not len(sizes):
+            raise invalid("lattice_sizes", owner, "a list with a size for each input", sizes)
+        sizes = tuple(check_integer("lattice_sizes", owner, size, 2) for size in sizes)
+        count_vertices(owner, sizes)
+        rank = len(sizes)
+        rules = cls(
+            sizes,
+            parsing.per_input("monotonicities", owner, monotonicities, rank, parse_increasing),
+            parsing.per_input("unimodalities", owner, unimodalities, rank, Unimodality.parse),
+            _trusts("edgeworth_trusts", owner, edgeworth_trusts, rank),
+            _trusts("trapezoid_trusts", owner, trapezoid_trusts, rank),
+            parsing.pairs("monotonic_dominances", owner, monotonic_dominances, rank),
+            parsing.pairs("range_dominances", owner, range_dominances, rank),
+            parsing.pairs("joint_monotonicities", owner, joint_monotonicities, rank),
+            _joint_unimodalities(owner, joint_unimodalities, rank),
+            *parse_bounds(owner, output_min, output_max),
+        )
+        close_order("monotonic_dominances", owner, rules.monotonic_dominances)
+        close_order("range_dominances", owner, rules.range_dominances)
+        refuse_contradictions(owner, rules, names or [f"input {axis}" for axis in range(rank)])
+        return rules
+
+    @property
+    def only_monotone(self) -> bool:
+        """Whether there is nothing but monotonicity and bounds."""
+        return not (any(self.unimodalities) or self.links)
+
+    @property
+    def links(self) -> list[tuple[int, ...]]:
+        """The axes of each rule that names several."""
+        paired = self.edgeworth_trusts + self.trapezoid_trusts + self.monotonic_dominances
+        paired += self.range_dominances + self.joint_monotonicities
+        return [rule[:2] for rule in paired] + [axes for axes, _ in self.joint_unimodalities]
+
+    def measure(self, weights: ArrayLike) -> list[Measurement]:
+        """Returns the worst violation of each rule, and of the bounds, by `(vertices,)` weights."""
+        grid = np.reshape(weights, self.sizes)
+        bounds = bound_inequalities(grid.size, self.output_min, self.output_max)
+        return measure(itertools.chain(self.inequalities(), bounds), grid, "vertices")
+
+    def inequalities(self, within: Sequence[int] | None = None) -> Iterator[Inequalities]:
+        """Yields each rule but the bounds, or those of the smaller lattice on the axes `within`."""
+        kept = range(len(self.sizes)) if within is None else within
+        shape = [size if axis in kept else 1 for axis, size in enumerate(self.sizes)]
+        grid = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+        declared: list[tuple[Any, tuple[int, ...], int]] = [
+            *((_monotonicity, (a,), sign) for a, sign in enumerate(self.monotonicities) if sign),
+            *((_unimodality, (a,), sign) for a, sign in enumerate(self.unimodalities) if sign),
+            *((_edgeworth_trust, trust[:2], trust[2]) for trust in self.edgeworth_trusts),
+            *((_trapezoid_trust, trust[:2], trust[2]) for trust in self.trapezoid_trusts),
+            *((_monotonic_dominance, pair, 1) for pair in self.monotonic_dominances),
+            *((_range_dominance, pair, 1) for pair in self.range_dominances),
+            *((_joint_monotonicity, pair, 1) for pair in self.joint_monotonicities),
+            *((_joint_unimodality, axes, sign) for axes, sign in self.joint_unimodalities),
+        ]
+        for describe, axes, sign in declared:
+            if axes[0] in kept:
+                template, index, factors = describe(
+                    np.moveaxis(grid, axes, range(len(axes))), sign, len(axes)
+                )
+                yield Inequalities(
+                    describe.__name__[1:], axes, template, index, np.multiply(sign, factors)
+                )
+
+
+# Each rule gets the vertex numbers with its own axes first, and gives its words and its stencil.
+_Stencil = tuple[str, np.ndarray, ArrayLike]
+
+
+def _monotonicity(w: np.ndarray, *_: int) -> _Stencil:
+    return "increasing in {0}", stencil(w[1:], w[:-1]), [1, -1]
+
+
+def _unimodality(w: np.ndarray, sign: int, _: int) -> _Stencil:
+    turn = len(w) // 2
+    index = np.r_[stencil(w[:turn], w[1 : turn + 1]), stencil(w[turn + 1 :], w[turn:-1])]
+    return f"a {Unimodality(sign).name.lower()} in {{0}}", index, [1, -1]
+
+
+def _edgeworth_trust(w: np.ndarray, sign: int, _: int) -> _Stencil:
+    words = f"the slope in {{0}} {'grows' if sign > 0 else 'shrinks'} with {{1}}"
+    return words, stencil(w[1:, 1:], w[:-1, 1:], w[1:, :-1], w[:-1, :-1]), [1, -1, -1, 1]
+
+
+def _trapezoid_trust(w: np.ndarray, sign: int, _: int) -> _Stencil:
+    words = f"the range over {{0}} {'widens' if sign > 0 else 'narrows'} at both ends with {{1}}"
+    return words, np.r_[stencil(w[0, :-1], w[0, 1:]), stencil(w[-1, 1:], w[-1, :-1])], [1, -1]
+
+
+def _monotonic_dominance(w: np.ndarray, *_: int) -> _Stencil:
+    low, high = w[:-1, :-1], w[1:, 1:]
+    index = np.r_[stencil(w[1:, :-1], low, high), stencil(w[:-1, 1:], low, high)]
+    factors = np.repeat([[1, -0.5, -0.5], [-1, 0.5, 0.5]], low.size, axis=0)
+    return "the slope in {0} is at least that in {1}", index, factors
+
+
+def _range_dominance(w: np.ndarray, *_: int) -> _Stencil:
+    index = stencil(w[-1:], w[:1], w[:, -1:], w[:, :1])
+    return "the range over {0} is at least that over {1}", index, [1, -1, -1, 1]
+
+
+def _joint_monotonicity(w: np.ndarray, *_: int) -> _Stencil:
+    sides = w[1:, :-1], w[:-1, 1:]
+    index = np.r_[stencil(w[1:, 1:], *sides), stencil(w[:-1, :-1], *sides)]
+    factors = np.repeat([[1, -0.5, -0.5], [-1, 0.5, 0.5]], sides[0].size, axis=0)
+    return "increasing when {0} and {1} grow together", index, factors
+
+
+def _joint_unimodality(w: np.ndarray, sign: int, rank: int) -> _Stencil:
+    """In each cell around each vertex, the slope away from the centre."""
+    shape = np.array(w.shape[:rank])
+    vertices = np.indices(shape).reshape(rank, -1).T
+    w = w.reshape(len(vertices), -1)
+    strides = np.array([shape[axis + 1 :].prod() for axis in range(rank)])
+    indices, factors = [], []
+    for signs in itertools.product((-1, 1), repeat=rank):
+        away = vertices - shape // 2
+        steps = np.where(away != 0, signs, 0)
+        inside = ((vertices + steps >= 0) & (vertices + steps < shape)).all(axis=1)
+        # An axis at its centre takes no step, so only one of its two signs is kept.
+        chosen = np.flatnonzero(
+            inside & away.any(axis=1) & (away.astype(bool) | np.equal(signs, 1)).all(axis=1)
+        )
+        slopes = (away * steps)[chosen] / abs(away[chosen]).sum(axis=1, keepdims=True)
+        indices.append(stencil(w[chosen], *w[chosen + (steps[chosen] * strides).T]))
+        factors.append(np.repeat(np.c_[-slopes.sum(axis=1), slopes], w.shape[1], axis=0))
+    inputs = ", ".join(f"{{{axis}}}" for axis in range(rank))
+    words = f"a joint {Unimodality(sign).name.lower()} in {inputs}"
+    return words, np.concatenate(indices), np.concatenate(factors)
+
+
+def _trusts(argument: str, owner: str, value: Any, rank: int) -> Tuples:
+    trusts = [
+        (
+            *parsing.positions(argument, owner, axes, rank),
+            TrustDirection.parse(argument, owner, sign),
+        )
+        for *axes, sign in parsing.records(
+            argument, owner, value, "main", "conditional", "direction"
+        )
+    ]
+    return tuple(dict.fromkeys(trusts))
+
+
+def _joint_unimodalities(
+    owner: str, value: Any, rank: int
+) -> tuple[tuple[tuple[int, ...], int], ...]:
+    argument = "joint_unimodalities"
+    rules = [
+        (parsing.positions(argument, owner, axes, rank), Unimodality.parse(argument, owner, sign))
+        for axes, sign in parsing.records(argument, owner, value, "inputs", "direction")
+    ]
+    if not all(sign for _, sign in rules):
+        raise invalid(argument, owner, "given the direction 'valley' or 'peak'", value)
+    return tuple(dict.fromkeys(rules))

@@ -1,0 +1,187 @@
+"""The rules of a weighted sum, and their projection."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy.lattice.constraints import parsing, solver
+from tf_energy.lattice.constraints.inequalities import (
+    TOLERANCE,
+    Inequalities,
+    Measurement,
+    as_matrix,
+    measure,
+    rounding_tolerance,
+)
+from tf_energy.lattice.constraints.solver import DEFAULT_EFFORT, Solver, Transform
+from tf_energy.lattice.maths.envelopes import monotone_pairs
+from tf_energy.lattice.maths.partial_order import close_order
+from tf_energy.lattice.shapes import Monotonicity
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearRules:
+    """What the weights of a sum must obey. Make one with `parse`.
+
+    Attributes:
+        monotonicities: The sign of each weight, or 0 if it is free.
+        monotonic_dominances: `(dominant, weak)` pairs, ordered by weight.
+        range_dominances: `(dominant, weak)` pairs, ordered by weight times input range.
+        input_min: The least value of each input, or -inf.
+        input_max: The greatest, or inf.
+        normalization_order: The order of the norm that is kept at 1, if any.
+    """
+
+    monotonicities: tuple[int, ...]
+    monotonic_dominances: tuple[tuple[int, ...], ...]
+    range_dominances: tuple[tuple[int, ...], ...]
+    input_min: tuple[float, ...]
+    input_max: tuple[float, ...]
+    normalization_order: float | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        owner: str,
+        num_input_dims: int,
+        monotonicities: Any = None,
+        monotonic_dominances: Any = None,
+        range_dominances: Any = None,
+        input_min: Any = None,
+        input_max: Any = None,
+        normalization_order: Any = None,
+    ) -> Self:
+        """Reads the arguments of a `Linear` layer. Errors name `owner`."""
+        count = check_integer("num_input_dims", owner, num_input_dims)
+        order = 2 if normalization_order == "euclidean" else normalization_order
+        if order is not None and not (isinstance(order, numbers.Real) and float(order) > 0):
+            raise invalid("normalization_order", owner, "None or a positive number", order)
+        rules = cls(
+            parsing.per_input("monotonicities", owner, monotonicities, count, Monotonicity.parse),
+            parsing.pairs("monotonic_dominances", owner, monotonic_dominances, count),
+            parsing.pairs("range_dominances", owner, range_dominances, count),
+            parsing.per_input("input_min", owner, input_min, count, _limit),
+            parsing.per_input("input_max", owner, input_max, count, _limit),
+            None if order is None else float(order),
+        )
+        if np.greater(rules.input_min, rules.input_max).any():
+            raise invalid("input_min", owner, "at most `input_max`", input_min)
+        signs, spans = rules.monotonicities, np.subtract(rules.input_max, rules.input_min)
+        for argument in ("monotonic_dominances", "range_dominances"):
+            close_order(argument, owner, getattr(rules, argument))
+            for pair in getattr(rules, argument):
+                if not signs[pair[0]] or signs[pair[0]] != signs[pair[1]]:
+                    raise invalid(argument, owner, "on inputs with the same `monotonicities`", pair)
+        for pair in rules.range_dominances:
+            if not all(0 < spans[axis] < math.inf for axis in pair):
+                allowed = "on inputs with an `input_min` below their `input_max`"
+                raise invalid("range_dominances", owner, allowed, pair)
+            if np.isin(pair, rules.monotonic_dominances).any():
+                allowed = "on other inputs than `monotonic_dominances`"
+                raise invalid("range_dominances", owner, allowed, pair)
+        return rules
+
+    @property
+    def scales(self) -> np.ndarray:
+        """What each weight is multiplied by before dominances compare it."""
+        ranged = np.isin(np.arange(len(self.monotonicities)), self.range_dominances)
+        spans = np.where(ranged, np.subtract(self.input_max, self.input_min), 1)
+        return spans * np.where(np.less(self.monotonicities, 0), -1, 1)
+
+    def measure(self, weights: ArrayLike) -> list[Measurement]:
+        """Returns the worst violation of each rule by `(inputs,)` weights."""
+        weights = np.asarray(weights)
+        tolerance = rounding_tolerance(np.append(weights, weights.dtype.type(0)))
+        measurements = measure(self.inequalities(), weights, "weights", tolerance)
+        if order := self.normalization_order:
+            error = np.nan_to_num(abs(np.linalg.norm(weights.astype(float), order) - 1), nan=np.inf)
+            words = f"weights have a {order:g}-norm of 1"
+            measurements.append(
+                Measurement("normalization", (), words, float(error), TOLERANCE, "all weights")
+            )
+        return measurements
+
+    def inequalities(self) -> Iterator[Inequalities]:
+        """Yields each rule but the norm."""
+        for axis, sign in enumerate(self.monotonicities):
+            if sign:
+                words = f"{Monotonicity(sign).name.lower()} in {{0}}"
+                yield Inequalities("monotonicity", (axis,), words, np.array([[axis]]), sign)
+        for rule, words, pairs in (
+            (
+                "monotonic_dominance",
+                "the slope in {0} is at least that in {1}",
+                self.monotonic_dominances,
+            ),
+            (
+                "range_dominance",
+                "the range over {0} is at least that over {1}",
+                self.range_dominances,
+            ),
+        ):
+            for pair in pairs:
+                scales = self.scales[list(pair)]
+                yield Inequalities(
+                    rule, pair, words, np.array([pair]), scales * [1, -1] / abs(scales).max()
+                )
+
+
+def linear_projection(rules: Sequence[LinearRules], effort: int = DEFAULT_EFFORT) -> Transform:
+    """Returns a function that makes `(inputs, sums)` weights obey their rules.
+
+    Args:
+        rules: One for each sum, with equal inputs and `normalization_order`, or one for all.
+        effort: How hard to look for the nearest feasible weights. Any value gives feasible ones.
+    """
+    rules = rules[:1] if len(set(rules)) == 1 else rules
+    (order,) = {rule.normalization_order for rule in rules}
+    signs = np.array([rule.monotonicities for rule in rules], float).T
+    low, high = np.where(signs > 0, 0, -np.inf), np.where(signs < 0, 0, np.inf)
+    scales = np.stack([rule.scales for rule in rules], axis=1)
+    systems = [_coupled(rule) for rule in rules]
+    approach = Solver(systems, low, high, effort) if any(len(b) for _, b in systems) else None
+    ranks = [r.monotonic_dominances + r.range_dominances for r in rules]
+    pairs = np.concatenate(
+        [close_order("", "", ranked)[:, ::-1] * len(rules) + i for i, ranked in enumerate(ranks)]
+    )
+
+    def project(weights: tf.Tensor) -> tf.Tensor:
+        weights = approach(weights) if approach else solver.clip(weights, low, high)
+        if len(pairs):
+            effects = tf.reshape(weights * scales, [signs.size, -1])
+            weights = tf.reshape(monotone_pairs(effects, pairs), weights.shape) / scales
+        if order:
+            # All-zero weights have no direction to keep, so they become even ones.
+            weights = tf.where(tf.reduce_all(tf.equal(weights, 0), axis=0), 1 / scales, weights)
+            weights /= tf.reduce_max(tf.abs(weights), axis=0)
+            weights /= tf.norm(weights, order, axis=0)
+        return weights
+
+    return solver.in_float64(project)
+
+
+def _coupled(rules: LinearRules) -> tuple[sparse.csr_array, np.ndarray]:
+    """The rules that join weights. A 1-norm of weights with known signs is linear too."""
+    signs = np.array(rules.monotonicities, float)
+    coupled = [rule for rule in rules.inequalities() if len(rule.axes) > 1]
+    if rules.normalization_order == 1 and signs.all():
+        every = np.arange(len(signs))[None]
+        coupled += [Inequalities("normalization", (), "", every, s * signs, s) for s in (1, -1)]
+    return as_matrix(coupled, len(signs))
+
+
+def _limit(argument: str, owner: str, value: Any) -> float:
+    unlimited = -math.inf if argument == "input_min" else math.inf
+    if value is None or value == unlimited or (isinstance(value, str) and value.lower() == "none"):
+        return unlimited
+    return check_number(argument, owner, value)

@@ -64,14 +64,11 @@ def test_outputs_match_calibrators_and_lattices_evaluated_one_by_one(interpolati
     random = np.random.default_rng(0)
     table = {"a": random.uniform(-1, 5, 50), "b": random.normal(size=50), "c": np.arange(50) * 4}
 
-    kernel = model.calibrators.kernel.numpy()
-    unused = {
-        n: list(kernel[p[:, 1:]]) for n, p in zip("abc", model.calibrators.places, strict=True)
-    }
+    unused = {name: model.learned_calibrators(name) for name in "abc"}
     expected = []
-    for names, group in zip(lattices, model.lattice_groups, strict=True):
-        point = [np.interp(table[n], keypoints[n], unused[n].pop(0)) for n in names]
-        grid = group.kernel.numpy().reshape(group.sizes)
+    for names, vertices in zip(lattices, model.learned_lattices(), strict=True):
+        point = [np.interp(table[n], keypoints[n], unused[n].pop(0).to_numpy()[:-1]) for n in names]
+        grid = vertices.to_numpy().reshape(vertices.index.levshape)
         expected.append(getattr(oracles, interpolation)(grid, np.transpose(point)))
     np.testing.assert_allclose(model.predict(table)[:, 0], np.mean(expected, axis=0), atol=1e-9)
 

@@ -43,7 +43,9 @@ def test_step_limits_and_batch_callbacks_see_every_step(model):
     model.fit(batches().repeat(), steps_per_epoch=70, epochs=2, shuffle=False, verbose=0)
     assert int(model.optimizer.iterations) == start + 140
     seen = []
-    watcher = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: seen.append(step))
+    watcher = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda step, logs: seen.append(step)
+    )
     model.fit(batches(), callbacks=[watcher], shuffle=False, verbose=0)
     assert seen == list(range(8))
 
@@ -78,7 +80,9 @@ def test_predict_agrees_for_any_number_of_rows_and_for_datasets():
 def test_it_nests_in_a_functional_model(tmp_path):
     inner = scramble(credit_model(), 0.2)
     specs = inner.encoder.input_specs()
-    inputs = {name: keras.Input((1,), dtype=spec.dtype.name, name=name) for name, spec in specs.items()}
+    inputs = {
+        name: keras.Input((1,), dtype=spec.dtype.name, name=name) for name, spec in specs.items()
+    }
     keras.Model(inputs, keras.activations.sigmoid(inner(inputs))).save(tmp_path / "outer.keras")
     outer = keras.saving.load_model(tmp_path / "outer.keras")
     tensors = {name: tf.constant(column[:, None]) for name, column in COLUMNS.items()}

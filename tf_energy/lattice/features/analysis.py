@@ -15,7 +15,7 @@ from tf_energy.lattice.features.schema import is_categorical
 from tf_energy.lattice.shapes import Monotonicity
 
 
-def resolve_feature(config: FeatureConfig, column: Any) -> None:
+def resolve_feature(config: FeatureConfig, column: Any, weights: Any = None) -> None:
     """Sets the keypoints or the vocabulary of `config` from its column, unless they are set."""
     rule = config.pwl_calibration_input_keypoints
     if config.vocabulary_list is not None or not isinstance(rule, str):
@@ -33,15 +33,27 @@ def resolve_feature(config: FeatureConfig, column: Any) -> None:
         elif declared or _is_text(config.name, distinct):
             _set_vocabulary(config, distinct, dtype)
     if not is_categorical(config):
-        config.pwl_calibration_input_keypoints = compute_keypoints(
-            values,
-            config.pwl_calibration_num_keypoints,
-            rule,
-            config.pwl_calibration_clip_min,
-            config.pwl_calibration_clip_max,
-            config.default_value,
-            feature_name=config.name,
-        ).tolist()
+        config.pwl_calibration_input_keypoints = keypoints_of(config, values, weights).tolist()
+
+
+def keypoints_of(
+    config: FeatureConfig, column: Any, weights: Any = None, weight_reduction: str = "mean"
+) -> np.ndarray:
+    """Returns the keypoints that a numeric feature's config lists, or asks for."""
+    rule = config.pwl_calibration_input_keypoints
+    if not isinstance(rule, str):
+        return np.asarray(rule)
+    return compute_keypoints(
+        column,
+        config.pwl_calibration_num_keypoints,
+        rule,
+        config.pwl_calibration_clip_min,
+        config.pwl_calibration_clip_max,
+        config.default_value,
+        weights,
+        weight_reduction,
+        config.name,
+    )
 
 
 def _is_text(name: str, distinct: np.ndarray) -> bool:

@@ -31,6 +31,8 @@ def select_columns(table: Any, names: Sequence[str]) -> list[Any]:
         names: The features of the model.
     """
     if (present := column_names(table)) is not None:
+        if names[0] not in table and all(f"tfl_input_{name}" in table for name in names):
+            names = [f"tfl_input_{name}" for name in names]  # TensorFlow Lattice's input names.
         if absent := [name for name in names if name not in table]:
             unused = [name for name in present if name not in names]
             hint = f" Its other columns are {brief(unused)}." if unused else ""

@@ -17,7 +17,7 @@ from tf_energy.lattice.features.lookup import look_up
 from tf_energy.lattice.features.schema import Feature
 
 # No feature has an empty name, so this key cannot be mistaken for a column.
-_ENCODED = ""
+ENCODED = ""
 
 
 class Encoder:
@@ -37,6 +37,11 @@ class Encoder:
         self.dtype = "float64" if precise else model_dtype
         self._takes_raw_matrix = not any(f.vocabulary for f in features)
 
+    @property
+    def encoded_spec(self) -> tf.TypeSpec:
+        """What `encode` returns."""
+        return tf.TensorSpec([None, len(self.names)], self.dtype)
+
     def input_specs(self) -> dict[str, tf.TensorSpec]:
         """Returns what an exported model takes for each feature."""
 
@@ -52,24 +57,30 @@ class Encoder:
     def example(self, rows: int = 8) -> dict[str, np.ndarray]:
         """Returns rows that span each feature's keypoints or categories."""
         example = {}
-        for feature, spec in zip(self.features, self.input_specs().values(), strict=True):
+        specs = self.input_specs()
+        for feature in self.features:
+            spec = specs[feature.name]
             values = np.array(feature.vocabulary or feature.keypoints, spec.dtype.as_numpy_dtype)
             example[feature.name] = values[np.linspace(0, len(values) - 1, rows).astype(int)]
         return example
 
+    def from_served(self, columns: dict[str, tf.Tensor]) -> Any:
+        """Returns the table that the inputs of an exported model stand for."""
+        return columns
+
     def pack(self, table: Any) -> dict[str, Any]:
         """Returns the encoded table in a form that Keras can batch and `encode` recognizes."""
-        if _is_packed(table):
+        if is_packed(table):
             return table
         matrix = self.encode(table)
         if self.dtype == "float64":  # Keras casts float arrays to float32, but not integers.
             matrix = tf.bitcast(matrix, tf.int64) if tf.is_tensor(matrix) else matrix.view("int64")
-        return {_ENCODED: matrix}
+        return {ENCODED: matrix}
 
     def encode(self, table: Any) -> Any:
         """Returns the `(rows, features)` matrix: a tensor if the table holds any, else an array."""
-        if _is_packed(table):
-            matrix = table[_ENCODED]
+        if is_packed(table):
+            matrix = table[ENCODED]
             return tf.bitcast(matrix, self.dtype) if self.dtype == "float64" else matrix
         if self._takes_raw_matrix:
             if isinstance(table, np.ndarray) and table.dtype.kind in "fiub":
@@ -114,8 +125,9 @@ class Encoder:
         )
 
 
-def _is_packed(table: Any) -> bool:
-    return isinstance(table, Mapping) and len(table) == 1 and _ENCODED in table
+def is_packed(table: Any) -> bool:
+    """Whether `table` came from `pack`."""
+    return isinstance(table, Mapping) and len(table) == 1 and ENCODED in table
 
 
 def _is_looked_up(feature: Feature, column_is_text: bool) -> bool:

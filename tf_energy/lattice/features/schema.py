@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import numbers
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.configs import FeatureConfig
-from tf_energy.lattice.maths.partial_order import close_order
-from tf_energy.lattice.shapes import Monotonicity
+from tf_energy.lattice.constraints import CategoryRules, CurveRules
+from tf_energy.lattice.shapes import Convexity, Monotonicity, Unimodality
 
 MAX_BUCKETS = 1_000_000
 MAX_KEYPOINTS = 10_000
@@ -31,22 +33,43 @@ class Feature:
         default_value: A raw value that stands for "missing".
         takes_codes: Whether bucket codes may stand in for text.
         fallback_bucket: Where missing and unseen categories go; NaN for an output of their own.
-        direction: The direction of a numeric feature's calibrator.
-        order: `(low, high)` buckets, closed under transitivity.
+        missing_flag: The column that marks this feature as missing, if any.
         monotone: Whether lattices must rise along this feature's axis.
+        unimodality: Whether they must have a valley or a peak along it.
+        direction: The direction of a numeric feature's calibrator.
+        convexity: How that calibrator may bend.
+        clamps: Whether it must reach its lower and its upper bound.
+        learned_keypoints: Whether its interior keypoints are trained.
+        pairs: `(low, high)` buckets of a categorical feature.
     """
 
     name: str
-    lattice_size: int
     keypoints: np.ndarray
-    categorical: bool
-    monotone: bool
+    lattice_size: int = 2
+    categorical: bool = False
     default_value: Any = None
     vocabulary: tuple[Any, ...] = ()
     takes_codes: bool = False
     fallback_bucket: float = np.nan
-    direction: Monotonicity = Monotonicity.NONE
-    order: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 2), np.int32))
+    missing_flag: str | None = None
+    monotone: bool = False
+    unimodality: int = 0
+    direction: int = 0
+    convexity: int = 0
+    clamps: tuple[bool, bool] = (False, False)
+    learned_keypoints: bool = False
+    pairs: tuple[tuple[int, ...], ...] = ()
+
+    def rules(self, low: float, high: float) -> CurveRules | CategoryRules:
+        """Returns what a calibrator of this feature with outputs in `[low, high]` must obey."""
+        owner = f"feature {self.name!r}"
+        bounds = [bound if math.isfinite(bound) else None for bound in (low, high)]
+        if self.categorical:
+            return CategoryRules.parse(owner, len(self.keypoints), self.pairs, *bounds)
+        clamp_min, clamp_max = self.clamps
+        return CurveRules.parse(
+            owner, self.keypoints, self.direction, self.convexity, clamp_min, clamp_max, *bounds
+        )
 
     @property
     def is_text(self) -> bool:
@@ -73,7 +96,7 @@ class Feature:
 
 
 def parse_features(owner: str, configs: Sequence[FeatureConfig] | None) -> list[Feature]:
-    """Returns the checked features of a model."""
+    """Returns the checked features of a model, followed by the columns that flag gaps."""
     if not configs or not all(isinstance(config, FeatureConfig) for config in configs):
         raise invalid("feature_configs", owner, "a non-empty list of FeatureConfig", configs)
     for name, count in Counter(config.name for config in configs).items():
@@ -81,7 +104,15 @@ def parse_features(owner: str, configs: Sequence[FeatureConfig] | None) -> list[
             raise invalid("name", "FeatureConfig", "a non-empty string", name)
         if count > 1:
             raise invalid("feature_configs", owner, "free of repeated names", name)
-    return [(_categorical if is_categorical(config) else _numeric)(config) for config in configs]
+    features = [_parse(config) for config in configs]
+    flags = dict.fromkeys(feature.missing_flag for feature in features if feature.missing_flag)
+    names = {feature.name for feature in features}
+    return features + [Feature(flag, np.array([0.0, 1.0])) for flag in flags if flag not in names]
+
+
+def learns_keypoints(argument: str, owner: str, keypoints_type: str) -> bool:
+    """Reads one of the `..._keypoints_type` arguments."""
+    return check_choice(argument, owner, keypoints_type, ("fixed", "learned_interior")) != "fixed"
 
 
 def is_categorical(config: FeatureConfig) -> bool:
@@ -89,8 +120,20 @@ def is_categorical(config: FeatureConfig) -> bool:
     return bool(config.num_buckets) or config.vocabulary_list is not None
 
 
-def _numeric(config: FeatureConfig) -> Feature:
-    owner, argument = f"feature {config.name!r}", "pwl_calibration_input_keypoints"
+def _parse(config: FeatureConfig) -> Feature:
+    owner = f"feature {config.name!r}"
+    feature = (_categorical if is_categorical(config) else _numeric)(config, owner)
+    return dataclasses.replace(
+        feature,
+        lattice_size=check_integer("lattice_size", owner, config.lattice_size, 2),
+        default_value=config.default_value,
+        missing_flag=config.is_missing_name,
+        unimodality=Unimodality.parse("unimodality", owner, config.unimodality),
+    )
+
+
+def _numeric(config: FeatureConfig, owner: str) -> Feature:
+    argument = "pwl_calibration_input_keypoints"
     given = config.pwl_calibration_input_keypoints
     if isinstance(given, str):
         allowed = "a list of numbers (`lattice.premade.from_data` computes them from your data)"
@@ -98,23 +141,46 @@ def _numeric(config: FeatureConfig) -> Feature:
     keypoints = np.array([check_number(argument, owner, value) for value in given])
     if not 2 <= len(keypoints) <= MAX_KEYPOINTS or (np.diff(keypoints) <= 0).any():
         raise invalid(argument, owner, f"2 to {MAX_KEYPOINTS:,} strictly increasing numbers", given)
+    limits = config.pwl_calibration_clip_min, config.pwl_calibration_clip_max
+    keypoints = np.unique(np.clip(keypoints, *limits))
+    if len(keypoints) < 2:
+        raise invalid(argument, owner, f"spread between the clip limits {limits}", given)
     if not isinstance(config.default_value, numbers.Real | None):
         raise invalid("default_value", owner, "a number", config.default_value)
     direction = Monotonicity.parse("monotonicity", owner, config.monotonicity)
-    always = Monotonicity(int(config.pwl_calibration_always_monotonic))
+    convexity = Convexity.parse(
+        "pwl_calibration_convexity", owner, config.pwl_calibration_convexity
+    )
+    learned = learns_keypoints(
+        f"{argument}_type", owner, config.pwl_calibration_input_keypoints_type
+    )
+    if learned and convexity:
+        allowed = "'fixed' when `pwl_calibration_convexity` is set"
+        raise invalid(f"{argument}_type", owner, allowed, "learned_interior")
+    # A rule on a lattice axis reaches raw values only if the calibrator keeps their order.
+    ordered = (
+        config.pwl_calibration_always_monotonic
+        or config.reflects_trust_in
+        or Unimodality.parse("unimodality", owner, config.unimodality)
+    )
+    # Likewise, a dominant feature must span the whole axis on which it dominates.
+    clamps = config.pwl_calibration_clamp_min, config.pwl_calibration_clamp_max
     return Feature(
         config.name,
-        check_integer("lattice_size", owner, config.lattice_size, 2),
         keypoints,
-        categorical=False,
         monotone=bool(direction),
-        default_value=config.default_value,
-        direction=direction or always,
+        direction=direction or int(bool(ordered)),
+        convexity=convexity,
+        clamps=(True, True) if config.dominates and direction else clamps,
+        learned_keypoints=learned,
     )
 
 
-def _categorical(config: FeatureConfig) -> Feature:
-    owner = f"feature {config.name!r}"
+def _categorical(config: FeatureConfig, owner: str) -> Feature:
+    for option in ("convexity", "clamp_min", "clamp_max", "always_monotonic"):
+        if getattr(config, f"pwl_calibration_{option}") not in (None, 0, "none"):
+            message = f"`pwl_calibration_{option}` has no effect on the categorical {owner}."
+            warnings.warn(message, stacklevel=2)
     vocabulary = tuple(config.vocabulary_list or ())
     is_text = all(isinstance(category, str) for category in vocabulary)
     if not is_text:
@@ -125,25 +191,24 @@ def _categorical(config: FeatureConfig) -> Feature:
     buckets = config.num_buckets or len(vocabulary)
     if check_integer("num_buckets", owner, buckets, max(1, len(vocabulary))) > MAX_BUCKETS:
         raise invalid("num_buckets", owner, f"at most {MAX_BUCKETS:,}", buckets)
-    pairs = _ordered_pairs(config.monotonicity, owner, vocabulary, buckets)
+    pairs = _ordered_pairs(config, owner, vocabulary, buckets)
     has_default_bucket = config.num_buckets and config.default_value is not None
     return Feature(
         config.name,
-        check_integer("lattice_size", owner, config.lattice_size, 2),
         np.arange(buckets, dtype=float),
         categorical=True,
-        monotone=bool(pairs),
-        default_value=config.default_value,
         vocabulary=vocabulary,
         takes_codes=bool(config.num_buckets) and not any(str(c).isdecimal() for c in vocabulary),
         fallback_bucket=buckets - 1 if has_default_bucket else np.nan,
-        order=close_order("monotonicity", owner, pairs),
+        monotone=bool(pairs),
+        pairs=tuple(pairs),
     )
 
 
 def _ordered_pairs(
-    monotonicity: Any, owner: str, vocabulary: tuple[Any, ...], buckets: int
+    config: FeatureConfig, owner: str, vocabulary: tuple[Any, ...], buckets: int
 ) -> list[tuple[int, ...]]:
+    monotonicity: Any = config.monotonicity
     if not isinstance(monotonicity, list | tuple):
         direction = Monotonicity.parse("monotonicity", owner, monotonicity)
         ranked = range(len(vocabulary) or buckets)
@@ -155,6 +220,8 @@ def _ordered_pairs(
     codes = {category: code for code, category in enumerate(vocabulary)}
     if all(isinstance(category, str) for category in vocabulary):
         codes |= {code: code for code in range(buckets)}
+    if config.num_buckets and config.default_value is not None:
+        codes.setdefault(config.default_value, buckets - 1)
     if unknown := [c for pair in monotonicity for c in pair if c not in codes]:
         known = list(vocabulary[:20]) or f"0 to {buckets - 1}"
         raise invalid("monotonicity", owner, f"an order among its categories {known}", unknown[0])

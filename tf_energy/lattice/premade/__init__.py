@@ -1,6 +1,30 @@
 """Ready-made Keras models that obey shape rules."""
 
-from tf_energy.lattice.premade.ensemble import CalibratedLatticeEnsemble
-from tf_energy.lattice.premade.from_data import from_data
+from collections.abc import Mapping
+from typing import Any
 
-__all__ = ["CalibratedLatticeEnsemble", "from_data"]
+from tf_energy.lattice.premade.base import PremadeModel
+from tf_energy.lattice.premade.from_data import from_data
+from tf_energy.lattice.premade.from_tfl import from_tfl
+from tf_energy.lattice.premade.models import (
+    AggregateFunction,
+    CalibratedLattice,
+    CalibratedLatticeEnsemble,
+    CalibratedLinear,
+)
+
+__all__ = [
+    "AggregateFunction",
+    "CalibratedLattice",
+    "CalibratedLatticeEnsemble",
+    "CalibratedLinear",
+    "PremadeModel",
+    "from_data",
+    "from_tfl",
+    "get_custom_objects",
+]
+
+
+def get_custom_objects(custom_objects: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Returns `custom_objects` as a dict. Importing tf_energy already registers its own classes."""
+    return dict(custom_objects or {})

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from tf_energy.lattice.constraints import CurveRules, curve_projection
 from tf_energy.lattice.features.schema import Feature
-from tf_energy.lattice.maths.envelopes import monotone_grid
+from tf_energy.lattice.maths.penalties import CURVE_ORDERS, curve_penalty
+from tf_energy.lattice.premade.regularization import Amounts
 
 # Above this many categories, a gather beats a product with one-hot columns.
 _MAX_ONE_HOT = 128
+# Keeps the gradient finite when two learned keypoints meet.
+_NARROWEST_SHARE = 1e-9
 
 
 class Bank:
@@ -28,41 +33,78 @@ class Bank:
     """
 
     def __init__(
-        self, features: Sequence[Feature], columns: Sequence[int], places: Sequence[np.ndarray]
+        self,
+        columns: Sequence[int],
+        features: Sequence[Feature],
+        places: Sequence[np.ndarray],
+        rules: Sequence[Any],
     ) -> None:
         self.columns = np.array(columns)
         self._features = [features[column] for column in columns]
-        uses, width = np.max([places[column].shape for column in columns], axis=0)
+        shapes = np.array([places[column].shape for column in columns])
+        uses, width = shapes.max(axis=0)
         self.index = np.stack([_pad(places[column], uses, width) for column in columns])
-        counts = np.array([len(feature.keypoints) for feature in self._features])[:, None, None]
-        self._mean_weights = (np.arange(width - 1) < counts) / counts
+        counts = shapes[:, 1, None, None] - 1
+        self._real_uses = np.arange(uses) < shapes[:, :1]
+        self._real_outputs = np.arange(width - 1) < counts
+        self._mean_weights = self._real_outputs / counts
+        own = [rules[column] for column in columns]
+        bounds = np.array([(rule.output_min, rule.output_max) for rule in own])
+        self._low, self._high = bounds.T[..., None, None]
+        self._project_curves = None
+        if isinstance(own[0], CurveRules):
+            self._project_curves = curve_projection([rule for rule in own for _ in range(uses)])
 
-    def __call__(self, kernel: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
-        """Returns `(features * uses, batch)` outputs for `(features, batch)` inputs."""
-        offset, outputs = self._view(kernel)
+    def __call__(self, view: tf.Tensor, inputs: tf.Tensor, logits: tf.Tensor | None) -> tf.Tensor:
+        """Returns `(features * uses, batch)` outputs for `(features, batch)` inputs.
+
+        Args:
+            view: The weights.
+            inputs: Raw numbers or bucket codes.
+            logits: The same view of the weights that place learned keypoints, if there are any.
+        """
+        offset, outputs = tf.split(view, [1, -1], axis=2)
         table = tf.concat([self._mean(outputs) + offset, outputs], axis=2)
-        evaluate = self._categories if self._features[0].categorical else self._ramps
-        rows = self.index.shape[0] * self.index.shape[1]
-        return tf.reshape(evaluate(table, inputs), [rows, tf.shape(inputs)[1]])
+        if self._features[0].categorical:
+            calibrated = self._categories(table, inputs)
+        elif self._features[0].learned_keypoints:
+            calibrated = self._moving_ramps(table, inputs, logits)
+        else:
+            calibrated = self._ramps(table, inputs)
+        return tf.reshape(calibrated, [self._real_uses.size, tf.shape(inputs)[1]])
 
-    def project(self, kernel: tf.Tensor) -> tf.Tensor:
-        """Returns the view with monotone outputs and everything inside the lattices' domains."""
-        offset, outputs = self._view(kernel)
-        top = self._each([feature.lattice_size - 1 for feature in self._features], kernel)[
-            ..., None
-        ]
-        outputs = tf.clip_by_value(outputs, 0, top)
-        directions = np.repeat([f.direction for f in self._features], self.index.shape[1])
-        if directions.any():
-            signs = tf.constant(np.where(directions < 0, -1, 1), kernel.dtype)
-            rising = tf.transpose(tf.reshape(outputs, [len(directions), -1])) * signs
-            rising = monotone_grid(rising, [outputs.shape[2]], (directions != 0)[None])
-            outputs = tf.reshape(tf.transpose(rising * signs), outputs.shape)
+    def project(self, view: tf.Tensor) -> tf.Tensor:
+        """Returns the view with the rules of its curves and all bounds enforced."""
+        offset, outputs = tf.split(view, [1, -1], axis=2)
+        low, high = (tf.constant(bound, view.dtype) for bound in (self._low, self._high))
+        if self._project_curves:
+            curves = self._project_curves(self._as_curves(outputs))
+            outputs = tf.reshape(tf.transpose(curves), outputs.shape)
+        else:
+            outputs = tf.clip_by_value(outputs, low, high)
         mean = self._mean(outputs)
-        return tf.concat([tf.clip_by_value(offset, -mean, top - mean), outputs], axis=2)
+        return tf.concat([tf.clip_by_value(offset, low - mean, high - mean), outputs], axis=2)
 
-    def _view(self, kernel: tf.Tensor) -> list[tf.Tensor]:
-        return tf.split(tf.gather(kernel, self.index), [1, -1], axis=2)
+    def penalty(self, view: tf.Tensor, amounts: Amounts) -> tf.Tensor:
+        """Returns the summed penalties, given the amounts of all the model's features."""
+
+        def each(name: str) -> np.ndarray:
+            return amounts.of(name)[:, self.columns, None] * self._real_uses
+
+        offset, outputs = tf.split(view, [1, -1], axis=2)
+        spread = offset
+        if self._features[0].categorical:
+            spread = tf.concat([offset, (outputs - self._mean(outputs)) * self._real_outputs], 2)
+        total = curve_penalty(self._as_curves(spread), 0, *each("shrinkage").reshape(2, -1))
+        if not self._features[0].categorical:
+            lengths = np.repeat([len(f.keypoints) for f in self._features], self.index.shape[1])
+            for name, order in CURVE_ORDERS.items():
+                l1, l2 = each(name).reshape(2, -1)
+                total += curve_penalty(self._as_curves(outputs), order, l1, l2, lengths)
+        return total
+
+    def _as_curves(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.transpose(tf.reshape(values, [self._real_uses.size, -1]))
 
     def _mean(self, outputs: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(outputs * self._mean_weights, axis=2, keepdims=True)
@@ -113,24 +155,43 @@ class Bank:
         heights = table - tf.pad(table[:, :, :-1], [[0, 0], [0, 0], [1, 0]])
         return tf.matmul(heights / 6, tf.cast(ramps, table.dtype))
 
+    def _moving_ramps(self, table: tf.Tensor, inputs: tf.Tensor, logits: Any) -> tf.Tensor:
+        """The same where each calibrator has its own keypoints, so no product is shared."""
+        first, last = (
+            self._each([f.keypoints[i] for f in self._features], inputs) for i in (0, -1)
+        )
+        missing = self._is_default(inputs)
+        x = tf.cast((tf.where(missing, first, inputs) - first) / (last - first), table.dtype)
+        shares = tf.nn.softmax(tf.where(self._real_outputs[..., 1:], logits[..., 2:], -np.inf))
+        starts = tf.cumsum(shares, axis=2, exclusive=True)[..., None]
+        slopes = 6 / tf.maximum(shares, _NARROWEST_SHARE)[..., None]
+        ramps = tf.nn.relu6((tf.clip_by_value(x, -1, 2)[:, None, None] - starts) * slopes)
+        heights = (table[:, :, 2:] - table[:, :, 1:-1]) * (self._real_outputs[..., 1:] / 6)
+        present = table[:, :, 1:2] + tf.reduce_sum(heights[..., None] * ramps, axis=2)
+        return tf.where(missing[:, None], table[:, :, :1], present)
 
-def plan_banks(features: Sequence[Feature], places: Sequence[np.ndarray]) -> list[Bank]:
+
+def plan_banks(
+    features: Sequence[Feature], places: Sequence[np.ndarray], rules: Sequence[Any]
+) -> list[Bank]:
     """Groups the features in use into few banks, so that padding at most doubles the work.
 
     Args:
         features: The model's features.
         places: For each, the `(uses, 1 + keypoints)` kernel positions of its calibrators.
+        rules: For each, what they obey.
     """
+    kinds = [(feature.categorical, feature.learned_keypoints) for feature in features]
     groups: list[list[int]] = []
     used = [column for column, place in enumerate(places) if len(place)]
-    for column in sorted(used, key=lambda c: (features[c].categorical, places[c].shape[::-1])):
-        if groups and features[groups[-1][0]].categorical == features[column].categorical:
+    for column in sorted(used, key=lambda c: (kinds[c], places[c].shape[::-1])):
+        if groups and kinds[groups[-1][0]] == kinds[column]:
             shapes = np.array([places[member].shape for member in [*groups[-1], column]])
             if len(shapes) * shapes.max(axis=0).prod() <= 2 * shapes.prod(axis=1).sum() + 4096:
                 groups[-1].append(column)
                 continue
         groups.append([column])
-    return [Bank(features, sorted(group), places) for group in groups]
+    return [Bank(sorted(group), features, places, rules) for group in groups]
 
 
 def _pad(place: np.ndarray, uses: int, width: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from tf_energy._checks import check_integer, check_number, invalid
 
 def count_rows(owner: str, arrays: Any) -> int:
     """Returns the number of rows that features, labels and weights all have."""
-    rows = [len(array) for array in keras.tree.flatten(arrays)]
+    rows = [array.shape[0] for array in keras.tree.flatten(arrays)]
     if min(rows) != max(rows) or not rows[0]:
         raise invalid("x`, `y` and `sample_weight", owner, "equally long and not empty", rows)
     return rows[0]
@@ -40,7 +40,7 @@ def endless_batches(
     rows = count_rows(owner, arrays)
     size = 32 if batch_size is None else check_integer("batch_size", owner, batch_size)
     steps = math.ceil(rows / size)
-    tensors = keras.tree.map_structure(tf.convert_to_tensor, arrays)
+    tensors = keras.tree.map_structure(tf.identity, arrays)
 
     @tf.autograph.experimental.do_not_convert
     def epoch(number: tf.Tensor) -> tf.data.Dataset:

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
+from tf_energy.lattice.configs import AggregateFunctionConfig, FeatureConfig, ModelConfig
 from tf_energy.lattice.features import columns as table_columns
 from tf_energy.lattice.features.analysis import resolve_feature
 from tf_energy.lattice.features.keypoints import compute_keypoints
-from tf_energy.lattice.premade.ensemble import CalibratedLatticeEnsemble
+from tf_energy.lattice.features.set_encoder import flatten_sets
+from tf_energy.lattice.premade import crystals
+from tf_energy.lattice.premade.base import PremadeModel
+from tf_energy.lattice.premade.models import MODELS
+
+_PREFITTING_STEPS = 600
+_PREFITTING_BATCH = 256
 
 
 def from_data(
-    config: CalibratedLatticeEnsembleConfig,
+    config: ModelConfig,
     features: Any,
     labels: Any,
     *,
+    sample_weight: Any = None,
     logits_output: bool | None = None,
+    units: int | None = None,
+    num_classes: int | None = None,
+    prefitting_data: tuple[Any, ...] | None = None,
     dtype: Any = tf.float32,
-) -> CalibratedLatticeEnsemble:
+) -> PremadeModel:
     """Returns an untrained model whose keypoints, vocabularies and structure suit the data.
 
     Args:
@@ -30,55 +42,116 @@ def from_data(
         features: A DataFrame or dict of columns, a list of columns in config order, or a matrix.
             A named column without a `FeatureConfig` gets a default one, unless `config.lattices`
             lists the features and leaves it out.
-        labels: One number a row.
+        labels: `(rows,)` or `(rows, units)` numbers; class numbers if there is a `num_classes`.
+        sample_weight: One weight a row, for keypoints and Crystals.
         logits_output: Whether the output is a logit, which starts in `[-2, 2]`, instead of being
-            on the labels' scale. By default it is if the labels are 0 and 1 and no bound is set.
+            on the labels' scale. By default it is for classes, and for labels of 0 and 1 with
+            no output bound.
+        units: The number of outputs. By default one for each column of `labels`.
+        num_classes: Makes the outputs the logits of that many classes, as in `PremadeModel`.
+        prefitting_data: The `(features, labels)` on which Crystals looks for interactions. By
+            default it uses all the data.
         dtype: float32 or float64.
     """
-    if not isinstance(config, CalibratedLatticeEnsembleConfig):
-        raise invalid("config", "from_data", "a CalibratedLatticeEnsembleConfig", config)
+    if type(config) not in MODELS:
+        raise invalid(
+            "config", "from_data", "one of the model configs of `lattice.configs`", config
+        )
+    targets = table_columns.check_finite("labels", "from_data", labels)
+    if not targets.size or targets.ndim not in (1, 2):
+        raise invalid("labels", "from_data", "of shape (rows,) or (rows, units)", targets.shape)
+    resolved: Any = resolve_features(config, features, targets, sample_weight)
+    if logits_output is None:
+        unbounded = config.output_min is None and config.output_max is None
+        logits_output = unbounded and bool(num_classes or np.isin(targets, (0, 1)).all())
+    if isinstance(config.output_initialization, str):
+        resolved.output_initialization = initial_outputs(config, targets, logits_output).tolist()
+    width = 1 if num_classes else targets.size // len(targets)
+    options = {"dtype": dtype, "units": units or width, "num_classes": num_classes}
+    if getattr(config, "lattices", None) == "crystals":
+        names = [feature.name for feature in resolved.feature_configs]
+        trial = MODELS[type(config)](crystals.prefitting_config(resolved, names), **options)
+        _prefit(trial, logits_output, *(prefitting_data or (features, targets, sample_weight)))
+        resolved.lattices = crystals.grow_crystals(resolved, names, trial.learned_lattices())
+    return MODELS[type(config)](resolved, **options)
+
+
+def resolve_features(
+    config: ModelConfig, features: Any, labels: np.ndarray, weights: Any = None
+) -> Any:
+    """Returns a copy of `config` with a complete `FeatureConfig` for each feature."""
     config = config.copy()
-    targets = table_columns.check_finite("labels", "from_data", labels).reshape(-1)
-    if not len(targets):
-        raise invalid("labels", "from_data", "at least one row", labels)
     declared = list(config.feature_configs or ())
     config.feature_configs = declared + _default_features(config, features)
-    columns = table_columns.select_columns(features, [f.name for f in config.feature_configs])
-    for index, (feature, column) in enumerate(zip(config.feature_configs, columns, strict=True)):
+    names = [feature.name for feature in config.feature_configs]
+    flags = dict.fromkeys(f.is_missing_name for f in declared if f.is_missing_name)
+    names += [flag for flag in flags if flag not in names]
+    columns = dict(zip(names, table_columns.select_columns(features, names), strict=True))
+    for index, feature in enumerate(config.feature_configs):
+        column = columns[feature.name]
+        if isinstance(config, AggregateFunctionConfig):
+            resolve_feature(feature, flatten_sets(column)[0])
+            continue
         values = table_columns.as_column(feature.name, column)
-        if len(values) != len(targets):
-            allowed = f"as long as the labels, which have {len(targets)} rows"
+        if len(values) != len(labels):
+            allowed = f"as long as the labels, which have {len(labels)} rows"
             raise invalid(feature.name, "the input", allowed, len(values))
-        if index >= len(declared) and values.dtype != object and np.array_equal(values, targets):
+        if (
+            index >= len(declared)
+            and values.dtype != object
+            and np.array_equal(values, labels.ravel())
+        ):
             allowed = "free of the label (give this column a FeatureConfig if it is a feature)"
             raise invalid("features", "from_data", allowed, feature.name)
-        resolve_feature(feature, column)
-    if isinstance(config.output_initialization, str):
-        config.output_initialization = _initial_outputs(config, targets, logits_output).tolist()
-    return CalibratedLatticeEnsemble(config, dtype)
+        if flag := feature.is_missing_name:
+            flagged = abs(table_columns.as_numbers(flag, columns[flag]).astype(float)) > 0
+            column = np.where(flagged, None, values)  # type: ignore[call-overload]
+        resolve_feature(feature, column, weights)
+    return config
 
 
-def _default_features(config: CalibratedLatticeEnsembleConfig, table: Any) -> list[FeatureConfig]:
-    declared = {feature.name for feature in config.feature_configs or ()}
+def initial_outputs(config: ModelConfig, labels: np.ndarray, logits_output: bool) -> np.ndarray:
+    """Returns the `output_initialization` that suits the labels."""
+    count = config.output_calibration_num_keypoints
+    if logits_output:
+        return np.linspace(-2, 2, count)
+    # A bound far from the labels should not stretch the initial range.
+    inside = np.clip(labels.astype(float).ravel(), config.output_min, config.output_max)
+    points = compute_keypoints(
+        inside, count, str(config.output_initialization), feature_name="labels"
+    )
+    return np.interp(np.linspace(0, len(points) - 1, count), np.arange(len(points)), points)
+
+
+def _default_features(config: ModelConfig, table: Any) -> list[FeatureConfig]:
+    declared = {n for f in config.feature_configs or () for n in (f.name, f.is_missing_name)}
     names = table_columns.column_names(table)
     if names is None:
         width = len(table) if isinstance(table, list | tuple) else np.shape(table)[-1]
         names = [] if declared else [f"x{index}" for index in range(width)]
-    if not isinstance(config.lattices, str):
-        names = [name for name in names if any(name in lattice for lattice in config.lattices)]
+    if not isinstance(lattices := getattr(config, "lattices", ""), str):
+        names = [name for name in names if any(name in lattice for lattice in lattices)]
     return [FeatureConfig(name) for name in names if name not in declared]
 
 
-def _initial_outputs(
-    config: CalibratedLatticeEnsembleConfig, labels: np.ndarray, logits_output: bool | None
-) -> np.ndarray:
-    count = config.output_calibration_num_keypoints
-    if logits_output is None:
-        unbounded = config.output_min is None and config.output_max is None
-        logits_output = unbounded and bool(np.isin(labels, (0, 1)).all())
-    if logits_output:
-        return np.linspace(-2, 2, count)
-    rule = str(config.output_initialization)
-    # A bound far from the labels should not stretch the initial range.
-    inside = np.clip(labels.astype(float), config.output_min, config.output_max)
-    return compute_keypoints(inside, count, rule, feature_name="labels")
+def _prefit(
+    model: PremadeModel, logits: bool, features: Any, labels: Any, weights: Any = None
+) -> None:
+    """Trains the throwaway ensemble of Crystals for a fixed number of steps."""
+    loss: Any = "mse"
+    if logits and (model.num_classes or model.units > np.size(labels) // len(labels)):
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    elif logits:
+        loss = keras.losses.BinaryCrossentropy(from_logits=True)
+    # Adam moves each lattice by about its rate, so a mean of many needs a higher one.
+    rate = min(0.02 * math.sqrt(len(model.model_config.lattices)), 0.1)
+    schedule = keras.optimizers.schedules.CosineDecay(rate, _PREFITTING_STEPS)
+    model.compile(keras.optimizers.Adam(schedule, epsilon=1e-12), loss)
+    model.fit(
+        features,
+        labels,
+        _PREFITTING_BATCH,
+        sample_weight=weights,
+        steps_per_epoch=_PREFITTING_STEPS,
+        verbose=0,
+    )

@@ -2,56 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.maths.envelopes import monotone_grid
+from tf_energy.lattice.constraints import LatticeRules, Measurement, lattice_projection
+from tf_energy.lattice.maths import penalties
 from tf_energy.lattice.maths.interpolation import INTERPOLATIONS, count_vertices
 from tf_energy.lattice.maths.projection import Projection
+from tf_energy.lattice.premade.regularization import Amounts
 
 
 class LatticeGroup(keras.layers.Layer):
-    """Lattices of one shape, each monotone along its own axes. They start inside `[-1/2, 1/2]`.
+    """Lattices of one shape, each with its own rules. They start inside `[-1/2, 1/2]`.
 
     Args:
-        sizes: The shape of each lattice.
-        increasing: Booleans `(axes, lattices)`.
+        rules: One for each lattice.
+        columns: The `(axes, lattices)` features that they read.
         interpolation: `"hypercube"` or `"simplex"`.
-        bounds: The range of the vertices.
+        amounts: The penalties of all the model's features.
+        scale: Output units in one unit of the kernel.
         random: The source of initial slopes.
     """
 
     def __init__(
         self,
-        sizes: Sequence[int],
-        increasing: np.ndarray,
+        rules: Sequence[LatticeRules],
+        columns: np.ndarray,
         interpolation: str,
-        bounds: tuple[float, float],
+        amounts: Amounts,
+        scale: float,
         random: np.random.Generator,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.sizes, self.increasing, self.bounds = tuple(sizes), increasing, bounds
+        self.rules, self.sizes = tuple(rules), rules[0].sizes
         self._interpolate = INTERPOLATIONS[interpolation]
-        lattices = increasing.shape[1]
-        vertices = count_vertices("the model", sizes, lattices)
-        # Free axes start with a slight tilt, so that their calibrators get a gradient.
-        slopes = random.uniform(0.5, 1, increasing.shape)
-        slopes *= np.where(increasing, 1, random.choice([-0.25, 0.25], increasing.shape))
-        slopes /= abs(slopes).sum(axis=0)
-        initial = np.zeros((1, lattices))
-        for size, slope in zip(sizes, slopes, strict=True):
-            ramp = np.linspace(-0.5, 0.5, size)[:, None] * slope
-            initial = (initial[:, None] + ramp).reshape(-1, lattices)
+        self._scale = scale
+        self._laplacian = amounts.of("laplacian")[:, columns]
+        self._torsions = (amounts.of("torsion")[:, 0], amounts.of("pair_torsion")[:, columns])
+        count_vertices("the model", self.sizes, len(rules))
+        project = lattice_projection(rules)
+        initial = np.clip(_ramps(rules, random), rules[0].output_min, rules[0].output_max)
+        if any(rule.links for rule in rules):
+            with tf.init_scope():
+                initial = project(tf.constant(initial, self.dtype)).numpy()
+        penalized = any(each.any() for each in (self._laplacian, *self._torsions))
         self.kernel = self.add_weight(
             name="kernel",
-            shape=(vertices, lattices),
-            initializer=keras.initializers.Constant(np.clip(initial, *bounds)),
-            constraint=Projection(self._project),
+            shape=initial.shape,
+            initializer=keras.initializers.Constant(initial),
+            constraint=Projection(project),
+            regularizer=self._penalty if penalized else None,
         )
         self.built = True
 
@@ -59,5 +64,32 @@ class LatticeGroup(keras.layers.Layer):
         """Maps `(axes, lattices, batch)` coordinates to `(lattices, batch)`."""
         return self._interpolate(tf.convert_to_tensor(self.kernel), tf.unstack(inputs), self.sizes)
 
-    def _project(self, kernel: tf.Tensor) -> tf.Tensor:
-        return monotone_grid(tf.clip_by_value(kernel, *self.bounds), self.sizes, self.increasing)
+    def grids(self) -> Iterator[np.ndarray]:
+        """Yields the vertex values of each lattice."""
+        return (column.reshape(self.sizes) for column in self.kernel.numpy().T)
+
+    def measure(self) -> Iterator[list[Measurement]]:
+        """Yields how well each lattice obeys its rules."""
+        return (rule.measure(grid) for rule, grid in zip(self.rules, self.grids(), strict=True))
+
+    def _penalty(self, kernel: Any) -> tf.Tensor:
+        vertices = self._scale * tf.convert_to_tensor(kernel)
+        twists = [penalties.torsion(vertices, self.sizes, *each) for each in self._torsions]
+        return tf.add_n([penalties.laplacian(vertices, self.sizes, *self._laplacian), *twists])
+
+
+def _ramps(rules: Sequence[LatticeRules], random: np.random.Generator) -> np.ndarray:
+    """Sums of one ramp an axis. Free axes tilt a little, so their calibrators get a gradient."""
+    rising = np.array([rule.monotonicities for rule in rules]).T
+    turning = np.array([rule.unimodalities for rule in rules]).T
+    slopes = random.uniform(0.5, 1, rising.shape)
+    slopes *= np.where(
+        rising | turning, rising + turning, random.choice([-0.25, 0.25], rising.shape)
+    )
+    slopes /= abs(slopes).sum(axis=0)
+    kernel = np.zeros((1, len(rules)))
+    for size, slope, turns in zip(rules[0].sizes, slopes, turning, strict=True):
+        steps = np.arange(size)[:, None]
+        ramp = np.where(turns, abs(steps - size // 2) / (size // 2), steps / (size - 1)) - 0.5
+        kernel = (kernel[:, None] + ramp * slope).reshape(-1, len(rules))
+    return kernel

@@ -18,21 +18,31 @@ def resolve_lattices(
     owner = type(config).__name__
     if not isinstance(config.lattices, str):
         return _check_explicit(owner, config.lattices, names)
-    check_choice("lattices", owner, config.lattices, ("random", "rtl_layer"))
+    check_choice("lattices", owner, config.lattices, ("random", "rtl_layer", "crystals"))
+    if config.lattices == "crystals":
+        allowed = "resolved from data: use `lattice.premade.from_data`"
+        raise invalid("lattices", owner, allowed, config.lattices)
+    count, rank = ensemble_shape(config, len(names))
+    if config.lattices == "rtl_layer":
+        arrangement = rtl_arrangement(range(len(names)), count, rank, config.random_seed)
+    else:
+        arrangement = random_arrangement(len(names), count, rank, config.random_seed)
+    return [[names[index] for index in lattice] for lattice in arrangement]
+
+
+def ensemble_shape(config: CalibratedLatticeEnsembleConfig, features: int) -> tuple[int, int]:
+    """Returns the checked number and rank of the lattices to be chosen."""
+    owner = type(config).__name__
     count = check_integer("num_lattices", owner, config.num_lattices)
     rank = check_integer("lattice_rank", owner, config.lattice_rank)
     if count > MAX_LATTICES:
         raise invalid("num_lattices", owner, f"at most {MAX_LATTICES:,}", count)
-    if count * rank < len(names):
-        allowed = f"at least the number of features ({len(names)}), so that each is used"
+    if count * rank < features:
+        allowed = f"at least the number of features ({features}), so that each is used"
         raise invalid("num_lattices * lattice_rank", owner, allowed, count * rank)
-    if config.lattices == "rtl_layer":
-        arrangement = rtl_arrangement(range(len(names)), count, rank, config.random_seed)
-    elif rank > len(names):
-        raise invalid("lattice_rank", owner, f"at most the number of features ({len(names)})", rank)
-    else:
-        arrangement = random_arrangement(len(names), count, rank, config.random_seed)
-    return [[names[index] for index in lattice] for lattice in arrangement]
+    if rank > features and config.lattices != "rtl_layer":
+        raise invalid("lattice_rank", owner, f"at most the number of features ({features})", rank)
+    return count, rank
 
 
 def _check_explicit(

@@ -20,9 +20,7 @@ from tf_energy.lattice.features.encoder import Encoder
 from tf_energy.lattice.premade.batches import endless_batches, split_off
 from tf_energy.lattice.premade.predictor import Predictor
 from tf_energy.lattice.premade.step_loop import StepLoop, steps_per_call
-from tf_energy.serving import ServingSpec
 
-_ABSENT_ID = -(2**62)
 _BAD_LABELS = (
     "`y` and `sample_weight` must be finite; a batch has a NaN or infinite label or weight."
 )
@@ -41,7 +39,7 @@ class TableModel(keras.Model):
     """
 
     row_cost: int
-    units = 1
+    units: int
     steps_per_execution: int
     train_function: Any
     test_function: Any
@@ -68,7 +66,7 @@ class TableModel(keras.Model):
         if not tf.executing_eagerly():
             return self.compute_outputs(encoded)
         if "eager" not in self._plan.traced:
-            spec = tf.TensorSpec([None, len(self.encoder.names)], self.encoder.dtype)
+            spec = self.encoder.encoded_spec
             self._plan.traced["eager"] = tf.function(self.compute_outputs, [spec], autograph=False)
         return self._plan.traced["eager"](encoded)
 
@@ -182,20 +180,10 @@ class TableModel(keras.Model):
         """Encodes and checks a batch, then runs the compiled Keras step."""
         return self._compiled_step("test", super().test_step, data)
 
-    def serving_spec(self) -> ServingSpec:
-        """Tells `tf_energy.export` the inputs and outputs of this model."""
-        inputs = self.encoder.input_specs()
-        return ServingSpec(
-            inputs=inputs,
-            predict=lambda columns: {"output": self(columns)},
-            variables=self.weights,
-            example=self.encoder.example(),
-            missing={name: _ABSENT_ID for name, spec in inputs.items() if spec.dtype.is_integer},
-        )
-
     def _uses_xla(self) -> bool:
         distributed = self.distribute_strategy.num_replicas_in_sync > 1
-        return bool(self._plan.jit_compile) and not self.run_eagerly and not distributed
+        wanted = self._plan.jit_compile and self.supports_jit
+        return bool(wanted) and not self.run_eagerly and not distributed
 
     def _take_arrays(self, given: dict[str, Any], owner: str) -> tuple[Any, ...] | None:
         """Removes a table with its labels and weights from the arguments of a Keras method."""

@@ -1,0 +1,25 @@
+import keras
+import numpy as np
+
+from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig
+from tf_energy.lattice.premade import from_data
+
+PLANTED = [(0, 7), (1, 5), (2, 11), (3, 9)]
+
+
+def test_crystals_find_planted_interactions_that_a_random_arrangement_misses():
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, (5120, 12))
+    y = sum(x[:, a] * x[:, b] for a, b in PLANTED) + x[:, 4] / 2 + random.normal(0, 0.1, len(x))
+    found, errors = {}, {}
+    for lattices in ("crystals", "random"):
+        config = CalibratedLatticeEnsembleConfig(None, lattices, num_lattices=6, lattice_rank=3)
+        model = from_data(config, x[:4096], y[:4096])
+        chosen = [{int(name[1:]) for name in names} for names in model.model_config.lattices]
+        assert set().union(*chosen) == set(range(12)) and {len(each) for each in chosen} == {3}
+        found[lattices] = sum(any({*pair} <= each for each in chosen) for pair in PLANTED)
+        model.compile(keras.optimizers.Adam(0.02), "mse")
+        model.fit(x[:4096], y[:4096], batch_size=128, epochs=10, verbose=0)
+        errors[lattices] = np.mean((model(x[4096:])[:, 0] - y[4096:]) ** 2)
+    assert found["crystals"] == 4 > found["random"]
+    assert errors["crystals"] < errors["random"] / 5

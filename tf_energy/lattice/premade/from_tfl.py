@@ -1,0 +1,210 @@
+"""Moving a trained TensorFlow Lattice model here without retraining."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+import numpy as np
+
+from tf_energy._checks import invalid
+from tf_energy.lattice.configs.base import Config
+from tf_energy.lattice.premade.base import PremadeModel
+from tf_energy.lattice.premade.calibrators import Curve
+from tf_energy.lattice.premade.kronecker_group import KroneckerGroup
+from tf_energy.lattice.premade.lattice_body import LatticeBody, axis_order
+from tf_energy.lattice.premade.linear_body import LinearBody
+from tf_energy.lattice.premade.models import MODELS
+from tf_energy.lattice.premade.set_body import SetBody
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """One of the peer's lattices: a unit of a layer, and the `(name, unit)` of its calibrators."""
+
+    layer: Any
+    unit: int
+    inputs: list[tuple[str, int]]
+
+
+def from_tfl(trained_model: Any) -> PremadeModel:
+    """Returns a model with the predictions of a premade TensorFlow Lattice model.
+
+    The weights are copied as they are. Where they break a rule, `lattice.certify` says so, and the
+    first training step repairs it.
+    """
+    known = {model.__name__: model for model in MODELS.values()}
+    if type(trained_model).__name__ not in known or isinstance(trained_model, PremadeModel):
+        allowed = "a model from `tensorflow_lattice.premade`"
+        raise invalid("trained_model", "from_tfl", allowed, type(trained_model).__name__)
+    model_class = known[type(trained_model).__name__]
+    config = _convert_config(trained_model.model_config)
+    for feature in config.feature_configs:  # The peer's models ignore these.
+        feature.pwl_calibration_clip_min = feature.pwl_calibration_clip_max = None
+        feature.is_missing_name = None
+        if feature.num_buckets and not isinstance(feature.monotonicity, list):
+            feature.monotonicity = "none"
+        if not all(isinstance(category, str) for category in feature.vocabulary_list or [0]):
+            feature.vocabulary_list = None
+    if getattr(config, "parameterization", None) == "kronecker_factored":
+        config.interpolation = "hypercube"
+    layers = {layer.name: layer for layer in trained_model.layers}
+    if hasattr(config, "lattices"):
+        sources = _ensemble_sources(config, layers)
+        config.lattices = [[name for name, _ in source.inputs] for source in sources]
+        config.fix_ensemble_for_2d_constraints = False
+        config.use_bias = config.use_bias and config.use_linear_combination
+    model = model_class(config, trained_model.outputs[0].dtype.name)
+
+    stage, body = model.output_stage, model.body
+    center, scale = (0.5, 1.0) if stage.calibrators else (stage.center, stage.scale)
+    if stage.calibrators:
+        curve = _curve(layers["tfl_output_calib"], 0)
+        outputs = (curve.outputs - stage.center) / stage.scale
+        stage.calibrators.write({(0, 0): Curve(curve.keypoints - 0.5, outputs, np.nan)})
+    if isinstance(body, LinearBody):
+        _copy_linear(body, layers, center, scale)
+    elif isinstance(body, SetBody):
+        _copy_sets(body, layers, config, center, scale)
+    else:
+        sources = sources if hasattr(config, "lattices") else [_only_lattice(config, layers)]
+        shift = _copy_combination(body, layers, center, scale)
+        _copy_lattices(body, [(sources, layers)], center - shift, scale)
+    return model
+
+
+def _convert_config(value: Any) -> Any:
+    if kind := Config._classes.get(type(value).__name__):
+        fields = dataclasses.fields(kind)
+        return kind(**{field.name: _convert_config(getattr(value, field.name)) for field in fields})
+    return [_convert_config(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _lattice_layer(layers: dict[str, Any], index: int) -> Any:
+    return layers.get(f"tfl_lattice_{index}") or layers[f"tfl_kronecker_factored_lattice_{index}"]
+
+
+def _only_lattice(config: Any, layers: dict[str, Any]) -> _Source:
+    return _Source(_lattice_layer(layers, 0), 0, [(f.name, 0) for f in config.feature_configs])
+
+
+def _ensemble_sources(config: Any, layers: dict[str, Any]) -> list[_Source]:
+    """The peer's lattices, in the order of their weights in its linear combination."""
+    if config.lattices != "rtl_layer":
+        counters = {feature.name: itertools.count() for feature in config.feature_configs}
+        return [
+            _Source(
+                _lattice_layer(layers, index),
+                0,
+                [(n, next(counters[n]) if config.separate_calibrators else 0) for n in names],
+            )
+            for index, names in enumerate(config.lattices)
+        ]
+    rtl = layers["tfl_rtl_0"]
+    monotone = (1, -1, "increasing", "decreasing")
+    features = sorted(config.feature_configs, key=lambda f: f.monotonicity not in monotone)
+    inputs = [
+        (f.name, unit) for f in features for unit in range(layers[f"tfl_calib_{f.name}"].units)
+    ]
+    # The peer has no public view of its arrangement.
+    return [
+        _Source(rtl._lattice_layers[str(pattern)], unit, [inputs[index] for index in indices])
+        for pattern, lattices in sorted(rtl._rtl_structure, key=lambda entry: max(entry[0]))
+        for unit, indices in enumerate(lattices)
+    ]
+
+
+def _curve(layer: Any, unit: int) -> Curve:
+    if hasattr(layer, "num_buckets"):
+        return Curve(np.arange(layer.num_buckets), layer.kernel.numpy()[:, unit], np.nan)
+    missing = np.ravel(layer.missing_output)[unit] if layer.impute_missing else np.nan
+    keypoints = np.asarray(layer.input_keypoints, float)
+    if layer.input_keypoints_type != "fixed":
+        keypoints = layer.keypoints_inputs().numpy()[:, unit].astype(float)
+    return Curve(keypoints, layer.keypoints_outputs().numpy()[:, unit], missing)
+
+
+def _copy_combination(
+    body: LatticeBody, layers: dict[str, Any], center: float, scale: float
+) -> float:
+    """Copies the linear combination. Returns what to add to each vertex to keep its offset."""
+    if (source := layers.get("tfl_output_linear_combination")) is None:
+        return 0.0
+    weights = source.kernel.numpy()[[member.index for member in body.members], 0].astype(float)
+    combination: Any = body.combination
+    combination.kernel.assign(weights[None] * len(weights))
+    offset = center * (weights.sum() - 1)
+    if combination.bias is not None:
+        combination.bias.assign([[(offset + float(source.bias)) / scale]])
+        return 0.0
+    return offset / weights.sum() if weights.any() else 0.0
+
+
+def _copy_lattices(
+    body: LatticeBody,
+    units: list[tuple[list[_Source], dict[str, Any]]],
+    center: float,
+    scale: float,
+) -> None:
+    """Copies lattices and their calibrators, given the sources and layers of each output."""
+    curves, members = {}, iter(body.members)
+    for group in body.groups:
+        stored = [weight.numpy() for weight in group.weights]
+        for position, member in enumerate(itertools.islice(members, len(stored[0].T))):
+            sources, layers = units[member.unit]
+            source = sources[member.index]
+            order = axis_order(body.features, body.design.lattices[member.index])
+            for axis, column, use in zip(order, member.columns, member.uses, strict=True):
+                name, unit = source.inputs[axis]
+                curves[column, use] = _curve(layers[f"tfl_calib_{name}"], unit)
+            kernel = source.layer.kernel.numpy()
+            if isinstance(group, KroneckerGroup):
+                rank = len(order)
+                stored[0][:, position] = source.layer.scale.numpy()[source.unit] / scale
+                stored[1][..., position] = kernel[
+                    0, :, source.unit * rank : (source.unit + 1) * rank
+                ]
+                stored[2][position] = (source.layer.bias.numpy()[source.unit] - center) / scale
+            else:
+                grid = kernel[:, source.unit].reshape(source.layer.lattice_sizes).transpose(order)
+                stored[0][:, position] = (grid.ravel() - center) / scale
+        group.set_weights(stored)
+    body.calibrators.write(curves)
+
+
+def _copy_linear(body: LinearBody, layers: dict[str, Any], center: float, scale: float) -> None:
+    source = layers["tfl_linear_0"]
+    weights = source.kernel.numpy().astype(float)
+    offset = center * (weights.sum() - 1) + (float(source.bias) if source.use_bias else 0.0)
+    shifts = np.full(len(weights), -center)
+    if body.bias is not None:
+        body.bias.assign([[offset / scale]])
+    elif weights.any():
+        shifts[abs(weights).argmax()] += offset / weights.flat[abs(weights).argmax()]
+    curves = {}
+    for column, (feature, shift) in enumerate(zip(body.features, shifts, strict=True)):
+        curve = _curve(layers[f"tfl_calib_{feature.name}"], 0)
+        outputs, missing = (curve.outputs + shift) / scale, (curve.missing + shift) / scale
+        curves[column, 0] = Curve(curve.keypoints, outputs, missing)
+    body.calibrators.write(curves)
+    body.kernel.assign(weights)
+
+
+def _copy_sets(
+    body: SetBody, layers: dict[str, Any], config: Any, center: float, scale: float
+) -> None:
+    if not config.middle_calibration:
+        allowed = "True: without it the peer reads its middle lattice outside the grid"
+        raise invalid("middle_calibration", "the model given to from_tfl", allowed, False)
+    scorers = [layers[f"tfl_aggregation_{index}"].model for index in range(config.middle_dimension)]
+    inner = [{layer.name: layer for layer in scorer.layers} for scorer in scorers]
+    _copy_lattices(body.items, [([_only_lattice(config, each)], each) for each in inner], 0.0, 2.0)
+    middle = [layer for name, layer in layers.items() if name.startswith("pwl_calibration")]
+    curves = {f"tfl_calib_{index}": layer for index, layer in enumerate(middle)}
+    source = _Source(layers["tfl_lattice_0"], 0, [(str(index), 0) for index in range(len(middle))])
+    _copy_lattices(body.middle, [([source], curves)], center, scale)
+    halved = [_curve(layer, 0) for layer in middle]
+    body.middle.calibrators.write(
+        {(i, 0): Curve(c.keypoints / 2, c.outputs, np.nan) for i, c in enumerate(halved)}
+    )

@@ -1,0 +1,97 @@
+"""Kronecker-factored lattices of one shape."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy.lattice.constraints import LatticeRules, Measurement
+from tf_energy.lattice.maths import kronecker
+from tf_energy.lattice.maths.interpolation import count_vertices
+from tf_energy.lattice.maths.projection import Projection
+
+
+class KroneckerGroup(keras.layers.Layer):
+    """Lattices that are each a mean of products of one curve an axis.
+
+    Args:
+        size: Vertices along every axis.
+        increasing: Booleans `(axes, lattices)`.
+        terms: Products in each lattice.
+        bounds: The range of the outputs.
+        random: The source of initial factors.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        increasing: np.ndarray,
+        terms: int,
+        bounds: tuple[float, float],
+        random: np.random.Generator,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        axes, lattices = increasing.shape
+        self.sizes, self._increasing, self._bounds = (size,) * axes, increasing, bounds
+        limits = kronecker.scale_limits(bounds)
+        signs = (
+            np.where(np.arange(terms) % 2, -1, 1) if all(limits) else np.sign([sum(limits)] * terms)
+        )
+        scale = np.clip(np.tile(signs[:, None], lattices), *limits)
+        # Factors near 1 keep the product of many axes from vanishing.
+        factors = random.uniform(max(0.0, 1 - 2 / axes), 1, (size, axes, terms, lattices))
+        ordered = signs[:, None] * np.sort(signs[:, None] * factors, axis=0)
+        self.scale = self.add_weight(
+            name="scale",
+            shape=scale.shape,
+            initializer=keras.initializers.Constant(scale),
+            constraint=Projection(functools.partial(kronecker.project_scale, bounds=bounds)),
+        )
+        self.factors = self.add_weight(
+            name="factors",
+            shape=factors.shape,
+            initializer=keras.initializers.Constant(
+                np.where(increasing[:, None], ordered, factors)
+            ),
+            constraint=Projection(self._project_factors),
+        )
+        self.bias = self.add_weight(
+            name="bias",
+            shape=(lattices, 1),
+            initializer=keras.initializers.Constant(kronecker.fixed_bias(bounds)),
+            trainable=bool(np.isinf(bounds).all()),
+        )
+        self.built = True
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Maps `(axes, lattices, batch)` coordinates to `(lattices, batch)`."""
+        factors, scale = tf.convert_to_tensor(self.factors), tf.convert_to_tensor(self.scale)
+        return kronecker.kronecker(factors, scale, tf.unstack(inputs)) + self.bias
+
+    def grids(self) -> Iterator[np.ndarray]:
+        """Yields the vertex values of each lattice, multiplied out."""
+        count_vertices("the model", self.sizes)
+        for factors, scale, bias in zip(
+            self.factors.numpy().T, self.scale.numpy().T, self.bias.numpy(), strict=True
+        ):
+            products = [functools.reduce(np.multiply.outer, term) for term in factors]
+            yield bias + np.tensordot(scale, products, 1) / len(scale)
+
+    def measure(self) -> Iterator[list[Measurement]]:
+        """Yields how well each lattice obeys its rules."""
+        for rising, grid in zip(self._increasing.T, self.grids(), strict=True):
+            rules = LatticeRules(self.sizes, tuple(map(int, rising)), ())
+            yield dataclasses.replace(
+                rules, output_min=self._bounds[0], output_max=self._bounds[1]
+            ).measure(grid)
+
+    def _project_factors(self, factors: tf.Tensor) -> tf.Tensor:
+        scale = tf.convert_to_tensor(self.scale)
+        return kronecker.project_factors(factors, scale, self._increasing, self._bounds)

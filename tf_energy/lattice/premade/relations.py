@@ -1,0 +1,101 @@
+"""The trusts and dominances of a model, and what they mean for each lattice."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+from tf_energy._checks import check_choice, invalid
+from tf_energy.lattice.configs import FeatureConfig
+from tf_energy.lattice.constraints import LatticeRules
+from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.shapes import TrustDirection
+
+# The most features whose rules are checked as if they shared one lattice.
+_MAX_CHECKED_TOGETHER = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class Relations:
+    """Rules on pairs of features, by the features' positions.
+
+    Attributes:
+        edgeworth: `(main, conditional, direction)` triples.
+        trapezoid: Likewise.
+        dominances: `(dominant, weak)` pairs.
+    """
+
+    edgeworth: tuple[tuple[int, int, int], ...] = ()
+    trapezoid: tuple[tuple[int, int, int], ...] = ()
+    dominances: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def parse(cls, configs: Sequence[FeatureConfig], features: Sequence[Feature]) -> Self:
+        """Reads `reflects_trust_in` and `dominates`, refusing contradictions by name."""
+        names = [config.name for config in configs]
+        trusts: dict[str, list[tuple[int, int, int]]] = {"edgeworth": [], "trapezoid": []}
+        dominances = []
+
+        def find(argument: str, column: int, name: str) -> int:
+            if name not in names or name == names[column]:
+                allowed = "about another feature of the model"
+                raise invalid(argument, f"feature {names[column]!r}", allowed, name)
+            return names.index(name)
+
+        for column, config in enumerate(configs):
+            owner = f"feature {config.name!r}"
+            for trust in config.reflects_trust_in or ():
+                main = find("reflects_trust_in", column, trust.feature_name)
+                kind = check_choice("trust_type", owner, trust.trust_type, trusts)
+                sign = TrustDirection.parse("direction", owner, trust.direction)
+                trusts[kind].append((main, column, int(sign)))
+            for dominance in config.dominates or ():
+                check_choice("dominance_type", owner, dominance.dominance_type, ["monotonic"])
+                dominances.append((column, find("dominates", column, dominance.feature_name)))
+        relations = cls(tuple(trusts["edgeworth"]), tuple(trusts["trapezoid"]), tuple(dominances))
+        # Two rules can contradict each other without ever sharing a lattice.
+        involved = sorted({c for rule in relations.all for c in rule[:2]})
+        if involved:
+            small = [dataclasses.replace(f, lattice_size=2, unimodality=0) for f in features]
+            relations.rules(small, involved[:_MAX_CHECKED_TOGETHER])
+        return relations
+
+    @property
+    def all(self) -> tuple[tuple[int, ...], ...]:
+        """Every rule."""
+        return self.edgeworth + self.trapezoid + self.dominances
+
+    def complete(self, lattice: Sequence[int]) -> list[int]:
+        """Returns the lattice with the features that it needs for the ensemble to obey the rules.
+
+        A lattice with a conditional or weak feature but not its partner could break them.
+        """
+        columns = list(lattice)
+        for column in columns:
+            for leader, follower, *_ in self.trapezoid + self.dominances:
+                if follower == column and leader not in columns:
+                    columns.append(leader)
+        return columns
+
+    def rules(self, features: Sequence[Feature], columns: Sequence[int]) -> LatticeRules:
+        """Returns the unbounded rules of the lattice whose axes read these features."""
+
+        def local(rules: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+            held = [rule for rule in rules if rule[0] in columns and rule[1] in columns]
+            return [(columns.index(a), columns.index(b), *rest) for a, b, *rest in held]
+
+        axes = [features[column] for column in columns]
+        dominances = local(self.dominances)
+        return LatticeRules.parse(
+            "the model",
+            [axis.lattice_size for axis in axes],
+            [int(axis.monotone) for axis in axes],
+            [axis.unimodality for axis in axes],
+            local(self.edgeworth),
+            local(self.trapezoid),
+            dominances,
+            # Beyond two vertices an axis, steeper in each cell no longer means further in all.
+            [pair for pair in dominances if any(axes[axis].lattice_size > 2 for axis in pair)],
+            names=[axis.name for axis in axes],
+        )

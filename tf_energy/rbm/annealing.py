@@ -1,0 +1,210 @@
+"""Annealed importance sampling, forward and reverse."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy._progress import progress_bar
+from tf_energy.rbm import arrays
+from tf_energy.rbm.compiler import map_rows, repeat
+from tf_energy.rbm.layers import Layer
+from tf_energy.rbm.likelihood import checked_states
+from tf_energy.rbm.model import RBM, check_model
+from tf_energy.rbm.streams import Seed, Streams
+
+_SWEEPS_A_CALL = 512
+
+
+def anneal(model0: RBM, model1: RBM, beta: float) -> RBM:
+    """Returns the plain model whose parameters lie `beta` of the way from `model0` to `model1`.
+
+    Its energy is the same mixture of their energies, unless they differ in `eta` or `xi`.
+    """
+    start, end = _ends(model0, model1, "anneal")
+    beta = tf.constant(check_number("beta", "anneal", beta), start.dtype)
+    return _between(start, end, beta).copy()
+
+
+def ais(
+    model0: RBM,
+    model1: RBM,
+    v0: Any,
+    betas: Any = None,
+    *,
+    nbetas: int = 10_000,
+    seed: Seed = None,
+    progress: bool = True,
+) -> tf.Tensor:
+    """Returns log weights whose exponential is unbiased for `Z1 / Z0`, `(*batch,)`.
+
+    Args:
+        model0: Where the path starts.
+        model1: Where it ends: a model with layers of the same types and shapes.
+        v0: Samples of `model0`, `(*batch, *visible.shape)`. Each starts one chain.
+        betas: The path, rising from 0 to 1.
+        nbetas: The number of evenly spaced `betas`, if those are not given.
+        seed: The same seed gives the same result.
+        progress: Whether a long run shows a progress bar.
+    """
+    start, end = _ends(model0, model1, "ais")
+    v0, path = checked_states(model0, v0, "ais"), _path(betas, nbetas, "ais")
+    weights = _log_weights(start, end, v0, path, Streams.from_seed(seed), progress)
+    return weights + model0.delta_energy() - model1.delta_energy()
+
+
+def aise(
+    model: RBM,
+    betas: Any = None,
+    *,
+    nbetas: int = 10_000,
+    nsamples: int = 1,
+    init: Layer | None = None,
+    seed: Seed = None,
+    progress: bool = True,
+) -> tf.Tensor:
+    """Returns estimates of `log Z`, `(nsamples,)`, to be pooled by `logmeanexp`.
+
+    Their exponential is unbiased for `Z`, so they are low on average.
+
+    Args:
+        model: The model.
+        betas: The path from independent units to the model, rising from 0 to 1.
+        nbetas: The number of evenly spaced `betas`, if those are not given.
+        nsamples: The number of chains.
+        init: The visible layer at the start; by default the model's own. One that is fitted to
+            the data, `initialize(model.visible.copy(), data)`, is usually much better.
+        seed: The same seed gives the same result.
+        progress: Whether a long run shows a progress bar.
+    """
+    start, end = _ends_from_independent(model, init, "aise")
+    path, streams = _path(betas, nbetas, "aise"), Streams.from_seed(seed)
+    chains = streams.fold(0).split(check_integer("nsamples", "aise", nsamples))
+    v0 = start.visible.sample_from_inputs(tf.zeros((nsamples, *start.visible.shape)), chains)
+    weights = _log_weights(start, end, v0, path, streams.fold(1), progress)
+    return start.log_partition_zero_weight() + weights - model.delta_energy()
+
+
+def raise_(
+    model: RBM,
+    v: Any,
+    betas: Any = None,
+    *,
+    nbetas: int = 10_000,
+    init: Layer | None = None,
+    seed: Seed = None,
+    progress: bool = True,
+) -> tf.Tensor:
+    """Returns reverse estimates of `log Z`, `(*batch,)`, to be pooled by `-logmeanexp(-x)`.
+
+    This walks the path of `aise` backwards from `v`, `(*batch, *visible.shape)`. If those are
+    samples of the model, `exp(-x)` is unbiased for `1 / Z`, so the estimates are high on average.
+    The other arguments are those of `aise`.
+    """
+    start, end = _ends_from_independent(model, init, "raise_")
+    v, path = checked_states(model, v, "raise_"), _path(betas, nbetas, "raise_")[::-1]
+    weights = _log_weights(start, end, v, path, Streams.from_seed(seed), progress)
+    return start.log_partition_zero_weight() - weights - model.delta_energy()
+
+
+def _path(betas: Any, nbetas: int, owner: str) -> np.ndarray:
+    if betas is None:
+        return np.linspace(0, 1, check_integer("nbetas", owner, nbetas, 2))
+    path = np.asarray(betas, np.float64)
+    if (
+        path.ndim != 1
+        or len(path) < 2
+        or path[0] != 0
+        or path[-1] != 1
+        or not all(np.diff(path) >= 0)
+    ):
+        raise invalid("betas", owner, "a sequence that rises from 0 to 1", path.tolist())
+    return path
+
+
+def _ends(model0: RBM, model1: RBM, owner: str) -> tuple[RBM, RBM]:
+    check_model(model0, owner)
+    check_model(model1, owner)
+    if not (_alike(model0.visible, model1.visible) and _alike(model0.hidden, model1.hidden)):
+        allowed = f"{model0.dtype.name} with the layers of {model0!r}"
+        raise invalid("model1", owner, allowed, model1)
+    return _canonical(model0), _canonical(model1)
+
+
+def _ends_from_independent(model: RBM, init: Layer | None, owner: str) -> tuple[RBM, RBM]:
+    """The start has a scalar for weights, which spares `_walk` one product in three."""
+    check_model(model, owner)
+    init = model.visible if init is None else init
+    if not _alike(model.visible, init):
+        raise invalid("init", owner, f"a {model.dtype.name} layer like {model.visible!r}", init)
+    end = _canonical(model)
+    locations = {*end.hidden.field_names, "delta"} & set(end.hidden.parameters)
+    hidden = end.hidden.replace(**dict.fromkeys(locations, tf.zeros(end.hidden.shape, end.dtype)))
+    start = RBM.view(visible=_positive(init.snapshot()), hidden=hidden, w=tf.zeros((), end.dtype))
+    return start, end
+
+
+def _alike(layer: Layer, other: Any) -> bool:
+    return type(other) is type(layer) and (other.shape, other.dtype) == (layer.shape, layer.dtype)
+
+
+def _canonical(model: RBM) -> RBM:
+    plain = model.snapshot().plain()
+    return plain.replace(visible=_positive(plain.visible), hidden=_positive(plain.hidden))
+
+
+def _positive(layer: Layer) -> Layer:
+    """Only the size of a precision matters, and a path between two signs would cross zero."""
+    precisions = (name for name, power in layer.scale_powers.items() if power == 2)
+    return layer.replace(**{name: tf.abs(getattr(layer, name)) for name in precisions})
+
+
+def _between(start: Any, end: Any, beta: tf.Tensor) -> Any:
+    # In this form a parameter that both ends share stays exact, and cancels in the weights.
+    pairs = zip(start.leaves(), end.leaves(), strict=True)
+    return end.structure().view([a + beta * (b - a) for a, b in pairs])
+
+
+def _log_weights(
+    start: RBM, end: RBM, v: Any, path: np.ndarray, streams: Streams, progress: bool
+) -> tf.Tensor:
+    total, sweeps = tf.zeros((), tf.float64), len(path) - 1
+    with progress_bar("AIS", sweeps, progress and tf.executing_eagerly(), "sweep") as bar:
+        for first in range(0, sweeps, _SWEEPS_A_CALL):
+            count = min(_SWEEPS_A_CALL, sweeps - first)
+            betas = np.pad(path[first : first + count + 1], (0, _SWEEPS_A_CALL - count))
+            arguments = start, tf.constant(betas, end.dtype), tf.constant(count)
+            v, gain = map_rows(
+                _walk, end, v, end.visible.shape, *arguments, streams=streams.fold(first)
+            )
+            total += gain
+            bar.update(count)
+    return tf.cast(total, end.dtype)
+
+
+def _walk(
+    end: RBM, v: tf.Tensor, start: RBM, betas: tf.Tensor, count: tf.Tensor, streams: Streams
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Takes `count` steps along `betas`. Returns the new `v` and the float64 gain in log weight."""
+    coupled = start.w.shape == end.w.shape
+
+    def step(index: tf.Tensor, state: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        v, total = state
+        before, after = betas[index], betas[index + 1]
+        old, new = _between(start, end, before), _between(start, end, after)
+        base = start.inputs_h_from_v(v) if coupled else 0.0
+        slope = end.inputs_h_from_v(v) - base
+        inputs = base + after * slope
+        # Differences are taken unit by unit, before the sum makes the terms large.
+        hidden_gain = new.hidden.cgfs(inputs) - old.hidden.cgfs(base + before * slope)
+        gain = arrays.sum_last(hidden_gain, len(end.hidden.site_shape))
+        gain += old.visible.energy_above(new.visible, v)
+        h = new.hidden.sample_from_inputs(inputs, streams.fold(index).fold(0))
+        inputs = new.inputs_v_from_h(h) if coupled else after * end.inputs_v_from_h(h)
+        v = new.visible.sample_from_inputs(inputs, streams.fold(index).fold(1))
+        return v, total + tf.cast(gain, tf.float64)
+
+    return repeat(count, step, (v, tf.zeros_like(streams.keys, tf.float64)))

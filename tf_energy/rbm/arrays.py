@@ -1,0 +1,106 @@
+"""Turning what users pass into tensors, and moving between batch axes and unit axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+
+Shape = tuple[int, ...]
+
+
+def float_dtype(values: Sequence[Any], requested: Any = None, owner: str = "a model") -> tf.DType:
+    """Returns the requested dtype; by default float64 if any array is, and otherwise float32."""
+    if requested is None:
+        wide = any(getattr(value, "dtype", tf.float32) == tf.float64 for value in values)
+        return tf.float64 if wide else tf.float32
+    if requested not in (tf.float32, tf.float64):
+        raise invalid("dtype", owner, "float32 or float64", requested)
+    return tf.as_dtype(requested)
+
+
+def as_array(x: Any) -> Any:
+    """Returns a tensor as it is and anything else as a NumPy array, without copying."""
+    return tf.convert_to_tensor(x) if tf.is_tensor(x) else np.asarray(x)
+
+
+def as_float(x: Any, dtype: tf.DType | None = None) -> tf.Tensor:
+    """Returns `x` as a tensor of `dtype`, with no detour through a narrower type."""
+    dtype = dtype or float_dtype([x])
+    if tf.is_tensor(x):
+        return tf.cast(tf.convert_to_tensor(x), dtype)
+    return tf.constant(np.asarray(x, dtype.as_numpy_dtype))
+
+
+def finite_array(argument: str, owner: str, value: Any, shape: Shape, dtype: tf.DType) -> tf.Tensor:
+    """Returns a number, or an array of exactly `shape`, as a finite tensor of that shape."""
+    tensor = as_float(value, dtype)
+    if tensor.shape not in ([], shape):
+        raise invalid(argument, owner, f"a number or an array of shape {shape}", tensor.shape)
+    require(argument, owner, "finite", tensor, tf.math.is_finite(tensor))
+    return tf.broadcast_to(tensor, shape)
+
+
+def require(argument: str, owner: str, allowed: str, values: tf.Tensor, valid: tf.Tensor) -> None:
+    """Raises, showing the first offender, unless all are valid. Inside a graph it cannot tell."""
+    if tf.executing_eagerly() and not valid.numpy().all():
+        raise invalid(argument, owner, allowed, values.numpy()[~valid.numpy()][0].tolist())
+
+
+def batch_shape(x: Any, shape: Shape) -> Any:
+    """The axes of `x` before the trailing `shape`: a tuple if known, else a tensor."""
+    leading = tuple(x.shape[: len(x.shape) - len(shape)])
+    return tf.shape(x)[: len(leading)] if None in leading else leading
+
+
+def to_matrix(x: tf.Tensor, shape: Shape) -> tf.Tensor:
+    """From `(*batch, *shape)` to `(rows, units)`."""
+    return tf.reshape(x, (-1, math.prod(shape)))
+
+
+def from_rows(rows: tf.Tensor, batch: Any, shape: Shape) -> tf.Tensor:
+    """From `(rows, ...)` to `(*batch, *shape)`."""
+    if isinstance(batch, tuple):
+        return tf.reshape(rows, (*batch, *shape))
+    return tf.reshape(rows, tf.concat([batch, tf.constant(shape, tf.int32)], 0))
+
+
+def sum_last(x: tf.Tensor, rank: int) -> tf.Tensor:
+    """Sums the last `rank` axes."""
+    return tf.reduce_sum(x, list(range(-rank, 0))) if rank else x
+
+
+def weighted_sum(x: tf.Tensor, weights: tf.Tensor, shape: Shape) -> tf.Tensor:
+    """Sums `(*batch, *shape)` over the batch, with weights `(rows,)`."""
+    return tf.reshape(tf.matmul(weights[None], to_matrix(x, shape)), shape)
+
+
+def product(a: tf.Tensor, b: tf.Tensor, precision: tf.DType, transpose: str = "") -> tf.Tensor:
+    """The matrix product, in the dtype of `a`, of factors rounded to `precision`.
+
+    `transpose` names the factors to transpose: "a", "b" or neither.
+    """
+    if precision == a.dtype:
+        return tf.matmul(a, b, transpose_a=transpose == "a", transpose_b=transpose == "b")
+    return tf.raw_ops.BatchMatMulV3(
+        x=tf.cast(a, precision),
+        y=tf.cast(b, precision),
+        adj_x=transpose == "a",
+        adj_y=transpose == "b",
+        Tout=a.dtype,
+    )
+
+
+def positive_weights(sample_weight: Any, batch: Shape, owner: str) -> tf.Tensor:
+    """Returns sample weights of shape `batch` as a float64 vector, if finite and positive."""
+    weights = as_float(sample_weight, tf.float64)
+    if not weights.shape.is_compatible_with(batch):
+        raise invalid("sample_weight", owner, f"of shape {batch}, one a row", weights.shape)
+    allowed = "finite and positive (drop the rows that should not count)"
+    require("sample_weight", owner, allowed, weights, tf.math.is_finite(weights) & (weights > 0))
+    return tf.reshape(weights, [-1])

@@ -1,0 +1,183 @@
+"""Training data, from an array or a `tf.data.Dataset`: checked, packed and summarized."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy.rbm import arrays
+from tf_energy.rbm.compiler import block_rows
+from tf_energy.rbm.layers import Discrete, Layer, Potts
+
+WINDOW_ROWS = 2**16
+WINDOW_BYTES = 2**26
+
+
+class Rows(NamedTuple):
+    """Checked rows, as integer codes if the layer is discrete, and their float64 weights."""
+
+    packed: np.ndarray
+    weights: np.ndarray
+
+
+class Summary(NamedTuple):
+    """Weighted statistics of the data, in float64."""
+
+    rows: int
+    mean_weight: float
+    moments: np.ndarray
+    mean: np.ndarray
+    var: np.ndarray
+
+
+def unpack(layer: Layer, packed: Any) -> tf.Tensor:
+    """Returns packed rows as states of `layer`."""
+    if isinstance(layer, Discrete):
+        return layer.encode(tf.cast(packed, tf.int32))
+    return tf.cast(packed, layer.dtype)
+
+
+class Data:
+    """The rows that a layer learns from.
+
+    An array is checked and held whole. A dataset is read anew in every pass, one window of rows
+    at a time; if it never ends, its first window stands for it in all statistics.
+
+    Args:
+        layer: The layer whose states the rows are.
+        source: States `(n, *shape)`, or for a Potts layer also codes `(n, *site_shape)`; or a
+            dataset of such rows or batches, each alone or paired with float weights.
+        sample_weight: For an array, `(n,)` finite and positive weights.
+        owner: The function to name in errors.
+    """
+
+    def __init__(self, layer: Layer, source: Any, sample_weight: Any, owner: str) -> None:
+        self.layer, self._owner = layer.snapshot(), owner
+        self.row_shape, self.dtype = layer.shape, np.dtype(layer.dtype.as_numpy_dtype)
+        if isinstance(layer, Discrete):
+            self.row_shape, self.dtype = layer.site_shape, np.min_scalar_type(layer.colors - 1)
+        self.row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
+        self._block = block_rows(layer.size, minimum=1)
+        self.dataset = source if isinstance(source, tf.data.Dataset) else None
+        self.endless = False
+        if self.dataset is None:
+            self._whole = self._pack(source, sample_weight)
+            self._whole.weights[:] /= self._whole.weights.max(initial=0) or 1
+        elif sample_weight is None:
+            self._batches = self._batched(self.dataset)
+            self.endless = bool(self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+        else:
+            allowed = "None for a dataset, whose elements can be pairs (rows, weights)"
+            raise invalid("sample_weight", owner, allowed, sample_weight)
+
+    def windows(self, multiple: int = 1) -> Iterator[Rows]:
+        """Yields one pass. All windows but the last have a multiple of `multiple` rows."""
+        if self.dataset is None:
+            yield self._whole
+            return
+        size = max(1, min(WINDOW_ROWS, WINDOW_BYTES // self.row_bytes) // multiple) * multiple
+        held: list[Rows] = []
+        count = 0
+        for rows in self._read():
+            held.append(rows)
+            count += len(rows.weights)
+            while count >= size:
+                packed, weights = map(np.concatenate, zip(*held, strict=True))
+                held, count = [Rows(packed[size:].copy(), weights[size:].copy())], count - size
+                yield Rows(packed[:size], weights[:size])
+        if count:
+            yield Rows(*map(np.concatenate, zip(*held, strict=True)))
+
+    def blocks(self) -> Iterator[Rows]:
+        """Yields the rows that statistics cover, few enough at a time to unpack."""
+        for packed, weights in itertools.islice(self.windows(), 1 if self.endless else None):
+            for first in range(0, len(weights), self._block):
+                part = slice(first, first + self._block)
+                yield Rows(packed[part], weights[part])
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        """The statistics, from one pass that also checks every row of a dataset."""
+        wide = self.layer.map(lambda leaf: tf.cast(leaf, tf.float64))
+        count, total, sums = 0, 0.0, 0.0
+        for packed, weights in self.blocks():
+            moments = wide.moments_from_samples(unpack(wide, packed), weights).numpy()
+            count, total = count + len(weights), total + weights.sum()
+            sums += moments * weights.sum()
+        if not count:
+            raise invalid("data", self._owner, "at least one row", 0)
+        moments = np.asarray(sums / total)
+        mean, var = wide.mean_from_moments(moments).numpy(), wide.var_from_moments(moments).numpy()
+        # What rounding leaves of a constant unit's variance must not pass for a scale.
+        return Summary(count, total / count, moments, mean, np.where(var > 1e-13 * mean**2, var, 0))
+
+    def _read(self) -> Iterator[Rows]:
+        """Packs the dataset, joining small batches first since each packing has a fixed cost."""
+        held: list[tuple[np.ndarray, np.ndarray]] = []
+        count = 0
+        for element in self._batches.as_numpy_iterator():
+            rows, weights = element if isinstance(element, tuple) else (element, None)
+            if weights is not None and weights.shape != rows.shape[:1]:
+                raise invalid("data", self._owner, "rows with one weight each", weights.shape)
+            held.append((rows, np.ones(len(rows)) if weights is None else weights))
+            count += len(rows)
+            if count >= min(self._block, WINDOW_ROWS):
+                yield self._pack(*map(np.concatenate, zip(*held, strict=True)))
+                held, count = [], 0
+        if count:
+            yield self._pack(*map(np.concatenate, zip(*held, strict=True)))
+
+    def _batched(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        spec = dataset.element_spec
+        rows, *weights = spec if isinstance(spec, tuple) else (spec,)
+        dense = all(isinstance(each, tf.TensorSpec) for each in (rows, *weights))
+        if not dense or len(weights) > 1 or rows.shape.rank is None:
+            allowed = "a dataset of tensors of known rank, or of pairs (rows, weights)"
+            raise invalid("data", self._owner, allowed, spec)
+        if weights and not weights[0].dtype.is_floating:
+            allowed = "a dataset without labels: the second of a pair is a float weight"
+            raise invalid("data", self._owner, allowed, weights[0])
+        shape, sites = self.layer.shape, self.layer.site_shape
+        # A batch of Potts codes has the rank of one one-hot row.
+        single = rows.shape.rank == len(sites) or tuple(rows.shape) == shape
+        return dataset.batch(min(self._block, 4096)) if single else dataset
+
+    def _pack(self, source: Any, sample_weight: Any) -> Rows:
+        layer, x = self.layer, np.asarray(source)
+        if x.dtype.kind not in "biuf":
+            raise invalid("data", self._owner, "a numeric array or a tf.data.Dataset", source)
+        coded = isinstance(layer, Potts) and x.ndim > 0 and x.shape[1:] == layer.site_shape
+        if not coded and (x.ndim == 0 or x.shape[1:] != layer.shape):
+            allowed = f"rows of shape {layer.shape}"
+            if isinstance(layer, Potts):
+                allowed += f", or integer codes of shape {layer.site_shape} for each row"
+            raise invalid("data", self._owner, allowed, x.shape)
+        weights = np.ones(len(x))
+        if sample_weight is not None:
+            weights[:] = arrays.positive_weights(sample_weight, (len(x),), self._owner)
+        discrete = isinstance(layer, Discrete)
+        packed = np.empty((len(x), *self.row_shape), self.dtype) if discrete else x
+        for first in range(0, len(x), self._block):
+            part = slice(first, first + self._block)
+            with np.errstate(over="ignore"):  # What overflows is refused as infinite.
+                rows = arrays.as_float(x[part], layer.dtype)
+            if coded:
+                self._check_codes(rows)
+            else:
+                layer.check_domain(rows, "data", self._owner)
+            if isinstance(layer, Discrete):
+                packed[part] = rows if coded else layer.decode(rows)
+        return Rows(packed, weights)
+
+    def _check_codes(self, codes: tf.Tensor) -> None:
+        colors = self.layer.shape[-1]
+        valid = (codes >= 0) & (codes < colors) & (codes == tf.floor(codes))
+        allowed = f"one-hot, or integer codes from 0 to {colors - 1}"
+        arrays.require("data", self._owner, allowed, codes, valid)

@@ -1,0 +1,174 @@
+"""Model files, in the HDF5 layout of RestrictedBoltzmannMachines.jl.
+
+Julia's arrays are column-major, so h5py shows their axes reversed. That is this package's order
+for a layer, and the mirrored model's order for the weights.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tf_energy._checks import brief, invalid
+from tf_energy._files import atomic_path
+from tf_energy.rbm import layers as units
+from tf_energy.rbm.arrays import float_dtype
+from tf_energy.rbm.layers import Layer
+from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM, check_model
+
+Path = str | os.PathLike[str]
+
+FORMAT_VERSION = "1.0.0"
+_VERSION_KEY = "rbm_hdf5_file_format_version"
+_GAUGES: dict[type[RBM], tuple[str, ...]] = {
+    StandardizedRBM: ("offset_v", "offset_h", "scale_v", "scale_h"),
+    CenteredRBM: ("offset_v", "offset_h"),
+    RBM: (),
+}
+_LAYERS: tuple[type[Layer], ...] = (
+    *(units.Binary, units.Spin, units.Potts, units.PottsGumbel, units.Gaussian),
+    *(units.ReLU, units.dReLU, units.pReLU, units.xReLU, units.nsReLU),
+)
+
+
+def save(model: RBM, path: Path, overwrite: bool = False) -> None:
+    """Writes a model to an HDF5 file, which appears whole or not at all.
+
+    Raises:
+        FileExistsError: `path` exists and `overwrite` is false.
+        ValueError: A parameter is out of range, so that the file could not be loaded.
+    """
+    check_model(model, "save")
+    if not overwrite and os.path.lexists(path):
+        raise FileExistsError(errno.EEXIST, "Pass overwrite=True to replace", os.fspath(path))
+    with writing(path) as file:
+        write_model(file, model)
+
+
+def load(path: Path, layer_types: Iterable[type[Layer]] = ()) -> RBM:
+    """Reads a model, in the dtype of the file.
+
+    Args:
+        path: A file from `save`, from the `checkpoint` of `pcd`, or from the Julia package.
+        layer_types: Your own unit types, if the file names any.
+
+    Raises:
+        ValueError: The file is damaged, of another kind, or from a newer version.
+    """
+    with reading(path) as file:
+        return read_model(file, layer_types)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[h5py.File]:
+    """Yields an empty file that replaces `path` once it is complete."""
+    with atomic_path(path) as partial, h5py.File(partial, "w") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[h5py.File]:
+    """Yields the open file, and puts its name on whatever is wrong with its contents."""
+    with open(path, "rb") as stream:
+        try:
+            with h5py.File(stream, "r") as file:
+                yield file
+        except (OSError, KeyError, RuntimeError, OverflowError) as error:
+            cause = f"it is truncated, damaged or not HDF5 ({error})"
+            raise ValueError(f"Cannot read the RBM file {os.fspath(path)!r}: {cause}.") from error
+        except ValueError as error:
+            raise ValueError(f"Cannot read the RBM file {os.fspath(path)!r}: {error}") from error
+
+
+def write_model(file: h5py.Group, model: RBM) -> None:
+    """Writes the datasets of the layout."""
+    model.check_parameters()
+    kind = next(kind for kind in _GAUGES if isinstance(model, kind))
+    file[_VERSION_KEY], file["rbm_type"] = FORMAT_VERSION, kind.__name__
+    for side, layer in (("visible", model.visible), ("hidden", model.hidden)):
+        if constants := dict(layer.structure().constants):
+            raise invalid(side, "save", "a layer that its parameters describe in full", constants)
+        file[f"{side}_type"] = type(layer).__name__
+        write_array(file, f"{side}_par", np.stack(layer.leaves(), -1))
+    write_array(file, "weights", model.mirrored().w)
+    for name in _GAUGES[kind]:
+        write_array(file, name, getattr(model, name))
+
+
+def read_model(file: h5py.Group, layer_types: Iterable[type[Layer]]) -> RBM:
+    """Reads what `write_model` wrote."""
+    check_version(file, _VERSION_KEY, FORMAT_VERSION)
+    kind = _named(file, "rbm_type", _GAUGES)
+    names = ("visible_par", "hidden_par", "weights", *_GAUGES[kind])
+    stored = {name: read_array(file, name) for name in names}
+    dtype, known = float_dtype(list(stored.values())), (*_LAYERS, *layer_types)
+
+    def layer(side: str) -> Layer:
+        unit, values = _named(file, f"{side}_type", known), stored[f"{side}_par"]
+        if values.shape[-1:] != (len(unit.parameters),):
+            allowed = f"of shape (..., {len(unit.parameters)}) for {unit.__name__} units"
+            raise invalid(f"{side}_par", "the file", allowed, values.shape)
+        return unit(
+            **dict(zip(unit.parameters, np.moveaxis(values, -1, 0), strict=True)), dtype=dtype
+        )
+
+    visible, hidden, weights = layer("visible"), layer("hidden"), stored["weights"]
+    if weights.shape != hidden.shape + visible.shape:
+        raise invalid(
+            "weights", "the file", f"of shape {hidden.shape + visible.shape}", weights.shape
+        )
+    w = weights.reshape(hidden.size, visible.size).T.reshape(visible.shape + hidden.shape)
+    return kind(visible, hidden, w, *(stored[name] for name in _GAUGES[kind]))
+
+
+def write_array(file: h5py.Group, name: str, values: Any) -> None:
+    """Writes an array with a checksum, which HDF5 has for all but scalars."""
+    array = np.asarray(values)
+    file.create_dataset(name, data=array, fletcher32=array.ndim > 0)
+
+
+def read_array(file: h5py.Group, name: str) -> np.ndarray:
+    """Reads a numeric dataset."""
+    dataset = _dataset(file, name)
+    if dataset.dtype.kind not in "biuf" or dataset.shape is None:
+        raise invalid(name, "the file", "numeric", dataset.dtype)
+    return np.asarray(dataset[()], dataset.dtype.newbyteorder("="))
+
+
+def read_text(file: h5py.Group, name: str) -> str:
+    """Reads a scalar string of fixed or variable length."""
+    dataset = _dataset(file, name)
+    if dataset.shape != () or not h5py.check_string_dtype(dataset.dtype):
+        raise invalid(name, "the file", "a string", dataset.dtype)
+    return dataset.asstr("utf-8")[()]
+
+
+def check_version(file: h5py.Group, name: str, known: str) -> None:
+    """Raises unless the string `name` holds the version that this release reads."""
+    if (version := read_text(file, name)) != known:
+        raise ValueError(
+            f"its format version is {brief(version)}, and this release reads {known!r}. "
+            "If the file is newer, upgrade tf_energy."
+        )
+
+
+def _dataset(file: h5py.Group, name: str) -> h5py.Dataset:
+    # A link or external storage would have this read some other file.
+    dataset = file[name] if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
+    if not isinstance(dataset, h5py.Dataset) or dataset.external or dataset.is_virtual:
+        raise ValueError(f"it holds no dataset {name!r}, so it is a file of another kind.")
+    return dataset
+
+
+def _named(file: h5py.Group, name: str, classes: Iterable[Any]) -> Any:
+    by_name, text = {each.__name__: each for each in classes}, read_text(file, name)
+    if text not in by_name:
+        hint = "" if name == "rbm_type" else ", or a class passed in `layer_types`"
+        raise invalid(name, "the file", f"one of {', '.join(by_name)}{hint}", text)
+    return by_name[text]

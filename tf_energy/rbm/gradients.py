@@ -1,0 +1,108 @@
+"""Gradients of the free energy and of the penalties."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_energy._checks import check_number
+from tf_energy.rbm import arrays
+
+if TYPE_CHECKING:
+    from tf_energy.rbm.layers.base import Parameters
+    from tf_energy.rbm.model import RBM
+
+
+class Gradient(NamedTuple):
+    """A gradient with respect to a model. Those of the layers are dicts by parameter name."""
+
+    visible: Parameters
+    hidden: Parameters
+    w: tf.Tensor
+
+    def leaves(self, model: RBM) -> list[tf.Tensor]:
+        """Returns the tensors in the order of `model.leaves()`, which offsets and scales end."""
+        visible = (self.visible[name] for name in model.visible.parameters)
+        return [*visible, *(self.hidden[name] for name in model.hidden.parameters), self.w]
+
+
+def summed_free_energy_gradient(
+    model: RBM, v: tf.Tensor, inputs: tf.Tensor, weights: tf.Tensor
+) -> Gradient:
+    """Returns the gradient of `weights @ free_energy(v)`.
+
+    Args:
+        model: The model.
+        v: Visible states, `(rows, *visible.shape)`.
+        inputs: `model.inputs_h_from_v(v)`.
+        weights: `(rows,)`, of either sign, so that data and chains can share one pass.
+    """
+    visible, hidden = model.visible, model.hidden
+    left = arrays.to_matrix(model.standardized_v(v), visible.shape)
+    right = arrays.to_matrix(model.standardized_h(hidden.mean_from_inputs(inputs)), hidden.shape)
+    couplings = arrays.product(left, -weights[:, None] * right, model.w.dtype, "a")
+    return Gradient(
+        visible.summed_energy_gradient(v, weights),
+        hidden.summed_cgf_gradient(inputs, -weights),
+        tf.reshape(couplings, model.w.shape),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Penalties:
+    """The strengths of the four penalties, which act on the equivalent plain model.
+
+    With weights `W`, visible fields `theta` and `N` visible entries, the total is
+    `l2_fields sum(theta^2) / 2 + l1_weights sum|W| + l2_weights sum(W^2) / 2
+    + l2l1_weights sum_hidden (sum_visible |W|)^2 / 2N`.
+
+    Attributes:
+        regularize_unstandardized: If false, penalize `w` and `theta` as the model stores them.
+    """
+
+    l2_fields: Any = 0.0
+    l1_weights: Any = 0.0
+    l2_weights: Any = 0.0
+    l2l1_weights: Any = 0.0
+    regularize_unstandardized: bool = True
+
+    def strengths(self, owner: str = "Penalties") -> dict[str, float]:
+        """Returns the strengths that are not zero, by name."""
+        names = ("l2_fields", "l1_weights", "l2_weights", "l2l1_weights")
+        checked = {name: check_number(name, owner, getattr(self, name), 0) for name in names}
+        return {name: strength for name, strength in checked.items() if strength}
+
+
+def regularize(gradient: Gradient, model: RBM, **penalties: Any) -> Gradient:
+    """Returns `gradient` plus that of the penalties, which take the names that `pcd` gives them."""
+    chosen = Penalties(**penalties)
+    strengths = chosen.strengths("regularize")
+    return add_penalties(gradient, model.snapshot(), strengths, chosen.regularize_unstandardized)
+
+
+def add_penalties(
+    gradient: Gradient, model: RBM, strengths: dict[str, Any], on_plain_model: bool
+) -> Gradient:
+    """As `regularize`, for strengths that may be tensors. An absent name costs nothing."""
+    target = model.plain() if on_plain_model else model
+    visible, w, terms = dict(gradient.visible), target.w, []
+    if "l1_weights" in strengths:
+        terms.append(strengths["l1_weights"] * tf.sign(w))
+    if "l2_weights" in strengths:
+        terms.append(strengths["l2_weights"] * w)
+    if "l2l1_weights" in strengths:
+        mean_size = tf.reduce_mean(tf.abs(w), list(range(len(model.visible.shape))))
+        terms.append(strengths["l2l1_weights"] * mean_size * tf.sign(w))
+    if "l2_fields" in strengths:
+        for name in model.visible.field_names:
+            pull = strengths["l2_fields"] * getattr(target.visible, name)
+            visible[name] += pull
+            if on_plain_model and model.offset_h is not None:
+                # The plain field is `theta - W offset_h`.
+                terms.append(-model.along_visible(pull) * model.offset_h)
+    if not terms:
+        return gradient._replace(visible=visible)
+    total = model.unscaled(tf.add_n(terms)) if on_plain_model else tf.add_n(terms)
+    return Gradient(visible, gradient.hidden, gradient.w + total)

@@ -1,0 +1,102 @@
+"""Starting values for training."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import check_number
+from tf_energy.rbm import gauges
+from tf_energy.rbm.data import Data
+from tf_energy.rbm.layers import Layer
+from tf_energy.rbm.model import RBM, check_model
+from tf_energy.rbm.streams import Noise, Seed, Streams
+
+Module = TypeVar("Module", bound=RBM | Layer)
+Model = TypeVar("Model", bound=RBM)
+
+# Keeps the weights apart from what another function draws with the same seed.
+_WEIGHT_STREAM = 2**40
+
+
+def initialize(
+    model: Module,
+    data: Any = None,
+    sample_weight: Any = None,
+    *,
+    epsilon: float = 1e-6,
+    seed: Seed = None,
+) -> Module:
+    """Resets a model or a layer in place, and returns it.
+
+    The visible layer, alone, then matches the mean of each unit in `data`, and its variance where
+    it can. The hidden layer gets default parameters, and the weights are small and random. Offsets
+    and scales are set from the data, and Potts layers are put in the zero-sum gauge.
+
+    Args:
+        model: A model or a layer.
+        data: An array or a dataset, as `pcd` takes them. Without it, all units get defaults.
+        sample_weight: `(n,)` finite and positive weights for an array.
+        epsilon: Keeps means off the ends of their range, and is added to variances.
+        seed: The same seed gives the same weights.
+    """
+    epsilon = check_number("epsilon", "initialize", epsilon, 0, 0.5)
+    target: Any = model
+    if not isinstance(model, Layer):
+        check_model(model, "initialize")
+    layer = model if isinstance(model, Layer) else target.visible
+    rows = None if data is None else Data(layer, data, sample_weight, "initialize")
+    moments = () if rows is None else (rows.summary.mean, rows.summary.var)
+    visible = layer.initialized(*moments, epsilon=epsilon)
+    if isinstance(model, Layer):
+        return target.assign(visible)
+    fresh = target.replace(visible=visible, hidden=target.hidden.initialized())
+    for name, value in {"offset_v": 0, "offset_h": 0, "scale_v": 1, "scale_h": 1}.items():
+        if (present := getattr(fresh, name)) is not None:
+            fresh = fresh.replace(**{name: tf.zeros_like(present) + value})
+    fresh = gauges.in_zerosum_gauge(with_random_weights(fresh, rows, seed, epsilon=epsilon))
+    if rows is not None and fresh.offset_v is not None:
+        fresh = gauges.fitted_to_hidden(gauges.fitted_to_visible(fresh, rows), rows.blocks())
+    return target.assign(fresh)
+
+
+def initialize_w(
+    model: Model,
+    data: Any = None,
+    sample_weight: Any = None,
+    *,
+    scale: float = 0.1,
+    epsilon: float = 1e-6,
+    seed: Seed = None,
+) -> Model:
+    """Draws new weights, in place, such that inputs to hidden units have about the size `scale`.
+
+    That is on `data`, or else on samples of the visible layer alone.
+    """
+    check_model(model, "initialize_w")
+    scale = check_number("scale", "initialize_w", scale, 0)
+    epsilon = check_number("epsilon", "initialize_w", epsilon, 0)
+    rows = None if data is None else Data(model.visible, data, sample_weight, "initialize_w")
+    return model.assign(with_random_weights(model, rows, seed, scale, epsilon))
+
+
+def with_random_weights(
+    model: Model, data: Data | None, seed: Seed, scale: float = 0.1, epsilon: float = 1e-6
+) -> Model:
+    """Returns a view with the weights of `initialize_w`."""
+    if data is None:
+        mean, var = (each.numpy() for each in model.visible.meanvar_from_inputs())
+    else:
+        mean, var = data.summary.mean, data.summary.var
+    square = var + mean**2
+    if model.offset_v is not None:
+        square = var + (mean - np.asarray(model.offset_v)) ** 2
+    if model.scale_v is not None:
+        square = square / np.square(model.scale_v)
+    streams = Streams.from_seed(seed).fold(_WEIGHT_STREAM)
+    w = Noise(streams, tuple(model.w.shape), model.dtype).normal()
+    w *= scale / math.sqrt(np.sum(square) + epsilon)
+    return model.replace(w=w if model.scale_h is None else w * model.scale_h)

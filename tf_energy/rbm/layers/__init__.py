@@ -1,0 +1,22 @@
+"""Unit types."""
+
+from tf_energy.rbm.layers.base import ExponentialFamily, Layer
+from tf_energy.rbm.layers.discrete import Binary, Discrete, Potts, PottsGumbel, Spin
+from tf_energy.rbm.layers.double_relu import dReLU, nsReLU, pReLU, xReLU
+from tf_energy.rbm.layers.gaussian import Gaussian, ReLU
+
+__all__ = [
+    "Binary",
+    "Discrete",
+    "ExponentialFamily",
+    "Gaussian",
+    "Layer",
+    "Potts",
+    "PottsGumbel",
+    "ReLU",
+    "Spin",
+    "dReLU",
+    "nsReLU",
+    "pReLU",
+    "xReLU",
+]

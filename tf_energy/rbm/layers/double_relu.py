@@ -1,0 +1,250 @@
+"""The dReLU family: one law, a ReLU on each side of zero, in four sets of coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy.rbm.arrays import require
+from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments, Parameters
+from tf_energy.rbm.layers.gaussian import Gaussian, half_line, sample_half_line
+from tf_energy.rbm.streams import Noise
+from tf_energy.rbm.truncated_normal import Excess
+
+ETA_LIMIT = 0.9999
+"""Training keeps the `eta` of a pReLU layer within this of zero."""
+
+
+class Sides(NamedTuple):
+    """The fields and the positive precisions on each side of zero."""
+
+    theta_p: tf.Tensor
+    theta_n: tf.Tensor
+    gamma_p: tf.Tensor
+    gamma_n: tf.Tensor
+
+
+class DoubleReLU(ExponentialFamily):
+    """Real units with a quadratic energy on each side of zero.
+
+    The moment slots are `<xp>`, `<xn>`, `<xp^2>`, `<xn^2>`, with `xp = max(x, 0)` and
+    `xn = min(x, 0)`.
+    """
+
+    def _sides(self) -> Sides:
+        raise NotImplementedError
+
+    @classmethod
+    def _from_sides(cls, sides: Sides) -> Parameters:
+        raise NotImplementedError
+
+    @classmethod
+    def from_layer(cls, layer: Layer) -> Self:
+        """Returns a layer with the same energy as a Gaussian or any layer of this family."""
+        if isinstance(layer, Gaussian):
+            sides = Sides(layer.theta, layer.theta, tf.abs(layer.gamma), tf.abs(layer.gamma))
+        elif isinstance(layer, DoubleReLU):
+            sides = layer._sides()
+        else:
+            allowed = "a Gaussian, dReLU, pReLU, xReLU or nsReLU layer"
+            raise invalid("layer", f"{cls.__name__}.from_layer", allowed, layer)
+        return cls(**cls._from_sides(sides))
+
+    def _coefficients(self) -> Moments:
+        sides = self._sides()
+        return -sides.theta_p, -sides.theta_n, sides.gamma_p / 2, sides.gamma_n / 2
+
+    def _statistics(self, x: tf.Tensor) -> Moments:
+        positive = tf.nn.relu(x)
+        negative = x - positive
+        return positive, negative, positive * positive, negative * negative
+
+    def _first_two(self, moments: Moments) -> Moments:
+        return moments[0] + moments[1], moments[2] + moments[3]
+
+    def _halves(self, inputs: tf.Tensor) -> tuple[Excess, Excess, tf.Tensor]:
+        """The laws of `x` given `x > 0` and of `-x` given `x < 0`, and the log odds of `x > 0`."""
+        sides = self._sides()
+        up = half_line(sides.theta_p + inputs, sides.gamma_p)
+        down = half_line(-(sides.theta_n + inputs), sides.gamma_n)
+        return up, down, up.log_mass - down.log_mass
+
+    def _cgfs(self, inputs: tf.Tensor) -> tf.Tensor:
+        up, down, odds = self._halves(inputs)
+        # Not `maximum` and `abs`, whose gradients disagree where the sides tie.
+        larger = tf.where(odds >= 0, up.log_mass, down.log_mass)
+        return larger + tf.nn.softplus(tf.where(odds >= 0, -odds, odds))
+
+    def _moments(self, inputs: tf.Tensor) -> Moments:
+        up, down, odds = self._halves(inputs)
+        p, q = tf.sigmoid(odds), tf.sigmoid(-odds)
+        above, below = p * up.mean, q * down.mean
+        return above, -below, p * up.var + above * up.mean, q * down.var + below * down.mean
+
+    def _mean(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self._first_two(self._moments(inputs))[0]
+
+    def _var(self, inputs: tf.Tensor) -> tf.Tensor:
+        up, down, odds = self._halves(inputs)
+        p, q, gap = tf.sigmoid(odds), tf.sigmoid(-odds), up.mean + down.mean
+        return p * up.var + q * down.var + (p * gap) * (q * gap)
+
+    def _mode(self, inputs: tf.Tensor) -> tf.Tensor:
+        sides = self._sides()
+        up, down = tf.nn.relu(sides.theta_p + inputs), tf.nn.relu(-(sides.theta_n + inputs))
+        positive = up * tf.math.rsqrt(sides.gamma_p) >= down * tf.math.rsqrt(sides.gamma_n)
+        return tf.where(positive, up / sides.gamma_p, -down / sides.gamma_n)
+
+    def _sample(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
+        sides = self._sides()
+        positive = noise.uniform() < tf.sigmoid(self._halves(inputs)[2])
+        field = tf.where(positive, sides.theta_p + inputs, -(sides.theta_n + inputs))
+        width = tf.where(positive, tf.math.rsqrt(sides.gamma_p), tf.math.rsqrt(sides.gamma_n))
+        size = sample_half_line(field, width, noise)
+        return tf.where(positive, size, -size)
+
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Mapping[str, Any]:
+        theta, gamma = tf.constant(mean / (var + epsilon)), tf.constant(1 / (var + epsilon))
+        return self._from_sides(Sides(theta, theta, gamma, gamma))
+
+
+class dReLU(DoubleReLU):
+    """Energy `|gamma_p| x^2 / 2 - theta_p x` above zero, and the same with `_n` below."""
+
+    parameters: ClassVar[Mapping[str, float]] = {
+        "theta_p": 0.0,
+        "theta_n": 0.0,
+        "gamma_p": 1.0,
+        "gamma_n": 1.0,
+    }
+    field_names = ("theta_p", "theta_n")
+    scale_powers: ClassVar[Mapping[str, int]] = {
+        "theta_p": 1,
+        "theta_n": 1,
+        "gamma_p": 2,
+        "gamma_n": 2,
+    }
+
+    theta_p: Any
+    theta_n: Any
+    gamma_p: Any
+    gamma_n: Any
+
+    def _sides(self) -> Sides:
+        return Sides(self.theta_p, self.theta_n, tf.abs(self.gamma_p), tf.abs(self.gamma_n))
+
+    @classmethod
+    def _from_sides(cls, sides: Sides) -> Parameters:
+        return sides._asdict()
+
+
+class _SharedScale(DoubleReLU):
+    """Coordinates in which the sides share `theta` and `gamma`, and differ by `delta` and `eta`."""
+
+    scale_powers: ClassVar[Mapping[str, int]] = {"theta": 1, "gamma": 2, "delta": 1}
+
+    gamma: Any
+    delta: Any
+
+    def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """`1 / (1 + eta)` and `1 / (1 - eta)`."""
+        raise NotImplementedError
+
+    def _sides(self) -> Sides:
+        up, down = self._stiffness()
+        gamma = tf.abs(self.gamma)
+        return Sides(
+            self.theta + self.delta * up, self.theta - self.delta * down, gamma * up, gamma * down
+        )
+
+    @classmethod
+    def _from_sides(cls, sides: Sides) -> Parameters:
+        theta_p, theta_n, gamma_p, gamma_n = sides
+        total = gamma_p + gamma_n
+        gamma = 2 * gamma_p * (gamma_n / total)
+        coordinates = {
+            "theta": theta_p * (gamma_n / total) + theta_n * (gamma_p / total),
+            "gamma": gamma,
+            "delta": gamma * (theta_p - theta_n) / total,
+            "eta": (gamma_n - gamma_p) / total,
+            "xi": (gamma_n - gamma_p) / (2 * tf.minimum(gamma_p, gamma_n)),
+        }
+        if "gamma" not in cls.parameters:
+            allowed = "1, so rescale the units first"
+            require("gamma", f"a layer made {cls.__name__}", allowed, gamma, abs(gamma - 1) < 1e-6)
+        return {name: coordinates[name] for name in cls.parameters}
+
+
+class pReLU(_SharedScale):
+    """A dReLU with sides `gamma / (1 +- eta)` and `theta +- delta / (1 +- eta)`, `|eta| < 1`."""
+
+    parameters: ClassVar[Mapping[str, float]] = {
+        "theta": 0.0,
+        "gamma": 1.0,
+        "delta": 0.0,
+        "eta": 0.0,
+    }
+
+    eta: Any
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        eta = tf.convert_to_tensor(self.eta)
+        require("eta", "pReLU", "strictly inside (-1, 1); xReLU has no bound", eta, abs(eta) < 1)
+
+    def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return 1 / (1 + self.eta), 1 / (1 - self.eta)
+
+    def _variable(self, name: str, value: tf.Tensor) -> tf.Variable:
+        return tf.Variable(value, name=name, constraint=_clip_eta if name == "eta" else None)
+
+
+class xReLU(_SharedScale):
+    """A pReLU with `eta = xi / (1 + |xi|)`, so that no parameter is bounded."""
+
+    parameters: ClassVar[Mapping[str, float]] = {
+        "theta": 0.0,
+        "gamma": 1.0,
+        "delta": 0.0,
+        "xi": 0.0,
+    }
+
+    xi: Any
+
+    def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return _unbounded_stiffness(self.xi)
+
+
+class nsReLU(_SharedScale):
+    """An xReLU with `gamma = 1`, which leaves no freedom of scale between units and weights."""
+
+    parameters: ClassVar[Mapping[str, float]] = {"theta": 0.0, "delta": 0.0, "xi": 0.0}
+    scale_powers: ClassVar[Mapping[str, int]] = {}
+
+    xi: Any
+
+    @property
+    def gamma(self) -> tf.Tensor:
+        """Ones."""
+        return tf.ones_like(self.theta)
+
+    def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return _unbounded_stiffness(self.xi)
+
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Mapping[str, Any]:
+        return {"theta": mean}
+
+
+def _unbounded_stiffness(xi: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    above = tf.nn.relu(xi)
+    below = above - xi  # Not a second relu: the gradient at zero must come from one side.
+    size = 1 + above + below
+    return size / (1 + 2 * above), size / (1 + 2 * below)
+
+
+def _clip_eta(eta: tf.Tensor) -> tf.Tensor:
+    return tf.clip_by_value(eta, -ETA_LIMIT, ETA_LIMIT)

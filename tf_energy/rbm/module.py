@@ -1,0 +1,104 @@
+"""Modules that come apart into a structure and tensors, so that the maths can be pure.
+
+A *view* is a layer or model whose attributes are tensors instead of variables. It has all the
+methods of its class and costs nothing to make, so gauges, annealing and training map views to
+views inside compiled loops, and one compiled function serves every model of the same structure.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Self
+
+import tensorflow as tf
+
+
+class Structure(NamedTuple):
+    """All of a module but its numbers. Hashable."""
+
+    kind: type[Parametrized]
+    constants: tuple[tuple[str, Any], ...]
+    fields: tuple[tuple[str, Structure | None], ...]
+
+    def view(self, tensors: Iterable[Any]) -> Any:
+        """Returns the view that holds `tensors`, given in the order of `Parametrized.leaves`."""
+        remaining = iter(tensors)
+        fields = {
+            name: child.view(remaining) if child else next(remaining) for name, child in self.fields
+        }
+        return self.kind.view(**dict(self.constants), **fields)
+
+
+class Parametrized(tf.Module):
+    """The base of layers and models."""
+
+    def _field_names(self) -> tuple[str, ...]:
+        """The attributes that hold variables or other such modules."""
+        raise NotImplementedError
+
+    def _constants(self) -> dict[str, Any]:
+        """Further attributes that the maths reads. They must be hashable."""
+        return {}
+
+    def _variable(self, name: str, value: tf.Tensor) -> tf.Variable:
+        return tf.Variable(value, name=name)
+
+    @classmethod
+    def view(cls, **attributes: Any) -> Self:
+        """Returns an instance that holds the given tensors, unchecked and untracked."""
+        view = object.__new__(cls)
+        vars(view).update(attributes)
+        return view
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a view with some fields changed."""
+        return self.view(**self._constants(), **{**dict(self._fields()), **changes})
+
+    def structure(self) -> Structure:
+        """Returns what `leaves` leaves out."""
+        fields = tuple(
+            (name, value.structure() if isinstance(value, Parametrized) else None)
+            for name, value in self._fields()
+        )
+        return Structure(type(self), tuple(self._constants().items()), fields)
+
+    def leaves(self) -> list[Any]:
+        """Returns every variable, or every tensor of a view, in a fixed order."""
+        return [
+            leaf
+            for _, value in self._fields()
+            for leaf in (value.leaves() if isinstance(value, Parametrized) else [value])
+        ]
+
+    def map(self, function: Callable[[Any], Any]) -> Self:
+        """Returns a view with `function` applied to every leaf."""
+        return self.structure().view([function(leaf) for leaf in self.leaves()])
+
+    def snapshot(self) -> Self:
+        """Returns a view of the present values."""
+        return self.map(tf.convert_to_tensor)
+
+    def copy(self) -> Self:
+        """Returns an equal module with variables of its own."""
+        module = self.view(**self._constants())
+        tf.Module.__init__(module)
+        for name, value in self._fields():
+            nested = isinstance(value, Parametrized)
+            owned = value.copy() if nested else self._variable(name, tf.convert_to_tensor(value))
+            setattr(module, name, owned)
+        return module
+
+    def assign(self, source: Self) -> Self:
+        """Takes the values of a module of the same structure, and returns itself."""
+        pairs = list(zip(self.leaves(), source.snapshot().leaves(), strict=True))
+        for variable, value in pairs:
+            variable.shape.assert_is_compatible_with(value.shape)
+        for variable, value in pairs:
+            variable.assign(value, read_value=False)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.copy()
+
+    def _fields(self) -> Iterator[tuple[str, Any]]:
+        return ((name, getattr(self, name)) for name in self._field_names())

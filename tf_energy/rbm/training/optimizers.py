@@ -1,0 +1,84 @@
+"""Keras optimizers as values, so that a new one of the same kind needs no new compilation."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable
+from typing import Any
+
+import keras
+
+from tf_energy._checks import invalid
+from tf_energy.rbm.model import RBM
+from tf_energy.rbm.training.replicas import beside
+
+_Schedule = keras.optimizers.schedules.LearningRateSchedule
+
+
+def default_optimizer() -> keras.optimizers.Optimizer:
+    """Adam at the rate `0.005 / (1 + updates / 1000)`, which needs no end to be planned."""
+    return keras.optimizers.Adam(keras.optimizers.schedules.InverseTimeDecay(5e-3, 1000, 1.0))
+
+
+def trainable(model: RBM) -> list[Any]:
+    """The variables that the optimizer moves, in the order of `Gradient.leaves`."""
+    return [*model.visible.leaves(), *model.hidden.leaves(), model.w]
+
+
+def built(optimizer: Any, model: RBM) -> keras.optimizers.Optimizer:
+    """Returns the optimizer, given itself, its name or None, with its variables made."""
+    if optimizer is None or isinstance(optimizer, str):
+        name = optimizer
+        optimizer = beside(None, lambda: keras.optimizers.get(name) or default_optimizer())
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise invalid("optimizer", "pcd", "a Keras optimizer or its name", optimizer)
+    if not optimizer.built:
+        beside(optimizer.variables[0].value, lambda: optimizer.build(trainable(model)))
+    return optimizer
+
+
+def recipe(optimizer: keras.optimizers.Optimizer) -> Hashable | None:
+    """Returns what optimizers with the same program share, or None if that cannot be told.
+
+    A constant learning rate is a variable, and so no part of it.
+    """
+    schedule = _schedule(optimizer)
+    constant = any(variable.name == "learning_rate" for variable in optimizer.variables)
+    # Exclusions from weight decay, like a subclass's own arguments, are missing from a config.
+    complete = _stock(optimizer) and not any("exclude_from" in name for name in vars(optimizer))
+    if not complete or not (constant or schedule) or hasattr(optimizer, "inner_optimizer"):
+        return None
+    try:
+        config = optimizer.get_config() | {"name": None}
+    except NotImplementedError:
+        return None
+    if constant:
+        del config["learning_rate"]
+    text = json.dumps(config, sort_keys=True, default=repr)
+    return type(optimizer), text, None if constant or _stock(schedule) else schedule
+
+
+def twin(optimizer: keras.optimizers.Optimizer, model: RBM) -> keras.optimizers.Optimizer:
+    """Returns an optimizer with the same recipe, built on another model."""
+    config, schedule = optimizer.get_config(), _schedule(optimizer)
+    if schedule is not None:
+        # A stock schedule is shared by recipe, so later changes to this one must not show.
+        copied = type(schedule).from_config(schedule.get_config()) if _stock(schedule) else schedule
+        config["learning_rate"] = copied
+    return built(type(optimizer)(**config), model)
+
+
+def hand_over(old: keras.optimizers.Optimizer, new: keras.optimizers.Optimizer) -> None:
+    """Lets an unused optimizer go on from one with the same recipe, at its own constant rate."""
+    if new is not old and not int(new.iterations) and recipe(new) and recipe(new) == recipe(old):
+        for source, target in zip(old.variables, new.variables, strict=True):
+            if target.name != "learning_rate":
+                target.assign(source)
+
+
+def _schedule(optimizer: keras.optimizers.Optimizer) -> Any:
+    return next((value for value in vars(optimizer).values() if isinstance(value, _Schedule)), None)
+
+
+def _stock(instance: object) -> bool:
+    return type(instance).__module__.startswith("keras.")

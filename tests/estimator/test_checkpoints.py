@@ -1,0 +1,89 @@
+import dataclasses
+
+import keras
+import pytest
+
+from tests.estimator.problems import (
+    PLAIN,
+    Crash,
+    CrashAt,
+    assert_same_weights,
+    batches,
+    classification,
+    shuffled,
+)
+from tf_energy import estimator
+from tf_energy.estimator import checkpoints, records
+
+
+def trainer(folder, units=3, activation="relu", head=None, optimizer="adam"):
+    def make(features):
+        hidden = keras.layers.Dense(units, activation)(features["x"])
+        return keras.Model(features, keras.layers.Dense(1)(keras.layers.Dropout(0.3)(hidden)))
+
+    config = dataclasses.replace(PLAIN, save_checkpoints_steps=5)
+    head = head or estimator.BinaryClassHead()
+    return estimator.Estimator(make, head, optimizer, model_dir=folder, config=config)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    trainer(folder).train(batches(*classification()))
+    return folder
+
+
+def test_the_same_call_resumes_to_the_same_weights(tmp_path):
+    def train(fitted, crash_at):
+        stopping = estimator.EarlyStopping(batches(*classification(seed=1)), every_n_steps=4)
+        fitted.train(shuffled(*classification()).repeat(), [stopping, CrashAt(crash_at)], steps=25)
+        return fitted, stopping.history
+
+    whole, checks = train(trainer(None), None)
+    with pytest.raises(Crash):
+        train(trainer(tmp_path), 18)
+    assert trainer(tmp_path).global_step == 15
+    resumed, resumed_checks = train(trainer(tmp_path), None)
+    assert (resumed.global_step, resumed_checks) == (25, checks)
+    assert_same_weights(whole.model, resumed.model)
+    assert_same_weights(whole.model, trainer(tmp_path).model)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"units": 4}, "units is 3, not 4"),
+        ({"activation": "tanh"}, "activation is 'relu', not 'tanh'"),
+        ({"head": estimator.RegressionHead()}, "'BinaryClassHead', not 'RegressionHead'"),
+        ({"optimizer": "sgd"}, "'Adam', not 'SGD'"),
+    ],
+)
+def test_another_models_folder_is_refused_and_unchanged(stored, change, message):
+    before = {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
+    with pytest.raises(estimator.DifferentModelError, match=message):
+        trainer(stored, **change).train(batches(*classification()))
+    assert before == {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[: len(data) // 2], "truncated"),
+        (lambda data: b"", "truncated"),
+        (lambda data: data.replace(b"'<f4'", b"'<i4'"), "damaged"),
+        (lambda data: records.dumps({"format": "other"}), "not a tf_energy checkpoint"),
+        (lambda data: records.dumps(records.loads(data) | {"format_version": 2}), "upgrade"),
+    ],
+)
+def test_an_unreadable_checkpoint_is_named(stored, tmp_path, damage, message):
+    path = tmp_path / checkpoints.FILE_NAME
+    path.write_bytes(damaged := damage((stored / checkpoints.FILE_NAME).read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        trainer(tmp_path).train(batches(*classification()))
+    assert path.read_bytes() == damaged
+
+
+def test_a_tf_estimator_folder_is_refused(tmp_path):
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-9"')
+    with pytest.raises(estimator.DifferentModelError, match="another library"):
+        trainer(tmp_path).train(batches(*classification()))

@@ -1,0 +1,376 @@
+"""What all estimators share: `train`, `evaluate`, `predict`, export, and resuming."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import os
+import random
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy import serving
+from tf_energy._checks import check_integer, invalid
+from tf_energy._progress import progress_bar
+from tf_energy.estimator import checkpoints, evaluation, inputs
+from tf_energy.estimator.config import RunConfig
+from tf_energy.estimator.distribution import Distribution
+from tf_energy.estimator.evaluation import MetricFunction, Outputs
+from tf_energy.estimator.heads import Head
+from tf_energy.estimator.inputs import Input
+from tf_energy.estimator.streams import Stream
+from tf_energy.estimator.summaries import Summary, folder_name
+
+
+class NotTrainedError(ValueError):
+    """The estimator has no model yet."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The estimator has no model yet: call `train` first, or give it the `model_dir` of "
+            "an earlier run."
+        )
+
+
+class DivergedError(FloatingPointError):
+    """Training reached a loss that is NaN or infinite."""
+
+    def __init__(self, what: str, kept: str) -> None:
+        advice = "Lower the learning rate, scale the features, and check them for NaN."
+        super().__init__(f"{what} diverged: the loss is NaN or infinite. {advice} {kept}".strip())
+
+
+@dataclasses.dataclass
+class Training:
+    """One `train` call in progress.
+
+    Attributes:
+        stream: Its input.
+        hooks: Its hooks.
+        first_step: The global step at which it began, before any crash.
+        last_step: The global step at which it ends, if it has a limit.
+        is_resumed: Whether it continues an interrupted call.
+    """
+
+    stream: Stream
+    hooks: Sequence[Any]
+    first_step: int
+    last_step: int | None
+    is_resumed: bool
+
+
+class BaseEstimator(abc.ABC):
+    """A model with a head, trained by the one loop.
+
+    Args:
+        head: The task.
+        model_dir: Overrides `config.model_dir`.
+        config: How to run.
+        seed: Overrides `config.tf_random_seed`.
+        metric_fn: Takes any of `features`, `labels` and `predictions`, and returns further
+            metrics by name: Keras metrics updated on those rows, or values to average.
+    """
+
+    # How many training rows `Stream.sample` should hold.
+    _sample_rows = 1
+
+    def __init__(
+        self,
+        head: Head,
+        model_dir: str | os.PathLike[str] | None,
+        config: RunConfig | None,
+        seed: int | None,
+        metric_fn: MetricFunction | None = None,
+    ) -> None:
+        owner = type(self).__name__
+        if not isinstance(head, Head):
+            raise invalid("head", owner, "a head from `tf_energy.estimator`", head)
+        if not isinstance(config, RunConfig | None):
+            raise invalid("config", owner, "a `tf_energy.estimator.RunConfig`", config)
+        given = {"model_dir": model_dir, "tf_random_seed": seed}
+        overrides: dict[str, Any] = {k: value for k, value in given.items() if value is not None}
+        self.config = dataclasses.replace(config or RunConfig(), **overrides)
+        self.head = head
+        folder, seed = self.config.model_dir, self.config.tf_random_seed
+        self._folder = None if folder is None else checkpoints.local_folder(folder)
+        self._distribution = Distribution.resolve(self.config.train_distribute)
+        self._metric_fn = metric_fn
+        self._seed = random.getrandbits(31) if seed is None else int(seed)
+        self._is_open = False
+        self._unfinished: dict[str, Any] | None = None
+        self._stream: Stream | None = None
+        self._input: dict[str, Any] = {"fingerprint": None, "position": 0, "is_partway": False}
+        self._saved_at = time.monotonic()
+
+    @property
+    def model_dir(self) -> str | None:
+        """The folder that holds the checkpoint, if any."""
+        return None if self._folder is None else str(self._folder)
+
+    @property
+    def global_step(self) -> int:
+        """The number of training steps so far."""
+        self._open()
+        return self._steps_taken()
+
+    @property
+    def model(self) -> keras.Model:
+        """The trained Keras model, from features to logits."""
+        self._open()
+        return self._model()
+
+    def train(
+        self,
+        input_fn: Input,
+        hooks: Iterable[Any] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+    ) -> Self:
+        """Trains until a step limit, the end of the input, or a hook stops it.
+
+        After a crash, the same call resumes from the checkpoint in `model_dir`.
+
+        Args:
+            input_fn: Batches of `(features, labels)` or `(features, labels, weights)`.
+            hooks: `Hook`s, such as `EarlyStopping`.
+            steps: How many more steps to take.
+            max_steps: The global step at which to stop. Give at most one of the two.
+        """
+        if steps is not None and max_steps is not None:
+            raise invalid("max_steps", "train", "None when `steps` is given", max_steps)
+        limits = {"steps": steps, "max_steps": max_steps}
+        request = [v if v is None else check_integer(k, "train", v) for k, v in limits.items()]
+        first_step = self.global_step
+        resumed = self._unfinished is not None and self._unfinished["request"] == request
+        if resumed and self._unfinished:
+            first_step = self._unfinished["first_step"]
+        last_step = max_steps if steps is None else first_step + steps
+        if not resumed and self._is_done(last_step):
+            return self
+        stream = self._open_stream(input_fn, resumed)
+        training = Training(stream, list(hooks or ()), first_step, last_step, resumed)
+        if stream.is_endless and last_step is None and not self._ends_by_itself(training):
+            raise inputs.endless_error("train", ", or set a limit such as `max_steps`")
+        self._stream, self._unfinished = stream, {"request": request, "first_step": first_step}
+        total = self._expected_steps(training)
+        with progress_bar("train", total, self._shows_progress) as self._bar:
+            self._bar.update(self._steps_taken() - first_step)
+            self._train(training)
+        self._unfinished = None
+        self._save()
+        self._distribution.gather(None)  # No worker leaves before the checkpoint is written.
+        return self
+
+    def evaluate(
+        self, input_fn: Input, steps: int | None = None, name: str | None = None
+    ) -> dict[str, Any]:
+        """Returns the metrics over one pass of `input_fn`, or over its first `steps` batches.
+
+        Args:
+            input_fn: Batches as for `train`.
+            steps: Needed if the input never ends.
+            name: Keeps this evaluation's summaries apart from others, in `eval_<name>`.
+        """
+        self._open()
+        self._model()
+        blocks = inputs.read_blocks(input_fn, "evaluate", steps, self._distribution)
+        results = evaluation.evaluate(
+            lambda features: {"": self._outputs(features)},
+            self.head,
+            self._with_progress("evaluate", blocks),
+            self._distribution,
+            self._metric_fn,
+        )[""]
+        results = self._complete(results)
+        summary = self._summary(f"eval_{name}" if name else "eval")
+        summary.write(self._steps_taken(), results)
+        summary.close()
+        return results | {"global_step": self._steps_taken()}
+
+    def predict(
+        self,
+        input_fn: Input,
+        predict_keys: Sequence[Any] | None = None,
+        yield_single_examples: bool = True,
+    ) -> Iterator[dict[Any, Any]]:
+        """Yields a dict of predictions for each row, in order.
+
+        Args:
+            input_fn: Batches of features. Labels are ignored.
+            predict_keys: The predictions to keep; by default all.
+            yield_single_examples: If false, each dict holds `(rows, ...)` arrays for many rows.
+        """
+        self._open()
+        self._model()
+        wanted = [predict_keys] if isinstance(predict_keys, str) else predict_keys
+
+        def generate() -> Iterator[dict[Any, Any]]:
+            for table in inputs.read_blocks(input_fn, "predict", needs_end=False):
+                found = self._outputs(table.features).predictions(self.head)
+                if any(key not in found for key in wanted or ()):
+                    raise invalid("predict_keys", "predict", f"among {list(found)}", predict_keys)
+                block = {key: np.asarray(found[key]) for key in wanted or found}
+                if yield_single_examples:
+                    for row in zip(*block.values(), strict=True):
+                        yield dict(zip(block, row, strict=True))
+                else:
+                    yield block
+
+        return generate()
+
+    def export_saved_model(self, base_dir: str | os.PathLike[str]) -> str:
+        """Writes the next version for TensorFlow Serving, on the chief, and returns its folder."""
+        self._open()
+        return self._distribution.on_chief(lambda: serving.export(self, base_dir))
+
+    def serving_spec(self) -> serving.ServingSpec:
+        """Tells `tf_energy.export` to serve the head's predictions from raw features."""
+        self._open()
+        spec, layout = self._logits_spec()
+
+        def predict(columns: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            logits, extras = tf.nest.pack_sequence_as(layout, list(spec.predict(columns).values()))
+            predictions = Outputs(logits, extras).predictions(self.head)
+            return {_served_name(key): value for key, value in predictions.items()}
+
+        scores, value = self.head.class_scores(), self.head.regression_value()
+        return dataclasses.replace(
+            spec,
+            predict=predict,
+            regress=value and (lambda outputs: outputs[_served_name(value)]),
+            classify=(lambda outputs: outputs[_served_name(scores[0])]) if scores else None,
+            classes=scores[1] if scores else None,
+        )
+
+    @abc.abstractmethod
+    def _steps_taken(self) -> int:
+        """The global step."""
+
+    @abc.abstractmethod
+    def _model(self) -> keras.Model:
+        """The model, or `NotTrainedError`."""
+
+    @abc.abstractmethod
+    def _outputs(self, features: Any) -> Outputs:
+        """Runs the model on raw features, in inference mode."""
+
+    @abc.abstractmethod
+    def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:
+        """A spec whose outputs, in order, fill the returned `(logits, extras)` structure."""
+
+    @abc.abstractmethod
+    def _train(self, training: Training) -> None:
+        """Trains, passing `_report` to the loop."""
+
+    @abc.abstractmethod
+    def _get_state(self) -> dict[str, Any]:
+        """The subclass's part of a checkpoint."""
+
+    @abc.abstractmethod
+    def _set_state(self, state: Mapping[str, Any]) -> None:
+        """Rebuilds the model from `_get_state`, or raises `DifferentModelError`."""
+
+    @abc.abstractmethod
+    def _describe(self) -> dict[str, Any]:
+        """What, besides the head, a checkpoint must agree on before anything is built."""
+
+    def _is_done(self, last_step: int | None) -> bool:
+        return last_step is not None and self._steps_taken() >= last_step
+
+    def _ends_by_itself(self, training: Training) -> bool:
+        return any(hasattr(hook, "after_run") for hook in training.hooks)
+
+    def _expected_steps(self, training: Training) -> int | None:
+        if training.last_step is None:
+            return training.stream.length
+        return training.last_step - training.first_step
+
+    def _complete(self, results: dict[str, Any]) -> dict[str, Any]:
+        """Turns the model's metrics and `penalty` into the results of `evaluate`."""
+        results["loss"] += results.pop("penalty")
+        return results
+
+    @property
+    def _shows_progress(self) -> bool:
+        return self.config.progress and self._distribution.is_chief
+
+    def _with_progress(self, title: str, tables: Iterable[inputs.Table]) -> Iterator[inputs.Table]:
+        with progress_bar(title, None, self._shows_progress, "row") as bar:
+            for table in tables:
+                yield table
+                bar.update(table.rows)
+
+    def _summary(self, *path: str) -> Summary:
+        folder: Path | None = None
+        if self._folder and self._distribution.is_chief and self.config.save_summary_steps:
+            folder = self._folder.joinpath(*map(folder_name, path))
+        return Summary(folder)
+
+    def _open(self) -> None:
+        """Takes up the checkpoint, if there is one. Only the chief needs to see the folder."""
+        if self._is_open:
+            return
+        folder = self._folder
+        state, self._seed = self._distribution.on_chief(
+            lambda: [folder and checkpoints.load(folder), self._seed]
+        )
+        if state is not None:
+            checkpoints.check_same("estimator", state["estimator"], self._describe())
+            checkpoints.check_same("head", state["head"], self.head.describe())
+            self._seed = state["seed"]
+            self._set_state(state["state"])
+            self._unfinished, self._input = state["unfinished"], state["input"]
+        self._is_open = True
+
+    def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
+        """Opens the input where an interrupted call, or the last one on the same rows, left it."""
+        live = self._stream
+        if live and live.source is input_fn and not callable(input_fn) and not resumed:
+            return live
+        stream = Stream(input_fn, self._distribution, self._sample_rows)
+        earlier = self._input_state()
+        is_same = self._distribution.on_chief(lambda: stream.fingerprint == earlier["fingerprint"])
+        if is_same and earlier["is_partway"] and live and live.source is input_fn and not resumed:
+            return live
+        if resumed or (is_same and earlier["is_partway"]):
+            stream.seek(earlier["position"])
+        return stream
+
+    def _input_state(self) -> dict[str, Any]:
+        if (stream := self._stream) is None:
+            return self._input
+        is_partway = stream.length is None or stream.position % stream.length > 0
+        position, fingerprint = stream.position, stream.fingerprint
+        return {"fingerprint": fingerprint, "position": position, "is_partway": is_partway}
+
+    def _report(self, steps: int) -> None:
+        """Shows progress, and writes a checkpoint if one is due."""
+        self._bar.update(steps)
+        period, seconds = self.config.save_checkpoints_steps, self.config.save_checkpoints_secs
+        by_steps = period and self._steps_taken() % period == 0
+        by_time = seconds is not None and time.monotonic() - self._saved_at >= seconds
+        if steps and (by_steps or by_time):
+            self._save()
+
+    def _save(self) -> None:
+        if self._folder is not None and self._distribution.is_chief:
+            state = {
+                "estimator": self._describe(),
+                "head": self.head.describe(),
+                "seed": self._seed,
+                "unfinished": self._unfinished,
+                "input": self._input_state(),
+                "state": self._get_state(),
+            }
+            checkpoints.save(self._folder, state)
+        self._saved_at = time.monotonic()
+
+
+def _served_name(key: Any) -> str:
+    return "/".join(key) if isinstance(key, tuple) else key

@@ -1,0 +1,101 @@
+"""The checkpoint: one versioned file in `model_dir`, replaced atomically."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf_energy._checks import brief, invalid
+from tf_energy._files import atomic_path
+from tf_energy.estimator import records
+
+FILE_NAME = "tf_energy.ckpt"
+FORMAT = "tf_energy.estimator"
+FORMAT_VERSION = 1
+_OTHER_LIBRARIES_FILES = ("checkpoint", "graph.pbtxt", "saved_model.pb")
+
+
+class DifferentModelError(ValueError):
+    """`model_dir` holds a model other than the one that the estimator describes."""
+
+    def __init__(self, difference: str) -> None:
+        super().__init__(
+            f"`model_dir` holds a different model: {difference}. Nothing in it was changed. "
+            "Use another `model_dir`, or the arguments that it was trained with."
+        )
+
+
+def local_folder(model_dir: str | os.PathLike[str]) -> Path:
+    """Returns `model_dir` as an absolute path."""
+    folder = Path(model_dir).expanduser().absolute()
+    if "://" in os.fspath(model_dir) or folder.is_file():
+        raise invalid("model_dir", "the estimator", "a local folder", os.fspath(model_dir))
+    return folder
+
+
+def save(folder: Path, state: Mapping[str, Any]) -> None:
+    """Replaces the checkpoint. A crash at any moment leaves the old one or the new one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for leftover in folder.glob(f".partial-*/{FILE_NAME}"):
+        shutil.rmtree(leftover.parent)
+    with atomic_path(folder / FILE_NAME) as path, path.open("wb") as file:
+        records.write(file, {"format": FORMAT, "format_version": FORMAT_VERSION, **state})
+
+
+def load(folder: Path) -> dict[str, Any] | None:
+    """Returns the stored state, or `None` if training has not started in `folder`."""
+    path = folder / FILE_NAME
+    if not path.exists():
+        for name in _OTHER_LIBRARIES_FILES:
+            if (folder / name).is_file():
+                raise DifferentModelError(f"another library wrote its file {name!r}")
+        return None
+    try:
+        with path.open("rb") as file:
+            state = records.read(file)
+    except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
+        raise ValueError(
+            f"{path} is truncated, damaged or not a tf_energy checkpoint ({error}). "
+            "Restore it from a copy, or use another `model_dir`."
+        ) from error
+    if not isinstance(state, dict) or state.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a tf_energy checkpoint. Use another `model_dir`.")
+    if (version := state.get("format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads version "
+            f"{FORMAT_VERSION}. A newer tf_energy wrote it: upgrade to open it."
+        )
+    return state
+
+
+def check_same(what: str, stored: Any, current: Any) -> None:
+    """Refuses a checkpoint whose description of `what` differs, naming the first difference."""
+    if isinstance(stored, dict) and isinstance(current, dict):
+        # An option that only one release knows must not lock old checkpoints out.
+        for key in filter(current.__contains__, stored):
+            check_same(f"{what}.{key}", stored[key], current[key])
+    elif isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
+        for index, pair in enumerate(zip(stored, current, strict=True)):
+            check_same(f"{what}[{index}]", *pair)
+    elif stored != current and json.dumps(stored) != json.dumps(current, default=repr):  # NaN
+        raise DifferentModelError(f"its {what} is {brief(stored)}, not {brief(current)}")
+
+
+def values_of(variables: Sequence[Any]) -> list[np.ndarray]:
+    """Returns a copy of each variable's value."""
+    return [np.asarray(variable.numpy()) for variable in variables]
+
+
+def assign(what: str, variables: Sequence[Any], values: Sequence[np.ndarray]) -> None:
+    """Sets all the variables, or none if their shapes are not those stored."""
+    shapes = [list(variable.shape) for variable in variables]
+    check_same(f"shapes of {what}", [list(value.shape) for value in values], shapes)
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)

@@ -1,0 +1,103 @@
+"""Scoring one or several models in a single pass over the same rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from tf_energy.estimator import metrics
+from tf_energy.estimator.arguments import call_with_declared
+from tf_energy.estimator.distribution import Distribution
+from tf_energy.estimator.heads import Head
+from tf_energy.estimator.inputs import Table
+
+MetricFunction = Callable[..., Mapping[str, Any]]
+
+
+class Outputs(NamedTuple):
+    """What a model gives for some rows.
+
+    Attributes:
+        logits: `(batch, width)`, or a dict of them for a `MultiHead`.
+        extras: Further `(batch, ...)` predictions, by name.
+        penalty: The scalar that training adds to the head's loss.
+    """
+
+    logits: Any
+    extras: Mapping[str, Any]
+    penalty: Any = 0.0
+
+    def predictions(self, head: Head) -> dict[Any, Any]:
+        """Returns the head's predictions and the extra ones."""
+        return {**head.predictions(self.logits), **self.extras}
+
+
+class Averages:
+    """Adds up users' metrics: Keras metrics that are already updated, or values to average."""
+
+    def __init__(self) -> None:
+        self._keras_metrics: dict[str, keras.Metric] = {}
+
+    def totals(self, values: Mapping[str, Any], rows: int) -> metrics.Totals:
+        """Returns the totals of one block of rows."""
+        totals: metrics.Totals = {}
+        for name, value in values.items():
+            if isinstance(value, keras.Metric):
+                self._keras_metrics[name] = value
+                state = enumerate(value.variables)
+                totals[name] = {str(i): np.asarray(v.numpy(), np.float64) for i, v in state}
+                value.reset_state()
+            else:
+                totals[name] = {"sum": rows * np.mean(np.asarray(value, np.float64)), "rows": rows}
+        return totals
+
+    def results(self, totals: metrics.Totals) -> dict[str, Any]:
+        """Returns each metric's value from the totals of all blocks."""
+        results = {}
+        for name, total in totals.items():
+            if (metric := self._keras_metrics.get(name)) is not None:
+                for index, variable in enumerate(metric.variables):
+                    variable.assign(total[str(index)])
+                results[name] = np.asarray(metric.result()).tolist()
+                metric.reset_state()
+            elif "sum" in total:
+                results[name] = float(total["sum"] / total["rows"])
+        return results
+
+
+def sum_over_workers(totals: metrics.Totals, distribution: Distribution) -> metrics.Totals:
+    """Returns the same grand totals on every worker."""
+    merged: metrics.Totals = {}
+    for own in distribution.gather(totals):
+        metrics.add(merged, own)
+    return merged
+
+
+def evaluate(
+    forward: Callable[[Any], Mapping[str, Outputs]],
+    head: Head,
+    tables: Iterable[Table],
+    distribution: Distribution,
+    metric_fn: MetricFunction | None = None,
+) -> dict[str, dict[str, Any]]:
+    """Returns the metrics of each model that `forward` runs on raw features, with its `penalty`."""
+    totals: metrics.Totals = {}
+    averages = Averages()
+    for table in tables:
+        targets = head.targets(table)
+        for name, outputs in forward(table.features).items():
+            values = {}
+            if metric_fn is not None:
+                given = {"features": table.features, "labels": table.labels}
+                values = call_with_declared(
+                    metric_fn, predictions=outputs.predictions(head), **given
+                )
+            own = averages.totals({"penalty": outputs.penalty, **values}, table.rows)
+            metrics.add(totals, {name: {"head": head.totals(outputs.logits, targets), "own": own}})
+    return {
+        name: head.metrics(total["head"]) | averages.results(total["own"])
+        for name, total in sum_over_workers(totals, distribution).items()
+    }

@@ -1,0 +1,182 @@
+"""Cutting a symbolic Keras graph into sections that run apart.
+
+Keras has no public way to walk from a tensor to the call that made it, so all knowledge of its
+nodes is kept in this file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_energy.estimator.features import conform
+from tf_energy.estimator.program import graph_function
+
+Node = Any
+_LOOKUPS = (keras.layers.IntegerLookup, keras.layers.Hashing, keras.layers.HashedCrossing)
+# A wider look-up, one-hot over a large vocabulary, is too big to hold for many batches at once.
+_MAX_LOOKUP_WIDTH = 1024
+
+
+def symbolic(structure: Any) -> list[keras.KerasTensor]:
+    """Returns the symbolic tensors in nested dicts, lists and tuples."""
+    if isinstance(structure, Mapping):
+        structure = list(structure.values())
+    if isinstance(structure, list | tuple):
+        return [tensor for part in structure for tensor in symbolic(part)]
+    return [structure] if keras.backend.is_keras_tensor(structure) else []
+
+
+def distinct(tensors: Iterable[keras.KerasTensor]) -> list[keras.KerasTensor]:
+    """Returns each tensor once, in order."""
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def node_of(tensor: keras.KerasTensor) -> Node:
+    """Returns the call that made `tensor`."""
+    operation, index, _ = tensor._keras_history
+    return operation._inbound_nodes[index]
+
+
+def walk(
+    outputs: Any, stop: Callable[[Node], bool] = lambda node: False
+) -> tuple[list[Node], list[keras.KerasTensor]]:
+    """Returns the calls behind `outputs`, and the inputs or tensors of `stop` nodes they read."""
+    nodes: dict[Node, None] = {}
+    sources: dict[int, keras.KerasTensor] = {}
+    pending = symbolic(outputs)
+    while pending:
+        node = node_of(tensor := pending.pop())
+        if node.is_input or stop(node):
+            sources[id(tensor)] = tensor
+        elif node not in nodes:
+            nodes[node] = None
+            pending += node.input_tensors
+    return list(nodes), list(sources.values())
+
+
+def variables_of(nodes: Iterable[Node]) -> list[keras.Variable]:
+    """Returns the variables of the layers that were called."""
+    return [v for node in nodes for v in getattr(node.operation, "variables", ())]
+
+
+def used_inputs(inputs: Any, outputs: Any) -> Any:
+    """Returns `inputs`; if that is a dict, only the entries on which `outputs` depend."""
+    if not isinstance(inputs, Mapping):
+        return inputs
+    used = set(map(id, walk(outputs)[1]))
+    return {key: part for key, part in inputs.items() if used & set(map(id, symbolic(part)))}
+
+
+def is_lookup(node: Node) -> bool:
+    """Whether a call reads text or a table, which XLA cannot, and can run ahead of training."""
+    reads_text = any(tensor.dtype == "string" for tensor in node.input_tensors)
+    if not reads_text and not isinstance(node.operation, _LOOKUPS):
+        return False
+    widths = [tf.TensorShape(tensor.shape[1:]).num_elements() for tensor in node.outputs]
+    if any(width is None or width > _MAX_LOOKUP_WIDTH for width in widths):
+        return False
+    return not variables_of(walk(node.outputs)[0])
+
+
+def follow_mode(nodes: Iterable[Node]) -> None:
+    """Makes layers that were called with `training=None` follow the mode of the whole model."""
+    for node in nodes:
+        if node.arguments.kwargs.get("training", False) is None:
+            del node.arguments.kwargs["training"]
+
+
+def forget_calls(sources: Any, kept: Iterable[Node]) -> None:
+    """Unlinks all but the `kept` calls from `sources`, so that their layers can be freed."""
+    kept = set(kept)
+    for operation in {node.operation for node in (*kept, *map(node_of, symbolic(sources)))}:
+        operation._outbound_nodes[:] = [node for node in operation._outbound_nodes if node in kept]
+
+
+def describe(layer: Any) -> dict[str, Any]:
+    """Returns a layer's class and plain options, and those of its sublayers, as JSON."""
+    options = {}
+    if not isinstance(layer, keras.Sequential | keras.Function):
+        with contextlib.suppress(NotImplementedError):  # Custom layers need not have a config.
+            options = layer.get_config()
+    plain = {
+        key: value
+        for key, value in options.items()
+        if isinstance(value, bool | int | str) and key not in ("name", "trainable", "seed")
+    }
+    layers = [describe(part) for part in getattr(layer, "layers", ())]
+    return {"class": type(layer).__name__, "options": plain, "layers": layers}
+
+
+class Section(keras.Layer):
+    """The part of a graph between `outputs` and its inputs or `stop` nodes.
+
+    Attributes:
+        nodes: The calls in it.
+        sources: The symbolic tensors that it reads.
+        layers: Its layers, from first to last.
+    """
+
+    def __init__(
+        self, outputs: Sequence[keras.KerasTensor], stop: Callable[[Node], bool] = lambda _: False
+    ) -> None:
+        super().__init__(autocast=False, name="section")
+        outputs = distinct(outputs)
+        nodes, sources = walk(outputs, stop)
+        function = keras.Function(sources, outputs)
+        self.nodes, self.sources = frozenset(nodes), tuple(sources)
+        self._run, self._keys = function.call, tuple(map(id, outputs))
+        own = {node.operation for node in nodes}
+        self.layers = [
+            op for op in function.operations if isinstance(op, keras.Layer) and op in own
+        ]
+        self.built = True
+
+    def call(self, inputs: Sequence[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
+        """Maps the values of `sources` to those of the outputs."""
+        return self._run(list(inputs))
+
+    def compute(self, values: Mapping[int, Any], training: bool = False) -> dict[int, Any]:
+        """Maps values to the outputs' values, both keyed by the `id` of their symbolic tensor."""
+        outputs = self([values[id(source)] for source in self.sources], training=training)
+        return dict(zip(self._keys, outputs, strict=True))
+
+
+class Network:
+    """Computes symbolic tensors from raw features, in inference mode.
+
+    Args:
+        inputs: The symbolic features.
+        outputs: Symbolic tensors in any nesting. Other values pass through.
+        traced: Whether to trace a graph, which pays off beyond a few calls.
+    """
+
+    def __init__(self, inputs: Any, outputs: Any, traced: bool = True) -> None:
+        self._inputs, self._outputs = used_inputs(inputs, outputs), outputs
+        self._tensors = distinct(symbolic(outputs))
+        self._section = Section(self._tensors)
+        self._run = graph_function(self._compute) if traced else self._compute
+
+    def __call__(self, raw: Any) -> Any:
+        """Returns the outputs for `(rows, ...)` features."""
+        values = self._run(conform(raw, self._inputs))
+        return fill(self._outputs, bind(self._tensors, values))
+
+    def _compute(self, columns: Any) -> list[tf.Tensor]:
+        return list(self._section.compute(bind(self._inputs, columns)).values())
+
+
+def bind(placeholders: Any, values: Any) -> dict[int, Any]:
+    """Returns `values` keyed by the `id` of their symbolic tensors, which are nested alike."""
+    return dict(zip(map(id, tf.nest.flatten(placeholders)), tf.nest.flatten(values), strict=True))
+
+
+def fill(structure: Any, values: Mapping[int, Any]) -> Any:
+    """Returns `structure` with each symbolic tensor replaced by its value."""
+    return tf.nest.map_structure(
+        lambda leaf: values[id(leaf)] if keras.backend.is_keras_tensor(leaf) else leaf, structure
+    )

@@ -1,0 +1,331 @@
+"""Heads: what a model's logits mean, and the loss, predictions and metrics that follow."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tf_energy._checks import check_integer, invalid
+from tf_energy.estimator import metrics
+from tf_energy.estimator.inputs import Table
+
+LossFunction = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+class Targets(NamedTuple):
+    """Checked `(rows, width)` labels and `(rows,)` example weights."""
+
+    labels: Any
+    weights: Any
+
+
+class Head(abc.ABC):
+    """The task of a model that outputs `(batch, logits_dimension)` logits.
+
+    Args:
+        logits_dimension: The width of the logits.
+        weight_column: The feature that holds example weights, which the model never sees.
+            Weights may also come third in each batch, after features and labels.
+        loss_fn: Replaces the head's loss: maps `(labels, logits)` to a loss for each row.
+        name: Needed inside a `MultiHead`.
+    """
+
+    classes: Sequence[Any] | None = None
+
+    def __init__(
+        self,
+        logits_dimension: Any,
+        weight_column: str | None = None,
+        loss_fn: LossFunction | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.logits_dimension = logits_dimension
+        self.weight_column = getattr(weight_column, "key", weight_column)
+        self.name = name
+        self._loss_fn = loss_fn
+        self._owner = type(self).__name__ + (f" {name!r}" if name else "")
+
+    @property
+    def weight_columns(self) -> set[str]:
+        """The features that are example weights."""
+        return set() if self.weight_column is None else {self.weight_column}
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what must be equal for a checkpoint to suit this head."""
+        classes = self.classes and [str(label) for label in self.classes]
+        return {"class": type(self).__name__, "logits": self.logits_dimension, "classes": classes}
+
+    def check_logits(self, logits: Any, owner: str) -> None:
+        """Refuses logits of the wrong shape."""
+        shape = tuple(logits.shape) if hasattr(logits, "shape") else type(logits).__name__
+        if shape[1:] != (self.logits_dimension,):
+            allowed = f"of shape (batch, {self.logits_dimension}), for {self._owner}"
+            raise invalid("logits", owner, allowed, shape)
+
+    def targets(self, table: Table) -> Any:
+        """Returns a table's labels and weights as numbers, refusing any that do not fit."""
+        if table.labels is None or tf.nest.is_nested(table.labels):
+            allowed = "one array, second in each (features, labels) batch"
+            raise invalid("labels", self._owner, allowed, type(table.labels).__name__)
+        labels = self._encode_labels(np.asarray(table.labels).reshape(table.rows, -1))
+        weights = table.weights
+        if self.weight_column is not None:
+            columns = table.features if isinstance(table.features, Mapping) else {}
+            if self.weight_column not in columns:
+                allowed = f"one of the features, {list(columns)}"
+                raise invalid("weight_column", self._owner, allowed, self.weight_column)
+            weights = columns[self.weight_column]
+        if weights is None:
+            return Targets(labels, np.ones(table.rows, np.float32))
+        weights = self._numbers("weights", np.asarray(weights).reshape(table.rows, -1), 1)
+        self._require("weights", weights, weights >= 0, "at least 0")
+        return Targets(labels, weights[:, 0])
+
+    @staticmethod
+    def labels_of(targets: Any) -> Any:
+        """Returns the `(rows, width)` labels in `targets`, or a dict of them by head name."""
+        if isinstance(targets, Mapping):
+            return {name: own.labels for name, own in targets.items()}
+        return targets.labels
+
+    def row_losses(self, logits: Any, targets: Any) -> tf.Tensor:
+        """Returns the `(batch,)` losses, each times its example's weight."""
+        logits = tf.cast(logits, "float64" if logits.dtype == "float64" else "float32")
+        labels = tf.convert_to_tensor(targets.labels)
+        labels = tf.cast(labels, logits.dtype) if labels.dtype.is_floating else labels
+        losses = (self._loss_fn or self._losses)(labels, logits)
+        if not losses.shape.rank:
+            raise invalid("loss_fn", self._owner, "a function with one loss a row", "a scalar")
+        losses = tf.reduce_mean(losses, axis=1) if losses.shape.rank == 2 else losses
+        return losses * tf.cast(targets.weights, losses.dtype)
+
+    def totals(self, logits: Any, targets: Any) -> metrics.Totals:
+        """Returns the sums over some rows from which `metrics` follow."""
+        logits = np.asarray(logits, np.float64)
+        weights = targets.weights.astype(np.float64)
+        losses = self.row_losses(tf.constant(logits), targets).numpy()
+        with np.errstate(all="ignore"):  # A diverged model gets NaN metrics.
+            own = self._totals(logits, targets.labels, weights)
+            return {"rows": len(logits), "weight": weights.sum(), "loss": losses.sum(), **own}
+
+    def metrics(self, totals: metrics.Totals) -> dict[str, float]:
+        """Returns `loss` (the mean over rows), `average_loss` (over weight) and the head's own."""
+        if not totals["weight"]:
+            raise invalid("weights", self._owner, "above 0 in at least one row", 0)
+        means = {name: float(total / totals["weight"]) for name, total in totals["means"].items()}
+        return {
+            "loss": float(totals["loss"] / totals["rows"]),
+            "average_loss": float(totals["loss"] / totals["weight"]),
+            **means,
+        }
+
+    @abc.abstractmethod
+    def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
+        """Returns the named `(batch, ...)` predictions."""
+
+    def class_scores(self) -> tuple[Any, Sequence[Any]] | None:
+        """Returns the prediction that Classify serves, and the label of each of its columns."""
+        return None if self.classes is None else ("probabilities", self.classes)
+
+    def regression_value(self) -> Any:
+        """Returns the name of the prediction that Regress serves, if any."""
+        return None
+
+    def _encode_labels(self, labels: np.ndarray) -> np.ndarray:
+        return self._numbers("labels", labels, self.logits_dimension)
+
+    def _losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _totals(
+        self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> dict[str, Any]:
+        return {"means": {}}
+
+    def _numbers(self, argument: str, values: np.ndarray, width: int) -> np.ndarray:
+        if values.shape[1] != width:
+            allowed = f"of shape (batch, {width})" + (" or (batch,)" if width == 1 else "")
+            raise invalid(argument, self._owner, allowed, (None, values.shape[1]))
+        if values.dtype.kind in "OUS" and isinstance(values.flat[0], str | bytes):
+            classifies = argument == "labels" and self.classes is not None
+            allowed = "numbers" + (", unless `label_vocabulary` lists them" if classifies else "")
+            raise invalid(argument, self._owner, allowed, values.flat[0])
+        if values.dtype != np.float32:
+            values = np.where(pd.isna(values), np.nan, values).astype(np.float64)
+        self._require(argument, values, np.isfinite(values), "finite, with no NaN or gap")
+        return values
+
+    def _require(self, argument: str, values: np.ndarray, valid: np.ndarray, allowed: str) -> None:
+        if not valid.all():
+            raise invalid(argument, self._owner, allowed, values[~valid].tolist()[0])
+
+
+class _ClassHead(Head):
+    """What the two classification heads share: class labels."""
+
+    classes: Sequence[Any]
+
+    def _set_classes(self, count: int, vocabulary: Sequence[Any] | None) -> None:
+        self.n_classes, self.label_vocabulary = count, vocabulary
+        labels = range(count) if vocabulary is None else np.asarray(vocabulary, object).tolist()
+        self.classes = [label.decode() if isinstance(label, bytes) else label for label in labels]
+        if len(set(self.classes)) != count or len(self.classes) != count:
+            raise invalid("label_vocabulary", self._owner, f"{count} distinct labels", vocabulary)
+
+    def _class_ids(self, labels: np.ndarray) -> np.ndarray:
+        if self.label_vocabulary is not None:
+            ids = {label: index for index, label in enumerate(self.classes)}
+            ids |= {label.encode(): ids[label] for label in self.classes if isinstance(label, str)}
+            found = np.array([ids.get(label, -1) for label in labels.ravel().tolist()])
+            self._require("labels", labels.ravel(), found >= 0, f"among {self.classes}")
+            labels = found.reshape(labels.shape)
+        return self._numbers("labels", labels, 1)
+
+    def _class_predictions(self, logits: tf.Tensor, per_class: tf.Tensor) -> dict[str, tf.Tensor]:
+        ids = tf.argmax(per_class, axis=1)[:, None]
+        return {
+            "logits": logits,
+            "probabilities": tf.nn.softmax(per_class),
+            "class_ids": ids,
+            "classes": tf.gather([str(label) for label in self.classes], ids),
+        }
+
+
+class BinaryClassHead(_ClassHead):
+    """Two classes, one logit, sigmoid cross-entropy.
+
+    Labels are 0 and 1, probabilities between them, or the two entries of `label_vocabulary`.
+    Predictions: `logits`, `logistic`, `probabilities`, `class_ids`, `classes`.
+    """
+
+    def __init__(
+        self,
+        weight_column: str | None = None,
+        *,
+        label_vocabulary: Sequence[Any] | None = None,
+        loss_fn: LossFunction | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(1, weight_column, loss_fn, name)
+        self._set_classes(2, label_vocabulary)
+
+    def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
+        """Returns the named `(batch, ...)` predictions."""
+        per_class = tf.concat([tf.zeros_like(logits), logits], axis=1)
+        return {"logistic": tf.sigmoid(logits), **self._class_predictions(logits, per_class)}
+
+    def regression_value(self) -> Any:
+        """Regress serves the probability of the second class."""
+        return "logistic"
+
+    def metrics(self, totals: metrics.Totals) -> dict[str, float]:
+        """Adds accuracy, the areas under the curves, precision and recall."""
+        results = super().metrics(totals)
+        auc, average_precision = metrics.areas(totals["ranking"])
+        return results | {
+            "accuracy_baseline": max(results["label/mean"], 1 - results["label/mean"]),
+            "auc": auc,
+            "auc_precision_recall": average_precision,
+            "precision": metrics.ratio(totals["hits"], totals["flagged"], 0.0),
+            "recall": metrics.ratio(totals["hits"], totals["means"]["label/mean"], 0.0),
+        }
+
+    def _encode_labels(self, labels: np.ndarray) -> np.ndarray:
+        ids = self._class_ids(labels)
+        self._require("labels", ids, (ids >= 0) & (ids <= 1), "between 0 and 1")
+        return ids
+
+    def _losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        return labels * tf.nn.softplus(-logits) + (1 - labels) * tf.nn.softplus(logits)
+
+    def _totals(
+        self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> dict[str, Any]:
+        logits, labels = logits[:, 0], labels[:, 0]
+        flagged = logits > 0
+        return {
+            "means": {
+                "accuracy": weights @ np.where(flagged, labels, 1 - labels),
+                "label/mean": weights @ labels,
+                "prediction/mean": weights @ (1 / (1 + np.exp(-logits))),
+            },
+            "flagged": weights @ flagged,
+            "hits": weights @ (flagged * labels),
+            "ranking": metrics.ranking(logits, labels, weights),
+        }
+
+
+class MultiClassHead(_ClassHead):
+    """One of `n_classes` classes, one logit each, softmax cross-entropy.
+
+    Labels are ids from 0 to `n_classes - 1`, or entries of `label_vocabulary`.
+    Predictions: `logits`, `probabilities`, `class_ids`, `classes`.
+    """
+
+    def __init__(
+        self,
+        n_classes: int,
+        weight_column: str | None = None,
+        label_vocabulary: Sequence[Any] | None = None,
+        *,
+        loss_fn: LossFunction | None = None,
+        name: str | None = None,
+    ) -> None:
+        count = check_integer("n_classes", "MultiClassHead", n_classes, 2)
+        super().__init__(count, weight_column, loss_fn, name)
+        self._set_classes(count, label_vocabulary)
+
+    def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
+        """Returns the named `(batch, ...)` predictions."""
+        return self._class_predictions(logits, logits)
+
+    def _encode_labels(self, labels: np.ndarray) -> np.ndarray:
+        ids = self._class_ids(labels)
+        valid = (ids >= 0) & (ids < self.n_classes) & (ids % 1 == 0)
+        self._require("labels", ids, valid, f"class ids from 0 to {self.n_classes - 1}")
+        return ids.astype(np.int32)
+
+    def _losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels[:, 0], logits)
+
+    def _totals(
+        self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> dict[str, Any]:
+        return {"means": {"accuracy": weights @ (logits.argmax(axis=1) == labels[:, 0])}}
+
+
+class RegressionHead(Head):
+    """`label_dimension` numbers, mean squared error. Predictions: `predictions`."""
+
+    def __init__(
+        self,
+        label_dimension: int = 1,
+        weight_column: str | None = None,
+        *,
+        loss_fn: LossFunction | None = None,
+        name: str | None = None,
+    ) -> None:
+        width = check_integer("label_dimension", "RegressionHead", label_dimension)
+        super().__init__(width, weight_column, loss_fn, name)
+
+    def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
+        """Returns the named `(batch, ...)` predictions."""
+        return {"predictions": logits}
+
+    def regression_value(self) -> Any:
+        """Regress serves a lone label's prediction."""
+        return "predictions" if self.logits_dimension == 1 else None
+
+    def _losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        return tf.square(logits - labels)
+
+    def _totals(
+        self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> dict[str, Any]:
+        means = {"label/mean": labels.mean(axis=1), "prediction/mean": logits.mean(axis=1)}
+        return {"means": {name: weights @ values for name, values in means.items()}}

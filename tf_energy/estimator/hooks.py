@@ -1,0 +1,221 @@
+"""Hooks: Python code that runs between calls into the compiled loop."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import check_choice, check_integer, check_number, invalid
+from tf_energy.estimator import checkpoints
+from tf_energy.estimator.inputs import Input
+
+
+@dataclasses.dataclass
+class RunContext:
+    """What a hook can see and do. A run is one `train` call, or one AdaNet iteration.
+
+    Attributes:
+        step: Steps that this model, or this iteration, has taken.
+        global_step: Steps that the estimator has taken.
+        iteration: The AdaNet iteration; otherwise 0.
+        loss: The mean training loss since the hook last ran, of the subnetwork or ensemble that
+            the hook belongs to. For a hook given to AdaNet's `train`, of the best candidate.
+        losses: The same for everything that trains, by name.
+        variables: The model variables in the hook's care.
+        evaluate: Maps `(input_fn, steps=None)` to metrics, of the model that `loss` is about.
+    """
+
+    step: int
+    global_step: int
+    iteration: int
+    loss: float
+    losses: Mapping[str, float]
+    variables: Sequence[Any]
+    evaluate: Callable[..., dict[str, float]]
+    stop_requested: bool = False
+    ends_search: bool = False
+
+    def request_stop(self, search: bool = False) -> None:
+        """Stops what the hook belongs to: one subnetwork or ensemble, or else the run.
+
+        Args:
+            search: Whether AdaNet should also start no further iteration.
+        """
+        self.stop_requested = True
+        self.ends_search |= search
+
+
+class RunValues(NamedTuple):
+    """The values, after the steps, of the variables that `before_run` asked for."""
+
+    results: Any
+
+
+class Hook:
+    """Subclass this and override what you need. The methods are those of a `SessionRunHook`.
+
+    Attributes:
+        every_n_steps: `before_run` and `after_run` enclose this many steps. The loop returns to
+            Python for them, so 1 is the slowest choice.
+    """
+
+    every_n_steps: int = 1
+
+    def begin(self) -> None:
+        """Called when a run starts or resumes."""
+
+    def before_run(self, run_context: RunContext) -> Any:
+        """Called before the steps. May return variables, in any nesting, to read afterwards."""
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        """Called after the steps."""
+
+    def end(self, run_context: RunContext) -> None:
+        """Called when a run ends without an error."""
+
+    def get_state(self) -> Any:
+        """Returns dicts, lists, numbers, text and arrays to keep in checkpoints."""
+
+    def set_state(self, state: Any) -> None:
+        """Called after `begin`, with what `get_state` gave, when a run resumes."""
+
+
+class EarlyStopping(Hook):
+    """Stops when a metric has not improved for `patience` checks.
+
+    In an AdaNet search it ends the iteration, and starts afresh in the next one.
+
+    Args:
+        input_fn: Held-out data. Without it, the mean training loss is watched.
+        metric_name: The result of `evaluate` to watch.
+        objective: `"minimize"` or `"maximize"`.
+        every_n_steps: Steps between checks.
+        patience: Checks without improvement before stopping.
+        min_delta: The least change that counts as an improvement.
+        steps: Batches of `input_fn` to read; by default all.
+        restore_best: Whether the run ends on the weights of its best check.
+
+    Attributes:
+        history: `(step, value)` of each check in the latest run.
+        best_step: The step of the best check.
+        best_value: The metric there.
+    """
+
+    def __init__(
+        self,
+        input_fn: Input | None = None,
+        metric_name: str = "average_loss",
+        objective: str = "minimize",
+        *,
+        every_n_steps: int = 100,
+        patience: int = 5,
+        min_delta: float = 0.0,
+        steps: int | None = None,
+        restore_best: bool = True,
+    ) -> None:
+        owner = "EarlyStopping"
+        self._sign = sign_of(objective, owner)
+        if input_fn is None and (metric_name not in ("loss", "average_loss") or self._sign < 0):
+            raise invalid("input_fn", owner, f"data on which to {objective} {metric_name}", None)
+        self.every_n_steps = check_integer("every_n_steps", owner, every_n_steps)
+        self._patience = check_integer("patience", owner, patience)
+        self._min_delta = check_number("min_delta", owner, min_delta, 0)
+        self._input_fn, self._metric_name, self._steps = input_fn, metric_name, steps
+        self._restore_best = restore_best
+        self.begin()
+
+    def begin(self) -> None:
+        """Forgets earlier runs."""
+        self.history: list[tuple[int, float]] = []
+        self.best_step, self.best_value = 0, self._sign * math.inf
+        self._best_weights: list[np.ndarray] = []
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        """Checks the metric."""
+        self._check(run_context)
+        if sum(step > self.best_step for step, _ in self.history) >= self._patience:
+            run_context.request_stop()
+
+    def end(self, run_context: RunContext) -> None:
+        """Goes back to the best weights, unless the steps since the last check beat them."""
+        if self._best_weights:
+            if self.history[-1][0] < run_context.step:
+                self._check(run_context)
+            checkpoints.assign("the best weights", run_context.variables, self._best_weights)
+
+    def get_state(self) -> Any:
+        """Returns the checks so far and the best weights."""
+        return [self.history, self.best_step, self.best_value, self._best_weights]
+
+    def set_state(self, state: Any) -> None:
+        """Continues from `get_state`."""
+        history, self.best_step, self.best_value, self._best_weights = state
+        self.history = [tuple(check) for check in history]
+
+    def _check(self, context: RunContext) -> None:
+        value = context.loss
+        if self._input_fn is not None:
+            results = context.evaluate(self._input_fn, self._steps)
+            value = results[
+                check_choice("metric_name", "EarlyStopping", self._metric_name, results)
+            ]
+        self.history.append((context.step, value))
+        if self._sign * (self.best_value - value) > self._min_delta:
+            self.best_step, self.best_value = context.step, value
+            if self._restore_best:
+                self._best_weights = checkpoints.values_of(context.variables)
+
+
+def sign_of(objective: str, owner: str) -> int:
+    """Returns the factor that turns a metric into something to minimize."""
+    check_choice("objective", owner, objective, ("minimize", "maximize"))
+    return 1 if objective == "minimize" else -1
+
+
+class HookRunner:
+    """Calls one hook, which may be any object with some of the methods of `Hook`.
+
+    Attributes:
+        task: The name of what the hook belongs to; `None` for the whole run.
+        period: Steps between its calls; 0 if it does not watch steps.
+        mark: The step and the loss totals when it last ran.
+    """
+
+    def __init__(self, hook: Any, task: str | None, chief_only: bool, is_chief: bool) -> None:
+        methods = [
+            name for name in ("begin", "before_run", "after_run", "end") if hasattr(hook, name)
+        ]
+        if not methods or isinstance(hook, type):
+            raise invalid("hooks", "train", "instances of `tf_energy.estimator.Hook`", hook)
+        watches = any(
+            getattr(getattr(hook, name), "__func__", None) is not getattr(Hook, name)
+            for name in {"before_run", "after_run"} & set(methods)
+        )
+        period = check_integer("every_n_steps", "a hook", getattr(hook, "every_n_steps", 1))
+        self.period = period if watches else 0
+        self.task, self.chief_only = task, chief_only
+        self.name = type(hook).__name__
+        self.mark: tuple[int, Any] = (0, 0.0)
+        self._hook = hook if is_chief or not chief_only else None
+        self._fetches = None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method, if the hook has it and runs on this worker."""
+        return getattr(self._hook, method)(*arguments) if hasattr(self._hook, method) else None
+
+    def before(self, context: RunContext) -> None:
+        """Calls `before_run`, and notes what it asks for."""
+        asked = self.call("before_run", context)
+        self._fetches = getattr(asked, "fetches", asked)
+
+    def after(self, context: RunContext) -> None:
+        """Calls `after_run` with what was asked for."""
+        results = tf.nest.map_structure(
+            lambda fetch: fetch.numpy() if hasattr(fetch, "numpy") else fetch, self._fetches
+        )
+        self.call("after_run", context, RunValues(results))

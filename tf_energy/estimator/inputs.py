@@ -1,0 +1,248 @@
+"""What estimators read: datasets of batches, functions that return one, and arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tf_energy._checks import check_integer, invalid
+from tf_energy.estimator.arguments import call_with_declared, declares
+from tf_energy.estimator.distribution import Distribution
+
+# Inference runs on blocks of about this size, however the input is batched.
+BLOCK_ROWS = 4096
+_TABLE_BYTES = 2**23
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """Rows in memory. Each array or tensor is `(rows, ...)`; labels and weights may be `None`."""
+
+    features: Any
+    labels: Any = None
+    weights: Any = None
+
+    @functools.cached_property
+    def columns(self) -> list[Any]:
+        """All the arrays, flat."""
+        parts = tf.nest.flatten((self.features, self.labels, self.weights))
+        return [part for part in parts if part is not None]
+
+    @functools.cached_property
+    def rows(self) -> int:
+        """The number of rows, on which all arrays must agree."""
+        lengths = {column.shape[0] if len(column.shape) else None for column in self.columns}
+        if len(lengths) != 1 or None in lengths:
+            allowed = "batches whose arrays all have the same number of rows (use `.batch(size)`)"
+            shapes = [tuple(column.shape) for column in self.columns]
+            raise invalid("input_fn", "the estimator", allowed, shapes)
+        return lengths.pop()
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that the table takes."""
+        return 4 * sum(math.prod(column.shape) for column in self.columns)
+
+    def map(self, function: Callable[[Any], Any]) -> Table:
+        """Returns the table with `function` applied to each array."""
+        parts = self.features, self.labels, self.weights
+        return Table(*tf.nest.map_structure(lambda x: None if x is None else function(x), parts))
+
+    def take(self, rows: Any) -> Table:
+        """Returns a slice of the rows or, for a table of NumPy arrays, those at given indices."""
+        return self.map(lambda column: column[rows])
+
+    def blocks(self) -> Iterator[Table]:
+        """Yields the rows in pieces that are small enough to run a model on."""
+        size = max(1, min(BLOCK_ROWS, self.rows * _TABLE_BYTES // max(1, self.nbytes)))
+        if self.rows <= 2 * size:
+            yield self
+        else:
+            yield from (self.take(slice(at, at + size)) for at in range(0, self.rows, size))
+
+
+class Arrays:
+    """Input that is already in memory. The fastest kind: batches are drawn inside the loop.
+
+    Training batches all have `batch_size` rows and run on from one epoch into the next.
+    `evaluate` and `predict` read each row once, in order.
+
+    Args:
+        features: A DataFrame, or an array, list or dict of `(rows, ...)` arrays.
+        labels: `(rows, ...)`, or a dict of such arrays for a `MultiHead`.
+        weights: `(rows,)` example weights.
+        batch_size: Rows in a training step, on all replicas together.
+        epochs: Passes over the rows before training input ends; `None` for no end.
+        shuffle: Whether each epoch has a new order.
+        seed: Seeds that order.
+    """
+
+    def __init__(
+        self,
+        features: Any,
+        labels: Any = None,
+        weights: Any = None,
+        *,
+        batch_size: int = 128,
+        epochs: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+    ) -> None:
+        if isinstance(features, list | tuple):
+            features = [np.asarray(column) for column in features]
+        else:
+            features = _as_arrays(features)
+        self.table = Table(features, _as_arrays(labels), _as_arrays(weights))
+        if not self.table.rows:
+            raise invalid("features", "Arrays", "at least one row", 0)
+        self.batch_size = min(check_integer("batch_size", "Arrays", batch_size), self.table.rows)
+        self.epochs = None if epochs is None else check_integer("epochs", "Arrays", epochs)
+        self.shuffle = shuffle
+        self.seed = check_integer("seed", "Arrays", seed, 0)
+
+
+Input = tf.data.Dataset | Arrays | Callable[..., Any]
+
+
+def _as_arrays(value: Any) -> Any:
+    named = isinstance(value, pd.DataFrame) and not isinstance(value.columns, pd.RangeIndex)
+    if named and value.columns.has_duplicates:
+        raise invalid("columns", "Arrays", "free of repeated names", list(value.columns))
+    if named or isinstance(value, dict):
+        return {name: np.asarray(column) for name, column in value.items()}
+    return None if value is None else np.asarray(value)
+
+
+def open_input(source: Input, distribution: Distribution) -> tf.data.Dataset | Arrays:
+    """Returns the dataset or arrays that `source` is or makes."""
+    if callable(source):
+        source = call_with_declared(source, input_context=distribution.input_context())
+    if not isinstance(source, tf.data.Dataset | Arrays):
+        allowed = "a tf.data.Dataset of batches, `estimator.Arrays`, or a function that returns one"
+        raise invalid("input_fn", "the estimator", allowed, type(source).__name__)
+    if isinstance(source, tf.data.Dataset):
+        for spec in tf.nest.flatten(source.element_spec):
+            if isinstance(spec, tf.RaggedTensorSpec | tf.SparseTensorSpec):
+                raise invalid("input_fn", "the estimator", "a dataset of dense tensors", spec)
+    return source
+
+
+def reads_own_shard(source: Input) -> bool:
+    """Whether each worker gets different rows from `source`, as opposed to all the same."""
+    return callable(source) and declares(source, "input_context")
+
+
+def is_endless(data: tf.data.Dataset | Arrays) -> bool:
+    """Whether training input is known never to end."""
+    if isinstance(data, Arrays):
+        return data.epochs is None
+    return bool(data.cardinality() == tf.data.INFINITE_CARDINALITY)
+
+
+def endless_error(owner: str, remedy: str) -> ValueError:
+    """Returns the error for input that repeats for ever."""
+    return ValueError(
+        f"The input of {owner} never ends, so {owner} would never return. Make it finite "
+        f"(`.repeat(count)` or `.take(batches)`){remedy}."
+    )
+
+
+def empty_error(owner: str) -> ValueError:
+    """Returns the error for input without a row."""
+    return ValueError(
+        f"The input of {owner} is empty. Check its files and filters, and that "
+        "`drop_remainder=True` does not drop its only batch."
+    )
+
+
+class Reader:
+    """Reads one pass over a dataset, joining its batches into larger tables."""
+
+    def __init__(self, dataset: tf.data.Dataset, steps: int | None = None) -> None:
+        self._structure = dataset.element_spec
+        batches = map(tf.nest.flatten, dataset.prefetch(tf.data.AUTOTUNE))
+        self._batches = itertools.islice(batches, steps)
+        self._held: list[list[tf.Tensor]] = []
+
+    def read(self, batches: float, rows: float) -> tuple[Table, list[int], int] | None:
+        """Returns the next table, or `None` at the end.
+
+        Returns:
+            The table; the rows of each batch in it; and the most batches that it could have had.
+        """
+        group: list[list[tf.Tensor]] = []
+        sizes: list[int] = []
+        expected = row_shapes = None
+        held, self._held = self._held, []
+        for columns in itertools.chain(held, self._batches):
+            shapes = [column.shape for column in columns]
+            if shapes != expected:
+                batch = self._table(columns)
+                if not batch.rows:
+                    continue
+                if group and [shape[1:] for shape in shapes] != row_shapes:
+                    self._held = [columns]
+                    break
+                if not group:
+                    fitting = min(rows / batch.rows, _TABLE_BYTES / max(1, batch.nbytes))
+                    batches = max(1, int(min(batches, fitting)))
+                expected, row_shapes, size = shapes, [shape[1:] for shape in shapes], batch.rows
+            group.append(columns)
+            sizes.append(size)
+            if len(group) >= batches:
+                break
+        if not group:
+            return None
+        joined = [tf.concat(parts, 0) for parts in zip(*group, strict=True)]
+        return self._table(joined), sizes, int(batches)
+
+    def _table(self, columns: list[tf.Tensor]) -> Table:
+        element = tf.nest.pack_sequence_as(self._structure, columns)
+        if type(element) is not tuple:
+            return Table(element)
+        if len(element) > 3:
+            allowed = "batches of features, (features, labels) or (features, labels, weights)"
+            raise invalid("input_fn", "the estimator", allowed, f"a tuple of {len(element)}")
+        return Table(*element)
+
+
+def read_blocks(
+    source: Input,
+    owner: str,
+    steps: int | None = None,
+    distribution: Distribution | None = None,
+    needs_end: bool = True,
+) -> Iterator[Table]:
+    """Yields this worker's share of one pass over `source`, or of its first `steps` batches."""
+    distribution = distribution or Distribution()
+    data = open_input(source, distribution)
+    if steps is not None:
+        check_integer("steps", owner, steps)
+    if isinstance(data, Arrays):
+        tables = iter([data.table.take(slice(steps and steps * data.batch_size))])
+    else:
+        if needs_end and steps is None and is_endless(data):
+            raise endless_error(owner, ", or pass `steps` where that is an argument")
+        reader = Reader(data, steps)
+        groups = iter(lambda: reader.read(256, BLOCK_ROWS), None)
+        tables = (group[0] for group in groups)
+    if (first := next(tables, None)) is None:
+        raise empty_error(owner)
+    for table in itertools.chain([first], tables):
+        yield from share_of(table, Distribution() if reads_own_shard(source) else distribution)
+
+
+def share_of(table: Table, distribution: Distribution) -> Iterator[Table]:
+    """Yields the blocks of this worker's rows of a table that all workers hold."""
+    if distribution.workers > 1:
+        table = table.take(slice(distribution.index, None, distribution.workers))
+    if table.rows:
+        yield from table.blocks()

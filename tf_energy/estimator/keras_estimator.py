@@ -1,0 +1,165 @@
+"""The estimator of one Keras model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy import serving
+from tf_energy._checks import invalid
+from tf_energy.estimator import checkpoints, features, graphs
+from tf_energy.estimator.base import BaseEstimator, DivergedError, NotTrainedError, Training
+from tf_energy.estimator.config import RunConfig
+from tf_energy.estimator.evaluation import MetricFunction, Outputs
+from tf_energy.estimator.heads import Head
+from tf_energy.estimator.keras_program import KerasProgram, packer_of
+from tf_energy.estimator.loop import Loop, Run
+from tf_energy.estimator.program import MAIN_STREAM
+from tf_energy.estimator.seeds import seeded
+from tf_energy.estimator.streams import Stream
+from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
+from tf_energy.serving import keras_models
+
+
+class Estimator(BaseEstimator):
+    """Trains one Keras model, many steps a compiled call.
+
+    The model's `losses` are added to the head's, and its variables' constraints are applied
+    after every step.
+
+    Args:
+        model: A Keras model from features to logits, which is trained in place. Or a function
+            that makes one from the symbolic features, under the estimator's seed and strategy.
+        head: The task.
+        optimizer: A Keras optimizer, its name, or a function that makes one.
+        model_dir: The folder for the checkpoint and summaries. `None` keeps nothing on disk.
+        config: How to run.
+        seed: Seeds what the estimator builds.
+        metric_fn: Takes any of `features`, `labels` and `predictions`, and returns further
+            metrics by name: Keras metrics updated on those rows, or values to average.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model | Callable[[Any], keras.Model],
+        head: Head,
+        optimizer: OptimizerLike = "adam",
+        *,
+        model_dir: str | os.PathLike[str] | None = None,
+        config: RunConfig | None = None,
+        seed: int | None = None,
+        metric_fn: MetricFunction | None = None,
+    ) -> None:
+        super().__init__(head, model_dir, config, seed, metric_fn)
+        if not callable(model):
+            raise invalid("model", "Estimator", "a Keras model or a function that makes one", model)
+        self._given = model
+        with self._distribution.scope():
+            # An unused optimizer is taken as it is, so that hooks can set its learning rate.
+            is_usable = isinstance(optimizer, keras.optimizers.Optimizer) and not optimizer.built
+            if not is_usable or self._distribution.strategy:
+                optimizer = new_optimizer(optimizer, type(self).__name__)
+        self.optimizer = optimizer
+        self._blueprint: Any = None
+        self._program: KerasProgram | None = None
+        self._loop: Loop | None = None
+        self._fallback: dict[str, Any] | None = None
+
+    def _design(self, stream: Stream) -> Any:
+        """Returns, as JSON, what `_build` needs to know about the data."""
+        if isinstance(self._given, keras.Model) and packer_of(self._given):
+            return None
+        return features.describe_sample(stream.sample, self.head.weight_columns)
+
+    def _build(self, blueprint: Any) -> keras.Model:
+        """Returns the model with all its variables made."""
+        if blueprint is None:
+            return self._given
+        placeholders = features.placeholders(blueprint)
+        model = self._given if isinstance(self._given, keras.Model) else self._given(placeholders)
+        if not isinstance(model, keras.Model):
+            raise invalid("model", "Estimator", "a function that returns a Keras model", model)
+        if not model.built:
+            model(features.arrange_for(model, placeholders))
+        return model
+
+    def _start(self, blueprint: Any) -> Loop:
+        strategy = self._distribution.strategy
+        with self._distribution.scope(), seeded(self._seed):
+            model = self._build(blueprint)
+            if strategy and not all(
+                strategy.extended.variable_created_in_scope(v.value) for v in model.weights
+            ):
+                allowed = "made inside `strategy.scope()`, or a function that makes it"
+                raise invalid("model", "Estimator", allowed, model)
+            summary = self._summary("train")
+            program = KerasProgram(model, self.head, self.optimizer, summary, self._metric_fn)
+        self._blueprint, self._program = blueprint, program
+        self._loop = Loop(program, self.config, self._distribution)
+        return self._loop
+
+    def _train(self, training: Training) -> None:
+        loop = self._loop or self._start(self._design(training.stream))
+        if not training.is_resumed:
+            loop.restart()
+        self._fallback = loop.get_state()
+
+        def report(steps: int) -> None:
+            self._bar.set_postfix(loss=f"{loop.recent['model']:.4g}", refresh=False)
+            self._report(steps)
+
+        streams = {MAIN_STREAM: training.stream}
+        run = Run(streams, training.hooks, training.last_step, training.first_step, 0, report)
+        loop.run(run)
+
+    def _save(self) -> None:
+        """Keeps a healthy state, to resume from and to fall back on; else falls back."""
+        loop, fallback = self._loop, self._fallback
+        assert loop is not None and fallback is not None
+        weights = checkpoints.values_of(self._model().trainable_variables)
+        if loop.has_diverged or not all(np.isfinite(weight).all() for weight in weights):
+            failed_at, self._unfinished = loop.step, None
+            loop.set_state(fallback)
+            kept = f"The model is back at step {loop.step}."
+            raise DivergedError(f"By step {failed_at}, training has", kept)
+        self._fallback = loop.get_state()
+        super()._save()
+
+    def _steps_taken(self) -> int:
+        return self._loop.step if self._loop else 0
+
+    def _model(self) -> keras.Model:
+        if self._program is None:
+            raise NotTrainedError
+        return self._program.model
+
+    def _outputs(self, raw: Any) -> Outputs:
+        assert self._program is not None
+        return self._program.infer(raw)
+
+    def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:
+        model = self._model()
+        if isinstance(model, serving.Servable):
+            return model.serving_spec(), (None, {})
+        inputs = features.placeholders(self._blueprint)
+        logits = model(features.arrange_for(model, inputs))
+        logits = logits[0] if isinstance(logits, list | tuple) else logits
+        served = features.functional(graphs.used_inputs(inputs, logits), tf.nest.flatten(logits))
+        return keras_models.serving_spec(served), (logits, {})
+
+    def _describe(self) -> dict[str, Any]:
+        return {"kind": "model", "optimizer": type(self.optimizer).__name__}
+
+    def _get_state(self) -> dict[str, Any]:
+        layers = graphs.describe(self._model())
+        return {"blueprint": self._blueprint, "layers": layers, "loop": self._fallback}
+
+    def _set_state(self, state: Mapping[str, Any]) -> None:
+        loop = self._loop or self._start(state["blueprint"])
+        checkpoints.check_same("model", state["layers"], graphs.describe(self._model()))
+        loop.set_state(state["loop"])

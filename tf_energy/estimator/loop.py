@@ -1,0 +1,366 @@
+"""The training loop: feeds a program, runs its hooks, and can stop and resume at any call."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy.estimator import checkpoints, inputs
+from tf_energy.estimator.config import RunConfig
+from tf_energy.estimator.distribution import Distribution
+from tf_energy.estimator.hooks import HookRunner, RunContext
+from tf_energy.estimator.program import MAIN_STREAM, Program, Task
+from tf_energy.estimator.steps import Steps
+from tf_energy.estimator.streams import MAX_STEPS_PER_CALL, Batches, Stream
+from tf_energy.estimator.train_ops import Minimize
+
+# XLA compiles once for each shape of batch. Beyond this many shapes, a plain graph is quicker.
+_MAX_COMPILED_SHAPES = 6
+# Progress, checkpoints and Ctrl-C get their turn about this often.
+_SECONDS_PER_CALL = 0.5
+
+
+class Ending(enum.StrEnum):
+    """Why a task or a run ended."""
+
+    LIMIT = "limit"
+    INPUT = "input"
+    HOOK = "hook"
+    SEARCH = "search"
+    DIVERGED = "diverged"
+
+
+@dataclasses.dataclass
+class Run:
+    """One stretch of training.
+
+    Attributes:
+        streams: The input, by the names that tasks use.
+        hooks: The hooks of the whole run.
+        until: The loop's step at which to stop, if any.
+        input_start: The loop's step from which one pass of input is counted.
+        global_offset: The global step less the loop's step.
+        report: Called with the number of new steps whenever the state is fit for a checkpoint.
+        iteration: The AdaNet iteration.
+    """
+
+    streams: Mapping[str, Stream]
+    hooks: Sequence[Any]
+    until: int | None
+    input_start: int
+    global_offset: int
+    report: Callable[[int], None]
+    iteration: int = 0
+
+
+class Loop:
+    """Trains a program. How its steps are grouped into calls never changes the result.
+
+    Attributes:
+        step: Steps taken.
+        ended: Task name to why it no longer trains.
+        recent: Task name to its mean loss over the latest call.
+    """
+
+    def __init__(self, program: Program, config: RunConfig, distribution: Distribution) -> None:
+        self.program, self._config, self._distribution = program, config, distribution
+        self._tasks = {task.name: task for task in program.tasks}
+        self.step = 0
+        self.ended: dict[str, str] = {}
+        self.recent = dict.fromkeys(self._tasks, math.nan)
+        self._ending: str | None = None
+        self._loss_totals = np.zeros(len(self._tasks))
+        self._compiled_shapes: list[str] = []
+        self._traces: dict[Any, Steps] = {}
+        self._prepared: dict[str, tuple[inputs.Table, Any]] = {}
+        self._hooks: list[HookRunner] = []
+        self._hook_states: list[Any] = []
+        self._steps_per_call = 16
+        self._summarized = 0
+        # Optimizers' variables are known only once a step is traced. Their values wait till then.
+        self._slots: list[Any] | None = None
+        self._slot_values: list[np.ndarray] | None = None
+        self._first_slot_values: list[np.ndarray] = []
+        self._given_rates: list[float] = []
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether no task that competes has a finite loss any more."""
+        return self._ending == Ending.DIVERGED
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns all that a later `run` depends on, except the input's position."""
+        hooks = [[hook.name, hook.mark, hook.call("get_state")] for hook in self._hooks]
+        slots = self._slot_values if self._slots is None else checkpoints.values_of(self._slots)
+        return {
+            "step": self.step,
+            "ended": dict(self.ended),
+            "ending": self._ending,
+            "recent": dict(self.recent),
+            "loss_totals": self._loss_totals,
+            "compiled_shapes": list(self._compiled_shapes),
+            "weights": [checkpoints.values_of(task.variables) for task in self._tasks.values()],
+            "slots": slots,
+            "given_rates": self._given_rates,
+            "hooks": hooks or self._hook_states,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Continues from `get_state`."""
+        for task, values in zip(self._tasks.values(), state["weights"], strict=True):
+            checkpoints.assign(f"the weights of {task.name}", task.variables, values)
+        self.step = self._summarized = state["step"]
+        self.program.counter.assign(self.step)
+        self.ended, self._ending = dict(state["ended"]), state["ending"]
+        self.recent, self._loss_totals = dict(state["recent"]), state["loss_totals"]
+        self._compiled_shapes = list(state["compiled_shapes"])
+        self._hooks, self._hook_states, self._slot_values = [], state["hooks"], state["slots"]
+        if self._slots is None:
+            self._given_rates = state["given_rates"]
+        else:
+            values = self._slot_values or self._first_slot_values
+            checkpoints.assign("the optimizers' state", self._slots, values)
+
+    def restart(self) -> None:
+        """Lets a run that has ended go on, with hooks that start afresh."""
+        self.ended, self._ending, self._hook_states = {}, None, []
+
+    def run(self, run: Run) -> Ending:
+        """Trains until the step limit, the end of the input, a hook or divergence stops it."""
+        try:
+            self._begin(run)
+            while self._ending is None and (run.until is None or self.step < run.until):
+                run.report(self._call(run))
+            if not self.has_diverged:
+                self._end(run)
+            return Ending(self._ending or Ending.LIMIT)
+        finally:
+            self._hook_states = [[h.name, h.mark, h.call("get_state")] for h in self._hooks]
+            self._hooks, self._prepared = [], {}
+            for task in self._tasks.values():
+                task.summary.close()
+
+    def _begin(self, run: Run) -> None:
+        groups: list[tuple[Iterable[Any] | None, str | None, bool]] = [(run.hooks, None, False)]
+        for name, task in self._tasks.items():
+            groups += [(task.spec.hooks, name, False), (task.spec.chief_hooks, name, True)]
+        hooks = [
+            HookRunner(hook, owner, chief_only, self._distribution.is_chief)
+            for group, owner, chief_only in groups
+            for hook in group or ()
+        ]
+        if run.until is None and not hooks and all(s.is_endless for s in run.streams.values()):
+            raise inputs.endless_error("train", ", or set `max_iteration_steps`")
+        resumes = [hook.name for hook in hooks] == [state[0] for state in self._hook_states]
+        for index, hook in enumerate(hooks):
+            hook.call("begin")
+            hook.call("after_create_session", None, None)
+            hook.mark = self.step, self._loss_totals
+            if resumes:
+                _, hook.mark, state = self._hook_states[index]
+                if state is not None:
+                    hook.call("set_state", state)
+        self._hooks = hooks
+        self._distribution.synchronize(self._variables(None))
+
+    def _end(self, run: Run) -> None:
+        with self._distribution.scope():
+            for task in self._tasks.values():
+                if isinstance(task.spec.train_op, Minimize):
+                    task.spec.train_op.finish()
+        for hook in self._hooks:
+            hook.call("end", self._context(hook, run))
+        # Batch statistics differ between replicas, and a chief's hook may have changed weights.
+        self._distribution.synchronize(self._variables(None))
+        self._summarize(run)
+
+    def _call(self, run: Run) -> int:
+        """Makes one call into the compiled steps, with the hooks around it. Returns its steps."""
+        batches, count = self._next_batches(run)
+        if self._ending is not None:
+            return 0
+        watching = [hook for hook in self._hooks if hook.period and hook.task not in self.ended]
+        starting = [hook for hook in watching if hook.mark[0] == self.step]
+        self._run_hooks(starting, HookRunner.before, run)
+        if self._ending is not None:
+            return 0
+        self._train(batches, count, run)
+        for name in batches:
+            run.streams[name].advance(count)
+        diverged = [name for name, loss in self.recent.items() if not math.isfinite(loss)]
+        self._stop(dict.fromkeys(diverged, Ending.DIVERGED))
+        if self._ending is None:
+            due = [h for h in watching if self.step % h.period == 0 and h.task not in self.ended]
+            self._run_hooks(due, HookRunner.after, run)
+            for hook in due:
+                hook.mark = self.step, self._loss_totals
+        if self.step - self._summarized >= (self._config.save_summary_steps or math.inf):
+            self._summarize(run)
+        return count
+
+    def _next_batches(self, run: Run) -> tuple[dict[str, Batches], int]:
+        """The batches of each stream that is still needed, and how many steps to run on them."""
+        needed = sorted({MAIN_STREAM} | {self._tasks[name].stream for name in self._active()})
+        found = {name: run.streams[name].peek(self.step - run.input_start) for name in needed}
+        limits = [self._steps_per_call, math.inf if run.until is None else run.until - self.step]
+        limits += [h.period - self.step % h.period for h in self._hooks if h.period]
+        if period := self._config.save_checkpoints_steps:
+            limits.append(period - (self.step + run.global_offset) % period)
+        counts = [0 if each is None else min(len(each.indices), *limits) for each in found.values()]
+        agreed = dict(zip(needed, np.min(self._distribution.gather(counts), axis=0), strict=True))
+        if not agreed[MAIN_STREAM]:
+            self._ending = Ending.INPUT
+            return {}, 0
+        self._stop({n: Ending.INPUT for n in self._active() if not agreed[self._tasks[n].stream]})
+        batches = {name: each for name, each in found.items() if each and agreed[name]}
+        return batches, int(min(agreed[name] for name in batches))
+
+    def _train(self, batches: Mapping[str, Batches], count: int, run: Run) -> None:
+        tables = {name: self._prepare(name, each) for name, each in batches.items()}
+        if self._slots is None:
+            self._find_slots(tables, run)
+        steps = self._trace(self._active(), tables, run)
+        indices = {name: each.indices for name, each in batches.items()}
+        sizes = [rows.shape[1] for rows in indices.values()]
+        shape = str([sizes, *(column.shape.as_list() for column in tf.nest.flatten(tables))])
+        if shape not in self._compiled_shapes and len(self._compiled_shapes) < _MAX_COMPILED_SHAPES:
+            self._compiled_shapes.append(shape)
+        started = time.perf_counter()
+        losses = steps(
+            tables, indices, count, self._config.jit_compile and shape in self._compiled_shapes
+        )
+        self.step += count
+        affordable = int(count * _SECONDS_PER_CALL / (time.perf_counter() - started))
+        self._steps_per_call = min(max(1, affordable), MAX_STEPS_PER_CALL)
+        with np.errstate(invalid="ignore"):
+            sums = losses.sum(axis=0, dtype=np.float64)
+            self._loss_totals = self._loss_totals + sums
+        self.recent = dict(zip(self._tasks, (sums / count).tolist(), strict=True))
+
+    def _prepare(self, stream: str, batches: Batches) -> Any:
+        """A table's checked targets and the front's outputs, computed once for all its batches."""
+        table = batches.table
+        if stream not in self._prepared or self._prepared[stream][0] is not table:
+            targets = self.program.head.targets(table)
+            blocks = [self.program.front(block.features) for block in table.blocks()]
+            joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *blocks)
+            prepared = tf.nest.map_structure(tf.convert_to_tensor, (joined, targets))
+            if table.rows < batches.capacity:
+                rows = np.arange(batches.capacity) % table.rows
+                prepared = tf.nest.map_structure(lambda column: tf.gather(column, rows), prepared)
+            self._prepared[stream] = table, prepared
+        return self._prepared[stream][1]
+
+    def _trace(self, active: Sequence[str], tables: Mapping[str, Any], run: Run) -> Steps:
+        layout = [(column.dtype, *column.shape[1:]) for column in tf.nest.flatten(tables)]
+        shards = {name for name in tables if run.streams[name].is_own_shard}
+        key = tuple(active), tuple(tables), tuple(layout), frozenset(shards)
+        if key not in self._traces:
+            step = functools.partial(self.program.step, active=active)
+            width, counter = len(self._tasks), self.program.counter
+            self._traces[key] = Steps(step, width, tables, shards, counter, self._distribution)
+        return self._traces[key]
+
+    def _find_slots(self, tables: Mapping[str, Any], run: Run) -> None:
+        """Finds the variables of all train ops, stopped ones too, and restores their values."""
+        tables = {name: tables.get(name, tables[MAIN_STREAM]) for name in run.streams}
+        ops = [task.spec.train_op for task in self._tasks.values()]
+        found = [v for op in ops if isinstance(op, Minimize) for v in op.optimizer.variables]
+        found += self._trace(list(self._tasks), tables, run).variables()
+        known = [*self._variables(None), *self.program.constants, self.program.counter]
+        excluded = {id(_bare(variable)) for variable in known}
+        slots = [v for key, v in {id(_bare(v)): v for v in found}.items() if key not in excluded]
+        self._first_slot_values = checkpoints.values_of(slots)
+        rates = [variable for variable in slots if variable.name == "learning_rate"]
+        given = [float(rate.numpy()) for rate in rates]
+        if self._slot_values is not None:
+            checkpoints.assign("the optimizers' state", slots, self._slot_values)
+            # A rate that a hook set is restored, unless the program now asks for another.
+            for rate, now, before in zip(rates, given, self._given_rates, strict=True):
+                if now != before:
+                    rate.assign(now)
+        self._given_rates = given
+        self._slots, self._slot_values = slots, None
+
+    def _run_hooks(
+        self, hooks: Sequence[HookRunner], method: Callable[..., None], run: Run
+    ) -> None:
+        if not hooks:
+            return
+        requests = []
+        for hook in hooks:
+            method(hook, context := self._context(hook, run))
+            if context.stop_requested:
+                requests.append([hook.task, context.ends_search])
+        requests = [request for own in self._distribution.gather(requests) for request in own]
+        self._stop({task: Ending.HOOK for task, _ in requests if task is not None})
+        if any(ends_search for _, ends_search in requests):
+            self._ending = Ending.SEARCH
+        elif any(task is None for task, _ in requests):
+            self._ending = Ending.HOOK
+
+    def _context(self, hook: HookRunner, run: Run) -> RunContext:
+        losses = self.recent
+        if steps := self.step - hook.mark[0]:
+            with np.errstate(invalid="ignore"):
+                means = (self._loss_totals - hook.mark[1]) / steps
+            losses = dict(zip(self._tasks, means.tolist(), strict=True))
+        competing = [losses[task.name] for task in self._tasks.values() if task.competes]
+        best = min(filter(math.isfinite, competing), default=math.nan)
+        distribution = Distribution() if hook.chief_only else self._distribution
+
+        def evaluate(input_fn: inputs.Input, steps: int | None = None) -> dict[str, float]:
+            tables = inputs.read_blocks(input_fn, "a hook's evaluation", steps, distribution)
+            return self.program.evaluate(tables, distribution, hook.task)
+
+        return RunContext(
+            self.step,
+            self.step + run.global_offset,
+            run.iteration,
+            best if hook.task is None else losses[hook.task],
+            losses,
+            self._variables(hook.task),
+            evaluate,
+        )
+
+    def _stop(self, reasons: Mapping[str, Ending]) -> None:
+        """Stops some tasks, and the run if that leaves it no purpose."""
+        if not reasons:
+            return
+        self.ended |= reasons
+        tasks: Iterable[Task] = self._tasks.values()
+        if all(self.ended.get(task.name) == Ending.DIVERGED for task in tasks if task.competes):
+            self._ending = Ending.DIVERGED
+        elif all(task.name in self.ended for task in tasks if task.leads):
+            self._ending = Ending.HOOK
+
+    def _summarize(self, run: Run) -> None:
+        if self._config.save_summary_steps and self.step > self._summarized:
+            self._summarized = self.step
+            for name, task in self._tasks.items():
+                if task.summary.folder is not None:
+                    if values := task.summary.values:
+                        rows = run.streams[MAIN_STREAM].sample[0].take(slice(128))
+                        values = self.program.resolve(values, rows.features)
+                    results = {"loss": self.recent[name]}
+                    task.summary.write(self.step + run.global_offset, results, values)
+
+    def _active(self) -> list[str]:
+        return [name for name in self._tasks if name not in self.ended]
+
+    def _variables(self, task: str | None) -> list[Any]:
+        tasks = self._tasks.values() if task is None else [self._tasks[task]]
+        return [variable for each in tasks for variable in each.variables]
+
+
+def _bare(variable: Any) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable

@@ -1,0 +1,123 @@
+"""TensorBoard summaries, each model's in a folder of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import urllib.parse
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+
+class Summary:
+    """Collects what to show in TensorBoard for one model, subnetwork or ensemble.
+
+    A value is a number, a variable, a function without arguments, or a symbolic tensor, which
+    is computed on some training rows. It is read each time that summaries are written.
+
+    Args:
+        folder: Where to write; `None` to write nothing.
+    """
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+        self._entries: dict[str, tuple[Callable[..., Any], Any]] = {}
+        self._writer: Any = None
+
+    def scalar(
+        self, name: str, tensor: Any, family: str | None = None, description: str | None = None
+    ) -> None:
+        """Shows the mean of `tensor` as a curve."""
+
+        def write(tag: str, value: Any) -> None:
+            tf.summary.scalar(tag, tf.reduce_mean(tf.cast(value, "float32")), None, description)
+
+        self._add(write, name, tensor, family)
+
+    def histogram(
+        self, name: str, values: Any, family: str | None = None, description: str | None = None
+    ) -> None:
+        """Shows the distribution of `values`."""
+        self._add(tf.summary.histogram, name, values, family, description=description)
+
+    def image(
+        self,
+        name: str,
+        tensor: Any,
+        max_outputs: int = 3,
+        family: str | None = None,
+        description: str | None = None,
+    ) -> None:
+        """Shows `(batch, height, width, channels)` images."""
+        options = {"max_outputs": max_outputs, "description": description}
+        self._add(tf.summary.image, name, tensor, family, **options)
+
+    def audio(
+        self,
+        name: str,
+        tensor: Any,
+        sample_rate: int,
+        max_outputs: int = 3,
+        family: str | None = None,
+        description: str | None = None,
+    ) -> None:
+        """Plays `(batch, frames, channels)` sounds."""
+        options = {"max_outputs": max_outputs, "description": description}
+        self._add(tf.summary.audio, name, tensor, family, sample_rate=sample_rate, **options)
+
+    @property
+    def values(self) -> list[Any]:
+        """The values that were added."""
+        return [value for _, value in self._entries.values()]
+
+    @contextlib.contextmanager
+    def as_default(self, step: int) -> Iterator[None]:
+        """Sends `tf.summary` calls to this summary's folder."""
+        if self.folder is None:
+            yield
+            return
+        if self._writer is None:
+            self._writer = tf.summary.create_file_writer(str(self.folder))
+        with self._writer.as_default(step):
+            yield
+
+    def write(
+        self, step: int, results: dict[str, Any], values: list[Any] | None = None, prefix: str = ""
+    ) -> None:
+        """Writes numbers or text by name, and the added entries if their `values` are given."""
+        if self.folder is None:
+            return
+        with self.as_default(step):
+            for name, result in results.items():
+                if isinstance(result, str):
+                    tf.summary.text(
+                        prefix + name, f"    {result}"
+                    )  # Indented, so not read as Markdown.
+                elif isinstance(result, int | float):
+                    tf.summary.scalar(prefix + name, result)
+            for (tag, (write, _)), value in zip(self._entries.items(), values or (), strict=False):
+                write(tag, tf.convert_to_tensor(value() if callable(value) else value))
+
+    def close(self) -> None:
+        """Closes the event file. A later write opens another."""
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def _add(
+        self, write: Callable[..., Any], name: str, value: Any, family: str | None, **options: Any
+    ) -> None:
+        tag = f"{family}/{name}" if family else name
+        self._entries[tag] = functools.partial(write, **options), value
+
+
+def folder_name(name: str) -> str:
+    """Returns a user's text as one harmless path component."""
+    quoted = urllib.parse.quote(name, safe="")
+    if len(quoted) <= 200:
+        return quoted
+    return f"{quoted[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"

@@ -1,0 +1,198 @@
+"""What runs in a training step: the loss, train ops, and the usual one, `minimize`."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy.estimator.heads import Head
+
+OptimizerLike = str | keras.optimizers.Optimizer | Callable[[], keras.optimizers.Optimizer]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainOpSpec:
+    """How one subnetwork or ensemble trains.
+
+    Attributes:
+        train_op: A function without arguments that takes one training step, or `None`. It is
+            traced once and then runs inside the compiled loop, so it must consist of TensorFlow
+            operations. Every variable that it uses goes into checkpoints.
+        chief_hooks: Hooks to run on the chief worker.
+        hooks: Hooks to run on all workers.
+    """
+
+    train_op: Any
+    chief_hooks: Iterable[Any] | None = None
+    hooks: Iterable[Any] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "chief_hooks", tuple(self.chief_hooks or ()))
+        object.__setattr__(self, "hooks", tuple(self.hooks or ()))
+
+
+class Batch(NamedTuple):
+    """One replica's rows in a training step.
+
+    Attributes:
+        inputs: What the model reads.
+        targets: The head's labels and weights.
+        share: Each row's part in the mean over all replicas.
+    """
+
+    inputs: Any
+    targets: Any
+    share: tf.Tensor
+
+    def mean(self, row_losses: tf.Tensor, penalties: Iterable[Any] = ()) -> tf.Tensor:
+        """Returns this replica's part of the mean of `(batch,)` losses plus the penalties."""
+        loss = tf.reduce_sum(row_losses * tf.cast(self.share, row_losses.dtype))
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        for penalty in penalties:
+            loss += tf.reduce_sum(tf.cast(penalty, loss.dtype)) / replicas
+        return loss
+
+
+class Forward(NamedTuple):
+    """One forward pass: the scalar loss, the logits, and anything else that the step needs."""
+
+    loss: tf.Tensor
+    logits: Any
+    values: Any = None
+
+
+class Loss:
+    """The loss on the current batch. Call it inside a train op, under a `tf.GradientTape`.
+
+    It includes all penalties. Under a strategy it is this replica's part, so gradients add up.
+    """
+
+    def __init__(self) -> None:
+        self._step = threading.local()  # Each replica is traced in a thread of its own.
+
+    def __call__(self) -> tf.Tensor:
+        """Runs the model and returns its scalar loss."""
+        return self.forward().loss
+
+    def forward(self) -> Forward:
+        """Runs the model and returns its `loss` and `logits`, for a train op with its own loss."""
+        result = self._current("forward")()
+        # A pass inside a `tf.cond` is of no use outside it.
+        if result.loss.graph is self._step.graph:
+            self._step.passes.append(result)
+        return result
+
+    @property
+    def batch(self) -> Batch:
+        """The current batch."""
+        return self._current("batch")
+
+    def labels(self) -> Any:
+        """Returns the current `(batch, width)` labels, or a dict of them for a `MultiHead`."""
+        return Head.labels_of(self.batch.targets)
+
+    def run_step(
+        self, train_op: Callable[[], Any] | None, forward: Callable[[], Forward], batch: Batch
+    ) -> Forward:
+        """Runs `train_op`, and returns the pass that it made before it changed any weight."""
+        state = vars(self._step)
+        state.update(forward=forward, batch=batch, graph=tf.constant(0).graph, passes=[])
+        try:
+            if train_op is not None:
+                train_op()
+            return state["passes"][0] if state["passes"] else forward()
+        finally:
+            state.clear()
+
+    def _current(self, name: str) -> Any:
+        if not hasattr(self._step, name):
+            raise RuntimeError(
+                "The loss and labels exist only during a training step. Use them inside the "
+                "function that you return as the train op, or return "
+                "`tf_energy.estimator.minimize(optimizer, loss, var_list)`."
+            )
+        return getattr(self._step, name)
+
+
+def new_optimizer(optimizer: OptimizerLike, owner: str) -> keras.optimizers.Optimizer:
+    """Returns an unused optimizer from a name, a factory, or an optimizer to copy."""
+    made = optimizer
+    if isinstance(optimizer, str):
+        made = keras.optimizers.get(optimizer)
+    elif isinstance(optimizer, keras.optimizers.Optimizer):
+        try:
+            made = type(optimizer).from_config(optimizer.get_config())
+        except (NotImplementedError, TypeError, ValueError) as error:
+            allowed = "a function that makes it, as this one cannot be copied from its config"
+            raise invalid("optimizer", owner, allowed, optimizer) from error
+    elif callable(optimizer):
+        made = optimizer()
+    if not isinstance(made, keras.optimizers.Optimizer):
+        allowed = "a Keras optimizer, its name, or a function that makes one"
+        raise invalid("optimizer", owner, allowed, made)
+    return made
+
+
+class Minimize:
+    """A train op that takes one optimizer step and applies the variables' constraints."""
+
+    def __init__(
+        self, optimizer: keras.optimizers.Optimizer, loss: Callable[[], Any], var_list: list[Any]
+    ) -> None:
+        self.optimizer, self._loss, self._var_list = optimizer, loss, var_list
+        if not optimizer.built:  # Variables made inside the step would have it traced twice.
+            optimizer.build(var_list)
+
+    def __call__(self) -> None:
+        """Takes the step."""
+        optimizer = self.optimizer
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.convert_to_tensor(self._loss()))
+        found = zip(tape.gradient(loss, self._var_list), self._var_list, strict=True)
+        pairs = [(gradient, variable) for gradient, variable in found if gradient is not None]
+        if not pairs:
+            return
+        gradients, variables = zip(*pairs, strict=True)
+        replica = tf.distribute.get_replica_context()
+        clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+        if clips and replica.num_replicas_in_sync > 1:
+            # Keras clips each replica's part and then sums. So one replica brings the whole.
+            first = tf.equal(replica.replica_id_in_sync_group, 0)
+            sums = replica.all_reduce("SUM", [tf.convert_to_tensor(g) for g in gradients])
+            gradients = tuple(total * tf.cast(first, total.dtype) for total in sums)
+        optimizer.apply(list(gradients), variables)
+
+    def finish(self) -> None:
+        """Ends training: an optimizer with `use_ema` puts its averages in place."""
+        self.optimizer.finalize_variable_values(self._var_list)
+
+
+def minimize(
+    optimizer: OptimizerLike, loss: Callable[[], Any], var_list: Sequence[Any]
+) -> Minimize | None:
+    """Returns the train op that lowers `loss()`, or `None` if there is nothing to train.
+
+    Args:
+        optimizer: A Keras optimizer, which is copied; its name; or a function that makes one.
+        loss: Computes the scalar loss, as the `loss` given to builders and ensemblers does.
+        var_list: The variables to update.
+    """
+    made = new_optimizer(optimizer, "minimize")
+    return Minimize(made, loss, list(var_list)) if len(var_list) else None
+
+
+def as_spec(returned: Any, loss: Loss, var_list: Sequence[Any], owner: str) -> TrainOpSpec:
+    """Returns what a builder or ensembler gave as a spec. An optimizer means `minimize`."""
+    spec = returned if isinstance(returned, TrainOpSpec) else TrainOpSpec(returned)
+    if isinstance(spec.train_op, str | keras.optimizers.Optimizer):
+        return dataclasses.replace(spec, train_op=minimize(spec.train_op, loss, var_list))
+    if spec.train_op is not None and not callable(spec.train_op):
+        allowed = "a function that takes one step, an optimizer, None or a TrainOpSpec of one"
+        raise invalid("train_op", owner, allowed, spec.train_op)
+    return spec

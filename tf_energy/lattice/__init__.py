@@ -1,5 +1,5 @@
 """Models that provably obey shape rules."""
 
-from tf_energy.lattice import configs, premade, premade_lib
+from tf_energy.lattice import configs, estimators, premade, premade_lib
 
-__all__ = ["configs", "premade", "premade_lib"]
+__all__ = ["configs", "estimators", "premade", "premade_lib"]

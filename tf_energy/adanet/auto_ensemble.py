@@ -1,0 +1,211 @@
+"""AdaNet over a pool of plain Keras models."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy.adanet import model_copies
+from tf_energy.adanet.ensemble import Ensembler, Strategy
+from tf_energy.adanet.estimator import Estimator
+from tf_energy.adanet.selection import Evaluator
+from tf_energy.adanet.subnetwork import Builder, Generator, Subnetwork
+from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize
+from tf_energy.estimator.arguments import call_with_declared
+from tf_energy.estimator.evaluation import MetricFunction
+from tf_energy.estimator.features import arrange_for
+from tf_energy.estimator.inputs import Input
+
+_OWNER = "AutoEnsembleEstimator"
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoEnsembleSubestimator:
+    """A model of the pool, with options.
+
+    Attributes:
+        estimator: A Keras model. It is never changed: each iteration trains a copy.
+        train_input_fn: Input of its own, for bagging. Mixture weights still see the shared input.
+        prediction_only: Whether it keeps its weights and never trains.
+        warm_start: Whether copies start from its weights, instead of new random ones. Layers
+            that are not trainable keep their weights either way.
+    """
+
+    estimator: keras.Model
+    train_input_fn: Input | None = None
+    prediction_only: bool = False
+    warm_start: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.estimator, keras.Model):
+            raise invalid("candidate_pool", _OWNER, "made of Keras models", self.estimator)
+        if (self.prediction_only or self.warm_start) and not self.estimator.built:
+            allowed = "a built model, as its weights are to be used"
+            raise invalid("estimator", "AutoEnsembleSubestimator", allowed, self.estimator)
+
+
+class AutoEnsembleEstimator(Estimator):
+    """Learns an ensemble from a pool of Keras models.
+
+    A compiled model trains with its own optimizer and loss, any other with Adam and the head's.
+
+    Args:
+        head: The task.
+        candidate_pool: A dict of models or `AutoEnsembleSubestimator`s, taken in order of name; a
+            list, named by class and place; or a function of `config` and `iteration_number`
+            (either may be left out) that returns one of these.
+        max_iteration_steps: The most steps in one iteration.
+        ensemblers: As for `Estimator`.
+        ensemble_strategies: As for `Estimator`.
+        logits_fn: Maps a model's symbolic outputs to logits. By default they are the outputs, or
+            the output named `logits`; a final sigmoid or softmax is undone.
+        last_layer_fn: Maps a model's outputs to its last layer. By default the logits.
+        evaluator: As for `Estimator`.
+        metric_fn: As for `Estimator`.
+        force_grow: As for `Estimator`.
+        adanet_loss_decay: Unused.
+        **options: The keyword arguments of `Estimator`, such as `max_iterations` and `model_dir`.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        candidate_pool: Any,
+        max_iteration_steps: int | None,
+        ensemblers: Iterable[Ensembler] | None = None,
+        ensemble_strategies: Iterable[Strategy] | None = None,
+        logits_fn: Callable[[Any], Any] | None = None,
+        last_layer_fn: Callable[[Any], Any] | None = None,
+        evaluator: Evaluator | None = None,
+        metric_fn: MetricFunction | None = None,
+        force_grow: bool = False,
+        adanet_loss_decay: float = 0.9,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            head,
+            _PoolGenerator(candidate_pool, logits_fn, last_layer_fn),
+            max_iteration_steps,
+            ensemblers,
+            ensemble_strategies,
+            evaluator,
+            metric_fn=metric_fn,
+            force_grow=force_grow,
+            **options,
+        )
+
+
+class _PoolGenerator(Generator):
+    def __init__(self, pool: Any, logits_fn: Any, last_layer_fn: Any) -> None:
+        is_function = callable(pool) and not isinstance(pool, keras.Model)
+        self._pool = pool if is_function else _named(pool)
+        self._readers = logits_fn, last_layer_fn
+
+    def generate_candidates(  # type: ignore[override]
+        self, iteration_number: int, config: RunConfig
+    ) -> Sequence[Builder]:
+        pool = self._pool
+        if callable(pool):
+            pool = _named(
+                call_with_declared(pool, config=config, iteration_number=iteration_number)
+            )
+        return [_ModelBuilder(name, member, *self._readers) for name, member in pool.items()]
+
+
+def _named(pool: Any) -> dict[str, AutoEnsembleSubestimator]:
+    def wrap(member: Any) -> AutoEnsembleSubestimator:
+        is_wrapped = isinstance(member, AutoEnsembleSubestimator)
+        return member if is_wrapped else AutoEnsembleSubestimator(member)
+
+    if not isinstance(pool, Mapping | list | tuple) or not pool:
+        raise invalid("candidate_pool", _OWNER, "a dict or list with at least one model", pool)
+    if isinstance(pool, Mapping):
+        return {name: wrap(pool[name]) for name in sorted(pool)}
+    return {f"{type(m.estimator).__name__}{place}": m for place, m in enumerate(map(wrap, pool))}
+
+
+class _ModelBuilder(Builder):
+    def __init__(
+        self, name: str, member: AutoEnsembleSubestimator, logits_fn: Any, last_layer_fn: Any
+    ) -> None:
+        self.name, self._member = name, member
+        self.train_input_fn = None if member.prediction_only else member.train_input_fn
+        self._logits_fn, self._last_layer_fn = logits_fn, last_layer_fn
+
+    def build_subnetwork(self, features: Any) -> Subnetwork:  # type: ignore[override]
+        member, original = self._member, self._member.estimator
+        model = model_copies.copy_layers(original)
+        outputs = model(arrange_for(model, features))
+        model_copies.copy_weights(original, model, member.prediction_only or member.warm_start)
+        if isinstance(outputs, list | tuple) and len(outputs) == 1:
+            (outputs,) = outputs
+        logits = (self._logits_fn or _default_logits(model))(outputs)
+        last_layer = self._last_layer_fn(outputs) if self._last_layer_fn else logits
+        return Subnetwork(last_layer, logits, 0.0, shared={"model": model, "outputs": outputs})
+
+    def build_subnetwork_train_op(  # type: ignore[override]
+        self, subnetwork: Subnetwork, loss: Loss, var_list: Any
+    ) -> Any:
+        if self._member.prediction_only:
+            return None
+        original = self._member.estimator
+        optimizer = getattr(original, "optimizer", None) or "adam"
+        if not getattr(original, "loss", None):
+            return minimize(optimizer, loss, var_list)
+        model, symbolic = subnetwork.shared["model"], subnetwork.shared["outputs"]
+        row_losses = _compiled_loss(original)
+
+        def own_loss() -> tf.Tensor:
+            outputs = graphs.fill(symbolic, loss.forward().values)
+            return loss.batch.mean(row_losses(outputs, loss.batch.targets), model.losses)
+
+        return minimize(optimizer, own_loss, var_list)
+
+
+def _default_logits(model: keras.Model) -> Callable[[Any], Any]:
+    """Reads logits from a model's outputs, undoing a final sigmoid or softmax."""
+
+    def undo(output: Any, source: Any) -> Any:
+        squashing = model_copies.final_activation(source)
+        if squashing not in ("sigmoid", "softmax"):
+            return output
+        safe = keras.ops.clip(output, 1e-7, 1 - 1e-7)
+        return keras.ops.log(safe / (1 - safe) if squashing == "sigmoid" else safe)
+
+    def read(outputs: Any) -> Any:
+        if isinstance(outputs, Mapping) and "logits" in outputs:
+            return outputs["logits"]
+        flat = tf.nest.flatten(outputs)
+        sources = getattr(model, "outputs", None) or [None] * len(flat)
+        return tf.nest.pack_sequence_as(outputs, list(map(undo, flat, sources)))
+
+    return read
+
+
+def _compiled_loss(model: keras.Model) -> Callable[[Any, Any], tf.Tensor]:
+    """Returns `(outputs, targets)` -> the `(batch,)` weighted losses that `model` trains on."""
+    factors = (model.get_compile_config() or {}).get("loss_weights")
+    factors = factors if isinstance(factors, Mapping) else {}
+    losses = model.loss[0] if isinstance(model.loss, list | tuple) else model.loss
+
+    def row_losses(outputs: Any, targets: Any) -> tf.Tensor:
+        outputs = outputs if isinstance(outputs, Mapping) else {"logits": outputs}
+        chosen = losses
+        if not isinstance(chosen, Mapping):
+            chosen = dict.fromkeys(targets if isinstance(targets, Mapping) else ["logits"], losses)
+        total = 0.0
+        for key, function in chosen.items():
+            own = targets[key] if isinstance(targets, Mapping) else targets
+            function = keras.losses.get(function)
+            function = function.call if isinstance(function, keras.Loss) else function
+            rows = function(tf.cast(own.labels, outputs[key].dtype), outputs[key])
+            rows = tf.reduce_mean(rows, axis=list(range(1, rows.shape.rank)))
+            total += factors.get(key, 1.0) * rows * tf.cast(own.weights, rows.dtype)
+        return total
+
+    return row_losses

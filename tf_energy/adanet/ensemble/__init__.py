@@ -1,0 +1,36 @@
+"""Ensembles, the ensemblers that learn them, and the strategies that group subnetworks."""
+
+from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler
+from tf_energy.adanet.ensemble.mean import MeanEnsemble, MeanEnsembler
+from tf_energy.adanet.ensemble.mixture import Mixture, MixtureWeightType
+from tf_energy.adanet.ensemble.strategies import (
+    AllStrategy,
+    Candidate,
+    GrowStrategy,
+    SoloStrategy,
+    Strategy,
+)
+from tf_energy.adanet.ensemble.weighted import (
+    ComplexityRegularized,
+    ComplexityRegularizedEnsembler,
+    WeightedSubnetwork,
+)
+from tf_energy.estimator import TrainOpSpec
+
+__all__ = [
+    "AllStrategy",
+    "Candidate",
+    "ComplexityRegularized",
+    "ComplexityRegularizedEnsembler",
+    "Ensemble",
+    "Ensembler",
+    "GrowStrategy",
+    "MeanEnsemble",
+    "MeanEnsembler",
+    "Mixture",
+    "MixtureWeightType",
+    "SoloStrategy",
+    "Strategy",
+    "TrainOpSpec",
+    "WeightedSubnetwork",
+]

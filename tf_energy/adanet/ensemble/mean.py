@@ -1,0 +1,94 @@
+"""The plain average of the members' logits."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import keras
+
+from tf_energy._checks import invalid
+from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler, all_members, by_head, of_head
+from tf_energy.adanet.subnetwork import Subnetwork
+from tf_energy.estimator import TrainOpSpec
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MeanEnsemble(Ensemble):
+    """An ensemble whose logits are the mean of its members'.
+
+    Attributes:
+        logits: The mean, or a dict of means by head name.
+        subnetworks: The members, oldest first.
+        predictions: `mean_last_layer`, or `mean_last_layer_<head>` for each head, if asked for.
+    """
+
+    MEAN_LAST_LAYER: ClassVar[str] = "mean_last_layer"
+
+    logits: Any
+    subnetworks: Sequence[Subnetwork] = ()
+    predictions: Mapping[str, Any] | None = None
+
+
+class MeanEnsembler(Ensembler):
+    """Averages the logits of the kept and the new members. Nothing trains.
+
+    Args:
+        name: By default `"mean"`.
+        add_mean_last_layer_predictions: Whether to predict and export the mean of the members'
+            last layers too, which must then have one shape.
+    """
+
+    def __init__(
+        self, name: str | None = None, add_mean_last_layer_predictions: bool = False
+    ) -> None:
+        self.name = name or "mean"
+        self.add_mean_last_layer_predictions = add_mean_last_layer_predictions
+
+    def build_ensemble(
+        self,
+        subnetworks: Sequence[Subnetwork],
+        previous_ensemble_subnetworks: Sequence[Subnetwork] | None = None,
+        features: Any = None,
+        labels: Any = None,
+        logits_dimension: Any = None,
+        training: Any = None,
+        iteration_step: Any = None,
+        summary: Any = None,
+        previous_ensemble: Ensemble | None = None,
+        previous_iteration_checkpoint: Any = None,
+    ) -> MeanEnsemble:
+        """Returns the mean ensemble. See `Ensembler.build_ensemble`."""
+        members, heads = all_members(subnetworks, previous_ensemble_subnetworks, "MeanEnsembler")
+        logits = by_head({head: _mean("logits", members, head) for head in heads})
+        predictions = None
+        if self.add_mean_last_layer_predictions:
+            key = MeanEnsemble.MEAN_LAST_LAYER
+            predictions = {
+                key if head is None else f"{key}_{head}": _mean("last_layer", members, head)
+                for head in heads
+            }
+        return MeanEnsemble(logits, members, predictions)
+
+    def build_train_op(
+        self,
+        ensemble: Any,
+        loss: Any = None,
+        var_list: Any = None,
+        labels: Any = None,
+        iteration_step: Any = None,
+        summary: Any = None,
+        previous_ensemble: Ensemble | None = None,
+    ) -> TrainOpSpec:
+        """Returns a spec that does nothing."""
+        return TrainOpSpec(None)
+
+
+def _mean(field: str, members: Sequence[Subnetwork], head: str | None) -> Any:
+    tensors = [of_head(getattr(member, field), head) for member in members]
+    shapes = [tuple(tensor.shape) for tensor in tensors]
+    if len({shape[1:] for shape in shapes}) > 1:
+        raise invalid(field, "MeanEnsembler's subnetworks", "all of one shape", shapes)
+    dtype = keras.backend.standardize_dtype(tensors[0].dtype)
+    return keras.layers.Average(dtype=dtype if "float" in dtype else None)(tensors)

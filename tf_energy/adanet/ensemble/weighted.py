@@ -1,0 +1,238 @@
+"""AdaNet's own ensemble: learned mixture weights under a complexity penalty."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_energy._checks import check_number, invalid
+from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler, all_members, by_head, of_head
+from tf_energy.adanet.ensemble.mixture import Mixture, MixtureTerms, MixtureWeightType
+from tf_energy.adanet.subnetwork import Subnetwork
+from tf_energy.estimator import Loss, Summary, TrainOpSpec, minimize
+from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
+
+_OWNER = "ComplexityRegularizedEnsembler"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WeightedSubnetwork:
+    """A member with its mixture weight.
+
+    Attributes:
+        name: Its builder's name.
+        iteration_number: The iteration that built it.
+        weight: The variable, or a dict of them by head name.
+        logits: Its weighted `(batch, logits_dimension)` term of the ensemble's logits, or a dict.
+        subnetwork: The member.
+    """
+
+    name: str = ""
+    iteration_number: int = 0
+    weight: Any = None
+    logits: Any = None
+    subnetwork: Subnetwork | None = None
+
+
+class ComplexityRegularized(Ensemble):
+    """The ensemble `F(x) = b + sum_j w_j h_j(x)`.
+
+    Args:
+        weighted_subnetworks: The members with their weights, oldest first.
+        bias: The `(logits_dimension,)` variable `b`, or a dict of them by head name.
+        logits: `F(x)`, or a dict by head name.
+        subnetworks: The members; by default those of `weighted_subnetworks`.
+        complexity_regularization: The penalty, or a function that computes it from the weights.
+    """
+
+    def __init__(
+        self,
+        weighted_subnetworks: Sequence[WeightedSubnetwork],
+        bias: Any,
+        logits: Any,
+        subnetworks: Sequence[Subnetwork] | None = None,
+        complexity_regularization: Any = None,
+    ) -> None:
+        self.weighted_subnetworks = list(weighted_subnetworks)
+        self.bias, self.logits = bias, logits
+        members = (w.subnetwork for w in self.weighted_subnetworks if w.subnetwork is not None)
+        self.subnetworks = list(subnetworks or members)
+        self._penalty = complexity_regularization
+
+    @property
+    def complexity_regularization(self) -> Any:
+        """The scalar `sum_j (lambda r_j + beta) |w_j|`, at the weights as they are now."""
+        return self._penalty() if callable(self._penalty) else self._penalty
+
+
+class ComplexityRegularizedEnsembler(Ensembler):
+    """Learns mixture weights by equation 4 of Cortes et al. (2017).
+
+    It minimizes `mean loss(F(x), y) + sum_j (adanet_lambda * r_j + adanet_beta) * |w_j|`, where
+    `r_j` is a member's complexity and `|w_j|` the sum of its weight's absolute values.
+
+    Args:
+        optimizer: A Keras optimizer, its name, or a function that makes one. Each candidate gets
+            its own. Without one the weights stay where they start.
+        mixture_weight_type: `"scalar"`, `"vector"` or `"matrix"`.
+        mixture_weight_initializer: By default `1 / members`, or 0 for matrices.
+        warm_start_mixture_weights: Whether kept members start at their weights in the previous
+            ensemble. So does the bias, unless a member was pruned.
+        model_dir: Unused: the previous weights are in memory.
+        adanet_lambda: The penalty on weight times complexity.
+        adanet_beta: The penalty on weight alone.
+        use_bias: Whether the bias trains.
+        name: By default `"complexity_regularized"`.
+        non_negative: Whether weights stay at or above 0, so that the ensemble is monotone in any
+            feature in which all its members are.
+    """
+
+    def __init__(
+        self,
+        optimizer: OptimizerLike | None = None,
+        mixture_weight_type: str = MixtureWeightType.SCALAR,
+        mixture_weight_initializer: Any = None,
+        warm_start_mixture_weights: bool = False,
+        model_dir: Any = None,
+        adanet_lambda: float = 0.0,
+        adanet_beta: float = 0.0,
+        use_bias: bool = False,
+        name: str | None = None,
+        *,
+        non_negative: bool = False,
+    ) -> None:
+        if optimizer is not None and not callable(optimizer):
+            new_optimizer(optimizer, _OWNER)  # Refuses a bad one now.
+        self.optimizer = optimizer
+        self.mixture_weight_type = MixtureWeightType.parse(mixture_weight_type, _OWNER)
+        self.mixture_weight_initializer = mixture_weight_initializer
+        self.warm_start_mixture_weights = warm_start_mixture_weights
+        self.adanet_lambda = check_number("adanet_lambda", _OWNER, adanet_lambda, 0)
+        self.adanet_beta = check_number("adanet_beta", _OWNER, adanet_beta, 0)
+        self.use_bias, self.non_negative = use_bias, non_negative
+        self.name = name or "complexity_regularized"
+
+    def build_ensemble(
+        self,
+        subnetworks: Sequence[Subnetwork],
+        previous_ensemble_subnetworks: Sequence[Subnetwork] | None = None,
+        features: Any = None,
+        labels: Any = None,
+        logits_dimension: Any = None,
+        training: Any = None,
+        iteration_step: Any = None,
+        summary: Summary | None = None,
+        previous_ensemble: Ensemble | None = None,
+        previous_iteration_checkpoint: Any = None,
+    ) -> ComplexityRegularized:
+        """Returns the ensemble, with one `Mixture` layer a head. See `Ensembler.build_ensemble`."""
+        members, heads = all_members(subnetworks, previous_ensemble_subnetworks, _OWNER)
+        mixtures, logits, terms = {}, {}, {}
+        for head in heads:
+            mixtures[head], inputs = self._mixture(members, head)
+            if self.warm_start_mixture_weights:
+                _warm_start(mixtures[head], members, previous_ensemble, head)
+            if self.non_negative:
+                for weight in mixtures[head].mixture_weights:
+                    weight.assign(keras.ops.relu(weight))
+            logits[head] = mixtures[head](inputs)
+            terms[head] = MixtureTerms(mixtures[head])(inputs)
+        weighted = [
+            WeightedSubnetwork(
+                member.name,
+                member.iteration_number,
+                by_head({head: mixtures[head].mixture_weights[index] for head in heads}),
+                by_head({head: terms[head][index] for head in heads}),
+                member,
+            )
+            for index, member in enumerate(members)
+        ]
+        bias = by_head({head: mixtures[head].bias for head in heads})
+        penalty = self._penalty(members, weighted)
+        if summary is not None:
+            summary.scalar("complexity_regularization", penalty)
+            for each in weighted:
+                tag = f"t{each.iteration_number}_{each.name}"
+                summary.scalar(tag, lambda w=each.weight: _l1_norm(w), "mixture_weight_norms")
+        return ComplexityRegularized(weighted, bias, by_head(logits), members, penalty)
+
+    def build_train_op(
+        self,
+        ensemble: ComplexityRegularized,
+        loss: Callable[[], Any],
+        var_list: Sequence[Any],
+        labels: Any = None,
+        iteration_step: Any = None,
+        summary: Summary | None = None,
+        previous_ensemble: Ensemble | None = None,
+    ) -> TrainOpSpec:
+        """Returns the step that lowers equation 4.
+
+        The search's `Loss` already includes the penalty. Any other function given as `loss` is
+        taken for the head's loss, and the penalty is added to it.
+        """
+        if self.optimizer is None:
+            return TrainOpSpec(None)
+
+        def penalized() -> tf.Tensor:
+            return loss() + ensemble.complexity_regularization
+
+        objective = loss if isinstance(loss, Loss) else penalized
+        return TrainOpSpec(minimize(self.optimizer, objective, var_list))
+
+    def _mixture(self, members: Sequence[Subnetwork], head: str | None) -> tuple[Mixture, Any]:
+        """One head's layer with its first weights, and the tensors that it mixes."""
+        logits = [of_head(member.logits, head) for member in members]
+        if len(widths := {tensor.shape[-1] for tensor in logits}) > 1:
+            raise invalid("logits", f"{_OWNER}'s subnetworks", "of one width", sorted(widths))
+        inputs = logits
+        if self.mixture_weight_type == MixtureWeightType.MATRIX:
+            inputs = [of_head(member.last_layer, head) for member in members]
+            for last_layer, own in zip(inputs, logits, strict=True):
+                if len(last_layer.shape) != len(own.shape) or last_layer.shape[-1] is None:
+                    allowed = f"of rank {len(own.shape)} and known width, for MATRIX weights"
+                    raise invalid("last_layer", "a subnetwork", allowed, tuple(last_layer.shape))
+        dtype = "float64" if logits[0].dtype == "float64" else "float32"
+        mixture = Mixture(
+            widths.pop(), self.mixture_weight_type, self.use_bias, self.non_negative, dtype=dtype
+        )
+        mixture.build([tuple(tensor.shape) for tensor in inputs])
+        if self.mixture_weight_initializer is not None:
+            for weight in mixture.mixture_weights:
+                initializer = keras.initializers.get(self.mixture_weight_initializer)
+                weight.assign(initializer(tuple(weight.shape), dtype=dtype))
+        return mixture, inputs
+
+    def _penalty(
+        self, members: Sequence[Subnetwork], weighted: Sequence[WeightedSubnetwork]
+    ) -> Callable[[], tf.Tensor]:
+        def penalty() -> tf.Tensor:
+            total = tf.zeros([], tf.nest.flatten(weighted[0].weight)[0].dtype)
+            if self.adanet_lambda or self.adanet_beta:
+                for member, each in zip(members, weighted, strict=True):
+                    rate = tf.cast(member.complexity, total.dtype) * self.adanet_lambda
+                    total += (rate + self.adanet_beta) * _l1_norm(each.weight)
+            return total
+
+        return penalty
+
+
+def _l1_norm(weight: Any) -> tf.Tensor:
+    return tf.add_n([tf.reduce_sum(tf.abs(own)) for own in tf.nest.flatten(weight)])
+
+
+def _warm_start(
+    mixture: Mixture, members: Sequence[Subnetwork], previous: Any, head: str | None
+) -> None:
+    """Copies what the previous ensemble learned. One from another ensembler may have nothing."""
+    earlier = getattr(previous, "weighted_subnetworks", ())
+    learned = {id(each.subnetwork): of_head(each.weight, head) for each in earlier}
+    for member, weight in zip(members, mixture.mixture_weights, strict=True):
+        if id(member) in learned and tuple(learned[id(member)].shape) == tuple(weight.shape):
+            weight.assign(learned[id(member)])
+    if learned and set(learned) <= set(map(id, members)):
+        mixture.bias.assign(of_head(previous.bias, head))

@@ -1,0 +1,465 @@
+"""The AdaNet search as an estimator."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tf_energy import serving
+from tf_energy._checks import check_integer, invalid
+from tf_energy.adanet import replay, selection
+from tf_energy.adanet.ensemble import (
+    ComplexityRegularizedEnsembler,
+    Ensemble,
+    Ensembler,
+    GrowStrategy,
+    Strategy,
+)
+from tf_energy.adanet.iteration import Iteration
+from tf_energy.adanet.proposal import Entry, SearchSpace, check_names
+from tf_energy.adanet.search import Search, check_candidates, describe
+from tf_energy.adanet.selection import Evaluator, Scorer
+from tf_energy.adanet.subnetwork import Generator, MaterializedReport, Subnetwork, reports
+from tf_energy.estimator import (
+    EarlyStopping,
+    Head,
+    RunConfig,
+    Summary,
+    checkpoints,
+    features,
+    graphs,
+    inputs,
+)
+from tf_energy.estimator.base import BaseEstimator, DivergedError, NotTrainedError, Training
+from tf_energy.estimator.evaluation import MetricFunction, Outputs
+from tf_energy.estimator.loop import Ending, Loop, Run
+from tf_energy.estimator.program import MAIN_STREAM
+from tf_energy.estimator.streams import Stream
+from tf_energy.serving import keras_models
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Estimator(BaseEstimator):
+    """Grows an ensemble: each iteration trains new subnetworks and keeps the best combination.
+
+    An iteration ends after `max_iteration_steps`, after one pass over a finite input, or when
+    hooks stop it. The search ends after `max_iterations` or at `train`'s step limit; with neither,
+    when the input has been read once.
+
+    Args:
+        head: The task.
+        subnetwork_generator: Proposes the subnetworks of each iteration.
+        max_iteration_steps: The most steps in one iteration; `None` for no limit.
+        ensemblers: By default a `ComplexityRegularizedEnsembler()`, which averages.
+        ensemble_strategies: By default a `GrowStrategy()`.
+        evaluator: The data and metric that choose winners. By default `adanet_loss` on the first
+            16,384 or so training rows.
+        report_materializer: The data on which subnetworks' reports are measured.
+        metric_fn: Takes any of `features`, `labels` and `predictions`, and returns further
+            metrics by name: Keras metrics updated on those rows, or values to average.
+        force_grow: Whether a new ensemble must win even if the previous one scores better.
+        replicate_ensemble_in_training: Whether frozen members keep their dropout in training.
+        adanet_loss_decay: Unused: no moving average takes part in selection.
+        model_dir: The folder for the checkpoint and summaries. `None` keeps nothing on disk.
+        config: How to run.
+        seed: Seeds the generator, the first weights and dropout.
+        enable_ensemble_summaries: Whether to write summaries for each candidate.
+        enable_subnetwork_summaries: Whether to write summaries for each subnetwork.
+        max_iterations: The most iterations.
+        export_subnetwork_logits: Whether exports have a `subnetwork_logits` signature.
+        export_subnetwork_last_layer: Whether exports have a `subnetwork_last_layer` signature.
+        replay_config: Fixes the winners of the first iterations.
+    """
+
+    _sample_rows = 16_384
+
+    def __init__(
+        self,
+        head: Head,
+        subnetwork_generator: Generator,
+        max_iteration_steps: int | None,
+        ensemblers: Iterable[Ensembler] | None = None,
+        ensemble_strategies: Iterable[Strategy] | None = None,
+        evaluator: Evaluator | None = None,
+        report_materializer: reports.ReportMaterializer | None = None,
+        metric_fn: MetricFunction | None = None,
+        force_grow: bool = False,
+        replicate_ensemble_in_training: bool = False,
+        adanet_loss_decay: float = 0.9,
+        *,
+        model_dir: str | os.PathLike[str] | None = None,
+        config: RunConfig | None = None,
+        seed: int | None = None,
+        enable_ensemble_summaries: bool = True,
+        enable_subnetwork_summaries: bool = True,
+        max_iterations: int | None = None,
+        export_subnetwork_logits: bool = False,
+        export_subnetwork_last_layer: bool = False,
+        replay_config: replay.Config | None = None,
+    ) -> None:
+        super().__init__(head, model_dir, config, seed, metric_fn)
+        owner = type(self).__name__
+        if not hasattr(subnetwork_generator, "generate_candidates"):
+            allowed = "an `adanet.subnetwork.Generator`"
+            raise invalid("subnetwork_generator", owner, allowed, subnetwork_generator)
+        if not isinstance(evaluator, Evaluator | None):
+            raise invalid("evaluator", owner, "an `adanet.Evaluator`", evaluator)
+        limits = {"max_iteration_steps": max_iteration_steps, "max_iterations": max_iterations}
+        self._max_iteration_steps, self._max_iterations = (
+            limit if limit is None else check_integer(name, owner, limit)
+            for name, limit in limits.items()
+        )
+        self._generator = subnetwork_generator
+        self._ensemblers = list(ensemblers or [ComplexityRegularizedEnsembler()])
+        check_names("ensemblers", owner, [getattr(e, "name", None) for e in self._ensemblers])
+        self._strategies = list(ensemble_strategies or [GrowStrategy()])
+        self._evaluator, self._materializer = evaluator, report_materializer
+        self._force_grow, self._replay = force_grow, replay_config or replay.Config()
+        self._frozen_in_training_mode = replicate_ensemble_in_training
+        self._summarized = {
+            "ensemble": enable_ensemble_summaries,
+            "subnetwork": enable_subnetwork_summaries,
+        }
+        self._exported = {
+            "logits": export_subnetwork_logits,
+            "last_layer": export_subnetwork_last_layer,
+        }
+        self._blueprint: dict[str, Any] | None = None
+        self._search: Search | None = None
+        self._current: tuple[Iteration, Loop] | None = None
+        self._standings: list[dict[str, Any]] = []
+        self._own_streams: dict[str, Stream] = {}
+        self._own_positions: dict[str, list[Any]] = {}
+        self._served: tuple[Entry, keras.Model, Scorer] | None = None
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each entry of each iteration, with its loss, penalty, score and outcome.
+
+        The outcome is `won`, `lost`, `diverged`, or `excluded` by `force_grow`. In an iteration
+        that a step limit has cut short, the best entry so far is `leading`.
+        """
+        self._open()
+        rows = self._search.rows if self._search else []
+        standings = [
+            row | {"outcome": "leading"} if row["outcome"] == "won" else row
+            for row in self._standings
+        ]
+        return pd.DataFrame(rows + standings, columns=selection.HISTORY_COLUMNS)
+
+    @property
+    def ensemble(self) -> Ensemble:
+        """The best ensemble."""
+        self._open()
+        return self._best().ensemble
+
+    @property
+    def subnetworks(self) -> list[Subnetwork]:
+        """Its members, oldest first. Each has a `name`, an `iteration_number` and a `model`."""
+        self._open()
+        return [member.subnetwork for member in self._best().members]
+
+    @property
+    def architecture(self) -> list[tuple[int, str]]:
+        """The iteration and the builder's name of each member."""
+        return [(member.iteration_number, member.name) for member in self.subnetworks]
+
+    @property
+    def mixture_weights(self) -> list[Any]:
+        """Each member's weight as an array, or a dict of arrays by head; empty if none has one."""
+        weights = [each.weight for each in getattr(self.ensemble, "weighted_subnetworks", ())]
+        return tf.nest.map_structure(lambda weight: np.asarray(weight.numpy()), weights)
+
+    @property
+    def reports(self) -> list[MaterializedReport]:
+        """The reports of all subnetworks in closed iterations."""
+        self._open()
+        return list(self._search.reports) if self._search else []
+
+    def plot(self) -> Figure:
+        """Draws the history beside the members' mixture weights. Needs Matplotlib."""
+        from tf_energy.adanet import plots
+
+        metric = self._evaluator.metric_name if self._evaluator else "adanet_loss"
+        return plots.plot_search(self.history, metric, self.architecture, self.mixture_weights)
+
+    def _train(self, training: Training) -> None:
+        search = self._search_for(training.stream)
+        single_pass = training.last_step is None and self._max_iterations is None
+        if self._evaluator:  # Bad data should fail now, not after an iteration of training.
+            self._evaluator.check_input(self._distribution)
+        while not self._is_done(training.last_step) or (self._current and training.is_resumed):
+            seen = self._steps_taken() - training.first_step
+            if single_pass and not self._current and self._is_spent(training.stream, seen):
+                return
+            iteration, loop = self._current or self._start_iteration(search)
+            self._standings = []
+            self._bar.set_postfix(iteration=search.iterations, refresh=False)
+            budget = training.last_step and training.last_step - search.steps
+            run = Run(
+                streams={MAIN_STREAM: training.stream, **self._streams_of(iteration)},
+                hooks=training.hooks,
+                until=min(filter(None, [self._max_iteration_steps, budget]), default=None),
+                input_start=training.first_step - search.steps if single_pass else 0,
+                global_offset=search.steps,
+                report=self._report,
+                iteration=search.iterations,
+            )
+            ending = loop.run(run)
+            rows = self._judge(iteration, training.stream)
+            if ending == Ending.LIMIT and loop.step < (self._max_iteration_steps or math.inf):
+                self._standings = rows
+                return
+            self._close(search, iteration, loop, rows, training.stream)
+            if ending == Ending.SEARCH or not loop.step or self._is_done(training.last_step):
+                return
+            self._save()
+
+    def _search_for(self, stream: Stream) -> Search:
+        blueprint = features.describe_sample(stream.sample, self.head.weight_columns)
+        if self._search is None or not self._steps_taken():
+            return self._start_search(blueprint)
+        names = [sorted(each.get("dict", ())) for each in (self._blueprint or {}, blueprint)]
+        if names[0] != names[1]:
+            raise invalid(
+                "features", "train", f"those that the search began with, {names[0]}", names[1]
+            )
+        return self._search
+
+    def _start_search(self, blueprint: dict[str, Any]) -> Search:
+        def summary(kind: str, name: str) -> Summary:
+            return self._summary(kind, name) if self._summarized[kind] else Summary()
+
+        space = SearchSpace(
+            self.head,
+            self._generator,
+            self._ensemblers,
+            self._strategies,
+            self.config,
+            self._seed,
+            features.placeholders(blueprint),
+            summary,
+        )
+        self._blueprint, self._search, self._current = blueprint, Search(space), None
+        return self._search
+
+    def _start_iteration(self, search: Search) -> tuple[Iteration, Loop]:
+        with self._distribution.scope():
+            iteration = Iteration(
+                search.propose(),
+                self._metric_fn,
+                self._frozen_in_training_mode,
+                frozen_in_step=self._distribution.replicas > 1,
+            )
+        self._current = iteration, Loop(iteration, self.config, self._distribution)
+        return self._current
+
+    def _streams_of(self, iteration: Iteration) -> dict[str, Stream]:
+        """The input of each bagged subnetwork. The same input goes on where it left off."""
+        streams = {}
+        for member in iteration.members:
+            name, source = member.builder.name, getattr(member.builder, "train_input_fn", None)
+            if source is None:
+                continue
+            if name not in self._own_streams or self._own_streams[name].source is not source:
+                fingerprint, position = self._positions().get(name, (None, 0))
+                stream = self._own_streams[name] = Stream(source, self._distribution)
+                stream.seek(position if stream.fingerprint == fingerprint else 0)
+            streams[name] = self._own_streams[name]
+        return streams
+
+    def _positions(self) -> dict[str, list[Any]]:
+        live = {name: [s.fingerprint, s.position] for name, s in self._own_streams.items()}
+        return self._own_positions | live
+
+    def _is_spent(self, stream: Stream, seen: int) -> bool:
+        return any(self._distribution.gather(stream.peek(seen) is None))
+
+    def _judge(self, iteration: Iteration, stream: Stream) -> list[dict[str, Any]]:
+        """Scores the field on the same rows. If all new entries diverged, drops the iteration."""
+        proposal, field = iteration.proposal, _field(iteration)
+        scorer = Scorer(field, proposal.space, traced=self._evaluator is not None)
+        tables = self._tables(self._evaluator, "Evaluator", stream)
+        metric_fn = self._metric_fn if self._evaluator else None
+        results = scorer.metrics(tables, self._distribution, metric_fn)
+        fixed = self._replay.get_best_ensemble_index(proposal.number)
+        rows = selection.judge(
+            proposal.number, field, results, self._evaluator, self._force_grow, fixed
+        )
+        if not any(row["outcome"] == "won" for row in rows):
+            self._current, self._unfinished, self._standings = None, None, rows
+            self._save()
+            kept = "The ensemble of the earlier iterations is kept." if proposal.incumbent else ""
+            raise DivergedError(f"Every candidate of iteration {proposal.number} has", kept)
+        for entry in iteration.entries:
+            entry.summary.write(self._steps_taken(), results[entry.name], prefix="selection/")
+            entry.summary.close()
+        return rows
+
+    def _tables(self, source: Any, owner: str, stream: Stream) -> Iterable[inputs.Table]:
+        """The rows of an Evaluator or a ReportMaterializer, or else the first training rows."""
+        if source is not None:
+            return inputs.read_blocks(source.input_fn, owner, source.steps, self._distribution)
+        return stream.sample_blocks()
+
+    def _close(
+        self,
+        search: Search,
+        iteration: Iteration,
+        loop: Loop,
+        rows: Sequence[dict[str, Any]],
+        stream: Stream,
+    ) -> None:
+        winner, materialized = _winner(iteration, rows), []
+        for member in iteration.members:
+            build_report = getattr(member.builder, "build_subnetwork_report", lambda: None)
+            if (report := build_report()) is not None:
+                tables = self._tables(self._materializer, "ReportMaterializer", stream)
+                subnetwork = member.subnetwork
+                measured = reports.measure(
+                    report,
+                    subnetwork.logits,
+                    subnetwork.features,
+                    self.head,
+                    tables,
+                    self._distribution,
+                )
+                materialized.append(
+                    MaterializedReport(
+                        subnetwork.iteration_number,
+                        subnetwork.name,
+                        dict(report.hparams),
+                        reports.read_attributes(report),
+                        measured,
+                        member in winner.members,
+                    )
+                )
+        search.close(iteration.proposal, winner, loop.step, rows, materialized)
+        self._current = None
+
+    def _best(self) -> Entry:
+        if self._current and self._standings:
+            return _winner(self._current[0], self._standings)
+        if self._search and self._search.incumbent:
+            return self._search.incumbent
+        if self._current and self._current[1].step:  # Interrupted in the first iteration.
+            iteration, loop = self._current
+            losses = [loop.recent[task.name] for task in iteration.tasks if task.competes]
+            return iteration.entries[int(np.nanargmin(losses))]
+        raise NotTrainedError
+
+    def _serve(self) -> tuple[Entry, keras.Model, Scorer]:
+        best = self._best()
+        if self._served is None or self._served[0] is not best:
+            assert self._search is not None
+            space, logits = self._search.space, best.ensemble.logits
+            model = features.functional(
+                graphs.used_inputs(space.features, logits), logits, "adanet"
+            )
+            self._served = best, model, Scorer([best], space)
+        return self._served
+
+    def _model(self) -> keras.Model:
+        return self._serve()[1]
+
+    def _outputs(self, raw: Any) -> Outputs:
+        best, _, scorer = self._serve()
+        return scorer(raw)[best.name]
+
+    def _complete(self, results: dict[str, Any]) -> dict[str, Any]:
+        names = " | ".join(name for _, name in self.architecture)
+        last = self.history["iteration"].max() if len(self.history) else 0
+        described = {"iteration": int(last), "architecture/adanet/ensembles": f"| {names} |"}
+        return selection.with_adanet_loss(results) | described
+
+    def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:
+        best = self._best()
+        layout = best.ensemble.logits, selection.extras_of(best)
+        spec = self._spec_of(tf.nest.flatten(layout))
+        for field in filter(self._exported.get, self._exported):
+            tensors = {member.name: getattr(member.subnetwork, field) for member in best.members}
+            own = self._spec_of(tensors)
+            signature = serving.Signature(own.inputs, own.predict, own.example)
+            spec = dataclasses.replace(
+                spec,
+                signatures={**spec.signatures, f"subnetwork_{field}": signature},
+                variables=[*spec.variables, *own.variables],
+                resources=[*spec.resources, *own.resources],
+            )
+        return spec, layout
+
+    def _spec_of(self, outputs: Any) -> serving.ServingSpec:
+        assert self._search is not None
+        used = graphs.used_inputs(self._search.space.features, outputs)
+        return keras_models.serving_spec(features.functional(used, outputs))
+
+    def _steps_taken(self) -> int:
+        closed = self._search.steps if self._search else 0
+        return closed + (self._current[1].step if self._current else 0)
+
+    def _is_done(self, last_step: int | None) -> bool:
+        closed = self._search.iterations if self._search else 0
+        return closed >= (self._max_iterations or math.inf) or super()._is_done(last_step)
+
+    def _ends_by_itself(self, training: Training) -> bool:
+        may_end_search = any(not isinstance(hook, EarlyStopping) for hook in training.hooks)
+        return self._max_iterations is not None or may_end_search
+
+    def _expected_steps(self, training: Training) -> int | None:
+        limits = [training.last_step]
+        if self._max_iterations and self._max_iteration_steps:
+            limits.append(self._max_iterations * self._max_iteration_steps)
+        last = min(filter(None, limits), default=None)
+        return last and last - training.first_step
+
+    def _describe(self) -> dict[str, Any]:
+        return {"kind": "adanet"}
+
+    def _get_state(self) -> dict[str, Any]:
+        assert self._search is not None
+        current = None
+        if self._current:
+            iteration, loop = self._current
+            current = {
+                "candidates": list(iteration.proposal.plans),
+                "layers": describe([*iteration.members, *iteration.entries]),
+                "loop": loop.get_state(),
+            }
+        return {
+            "blueprint": self._blueprint,
+            "search": self._search.get_state(),
+            "current": current,
+            "standings": self._standings,
+            "own_inputs": self._positions(),
+        }
+
+    def _set_state(self, state: Mapping[str, Any]) -> None:
+        search = self._start_search(state["blueprint"])
+        with self._distribution.scope():
+            search.set_state(state["search"])
+        if current := state["current"]:
+            iteration, loop = self._start_iteration(search)
+            check_candidates(iteration.proposal, current["candidates"])
+            layers = describe([*iteration.members, *iteration.entries])
+            checkpoints.check_same("layers", current["layers"], layers)
+            loop.set_state(current["loop"])
+        self._standings, self._own_positions = state["standings"], state["own_inputs"]
+
+
+def _field(iteration: Iteration) -> list[Entry]:
+    incumbent = iteration.proposal.incumbent
+    return [incumbent, *iteration.entries] if incumbent else iteration.entries
+
+
+def _winner(iteration: Iteration, rows: Sequence[Mapping[str, Any]]) -> Entry:
+    return _field(iteration)[[row["outcome"] for row in rows].index("won")]

@@ -1,0 +1,119 @@
+"""The state of a search: closed iterations, the incumbent, and how to rebuild them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tf_energy.adanet.proposal import Entry, Member, Part, Proposal, SearchSpace
+from tf_energy.adanet.subnetwork import MaterializedReport
+from tf_energy.estimator import checkpoints, graphs
+
+
+class Search:
+    """What the closed iterations have left.
+
+    A checkpoint holds weights and outcomes but no code. Resuming asks the generator again, builds
+    only the winners, and refuses if they are not what was stored.
+
+    Attributes:
+        incumbent: The best ensemble so far, frozen.
+        reports: Those of every subnetwork so far.
+    """
+
+    def __init__(self, space: SearchSpace) -> None:
+        self.space = space
+        self.incumbent: Entry | None = None
+        self.reports: list[MaterializedReport] = []
+        self._records: list[dict[str, Any]] = []
+        self._needed: list[Member] = []
+
+    @property
+    def iterations(self) -> int:
+        """How many iterations are closed."""
+        return len(self._records)
+
+    @property
+    def steps(self) -> int:
+        """The steps that they took."""
+        return sum(record["steps"] for record in self._records)
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """Their rows of the history."""
+        return [row for record in self._records for row in record["rows"]]
+
+    def propose(self) -> Proposal:
+        """Returns the search space of the next iteration."""
+        return Proposal(self.space, self.iterations, self.incumbent, self.reports)
+
+    def close(
+        self,
+        proposal: Proposal,
+        winner: Entry,
+        steps: int,
+        rows: Sequence[Mapping[str, Any]],
+        reports: Sequence[MaterializedReport],
+    ) -> None:
+        """Records an iteration, freezes its winner, and lets go of all the rest."""
+        grew = winner is not self.incumbent
+        record = {
+            "steps": steps,
+            "rows": list(rows),
+            "reports": [dataclasses.asdict(report) for report in reports],
+            "candidates": list(proposal.plans),
+            "winner": winner.name if grew else None,
+            "layers": describe(_new_parts(proposal, winner)) if grew else None,
+            "weights": checkpoints.values_of(winner.variables) if grew else None,
+        }
+        self._advance(proposal, winner, record)
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the outcomes, and the weights of the members that the incumbent depends on."""
+        members = {member.name: checkpoints.values_of(member.variables) for member in self._needed}
+        return {"iterations": self._records, "members": members}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replays the stored iterations, without training."""
+        for record in state["iterations"]:
+            proposal, winner = self.propose(), self.incumbent
+            check_candidates(proposal, record["candidates"])
+            if record["winner"] is not None:
+                winner = proposal.entry(record["winner"])
+                parts = _new_parts(proposal, winner)
+                checkpoints.check_same("layers", record["layers"], describe(parts))
+                weights = {**state["members"], winner.name: record["weights"]}
+                for part in parts:
+                    if part.name in weights:
+                        checkpoints.assign(part.name, part.variables, weights[part.name])
+            assert winner is not None
+            self._advance(proposal, winner, record)
+
+    def _advance(self, proposal: Proposal, winner: Entry, record: dict[str, Any]) -> None:
+        for part in _new_parts(proposal, winner):
+            part.summary.close()
+            for layer in part.layers:
+                layer.trainable = False
+        # A pruned member stays if one that is kept reads its tensors.
+        candidates = [*self._needed, *proposal.members.values()]
+        self._needed = [member for member in candidates if member.nodes & winner.graph]
+        graphs.forget_calls(self.space.features, winner.graph)
+        self.incumbent = winner
+        self.reports += [MaterializedReport(**report) for report in record["reports"]]
+        self._records.append(record)
+
+
+def check_candidates(proposal: Proposal, stored: Sequence[str]) -> None:
+    """Refuses a checkpoint whose iteration had other candidates."""
+    what = f"list of candidates in iteration {proposal.number}"
+    checkpoints.check_same(what, ", ".join(stored), ", ".join(proposal.plans))
+
+
+def describe(parts: Sequence[Part]) -> dict[str, Any]:
+    """Returns the layers of each part, as JSON."""
+    return {part.name: part.describe() for part in parts}
+
+
+def _new_parts(proposal: Proposal, winner: Entry) -> list[Part]:
+    return [*(member for member in proposal.members.values() if member in winner.members), winner]

@@ -1,0 +1,154 @@
+"""Choosing an iteration's winner: all entries, the incumbent too, are scored on the same rows."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy.adanet.proposal import Entry, Member, SearchSpace
+from tf_energy.estimator import Arrays, evaluation, graphs, inputs
+from tf_energy.estimator.distribution import Distribution
+from tf_energy.estimator.evaluation import MetricFunction, Outputs
+from tf_energy.estimator.hooks import sign_of
+from tf_energy.estimator.inputs import Input, Table
+
+HISTORY_COLUMNS = [
+    "iteration",
+    "candidate",
+    "members",
+    "is_incumbent",
+    "loss",
+    "penalty",
+    "adanet_loss",
+    "score",
+    "outcome",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluator:
+    """Chooses winners on data of your choice, such as a validation set.
+
+    Attributes:
+        input_fn: Batches as for `evaluate`.
+        metric_name: `"adanet_loss"` (the head's loss plus the penalty), or any metric.
+        objective: `"minimize"` or `"maximize"`.
+        steps: How many batches to read; by default all.
+    """
+
+    input_fn: Input
+    metric_name: str = "adanet_loss"
+    objective: str = "minimize"
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        sign_of(self.objective, "Evaluator")
+        if self.steps is not None:
+            check_integer("steps", "Evaluator", self.steps)
+
+    def check_input(self, distribution: Distribution) -> None:
+        """Refuses input that never ends, without reading from it."""
+        data = inputs.open_input(self.input_fn, distribution)
+        if self.steps is None and not isinstance(data, Arrays) and inputs.is_endless(data):
+            raise inputs.endless_error("Evaluator", ", or give it `steps`")
+
+
+class Scorer:
+    """Runs subnetworks and ensembles in inference mode, each shared member only once.
+
+    Args:
+        parts: What to run.
+        space: Has the head and the symbolic features.
+        traced: Whether to trace a graph, which pays off beyond a few blocks of rows.
+    """
+
+    def __init__(
+        self, parts: Sequence[Member | Entry], space: SearchSpace, traced: bool = True
+    ) -> None:
+        self._parts, self._head = parts, space.head
+        outputs = [
+            [part.subnetwork.logits, {}, []]
+            if isinstance(part, Member)
+            else [part.ensemble.logits, extras_of(part), graphs.symbolic(part.penalty)]
+            for part in parts
+        ]
+        self._network = graphs.Network(space.features, outputs, traced)
+
+    def __call__(self, raw: Any) -> dict[str, Outputs]:
+        """Returns each part's outputs for raw features."""
+        results = {}
+        for part, (logits, extras, symbolic) in zip(self._parts, self._network(raw), strict=True):
+            penalty = symbolic[0] if symbolic else getattr(part, "penalty", 0.0)
+            results[part.name] = Outputs(logits, extras, penalty)
+        return results
+
+    def metrics(
+        self, tables: Iterable[Table], distribution: Distribution, metric_fn: MetricFunction | None
+    ) -> dict[str, dict[str, Any]]:
+        """Returns each part's metrics, with `penalty` and `adanet_loss`."""
+        results = evaluation.evaluate(self, self._head, tables, distribution, metric_fn)
+        return {name: with_adanet_loss(own) for name, own in results.items()}
+
+
+def extras_of(entry: Entry) -> dict[str, Any]:
+    """Returns an ensemble's further predictions."""
+    return dict(getattr(entry.ensemble, "predictions", None) or {})
+
+
+def with_adanet_loss(results: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the objective of the search to a head's metrics and a `penalty`."""
+    return {**results, "adanet_loss": results["loss"] + results["penalty"]}
+
+
+def judge(
+    number: int,
+    field: Sequence[Entry],
+    results: Mapping[str, Mapping[str, Any]],
+    evaluator: Evaluator | None,
+    force_grow: bool,
+    fixed_winner: int | None,
+) -> list[dict[str, Any]]:
+    """Returns a row of the history for each entry. At most one has won; ties go to the first.
+
+    Args:
+        number: The iteration. After the first, `field` starts with the incumbent.
+        field: The entries.
+        results: Their metrics, by name.
+        evaluator: Names the metric, if it is not `adanet_loss`.
+        force_grow: Whether the incumbent may not win.
+        fixed_winner: The place of the entry that wins whatever its score.
+    """
+    metric = evaluator.metric_name if evaluator else "adanet_loss"
+    sign = sign_of(evaluator.objective, "Evaluator") if evaluator else 1
+    rows = []
+    for place, entry in enumerate(field):
+        own = results[entry.name]
+        is_incumbent = number > 0 and place == 0
+        outcome = "excluded" if is_incumbent and force_grow else "lost"
+        rows.append(
+            {
+                "iteration": number,
+                "candidate": entry.name,
+                "members": [member.name for member in entry.members],
+                "is_incumbent": is_incumbent,
+                **{name: own[name] for name in ("loss", "penalty", "adanet_loss")},
+                "score": own[check_choice("metric_name", "Evaluator", metric, own)],
+                "outcome": outcome if math.isfinite(own["adanet_loss"]) else "diverged",
+            }
+        )
+    eligible = [row for row in rows if row["outcome"] == "lost"]
+    if all(row["is_incumbent"] for row in eligible):
+        return rows
+    if fixed_winner is not None:
+        if not 0 <= fixed_winner < len(rows) or rows[fixed_winner]["outcome"] == "diverged":
+            allowed = f"the place of a finite entry among the {len(rows)} of iteration {number}"
+            raise invalid("best_ensemble_indices", "the replay config", allowed, fixed_winner)
+        rows[fixed_winner]["outcome"] = "won"
+    elif scored := [row for row in eligible if not math.isnan(row["score"])]:
+        min(scored, key=lambda row: sign * row["score"])["outcome"] = "won"
+    else:
+        raise invalid("metric_name", "Evaluator", "a metric that is not NaN on its data", metric)
+    return rows

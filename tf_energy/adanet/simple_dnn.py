@@ -1,0 +1,129 @@
+"""A ready search space: dense networks that may get one layer deeper each iteration."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy.adanet import subnetwork
+from tf_energy.adanet.input_layer import input_layer
+from tf_energy.estimator import minimize
+from tf_energy.estimator.seeds import seeded
+from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
+
+_OWNER = "simple_dnn.Generator"
+
+
+class Generator(subnetwork.Generator):
+    """Proposes two networks: as deep as the newest member, and one layer deeper.
+
+    Each is `depth` times (dense, ReLU, dropout), then linear logits. Its complexity is
+    `sqrt(depth)`, and its name `linear` or `<depth>_layer_dnn`.
+
+    Args:
+        feature_columns: Names of features, or columns from `tf.feature_column`. By default all
+            features, with text hashed into indicators.
+        optimizer: A Keras optimizer, its name, or a function that makes one.
+        layer_size: Units in each hidden layer.
+        initial_num_layers: The smaller depth of the first iteration.
+        learn_mixture_weights: Whether `optimizer` also trains the mixture weights of an
+            ensembler that has no optimizer of its own.
+        dropout: The fraction of hidden units to drop in training.
+        seed: Seeds the first weights and dropout, instead of the estimator's seed.
+    """
+
+    def __init__(
+        self,
+        feature_columns: Iterable[Any] | None = None,
+        optimizer: OptimizerLike = "adam",
+        layer_size: int = 32,
+        initial_num_layers: int = 0,
+        learn_mixture_weights: bool = False,
+        dropout: float = 0.0,
+        seed: int | None = None,
+    ) -> None:
+        if feature_columns is not None:
+            # A set of columns has no order of its own.
+            feature_columns = sorted(feature_columns, key=lambda c: getattr(c, "name", c))
+            if not feature_columns:
+                raise invalid("feature_columns", _OWNER, "None or at least one column", [])
+        if not callable(optimizer):
+            new_optimizer(optimizer, _OWNER)  # Refuses a bad one now.
+        if check_number("dropout", _OWNER, dropout, 0, 1) == 1:
+            raise invalid("dropout", _OWNER, "below 1", dropout)
+        self._first = _Builder(
+            feature_columns,
+            optimizer,
+            check_integer("layer_size", _OWNER, layer_size),
+            check_integer("initial_num_layers", _OWNER, initial_num_layers, 0),
+            learn_mixture_weights,
+            dropout,
+        )
+        self._seed = seed
+
+    def generate_candidates(
+        self,
+        previous_ensemble: Any,
+        iteration_number: int,
+        previous_ensemble_reports: Sequence[subnetwork.MaterializedReport],
+        all_reports: Sequence[subnetwork.MaterializedReport],
+    ) -> Sequence[subnetwork.Builder]:
+        """Returns the two builders."""
+        depth = self._first.depth
+        if previous_ensemble is not None:
+            depth = previous_ensemble.subnetworks[-1].shared["num_layers"]
+        seed = None if self._seed is None else f"{self._seed}/{iteration_number}"
+        return [dataclasses.replace(self._first, depth=d, seed=seed) for d in (depth, depth + 1)]
+
+
+@dataclasses.dataclass(eq=False)
+class _Builder(subnetwork.Builder):
+    feature_columns: Any
+    optimizer: OptimizerLike
+    layer_size: int
+    depth: int
+    learn_mixture_weights: bool
+    dropout: float
+    seed: str | None = None
+
+    def __post_init__(self) -> None:
+        self.name = f"{self.depth}_layer_dnn" if self.depth else "linear"
+
+    def build_subnetwork(  # type: ignore[override]
+        self, features: Any, logits_dimension: Any, **unused: Any
+    ) -> subnetwork.Subnetwork:
+        if self.seed is None:
+            return self._build(features, logits_dimension)
+        with seeded(self.seed, self.depth):
+            return self._build(features, logits_dimension)
+
+    def _build(self, features: Any, logits_dimension: Any) -> subnetwork.Subnetwork:
+        hidden = input_layer(features, self.feature_columns)
+        for _ in range(self.depth):
+            hidden = keras.layers.Dense(self.layer_size, "relu")(hidden)
+            if self.dropout:
+                hidden = keras.layers.Dropout(self.dropout)(hidden)
+        if isinstance(logits_dimension, Mapping):
+            logits = {head: keras.layers.Dense(n)(hidden) for head, n in logits_dimension.items()}
+            hidden = dict.fromkeys(logits, hidden)
+        else:
+            logits = keras.layers.Dense(logits_dimension)(hidden)
+        shared = {"num_layers": self.depth}
+        return subnetwork.Subnetwork(hidden, logits, math.sqrt(self.depth), shared=shared)
+
+    def build_subnetwork_train_op(  # type: ignore[override]
+        self, loss: Any, var_list: Any, **unused: Any
+    ) -> Any:
+        return minimize(self.optimizer, loss, var_list)
+
+    def build_mixture_weights_train_op(self, loss: Any, var_list: Any) -> Any:
+        return minimize(self.optimizer, loss, var_list) if self.learn_mixture_weights else None
+
+    def build_subnetwork_report(self) -> subnetwork.Report:
+        hparams = {"layer_size": self.layer_size, "num_layers": self.depth}
+        return subnetwork.Report(hparams, {"complexity": math.sqrt(self.depth)}, {})

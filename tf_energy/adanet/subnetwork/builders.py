@@ -1,0 +1,173 @@
+"""The search space: subnetworks, their builders, and generators of builders."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy.adanet.subnetwork.reports import MaterializedReport, Report
+from tf_energy.estimator import Loss, Summary, graphs
+from tf_energy.estimator.features import functional
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subnetwork:
+    """One member of an ensemble, as symbolic Keras tensors.
+
+    Attributes:
+        last_layer: `(batch, width)`, which MATRIX mixture weights multiply. For a `MultiHead`,
+            a dict by head name, if `logits` is.
+        logits: `(batch, logits_dimension)`, or a dict by head name.
+        complexity: The number r(h) in the ensemble's penalty.
+        persisted_tensors: An older name for `shared`.
+        shared: Anything that later iterations should see, symbolic tensors included.
+        local_init_ops: Unused: Keras layers initialize themselves.
+        name: The builder's name. The search sets this and the next two.
+        iteration_number: The iteration that built it.
+        features: The symbolic features that it was built on.
+    """
+
+    last_layer: Any
+    logits: Any
+    complexity: Any
+    persisted_tensors: Any = None
+    shared: Any = None
+    local_init_ops: Any = None
+    _: dataclasses.KW_ONLY
+    name: str = ""
+    iteration_number: int = 0
+    features: Any = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for required in ("last_layer", "logits", "complexity"):
+            if getattr(self, required) is None:
+                raise invalid(required, "Subnetwork", "given", None)
+        keys = [set(x) if isinstance(x, Mapping) else None for x in (self.logits, self.last_layer)]
+        if keys[0] != keys[1]:
+            allowed = "a dict with the keys of `logits`, or a tensor if `logits` is one"
+            raise invalid("last_layer", "Subnetwork", allowed, self.last_layer)
+        if keras.backend.is_keras_tensor(self.complexity):
+            allowed = "a number or a variable, which does not depend on the batch"
+            raise invalid("complexity", "Subnetwork", allowed, self.complexity)
+
+    @functools.cached_property
+    def model(self) -> keras.Model:
+        """This subnetwork alone, from features to logits. It shares the ensemble's weights."""
+        return functional(graphs.used_inputs(self.features, self.logits), self.logits)
+
+    @property
+    def tensors(self) -> list[keras.KerasTensor]:
+        """Every symbolic tensor that it offers."""
+        return graphs.symbolic([self.logits, self.last_layer, self.shared, self.persisted_tensors])
+
+
+class Builder(abc.ABC):
+    """Makes one subnetwork and says how it trains. Declare only the arguments that you use.
+
+    Attributes:
+        name: Unique within an iteration. An attribute or a property.
+        train_input_fn: Input of its own, for bagging. By default it trains on the shared input.
+    """
+
+    name: str
+    train_input_fn: Any = None
+
+    @abc.abstractmethod
+    def build_subnetwork(
+        self,
+        features: Any,
+        labels: None,
+        logits_dimension: Any,
+        training: None,
+        iteration_step: tf.Variable,
+        summary: Summary,
+        previous_ensemble: Any = None,
+    ) -> Subnetwork:
+        """Applies Keras layers to the features. Called once an iteration.
+
+        Args:
+            features: Symbolic tensors, structured as the input's features.
+            labels: `None`: one graph serves training and prediction.
+            logits_dimension: The width of the logits, or a dict of widths for a `MultiHead`.
+            training: `None`. Layers such as `Dropout` learn the mode when they run.
+            iteration_step: The steps taken in this iteration.
+            summary: Collects this subnetwork's TensorBoard summaries.
+            previous_ensemble: The best `Ensemble` so far. Its tensors may be read; they are frozen.
+        """
+
+    @abc.abstractmethod
+    def build_subnetwork_train_op(
+        self,
+        subnetwork: Subnetwork,
+        loss: Loss,
+        var_list: list[keras.Variable],
+        labels: Callable[[], Any],
+        iteration_step: tf.Variable,
+        summary: Summary,
+        previous_ensemble: Any,
+    ) -> Any:
+        """Returns a Keras optimizer, a function that takes one step, `None`, or a `TrainOpSpec`.
+
+        Args:
+            subnetwork: What `build_subnetwork` returned.
+            loss: Called inside the step, the head's loss on this subnetwork's own logits, plus
+                its layers' regularizers.
+            var_list: Its trainable variables.
+            labels: Called inside the step, the batch's labels.
+            iteration_step: The steps taken in this iteration.
+            summary: Collects this subnetwork's TensorBoard summaries.
+            previous_ensemble: The best `Ensemble` so far.
+        """
+
+    def build_subnetwork_report(self) -> Report | None:
+        """Returns what generators should learn about the trained subnetwork, if anything."""
+        return None
+
+
+class Generator(abc.ABC):
+    """Proposes the builders of each iteration.
+
+    Resuming calls it again for past iterations, so equal arguments must give equal builders.
+    It may draw from `random` and `np.random`, which are seeded for the call.
+    """
+
+    @abc.abstractmethod
+    def generate_candidates(
+        self,
+        previous_ensemble: Any,
+        iteration_number: int,
+        previous_ensemble_reports: Sequence[MaterializedReport],
+        all_reports: Sequence[MaterializedReport],
+    ) -> Sequence[Builder]:
+        """Returns at least one builder. Declare `config` as well to get the `RunConfig`.
+
+        Args:
+            previous_ensemble: The best `Ensemble` so far; `None` at first.
+            iteration_number: 0, 1, ...
+            previous_ensemble_reports: The reports of its members.
+            all_reports: The reports of every subnetwork so far.
+        """
+
+
+class SimpleGenerator(Generator):
+    """Proposes the same builders in every iteration."""
+
+    def __init__(self, subnetwork_builders: Iterable[Builder]) -> None:
+        self._builders = list(subnetwork_builders)
+
+    def generate_candidates(
+        self,
+        previous_ensemble: Any,
+        iteration_number: int,
+        previous_ensemble_reports: Sequence[MaterializedReport],
+        all_reports: Sequence[MaterializedReport],
+    ) -> Sequence[Builder]:
+        """Returns the builders."""
+        return list(self._builders)

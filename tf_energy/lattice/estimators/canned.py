@@ -1,0 +1,274 @@
+"""Estimators that build a premade model from their data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy import estimator
+from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy.estimator import inputs
+from tf_energy.estimator.distribution import Distribution
+from tf_energy.estimator.features import without
+from tf_energy.estimator.heads import LossFunction
+from tf_energy.estimator.inputs import Input, Table
+from tf_energy.estimator.streams import Stream
+from tf_energy.estimator.train_ops import OptimizerLike
+from tf_energy.lattice.configs import AggregateFunctionConfig, ModelConfig
+from tf_energy.lattice.estimators.feature_columns import with_columns
+from tf_energy.lattice.estimators.sampling import SAMPLE_ROWS, representative_rows
+from tf_energy.lattice.features.analysis import keypoints_of
+from tf_energy.lattice.features.schema import is_categorical
+from tf_energy.lattice.premade.from_data import from_data, resolve_features
+from tf_energy.lattice.premade.models import MODELS
+
+_LEARNING_RATE = 0.01
+
+
+class CannedEstimator(estimator.Estimator):
+    """A premade model under any single head. Its first `train` fits the model to the data.
+
+    Args:
+        head: The task.
+        model_config: A linear, lattice or lattice ensemble config. It is not changed.
+        feature_columns: The features to use, as names or `tf.feature_column`s. By default every
+            feature of the input.
+        feature_analysis_input_fn: One pass over the rows from which keypoints and vocabularies
+            come. By default the training input: all of it if its length is known, else its start.
+        feature_analysis_weight_column: A feature that weighs rows when keypoints are chosen.
+        feature_analysis_weight_reduction: Whether a value weighs the `"mean"` or the `"sum"` of
+            its rows.
+        prefitting_input_fn: The rows in which Crystals looks for interactions. By default those
+            of feature analysis.
+        model_dir: The folder for the checkpoint and summaries. `None` keeps nothing on disk.
+        optimizer: A Keras optimizer, its name, or a function that makes one. By default Adam at
+            a rate of 0.01.
+        prefitting_optimizer: Unused: prefitting has a schedule of its own.
+        prefitting_steps: How many batches of `prefitting_input_fn` to read; by default all.
+        config: How to run.
+        dtype: float32 or float64.
+    """
+
+    _sample_rows = SAMPLE_ROWS
+
+    def __init__(
+        self,
+        head: estimator.Head,
+        model_config: ModelConfig,
+        feature_columns: Iterable[Any] | None = None,
+        feature_analysis_input_fn: Input | None = None,
+        feature_analysis_weight_column: Any = None,
+        feature_analysis_weight_reduction: str = "mean",
+        prefitting_input_fn: Input | None = None,
+        model_dir: str | os.PathLike[str] | None = None,
+        *,
+        optimizer: OptimizerLike | None = None,
+        prefitting_optimizer: Any = None,
+        prefitting_steps: int | None = None,
+        config: estimator.RunConfig | None = None,
+        dtype: Any = tf.float32,
+    ) -> None:
+        owner = type(self).__name__
+        if type(model_config) not in MODELS or isinstance(model_config, AggregateFunctionConfig):
+            allowed = "a calibrated linear, lattice or lattice ensemble config"
+            raise invalid("model_config", owner, allowed, model_config)
+        if isinstance(head, estimator.MultiHead):
+            raise invalid("head", owner, "a single head", head)
+        optimizer = optimizer or (lambda: keras.optimizers.Adam(_LEARNING_RATE))
+        super().__init__(self._build, head, optimizer, model_dir=model_dir, config=config)
+        self._uses_all_columns = feature_columns is None
+        self._model_config: Any = model_config.copy()
+        if feature_columns is not None:
+            self._model_config = with_columns(model_config, list(feature_columns), owner)
+        self._analysis_input, self._prefitting_input = (
+            feature_analysis_input_fn,
+            prefitting_input_fn,
+        )
+        self._prefitting_steps = prefitting_steps
+        weight_column = feature_analysis_weight_column
+        self._analysis_weight = getattr(weight_column, "key", weight_column)
+        self._reduction = check_choice(
+            "feature_analysis_weight_reduction",
+            owner,
+            feature_analysis_weight_reduction,
+            ("mean", "sum"),
+        )
+        self._dtype = tf.as_dtype(dtype).name
+        self._samples: list[Table | None] = []
+
+    def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
+        # Reading a shuffled dataset advances its seed. So every worker reads these, and so does
+        # a resumed run, for the training input to come out the same.
+        if self._loop is None or (resumed and self._stream is None):
+            source = self._analysis_input
+            if source is None and _has_known_length(input_fn):
+                source = input_fn
+            is_crystals = getattr(self._model_config, "lattices", None) == "crystals"
+            prefitting = self._prefitting_input if is_crystals else None
+            samples = [
+                self._sample(source, "feature_analysis_input_fn", None),
+                self._sample(prefitting, "prefitting_input_fn", self._prefitting_steps),
+            ]
+            self._samples = samples if self._loop is None else []
+        return super()._open_stream(input_fn, resumed)
+
+    def _sample(self, source: Input | None, owner: str, steps: int | None) -> Table | None:
+        if source is None:
+            return None
+        tables = inputs.read_blocks(source, owner, steps)
+        return representative_rows(self._with_progress("analysis", tables))
+
+    def _design(self, stream: Stream) -> Any:
+        (analysis, prefitting), self._samples = self._samples, []
+        first_rows = representative_rows(stream.sample)
+        return self._distribution.on_chief(
+            lambda: self._resolve(analysis or first_rows, prefitting, first_rows)
+        )
+
+    def _resolve(self, analysis: Table, prefitting: Table | None, training: Table) -> Any:
+        """Returns the config of the model that suits the data."""
+        columns, weights = self._columns(analysis), None
+        if self._analysis_weight is not None:
+            names = list(analysis.features)
+            key = check_choice(
+                "feature_analysis_weight_column", "train", self._analysis_weight, names
+            )
+            weights = analysis.features[key]
+        labelled = training if analysis.labels is None else analysis
+        labels = self.head.targets(labelled).labels if labelled is analysis else None
+        known = np.full(analysis.rows, np.nan) if labels is None else labels
+        config = resolve_features(self._model_config, columns, known, weights)
+        if weights is not None and self._reduction == "sum":
+            for feature in config.feature_configs:
+                if not is_categorical(feature):
+                    rule = self._model_config.copy().feature_config_by_name(feature.name)
+                    points = keypoints_of(rule, columns[feature.name], weights, "sum")
+                    feature.pwl_calibration_input_keypoints = points.tolist()
+        is_multi_class = isinstance(self.head, estimator.MultiClassHead)
+        features, labels, weights = self._examples(labelled)
+        model = from_data(
+            config,
+            features,
+            labels,
+            sample_weight=weights,
+            logits_output=self.head.classes is not None,
+            num_classes=self.head.logits_dimension if is_multi_class else None,
+            prefitting_data=prefitting and self._examples(prefitting),
+            dtype=self._dtype,
+        )
+        return model.get_config() | {"name": "canned"}
+
+    def _columns(self, table: Table) -> Any:
+        """The features that the model may use."""
+        columns = without(table.features, self.head.weight_columns | {self._analysis_weight})
+        if self._uses_all_columns or not isinstance(columns, Mapping):
+            return columns
+        configs = self._model_config.feature_configs
+        named = {name for feature in configs for name in (feature.name, feature.is_missing_name)}
+        return {name: column for name, column in columns.items() if name in named}
+
+    def _examples(self, table: Table) -> tuple[Any, Any, Any]:
+        return self._columns(table), *self.head.targets(table)
+
+    def _build(self, blueprint: Any) -> keras.Model:
+        return MODELS[type(self._model_config)].from_config(blueprint)
+
+    def _describe(self) -> dict[str, Any]:
+        config = self._model_config
+        own = {"kind": type(config).__name__, "config": config.get_config(), "dtype": self._dtype}
+        return super()._describe() | own
+
+
+class CannedClassifier(CannedEstimator):
+    """A premade model that gives the logits of two or more classes.
+
+    Args:
+        n_classes: With more than 2, a monotone feature orders the classes: it never lowers the
+            probability of "this class or a later one".
+        weight_column: The feature that holds example weights.
+        label_vocabulary: The labels, if they are not `0 .. n_classes - 1`.
+        loss_fn: Maps `(labels, logits)` to a loss for each row, instead of cross-entropy.
+        **options: The other arguments are those of `CannedEstimator`.
+    """
+
+    def __init__(
+        self,
+        model_config: ModelConfig,
+        feature_columns: Iterable[Any] | None = None,
+        feature_analysis_input_fn: Input | None = None,
+        feature_analysis_weight_column: Any = None,
+        feature_analysis_weight_reduction: str = "mean",
+        prefitting_input_fn: Input | None = None,
+        model_dir: str | os.PathLike[str] | None = None,
+        n_classes: int = 2,
+        weight_column: Any = None,
+        label_vocabulary: Any = None,
+        *,
+        loss_fn: LossFunction | None = None,
+        **options: Any,
+    ) -> None:
+        shared = {"label_vocabulary": label_vocabulary, "loss_fn": loss_fn}
+        head: estimator.Head
+        if check_integer("n_classes", "CannedClassifier", n_classes, 2) == 2:
+            head = estimator.BinaryClassHead(weight_column, **shared)
+        else:
+            head = estimator.MultiClassHead(n_classes, weight_column, **shared)
+        super().__init__(
+            head,
+            model_config,
+            feature_columns,
+            feature_analysis_input_fn,
+            feature_analysis_weight_column,
+            feature_analysis_weight_reduction,
+            prefitting_input_fn,
+            model_dir,
+            **options,
+        )
+
+
+class CannedRegressor(CannedEstimator):
+    """A premade model that predicts numbers.
+
+    Args:
+        label_dimension: How many numbers a row.
+        weight_column: The feature that holds example weights.
+        loss_fn: Maps `(labels, predictions)` to a loss for each row, instead of squared error.
+        **options: The other arguments are those of `CannedEstimator`.
+    """
+
+    def __init__(
+        self,
+        model_config: ModelConfig,
+        feature_columns: Iterable[Any] | None = None,
+        feature_analysis_input_fn: Input | None = None,
+        feature_analysis_weight_column: Any = None,
+        feature_analysis_weight_reduction: str = "mean",
+        prefitting_input_fn: Input | None = None,
+        model_dir: str | os.PathLike[str] | None = None,
+        label_dimension: int = 1,
+        weight_column: Any = None,
+        *,
+        loss_fn: LossFunction | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            estimator.RegressionHead(label_dimension, weight_column, loss_fn=loss_fn),
+            model_config,
+            feature_columns,
+            feature_analysis_input_fn,
+            feature_analysis_weight_column,
+            feature_analysis_weight_reduction,
+            prefitting_input_fn,
+            model_dir,
+            **options,
+        )
+
+
+def _has_known_length(source: Input) -> bool:
+    data = inputs.open_input(source, Distribution())
+    return isinstance(data, estimator.Arrays) or bool(data.cardinality() > 0)

@@ -21,7 +21,7 @@ def test_an_export_scores_and_samples_in_a_fresh_graph(served, tmp_path):
     )
     assert served.predict(version, {"visible": 2 * v[:1]})["log_probability"] == -np.inf
     assert_allclose(
-        served.regress(version, [{"visible": v[0].ravel().tolist()}])["outputs"],
+        served.regress(version, [{"visible": v[0].ravel().tolist()}]),
         np.log(p[:1]),
         atol=1e-5,
     )

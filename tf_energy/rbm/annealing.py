@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._progress import progress_bar
-from tf_energy.rbm import arrays
 from tf_energy.rbm.compiler import map_rows, repeat
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.likelihood import checked_states
@@ -198,9 +197,7 @@ def _walk(
         base = start.inputs_h_from_v(v) if coupled else 0.0
         slope = end.inputs_h_from_v(v) - base
         inputs = base + after * slope
-        # Differences are taken unit by unit, before the sum makes the terms large.
-        hidden_gain = new.hidden.cgfs(inputs) - old.hidden.cgfs(base + before * slope)
-        gain = arrays.sum_last(hidden_gain, len(end.hidden.site_shape))
+        gain = new.hidden.cgf_above(inputs, old.hidden, base + before * slope)
         gain += old.visible.energy_above(new.visible, v)
         h = new.hidden.sample_from_inputs(inputs, streams.fold(index).fold(0))
         inputs = new.inputs_v_from_h(h) if coupled else after * end.inputs_v_from_h(h)

@@ -72,9 +72,7 @@ def _at_sites(model: Any, v: tf.Tensor, sites: tf.Tensor | None) -> tf.Tensor:
     spread = (..., *[None] * len(hidden.shape))
 
     def gain(change: tf.Tensor) -> tf.Tensor:
-        # Differences are taken unit by unit, before the sum makes the terms large.
-        gains = hidden.cgfs(inputs + change) - hidden.cgfs(inputs)
-        return arrays.sum_last(gains, len(hidden.site_shape))
+        return hidden.cgf_above(inputs + change, hidden, inputs)
 
     if potts:
         rows = tf.reshape(model.w, (-1, *hidden.shape))

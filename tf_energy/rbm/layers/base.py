@@ -174,6 +174,10 @@ class Layer(Parametrized):
         """Returns `energy(x) - other.energy(x)`, accurately even where the layers are close."""
         return arrays.sum_last(self._energies(x) - other._energies(x), len(self.shape))
 
+    def cgf_above(self, inputs: tf.Tensor, other: Self, other_inputs: tf.Tensor) -> tf.Tensor:
+        """Returns `cgf(inputs) - other.cgf(other_inputs)`, accurately even where they are close."""
+        return arrays.sum_last(self._cgfs(inputs) - other._cgfs(other_inputs), len(self.site_shape))
+
     def cgfs(self, inputs: Any = 0.0) -> tf.Tensor:
         """Returns the log of each site's total weight, `(*batch, *site_shape)`."""
         return self._cgfs(self._inputs(inputs))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.rbm.arrays import Shape
+from tf_energy.rbm.arrays import Shape, sum_last
 from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments
 from tf_energy.rbm.streams import Noise
 
@@ -93,6 +93,10 @@ class Binary(_Fields):
 
     values = (0.0, 1.0)
     domain = "0 or 1"
+
+    def cgf_above(self, inputs: tf.Tensor, other: Self, other_inputs: tf.Tensor) -> tf.Tensor:
+        gains = _softplus_difference(self.theta + inputs, other.theta + other_inputs)
+        return sum_last(gains, len(self.shape))
 
     def _cgfs(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.nn.softplus(self.theta + inputs)
@@ -201,6 +205,12 @@ class PottsGumbel(Potts):
 
     def _sample(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
         return self._mode(inputs - tf.math.log(-tf.math.log(noise.uniform(self.colors))))
+
+
+def _softplus_difference(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """With one plain logarithm in place of two `log1p`, which cost most of a step of AIS."""
+    up_a, up_b = tf.nn.relu(a), tf.nn.relu(b)
+    return up_a - up_b + tf.math.log((1 + tf.exp(a - 2 * up_a)) / (1 + tf.exp(b - 2 * up_b)))
 
 
 def _logistic_variance(field: tf.Tensor) -> tf.Tensor:

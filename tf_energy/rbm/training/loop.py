@@ -20,7 +20,7 @@ from tf_energy.rbm.layers import Discrete, ExponentialFamily
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Seed
 from tf_energy.rbm.training import optimizers, start
-from tf_energy.rbm.training.replicas import Replicas, distribution_of
+from tf_energy.rbm.training.replicas import Replicas, beside, distribution_of
 from tf_energy.rbm.training.session import Pause, Session
 from tf_energy.rbm.training.settings import Settings
 from tf_energy.rbm.training.state import TrainingState, read_checkpoint, write_checkpoint
@@ -206,8 +206,10 @@ def _visible_moments(model: RBM, data: Data, moments: Any) -> tf.Tensor | None:
 
 
 def _restore_or_assign(model: RBM, first: RBM, state: TrainingState, checkpoint: Any) -> None:
-    resuming = checkpoint is not None and os.path.exists(checkpoint)
-    model.assign(read_checkpoint(checkpoint, model, state) if resuming else first)
+    if checkpoint is not None and os.path.exists(checkpoint):
+        # In a strategy's scope, the variables that reading makes would wait for the other workers.
+        first = beside(None, lambda: read_checkpoint(checkpoint, model, state))
+    model.assign(first)
 
 
 def _call_back(callback: Any, model: RBM, state: TrainingState, pause: Pause) -> bool:

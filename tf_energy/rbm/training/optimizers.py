@@ -33,7 +33,10 @@ def built(optimizer: Any, model: RBM) -> keras.optimizers.Optimizer:
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise invalid("optimizer", "pcd", "a Keras optimizer or its name", optimizer)
     if not optimizer.built:
-        beside(optimizer.variables[0].value, lambda: optimizer.build(trainable(model)))
+        # Keras wants both made in one scope. Its slots only store values here, so a copy will do.
+        home = optimizer.variables[0].value
+        alike = type(home) is type(model.w)
+        beside(home, lambda: optimizer.build(trainable(model if alike else model.copy())))
     return optimizer
 
 

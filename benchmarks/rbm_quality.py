@@ -1,0 +1,112 @@
+"""Test log-likelihood on binarized MNIST: exact with 16 hidden units, by AIS with 500.
+
+Every choice is made on training images. The test images are scored once for each reported model.
+"""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from scipy.special import logsumexp
+from sklearn.neural_network import BernoulliRBM
+
+from benchmarks.rbm_data import mnist
+from tf_energy import rbm
+
+HELD_OUT = 5000
+CHAINS = 64
+TEMPERATURES = 10_000
+SKLEARN_SETTINGS = [(0.1, 10), (0.01, 10), (0.02, 64), (0.05, 128)]  # Rate and batch size.
+
+
+def small_model(train: np.ndarray, seed: int, **options: Any) -> rbm.RBM:
+    model = rbm.initialize(rbm.CenteredBinaryRBM(784, 16), train, seed=seed)
+    iters = 30_000
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, iters))
+    rbm.pcd(model, train, iters=iters, optimizer=optimizer, seed=seed, progress=False, **options)
+    return model
+
+
+def sixteen_units(train: np.ndarray, test: np.ndarray) -> None:
+    print("| 16 hidden units | seed | seconds | training | test |\n|---|---|---|---|---|")
+    for bfloat16 in (False, True):
+        for seed in range(3):
+            start = time.perf_counter()
+            model = small_model(train, seed, bfloat16=bfloat16)
+            seconds = time.perf_counter() - start
+            fits = " | ".join(f"{np.mean(model.log_likelihood(v)):.2f}" for v in (train, test))
+            print(f"| {'bfloat16' if bfloat16 else 'float32'} | {seed} | {seconds:.0f} | {fits} |")
+
+
+def ours(train: np.ndarray, seconds: float, **options: Any) -> rbm.RBM:
+    """Default settings, for a time that includes initializing and compiling."""
+    deadline = time.perf_counter() + seconds
+    model = rbm.initialize(rbm.CenteredBinaryRBM(784, 500), train, seed=0)
+    timer = {"callback": lambda **_: time.perf_counter() > deadline, "callback_every": 100}
+    rbm.pcd(model, train, iters=10**9, seed=0, progress=False, **timer, **options)
+    return model
+
+
+def scikit_learn(train: np.ndarray, seconds: float, rate: float, batch: int) -> rbm.RBM:
+    """Its bare update, which is faster than `partial_fit`, on shuffled rows."""
+    deadline, rng = time.perf_counter() + seconds, np.random.RandomState(0)
+    model = BernoulliRBM(500, learning_rate=rate, batch_size=batch, n_iter=1, random_state=0)
+    model.fit(train[:batch])
+    while time.perf_counter() < deadline:
+        model._fit(train[rng.randint(len(train), size=batch)], rng)
+    parameters = model.intercept_visible_, model.intercept_hidden_, model.components_.T
+    return rbm.BinaryRBM(*parameters, dtype="float32")
+
+
+def log_z(model: rbm.RBM, train: np.ndarray, reverse: bool = False) -> float:
+    init = rbm.initialize(model.visible.copy(), train, epsilon=1e-3)
+    options: dict[str, Any] = {"nbetas": TEMPERATURES, "init": init, "seed": 0, "progress": False}
+    if not reverse:
+        return logsumexp(rbm.aise(model, nsamples=CHAINS, **options), b=1 / CHAINS)
+    samples = model.sample_v_from_v(train[:CHAINS], steps=TEMPERATURES, seed=1)
+    return -logsumexp(-rbm.raise_(model, samples, **options), b=1 / CHAINS)
+
+
+def five_hundred_units(images: np.ndarray, test: np.ndarray, seconds: float) -> None:
+    train, held_out = images[:-HELD_OUT], images[-HELD_OUT:]
+    models = {
+        "tf_energy": ours(train, seconds),
+        "tf_energy, bfloat16": ours(train, seconds, bfloat16=True),
+    }
+    rivals = {
+        f"scikit-learn, rate {rate}, batch {batch}": scikit_learn(train, seconds, rate, batch)
+        for rate, batch in SKLEARN_SETTINGS
+    }
+    forward = {name: log_z(model, train) for name, model in (models | rivals).items()}
+    fits = {
+        k: np.mean(x.log_likelihood(held_out, forward[k])) for k, x in (models | rivals).items()
+    }
+    best = max(rivals, key=fits.__getitem__)
+    print(f"\n| 500 hidden units, {seconds:g} s | held out, AIS | test, AIS | test, reverse AIS |")
+    print("|---|---|---|---|")
+    for name, model in (models | rivals).items():
+        scores = " | "
+        if name in (*models, best):
+            bounds = forward[name], log_z(model, train, reverse=True)
+            scores = " | ".join(f"{np.mean(model.log_likelihood(test, z)):.2f}" for z in bounds)
+        print(f"| {name} | {fits[name]:.2f} | {scores} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with images/mnist.npz")
+    parser.add_argument("hidden", type=int, choices=(16, 500))
+    parser.add_argument("--seconds", type=float, default=20, help="training time with 500 units")
+    options = parser.parse_args()
+    train, test = mnist(options.data, "train"), mnist(options.data, "test")
+    if options.hidden == 16:
+        sixteen_units(train, test)
+    else:
+        five_hundred_units(train, test, options.seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,15 @@ import pandas as pd
 
 from tf_energy._checks import invalid
 from tf_energy.lattice.configs import FeatureConfig
-from tf_energy.lattice.features.columns import as_column, is_gap, parse_numbers
+from tf_energy.lattice.features.columns import as_column, category_names, is_gap, parse_numbers
 from tf_energy.lattice.features.keypoints import compute_keypoints
 from tf_energy.lattice.features.schema import is_categorical
 from tf_energy.lattice.shapes import Monotonicity
+
+# Amounts and dates as spreadsheets show them, such as "1,200", "$5", "12 %" or "31/12/2020".
+_FORMATTED_NUMBER = re.compile(
+    r"[\s$€£¥(+\-−]*\d[\d.,'\s]*[%$€£¥)\s]*|\d{1,4}([-/])\d\d?\1\d{1,4}([T\s].*)?"  # noqa: RUF001
+)
 
 
 def resolve_feature(config: FeatureConfig, column: Any, weights: Any = None) -> None:
@@ -57,15 +63,16 @@ def keypoints_of(
 
 
 def _is_text(name: str, distinct: np.ndarray) -> bool:
-    """Whether a column holds words. Numbers with a few stray words could be either."""
-    _, words = parse_numbers(distinct)
-    if len(words) and len(distinct) - len(words) > max(2 * len(words), 4):
+    """Whether a column holds words. If most look like numbers, it could be either."""
+    _, unread = parse_numbers(distinct)
+    words = sum(not _FORMATTED_NUMBER.fullmatch(str(entry)) for entry in unread)
+    if len(unread) and 2 * words < len(distinct):
         allowed = (
-            "all numbers or all categories (replace these entries with numbers or NaN, or give"
-            " the feature a `vocabulary_list`)"
+            "numbers, dates or words (convert these entries or replace them with NaN; if they are"
+            ' categories, say so with `astype("category")` or a `vocabulary_list`)'
         )
-        raise invalid(name, "the input", allowed, words.tolist())
-    return bool(len(words))
+        raise invalid(name, "the input", allowed, unread.tolist())
+    return bool(len(unread))
 
 
 def _set_vocabulary(config: FeatureConfig, distinct: np.ndarray, dtype: Any) -> None:
@@ -75,7 +82,7 @@ def _set_vocabulary(config: FeatureConfig, distinct: np.ndarray, dtype: Any) -> 
     if len({isinstance(value, str) for value in found}) > 1:
         raise invalid(config.name, "the input", "all text or all numbers", list(found))
     if getattr(dtype, "ordered", False):
-        config.vocabulary_list = dtype.categories.tolist()
+        config.vocabulary_list = category_names(dtype)
         return
     vocabulary = sorted(found)
     if vocabulary and isinstance(vocabulary[0], str):

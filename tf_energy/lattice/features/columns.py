@@ -64,10 +64,18 @@ def as_column(name: str, column: Any) -> np.ndarray:
     """Returns a `(rows,)` or `(rows, 1)` column as a flat array. Times stay NumPy times."""
     if isinstance(getattr(column, "dtype", None), pd.DatetimeTZDtype):
         column = pd.DatetimeIndex(column).tz_convert(None)
+    elif isinstance(getattr(column, "dtype", None), pd.CategoricalDtype):
+        column = pd.Categorical(column).rename_categories(category_names(column.dtype))
     # NumPy would spell a NaN among strings as the text "nan".
     values = np.asarray(column, dtype=object if isinstance(column, list | tuple) else None)
     check_column_shape(name, values.shape)
     return values.reshape(-1)
+
+
+def category_names(dtype: pd.CategoricalDtype) -> list[Any]:
+    """Returns the categories as numbers or text. Others, such as intervals, are spelled out."""
+    categories = dtype.categories
+    return categories.tolist() if categories.dtype.kind in "fiub" else list(map(str, categories))
 
 
 def check_column_shape(name: str, shape: Sequence[int | None]) -> None:
@@ -83,6 +91,8 @@ def parse_numbers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     if values.dtype.kind in "fiub":
         return values, values[:0]
+    if values.dtype == object and pd.api.types.infer_dtype(values) in ("date", "datetime"):
+        values = pd.to_datetime(values, utc=True).tz_convert(None).to_numpy()
     if values.dtype.kind in "mM":
         since = values - np.datetime64(0, "s") if values.dtype.kind == "M" else values
         return since / np.timedelta64(1, "s"), values[:0]

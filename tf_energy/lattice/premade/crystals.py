@@ -49,12 +49,13 @@ def grow_crystals(
     uses = _share_uses(_SLOPE_WEIGHT * slopes + twists.sum(axis=1), count, rank)
     holds = _place(uses, twists, count, rank)
     _improve_by_swaps(holds, twists)
-    return [[names[index] for index in np.flatnonzero(row)] for row in holds]
+    return [[names[index] for index in np.flatnonzero(row).tolist()] for row in holds]
 
 
 def _cover_pairs(features: int, rank: int, random: np.random.Generator) -> list[list[int]]:
     """Greedy: each lattice grows by the feature that makes the most new pairs."""
-    unmet, cover = 1 - np.eye(features), []
+    unmet = 1 - np.eye(features)
+    cover: list[list[int]] = []
     while unmet.any() or not cover:
         lattice = [int(np.argmax(unmet.sum(axis=1) + random.random(features)))]
         while len(lattice) < min(rank, features):

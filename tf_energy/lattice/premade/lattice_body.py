@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -135,6 +135,13 @@ class LatticeBody(keras.layers.Layer):
         """Yields each lattice with its vertex values."""
         grids = itertools.chain(*(group.grids() for group in self.groups))
         return zip(self.members, grids, strict=True)
+
+    def set_grids(self, grid_of: Callable[[Member], np.ndarray]) -> None:
+        """Sets the vertex values of each lattice."""
+        members = iter(self.members)
+        for group in self.groups:
+            own = itertools.islice(members, len(group.rules))
+            group.kernel.assign(np.stack([grid_of(member).ravel() for member in own], axis=1))
 
     def findings(self) -> Iterator[Finding]:
         """Yields how well each part obeys each of its rules."""

@@ -1,0 +1,145 @@
+"""The two ways to fit: the default search, and a model that the user configured."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from scipy import optimize
+
+from tf_energy import estimator
+from tf_energy.estimator.distribution import Distribution
+from tf_energy.lattice.configs import FeatureConfig, ModelConfig
+from tf_energy.lattice.features.schema import parse_features
+from tf_energy.lattice.premade import CalibratedLatticeEnsemble, PremadeModel, from_data
+from tf_energy.lattice.premade.base import count_functions
+from tf_energy.lattice.scikit.folds import CHECKS, FOLDS, FoldHead, FoldModel, PathWatcher
+from tf_energy.lattice.scikit.merging import merge
+from tf_energy.lattice.scikit.problem import Problem
+from tf_energy.lattice.scikit.recipes import CANDIDATES, Recipes
+
+_MAX_JUDGED_ROWS = 40_000
+# Lattices start nearly flat, so that training starts from the best constant.
+_INITIAL_SLOPE = 0.1
+# A candidate with less weight is not worth its share of the prediction time.
+_LEAST_SHARE = 0.05
+
+
+def search(problem: Problem, declared: Sequence[FeatureConfig]) -> tuple[PremadeModel, float]:
+    """Returns the best blend of the candidates, averaged over folds, and its held-out loss."""
+    recipes, head, steps = Recipes(problem, declared), problem.head(), problem.steps
+    num_classes = problem.classes if problem.classes > 2 else None
+    functions = count_functions(parse_features("the model", recipes.finest), 1, num_classes)
+    labels, center, scale = _standardize(problem)
+    offsets = _best_constant(problem, functions)
+    with Distribution.resolve().scope():
+        candidates = [
+            [_build(recipes, part, problem, functions, seed) for part in parts]
+            for seed, parts in enumerate(CANDIDATES, problem.seed)
+        ]
+        momentum = max(0.0, 1 - 1.25 * CHECKS / steps)
+        optimizer = keras.optimizers.Adam(
+            problem.learning_rate, epsilon=1e-9, use_ema=True, ema_momentum=momentum
+        )
+        model = FoldModel(candidates, offsets, head.logits_dimension, optimizer, steps)
+    trainer = estimator.Estimator(
+        model, FoldHead(head, len(candidates)), lambda: optimizer, config=problem.run_config
+    )
+    packed, folds = model.encoder.pack(problem.columns), problem.folds(FOLDS)
+    judged = np.random.default_rng(problem.seed).permutation(problem.rows)[:_MAX_JUDGED_ROWS]
+    held_out = _take(packed, judged), labels[judged], problem.weights[judged], folds[judged]
+    watcher = PathWatcher(model, optimizer, head, held_out, steps)
+    batches = _batches(problem, packed, np.c_[labels, folds].astype("float32"), problem.weights)
+    trainer.train(batches, [watcher], steps=watcher.every_n_steps * (steps // watcher.every_n_steps))
+    watcher.restore()
+
+    shares = _blend(watcher)
+    terms = [(share, part) for share, parts in zip(shares, candidates, strict=True) for part in parts]
+    merged = merge(
+        [term for term in terms if term[0]],
+        recipes.finest,
+        center + scale * offsets,
+        scale,
+        dtype=_dtype_for(problem),
+        num_classes=num_classes,
+    )
+    return merged, scale**2 * watcher.loss(np.tensordot(shares, watcher.logits, 1))
+
+
+def fit_config(problem: Problem, config: ModelConfig) -> tuple[PremadeModel, float]:
+    """Returns the configured model, stopped early on a fifth of the rows, and its loss on them."""
+    _, _, scale = _standardize(problem)
+    is_bounded = (config.output_min, config.output_max) != (None, None)
+    with Distribution.resolve().scope():
+        model = from_data(
+            config,
+            problem.columns,
+            problem.labels if not problem.classes else 4.0 * (problem.labels > 0) - 2,
+            logits_output=bool(problem.classes) and not is_bounded,
+            num_classes=problem.classes if problem.classes > 2 else None,
+            prefitting_data=(problem.columns, problem.labels, problem.weights),
+            dtype=_dtype_for(problem),
+        )
+    rate = keras.optimizers.schedules.CosineDecay(problem.learning_rate, problem.steps)
+    optimizer = keras.optimizers.Adam(rate, epsilon=1e-9 * scale**2)
+    table = model.encoder.pack(problem.columns), problem.labels, problem.weights
+    held_out = problem.folds(FOLDS) == 0
+    stopping = estimator.EarlyStopping(
+        estimator.Arrays(*_take(table, held_out)), every_n_steps=max(10, problem.steps // CHECKS)
+    )
+    trainer = estimator.Estimator(model, problem.head(), optimizer, config=problem.run_config)
+    trainer.train(_batches(problem, *_take(table, ~held_out)), [stopping], steps=problem.steps)
+    return model, stopping.best_value
+
+
+def _build(recipes: Recipes, part: Any, problem: Problem, functions: int, seed: int) -> PremadeModel:
+    config = recipes.config(part, problem.rows * (FOLDS - 1) / FOLDS, seed)
+    model = CalibratedLatticeEnsemble(config, units=FOLDS * functions)
+    for group in model.body.groups:
+        group.kernel.assign(_INITIAL_SLOPE * group.kernel.numpy())
+    return model
+
+
+def _standardize(problem: Problem) -> tuple[np.ndarray, float, float]:
+    """The labels that are trained on, and the centre and scale that lead back from them."""
+    if problem.classes:
+        return problem.labels, 0.0, 1.0
+    center = float(np.average(problem.labels, weights=problem.weights))
+    spread = float(np.sqrt(np.average((problem.labels - center) ** 2, weights=problem.weights)))
+    scale = spread if np.ptp(problem.labels) else 1e-6 * abs(center) or 1e-6
+    return (problem.labels - center) / scale, center, scale
+
+
+def _dtype_for(problem: Problem) -> str:
+    """float64 only for labels whose spread float32 would lose."""
+    _, center, scale = _standardize(problem)
+    return "float32" if abs(center) < 1e3 * scale and 1e-12 < scale < 1e12 else "float64"
+
+
+def _best_constant(problem: Problem, functions: int) -> np.ndarray:
+    if not problem.classes:
+        return np.zeros(1)
+    logits = np.log(np.bincount(problem.labels, problem.weights, problem.classes) + 0.5)
+    return logits - logits.mean() if functions == problem.classes else np.diff(logits)
+
+
+def _blend(watcher: PathWatcher) -> np.ndarray:
+    """The two candidates' shares, with the least loss on rows that they did not train on."""
+    first, second = watcher.logits
+    share = optimize.minimize_scalar(
+        lambda share: watcher.loss(share * first + (1 - share) * second),
+        bounds=(0, 1),
+        options={"xatol": 0.01},
+    ).x
+    share = share if _LEAST_SHARE < share < 1 - _LEAST_SHARE else round(share)
+    return np.array([share, 1 - share], float)
+
+
+def _take(arrays: Any, rows: np.ndarray) -> Any:
+    return keras.tree.map_structure(lambda array: array[rows], arrays)
+
+
+def _batches(problem: Problem, *arrays: Any) -> estimator.Arrays:
+    return estimator.Arrays(*arrays, batch_size=problem.batch_size, seed=problem.seed)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_energy.estimator.distribution import Distribution
 
 here = Distribution.resolve()
-gathered = here.gather({"text": "é" * here.index, "array": np.arange(here.index + 1)})
+gathered = here.gather({"text": "é" * 999 * here.index, "array": np.arange(here.index + 1)})
 with here.scope():
     variable = tf.Variable(0.0)
 variable.assign(here.index + 5.0)

@@ -15,6 +15,6 @@ def test_two_workers_from_tf_config_agree():
         results = cluster.results()
     assert [result["place"] for result in results] == [[0, 2, True], [1, 2, False]]
     for result in results:
-        assert result["gathered"] == [["", [0]], ["é", [0, 1]]]
+        assert result["gathered"] == [["", [0]], ["é" * 999, [0, 1]]]
         assert (result["chief's"], result["variable"]) == (7, 5.0)
         assert "division by zero" in result["failure"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +15,7 @@ import tensorflow as tf
 from tf_energy import serving
 from tf_energy._checks import check_integer, invalid
 from tf_energy.adanet import replay, selection
+from tf_energy.adanet.bagging import Bagging
 from tf_energy.adanet.ensemble import (
     ComplexityRegularizedEnsembler,
     Ensemble,
@@ -23,11 +23,13 @@ from tf_energy.adanet.ensemble import (
     GrowStrategy,
     Strategy,
 )
+from tf_energy.adanet.export import logits_spec
 from tf_energy.adanet.iteration import Iteration
+from tf_energy.adanet.materializing import ReportMaterializer, materialize
 from tf_energy.adanet.proposal import Entry, SearchSpace, check_names
 from tf_energy.adanet.search import Search, check_candidates, describe
 from tf_energy.adanet.selection import Evaluator, Scorer
-from tf_energy.adanet.subnetwork import Generator, MaterializedReport, Subnetwork, reports
+from tf_energy.adanet.subnetwork import Generator, MaterializedReport, Subnetwork
 from tf_energy.estimator import (
     EarlyStopping,
     Head,
@@ -43,7 +45,6 @@ from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.loop import Ending, Loop, Run
 from tf_energy.estimator.program import MAIN_STREAM
 from tf_energy.estimator.streams import Stream
-from tf_energy.serving import keras_models
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,7 +92,7 @@ class Estimator(BaseEstimator):
         ensemblers: Iterable[Ensembler] | None = None,
         ensemble_strategies: Iterable[Strategy] | None = None,
         evaluator: Evaluator | None = None,
-        report_materializer: reports.ReportMaterializer | None = None,
+        report_materializer: ReportMaterializer | None = None,
         metric_fn: MetricFunction | None = None,
         force_grow: bool = False,
         replicate_ensemble_in_training: bool = False,
@@ -130,16 +131,13 @@ class Estimator(BaseEstimator):
             "ensemble": enable_ensemble_summaries,
             "subnetwork": enable_subnetwork_summaries,
         }
-        self._exported = {
-            "logits": export_subnetwork_logits,
-            "last_layer": export_subnetwork_last_layer,
-        }
+        exported = {"logits": export_subnetwork_logits, "last_layer": export_subnetwork_last_layer}
+        self._exported = [field for field, is_wanted in exported.items() if is_wanted]
         self._blueprint: dict[str, Any] | None = None
         self._search: Search | None = None
         self._current: tuple[Iteration, Loop] | None = None
         self._standings: list[dict[str, Any]] = []
-        self._own_streams: dict[str, Stream] = {}
-        self._own_positions: dict[str, list[Any]] = {}
+        self._bagging = Bagging(self._distribution)
         self._served: tuple[Entry, keras.Model, Scorer] | None = None
 
     @property
@@ -207,7 +205,10 @@ class Estimator(BaseEstimator):
             self._bar.set_postfix(iteration=search.iterations, refresh=False)
             budget = training.last_step and training.last_step - search.steps
             run = Run(
-                streams={MAIN_STREAM: training.stream, **self._streams_of(iteration)},
+                streams={
+                    MAIN_STREAM: training.stream,
+                    **self._bagging.streams_of(iteration.members),
+                },
                 hooks=training.hooks,
                 until=min(filter(None, [self._max_iteration_steps, budget]), default=None),
                 input_start=training.first_step - search.steps if single_pass else 0,
@@ -264,24 +265,6 @@ class Estimator(BaseEstimator):
         self._current = iteration, Loop(iteration, self.config, self._distribution)
         return self._current
 
-    def _streams_of(self, iteration: Iteration) -> dict[str, Stream]:
-        """The input of each bagged subnetwork. The same input goes on where it left off."""
-        streams = {}
-        for member in iteration.members:
-            name, source = member.builder.name, getattr(member.builder, "train_input_fn", None)
-            if source is None:
-                continue
-            if name not in self._own_streams or self._own_streams[name].source is not source:
-                fingerprint, position = self._positions().get(name, (None, 0))
-                stream = self._own_streams[name] = Stream(source, self._distribution)
-                stream.seek(position if stream.fingerprint == fingerprint else 0)
-            streams[name] = self._own_streams[name]
-        return streams
-
-    def _positions(self) -> dict[str, list[Any]]:
-        live = {name: [s.fingerprint, s.position] for name, s in self._own_streams.items()}
-        return self._own_positions | live
-
     def _is_spent(self, stream: Stream, seen: int) -> bool:
         return any(self._distribution.gather(stream.peek(seen) is None))
 
@@ -320,31 +303,18 @@ class Estimator(BaseEstimator):
         rows: Sequence[dict[str, Any]],
         stream: Stream,
     ) -> None:
-        winner, materialized = _winner(iteration, rows), []
-        for member in iteration.members:
-            build_report = getattr(member.builder, "build_subnetwork_report", lambda: None)
-            if (report := build_report()) is not None:
-                tables = self._tables(self._materializer, "ReportMaterializer", stream)
-                subnetwork = member.subnetwork
-                measured = reports.measure(
-                    report,
-                    subnetwork.logits,
-                    subnetwork.features,
-                    self.head,
-                    tables,
-                    self._distribution,
-                )
-                materialized.append(
-                    MaterializedReport(
-                        subnetwork.iteration_number,
-                        subnetwork.name,
-                        dict(report.hparams),
-                        reports.read_attributes(report),
-                        measured,
-                        member in winner.members,
-                    )
-                )
-        search.close(iteration.proposal, winner, loop.step, rows, materialized)
+        winner = _winner(iteration, rows)
+        materialized = [
+            materialize(
+                member,
+                member in winner.members,
+                self.head,
+                self._tables(self._materializer, "ReportMaterializer", stream),
+                self._distribution,
+            )
+            for member in iteration.members
+        ]
+        search.close(iteration.proposal, winner, loop.step, rows, list(filter(None, materialized)))
         self._current = None
 
     def _best(self) -> Entry:
@@ -384,24 +354,8 @@ class Estimator(BaseEstimator):
 
     def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:
         best = self._best()
-        layout = best.ensemble.logits, selection.extras_of(best)
-        spec = self._spec_of(tf.nest.flatten(layout))
-        for field in filter(self._exported.get, self._exported):
-            tensors = {member.name: getattr(member.subnetwork, field) for member in best.members}
-            own = self._spec_of(tensors)
-            signature = serving.Signature(own.inputs, own.predict, own.example)
-            spec = dataclasses.replace(
-                spec,
-                signatures={**spec.signatures, f"subnetwork_{field}": signature},
-                variables=[*spec.variables, *own.variables],
-                resources=[*spec.resources, *own.resources],
-            )
-        return spec, layout
-
-    def _spec_of(self, outputs: Any) -> serving.ServingSpec:
         assert self._search is not None
-        used = graphs.used_inputs(self._search.space.features, outputs)
-        return keras_models.serving_spec(features.functional(used, outputs))
+        return logits_spec(best, self._search.space.features, self._exported)
 
     def _steps_taken(self) -> int:
         closed = self._search.steps if self._search else 0
@@ -440,7 +394,7 @@ class Estimator(BaseEstimator):
             "search": self._search.get_state(),
             "current": current,
             "standings": self._standings,
-            "own_inputs": self._positions(),
+            "own_inputs": self._bagging.get_state(),
         }
 
     def _set_state(self, state: Mapping[str, Any]) -> None:
@@ -453,7 +407,8 @@ class Estimator(BaseEstimator):
             layers = describe([*iteration.members, *iteration.entries])
             checkpoints.check_same("layers", current["layers"], layers)
             loop.set_state(current["loop"])
-        self._standings, self._own_positions = state["standings"], state["own_inputs"]
+        self._standings = state["standings"]
+        self._bagging.set_state(state["own_inputs"])
 
 
 def _field(iteration: Iteration) -> list[Entry]:

@@ -162,7 +162,7 @@ class Proposal:
         summary = self.space.summary("ensemble", name)
         checkpoint = None
         if self.incumbent:
-            checkpoint = tf.train.Checkpoint(variables=[v.value for v in self.incumbent.variables])
+            checkpoint = tf.train.Checkpoint(variables=list(self.incumbent.variables))
         ensemble = self._build(
             ensembler.build_ensemble,
             name,
@@ -264,8 +264,9 @@ class Proposal:
                 operation.name = f"t{self.number}.{layer_name(label)}.{operation.name}"
         layers = graphs.Section(tensors, others.__contains__).layers
         taken = set(map(id, graphs.variables_of(others)))
-        variables = {id(v): v for layer in layers for v in layer.variables if id(v) not in taken}
-        return frozenset(nodes), list(layers), list(variables.values())
+        found = [*(v for layer in layers for v in layer.variables), *graphs.variables_of(nodes)]
+        variables = [v for v in graphs.distinct(found) if id(v) not in taken]
+        return frozenset(nodes), list(layers), variables
 
 
 def penalty_of(ensemble: Ensemble) -> Any:

@@ -318,7 +318,7 @@ class BaseEstimator(abc.ABC):
             return
         folder = self._folder
         state, self._seed = self._distribution.on_chief(
-            lambda: [folder and checkpoints.load(folder), self._seed]
+            lambda: (checkpoints.load(folder) if folder else None, self._seed)
         )
         if state is not None:
             checkpoints.check_same("estimator", state["estimator"], self._describe())

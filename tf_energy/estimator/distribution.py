@@ -15,6 +15,7 @@ from tf_energy.estimator import records
 
 T = TypeVar("T")
 
+_SHORT_MESSAGE = 1024
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
     tf.distribute.MultiWorkerMirroredStrategy,
@@ -42,11 +43,16 @@ class Distribution:
         self.strategy = strategy
         self.replicas = self.local_replicas = 1
         self.index = 0
+        self._exchanges: dict[int, Any] = {}
         if strategy is not None:
             if not isinstance(strategy, _STRATEGIES):
                 allowed = "a MirroredStrategy, MultiWorkerMirroredStrategy or OneDeviceStrategy"
                 raise invalid("strategy", "training", allowed, strategy)
-            ids = strategy.experimental_local_results(self._per_replica(lambda replica: replica))
+            ids = strategy.experimental_local_results(
+                strategy.experimental_distribute_values_from_function(
+                    lambda context: context.replica_id_in_sync_group
+                )
+            )
             self.replicas, self.local_replicas = strategy.num_replicas_in_sync, len(ids)
             self.index = int(ids[0]) // len(ids)
         self.workers = self.replicas // self.local_replicas
@@ -81,18 +87,12 @@ class Distribution:
         if self.strategy is None or self.workers == 1:
             return [value]
         data = records.dumps(value)
-        words = np.frombuffer(data + bytes(-len(data) % 4), np.int32)
-        message, silence = np.append(np.int32(len(data)), words), np.zeros(1, np.int32)
-        sent = self._per_replica(
-            lambda replica: tf.constant(silence if replica % self.local_replicas else message)
-        )
-        received, values = self.strategy.gather(sent, axis=0).numpy().tobytes(), []
-        while received:
-            size = int(np.frombuffer(received, np.int32, 1)[0])
-            if size:
-                values.append(records.loads(received[4 : 4 + size]))
-            received = received[4 + size + -size % 4 :]
-        return values
+        message = len(data).to_bytes(8) + data
+        received = self._exchange(message, _SHORT_MESSAGE)
+        ends = [8 + int.from_bytes(each[:8]) for each in received]
+        if max(ends) > _SHORT_MESSAGE:
+            received = self._exchange(message, 1 << max(ends).bit_length())
+        return [records.loads(each[8:end]) for each, end in zip(received, ends, strict=True)]
 
     def on_chief(self, function: Callable[[], T]) -> T:
         """Runs `function` on the chief alone. All workers get its result, or all raise."""
@@ -113,11 +113,20 @@ class Distribution:
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
 
-    def _per_replica(self, make: Callable[[int], Any]) -> Any:
-        assert self.strategy is not None
-        return self.strategy.experimental_distribute_values_from_function(
-            lambda context: make(context.replica_id_in_sync_group)
-        )
+    def _exchange(self, message: bytes, size: int) -> list[bytes]:
+        """Returns every worker's message, cut or padded to `size`. A collective has one shape."""
+        strategy = self.strategy
+        assert strategy is not None
+        words = tf.constant(np.frombuffer(message[:size].ljust(size, b"\0"), np.int32)[None])
+        if size not in self._exchanges:
+
+            def exchange(own: tf.Tensor) -> tf.Tensor:
+                return strategy.gather(strategy.run(tf.identity, (own,)), axis=0)
+
+            traced = tf.function(exchange, autograph=False)
+            self._exchanges[size] = traced.get_concrete_function(words)
+        rows = self._exchanges[size](words).numpy()
+        return [row.tobytes() for row in rows[:: self.local_replicas]]
 
 
 @functools.cache  # A process can join its cluster only once.

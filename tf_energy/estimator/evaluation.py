@@ -89,7 +89,7 @@ def evaluate(
     for table in tables:
         targets = head.targets(table)
         for name, outputs in forward(table.features).items():
-            values = {}
+            values: Mapping[str, Any] = {}
             if metric_fn is not None:
                 given = {"features": table.features, "labels": table.labels}
                 values = call_with_declared(

@@ -24,26 +24,26 @@ def without(features: Any, names: Collection[str]) -> Any:
     return features
 
 
-def describe(features: Any, varying: Any = None) -> dict[str, Any]:
+def describe(features: Any, *others: Any) -> dict[str, Any]:
     """Returns the structure, row shapes and dtypes of some rows, as JSON.
 
     Args:
         features: A `(rows, ...)` array or tensor, or dicts and lists of them.
-        varying: The same features from other rows. Axes on which they differ are left open.
+        *others: The same features from other rows. Axes on which they differ are left open.
     """
-    other = features if varying is None else varying
     if isinstance(features, Mapping):
-        return {"dict": {name: describe(features[name], other[name]) for name in features}}
+        parts = {name: describe(features[name], *(o[name] for o in others)) for name in features}
+        return {"dict": parts}
     if isinstance(features, list | tuple):
-        return {"list": [describe(*pair) for pair in zip(features, other, strict=True)]}
-    column = as_tensor(features)
-    sizes = zip(column.shape[1:], other.shape[1:], strict=True)
-    return {"shape": [a if a == b else None for a, b in sizes], "dtype": column.dtype.name}
+        return {"list": [describe(*parts) for parts in zip(features, *others, strict=True)]}
+    axes = zip(*(column.shape[1:] for column in (features, *others)), strict=True)
+    shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+    return {"shape": shape, "dtype": as_tensor(features).dtype.name}
 
 
 def describe_sample(sample: Sequence[Table], weight_columns: Collection[str]) -> dict[str, Any]:
     """Describes the features of the first tables of an input."""
-    return describe(without(sample[0].features, weight_columns), sample[-1].features)
+    return describe(*(without(table.features, weight_columns) for table in sample))
 
 
 def layer_name(text: str) -> str:

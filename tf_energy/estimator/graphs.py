@@ -31,8 +31,8 @@ def symbolic(structure: Any) -> list[keras.KerasTensor]:
     return [structure] if keras.backend.is_keras_tensor(structure) else []
 
 
-def distinct(tensors: Iterable[keras.KerasTensor]) -> list[keras.KerasTensor]:
-    """Returns each tensor once, in order."""
+def distinct(tensors: Iterable[Any]) -> list[Any]:
+    """Returns each tensor or variable once, in order."""
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
@@ -59,9 +59,18 @@ def walk(
     return list(nodes), list(sources.values())
 
 
-def variables_of(nodes: Iterable[Node]) -> list[keras.Variable]:
-    """Returns the variables of the layers that were called."""
-    return [v for node in nodes for v in getattr(node.operation, "variables", ())]
+def variables_of(nodes: Iterable[Node]) -> list[Any]:
+    """Returns the variables of the layers that were called, and those given as arguments."""
+    found = [
+        candidate
+        for node in nodes
+        for candidate in (
+            *getattr(node.operation, "variables", ()),
+            *tf.nest.flatten((node.arguments.args, node.arguments.kwargs)),
+        )
+        if isinstance(candidate, keras.Variable | tf.Variable)
+    ]
+    return distinct(found)
 
 
 def used_inputs(inputs: Any, outputs: Any) -> Any:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -44,7 +45,7 @@ class Table:
             allowed = "batches whose arrays all have the same number of rows (use `.batch(size)`)"
             shapes = [tuple(column.shape) for column in self.columns]
             raise invalid("input_fn", "the estimator", allowed, shapes)
-        return lengths.pop()
+        return self.columns[0].shape[0]
 
     @property
     def nbytes(self) -> int:
@@ -109,7 +110,7 @@ class Arrays:
         self.seed = check_integer("seed", "Arrays", seed, 0)
 
 
-Input = tf.data.Dataset | Arrays | Callable[..., Any]
+Input: TypeAlias = tf.data.Dataset | Arrays | Callable[..., Any]
 
 
 def _as_arrays(value: Any) -> Any:
@@ -163,55 +164,75 @@ def empty_error(owner: str) -> ValueError:
     )
 
 
-class Reader:
-    """Reads one pass over a dataset, joining its batches into larger tables."""
+class Group(NamedTuple):
+    """Consecutive batches of a dataset, joined.
 
-    def __init__(self, dataset: tf.data.Dataset, steps: int | None = None) -> None:
-        self._structure = dataset.element_spec
-        batches = map(tf.nest.flatten, dataset.prefetch(tf.data.AUTOTUNE))
-        self._batches = itertools.islice(batches, steps)
-        self._held: list[list[tf.Tensor]] = []
+    Attributes:
+        table: Their rows.
+        sizes: The number of rows in each.
+        room: The most batches that the group could have had.
+    """
 
-    def read(self, batches: float, rows: float) -> tuple[Table, list[int], int] | None:
-        """Returns the next table, or `None` at the end.
+    table: Table
+    sizes: list[int]
+    room: int
 
-        Returns:
-            The table; the rows of each batch in it; and the most batches that it could have had.
-        """
-        group: list[list[tf.Tensor]] = []
-        sizes: list[int] = []
-        expected = row_shapes = None
-        held, self._held = self._held, []
-        for columns in itertools.chain(held, self._batches):
-            shapes = [column.shape for column in columns]
-            if shapes != expected:
-                batch = self._table(columns)
-                if not batch.rows:
-                    continue
-                if group and [shape[1:] for shape in shapes] != row_shapes:
-                    self._held = [columns]
-                    break
-                if not group:
-                    fitting = min(rows / batch.rows, _TABLE_BYTES / max(1, batch.nbytes))
-                    batches = max(1, int(min(batches, fitting)))
-                expected, row_shapes, size = shapes, [shape[1:] for shape in shapes], batch.rows
-            group.append(columns)
-            sizes.append(size)
-            if len(group) >= batches:
-                break
-        if not group:
-            return None
-        joined = [tf.concat(parts, 0) for parts in zip(*group, strict=True)]
-        return self._table(joined), sizes, int(batches)
 
-    def _table(self, columns: list[tf.Tensor]) -> Table:
-        element = tf.nest.pack_sequence_as(self._structure, columns)
-        if type(element) is not tuple:
-            return Table(element)
-        if len(element) > 3:
-            allowed = "batches of features, (features, labels) or (features, labels, weights)"
-            raise invalid("input_fn", "the estimator", allowed, f"a tuple of {len(element)}")
-        return Table(*element)
+def read_groups(
+    dataset: tf.data.Dataset, batches: int, rows: float = math.inf, steps: int | None = None
+) -> Iterator[Group]:
+    """Yields one pass, or its first `steps` batches, in groups of at most `batches` and `rows`.
+
+    The next group is read while the caller works on this one.
+    """
+    groups = _join_batches(itertools.islice(dataset, steps), batches, rows)
+    reader = concurrent.futures.ThreadPoolExecutor(1)
+    try:
+        upcoming = reader.submit(next, groups, None)
+        while group := upcoming.result():
+            upcoming = reader.submit(next, groups, None)
+            yield group
+    finally:
+        reader.shutdown(wait=False)
+
+
+def _join_batches(elements: Iterator[Any], batches: int, rows: float) -> Iterator[Group]:
+    held: list[list[tf.Tensor]] = []
+    sizes: list[int] = []
+    shapes: list[tf.TensorShape] = []
+    room = size = 0
+
+    def joined() -> Group:
+        columns = (tf.concat(parts, 0) for parts in zip(*held, strict=True))
+        group = Group(batch.map(lambda _: next(columns)), sizes[:], room)
+        del held[:], sizes[:]
+        return group
+
+    for element in elements:
+        columns = [column for column in tf.nest.flatten(element) if column is not None]
+        if (new_shapes := [column.shape for column in columns]) != shapes:
+            if not (batch := _as_table(element)).rows:
+                continue
+            if held and [s[1:] for s in new_shapes] != [s[1:] for s in shapes]:
+                yield joined()
+            shapes, size, nbytes = new_shapes, batch.rows, batch.nbytes
+        if not held:
+            room = max(1, int(min(batches, rows / size, _TABLE_BYTES / max(1, nbytes))))
+        held.append(columns)
+        sizes.append(size)
+        if len(held) == room:
+            yield joined()
+    if held:
+        yield joined()
+
+
+def _as_table(element: Any) -> Table:
+    if type(element) is not tuple:
+        return Table(element)
+    if len(element) > 3:
+        allowed = "batches of features, (features, labels) or (features, labels, weights)"
+        raise invalid("input_fn", "the estimator", allowed, f"a tuple of {len(element)}")
+    return Table(*element)
 
 
 def read_blocks(
@@ -231,9 +252,7 @@ def read_blocks(
     else:
         if needs_end and steps is None and is_endless(data):
             raise endless_error(owner, ", or pass `steps` where that is an argument")
-        reader = Reader(data, steps)
-        groups = iter(lambda: reader.read(256, BLOCK_ROWS), None)
-        tables = (group[0] for group in groups)
+        tables = (group.table for group in read_groups(data, 256, BLOCK_ROWS, steps))
     if (first := next(tables, None)) is None:
         raise empty_error(owner)
     for table in itertools.chain([first], tables):

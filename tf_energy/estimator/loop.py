@@ -27,6 +27,8 @@ from tf_energy.estimator.train_ops import Minimize
 _MAX_COMPILED_SHAPES = 6
 # Progress, checkpoints and Ctrl-C get their turn about this often.
 _SECONDS_PER_CALL = 0.5
+# When steps are quick, summaries are thinned out to take this share of the time.
+_SUMMARY_SHARE = 0.02
 
 
 class Ending(enum.StrEnum):
@@ -85,7 +87,7 @@ class Loop:
         self._hooks: list[HookRunner] = []
         self._hook_states: list[Any] = []
         self._steps_per_call = 16
-        self._summarized = 0
+        self._summarized, self._next_summary_at = 0, 0.0
         # Optimizers' variables are known only once a step is traced. Their values wait till then.
         self._slots: list[Any] | None = None
         self._slot_values: list[np.ndarray] | None = None
@@ -203,8 +205,11 @@ class Loop:
             self._run_hooks(due, HookRunner.after, run)
             for hook in due:
                 hook.mark = self.step, self._loss_totals
-        if self.step - self._summarized >= (self._config.save_summary_steps or math.inf):
+        is_due = self.step - self._summarized >= (self._config.save_summary_steps or math.inf)
+        if is_due and (started := time.perf_counter()) >= self._next_summary_at:
             self._summarize(run)
+            took = time.perf_counter() - started
+            self._next_summary_at = started + min(took / _SUMMARY_SHARE, 1.0)
         return count
 
     def _next_batches(self, run: Run) -> tuple[dict[str, Batches], int]:
@@ -300,7 +305,7 @@ class Loop:
         for hook in hooks:
             method(hook, context := self._context(hook, run))
             if context.stop_requested:
-                requests.append([hook.task, context.ends_search])
+                requests.append((hook.task, context.ends_search))
         requests = [request for own in self._distribution.gather(requests) for request in own]
         self._stop({task: Ending.HOOK for task, _ in requests if task is not None})
         if any(ends_search for _, ends_search in requests):

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy.estimator.distribution import Distribution
-from tf_energy.estimator.streams import MAX_STEPS_PER_CALL
+from tf_energy.estimator.streams import MAX_STEPS_PER_CALL, most_steps
 from tf_energy.estimator.train_ops import Batch
 
 Step = Callable[[Mapping[str, Batch]], Sequence[tf.Tensor]]
@@ -42,7 +42,7 @@ class Steps:
         specs = tf.nest.map_structure(
             lambda column: tf.TensorSpec([None, *column.shape[1:]], column.dtype), tables
         )
-        indices = dict.fromkeys(tables, tf.TensorSpec([MAX_STEPS_PER_CALL, None], tf.int32))
+        indices = dict.fromkeys(tables, tf.TensorSpec([None, None], tf.int32))
         self._signature = specs, indices, tf.TensorSpec([], tf.int32)
         # One trace serves every batch size, with and without XLA.
         self._graph = tf.function(self._loop, autograph=False).get_concrete_function(
@@ -69,7 +69,7 @@ class Steps:
         """Runs the first `count` of each stream's `(steps, batch)` rows; gives `(count, width)`."""
         padded = {}
         for name, rows in indices.items():
-            padded[name] = np.zeros((MAX_STEPS_PER_CALL, rows.shape[1]), np.int32)
+            padded[name] = np.zeros((most_steps(rows.shape[1]), rows.shape[1]), np.int32)
             padded[name][:count] = rows[:count]
         arguments = tables, tf.nest.map_structure(tf.constant, padded), tf.constant(count)
         if xla and self.can_compile:
@@ -116,4 +116,5 @@ class Steps:
             places = tf.range((size + parts - 1) // parts) * parts + replica % parts
             rows = tf.gather(rows, places % size)
             share *= tf.cast(places < size, tf.float64)
-        return Batch(*tf.nest.map_structure(lambda column: tf.gather(column, rows), table), share)
+        inputs, targets = tf.nest.map_structure(lambda column: tf.gather(column, rows), table)
+        return Batch(inputs, targets, share)

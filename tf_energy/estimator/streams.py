@@ -20,9 +20,15 @@ from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.inputs import Arrays, Input, Table
 
 MAX_STEPS_PER_CALL = 256
+_MAX_ROWS_PER_CALL = 2**18
 _BATCHES_PER_TABLE = 64
 _SAMPLE_BYTES = 2**26
 _SAMPLE_TABLES = 16
+
+
+def most_steps(batch_size: int) -> int:
+    """Returns the most steps that one call takes on batches of that size."""
+    return min(max(1, _MAX_ROWS_PER_CALL // batch_size), MAX_STEPS_PER_CALL)
 
 
 class Batches(NamedTuple):
@@ -93,7 +99,8 @@ class Stream:
             self._ready.extend(next(self._pass, ()))
         if left <= 0 or not self._ready:
             return None
-        return self._ready[0]._replace(indices=self._ready[0].indices[:left])
+        indices = self._ready[0].indices
+        return self._ready[0]._replace(indices=indices[: min(left, most_steps(indices.shape[1]))])
 
     def advance(self, steps: int) -> None:
         """Marks the first `steps` of the batches that `peek` gave as used."""
@@ -111,14 +118,13 @@ class Stream:
             self.advance(min(len(batches.indices), position - self.position))
 
     def _read_pass(self, dataset: inputs.Input) -> Iterator[list[Batches]]:
-        reader, length = inputs.Reader(dataset), 0
-        while group := reader.read(_BATCHES_PER_TABLE, math.inf):
-            table, sizes, most = group
+        length = 0
+        for table, sizes, room in inputs.read_groups(dataset, _BATCHES_PER_TABLE):
             runs, start = [], 0
             for size, equal in itertools.groupby(sizes):
                 end = start + size * len(list(equal))
                 indices = np.arange(start, end, dtype=np.int32).reshape(-1, size)
-                runs.append(Batches(table, indices, most * max(sizes)))
+                runs.append(Batches(table, indices, room * max(sizes)))
                 start = end
             length += len(sizes)
             yield runs
@@ -137,7 +143,7 @@ class Stream:
         return sample
 
     def _draw(self, arrays: Arrays) -> Batches:
-        rows, wanted = arrays.table.rows, MAX_STEPS_PER_CALL * arrays.batch_size
+        rows, wanted = arrays.table.rows, most_steps(arrays.batch_size) * arrays.batch_size
         first, offset = divmod(self.position * arrays.batch_size, rows)
         pieces = []
         for epoch in itertools.count(first):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -13,7 +13,9 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 from tf_energy.estimator.heads import Head
 
-OptimizerLike = str | keras.optimizers.Optimizer | Callable[[], keras.optimizers.Optimizer]
+OptimizerLike: TypeAlias = (
+    str | keras.optimizers.Optimizer | Callable[[], keras.optimizers.Optimizer]
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -100,7 +100,9 @@ def all_members(
     if not (new := list(new)):
         raise invalid("subnetworks", owner, "at least one subnetwork", new)
     members = [*(kept or ()), *new]
-    heads = [sorted(m.logits) if isinstance(m.logits, Mapping) else [None] for m in members]
+    heads: list[Any] = [
+        sorted(m.logits) if isinstance(m.logits, Mapping) else [None] for m in members
+    ]
     if any(own != heads[0] for own in heads):
         raise invalid("subnetworks", owner, "alike in the keys of their logits", heads)
     return members, heads[0]

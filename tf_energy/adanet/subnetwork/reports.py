@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
 from tf_energy._checks import invalid
-from tf_energy.estimator import evaluation, graphs, metrics
-from tf_energy.estimator.distribution import Distribution
-from tf_energy.estimator.heads import Head
-from tf_energy.estimator.inputs import Input, Table
 
 Scalar = bool | int | float | str
 
@@ -63,54 +59,3 @@ class MaterializedReport:
     attributes: Mapping[str, Scalar]
     metrics: Mapping[str, Any]
     included_in_final_ensemble: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class ReportMaterializer:
-    """The data on which reports' metrics are measured. Without one, the first training rows.
-
-    Attributes:
-        input_fn: Batches as for `evaluate`.
-        steps: How many to read; by default all.
-    """
-
-    input_fn: Input
-    steps: int | None = None
-
-
-def read_attributes(report: Report) -> dict[str, Scalar]:
-    """Returns the current values of a report's attributes."""
-    values = {}
-    for name, attribute in report.attributes.items():
-        value = np.asarray(attribute() if callable(attribute) else attribute)
-        if value.size != 1:
-            raise invalid("attributes", "Report", f"scalars, but {name!r} is not", value.shape)
-        item = value.item()
-        values[name] = item.decode() if isinstance(item, bytes) else item
-    return values
-
-
-def measure(
-    report: Report,
-    logits: Any,
-    features: Any,
-    head: Head,
-    tables: Iterable[Table],
-    distribution: Distribution,
-) -> dict[str, Any]:
-    """Returns the values of a report's metrics, for a subnetwork's symbolic logits and features."""
-    if not report.metrics:
-        return {}
-    compute = graphs.Network(features, [logits, dict(report.metrics)], traced=False)
-    averages = evaluation.Averages()
-    totals: metrics.Totals = {}
-    for table in tables:
-        outputs, values = compute(table.features)
-        labels = head.labels_of(head.targets(table))
-        for name, metric in report.metrics.items():
-            if isinstance(metric, keras.Metric):
-                metric.update_state(labels, outputs)
-            elif callable(metric):
-                values[name] = metric(labels, outputs)
-        metrics.add(totals, averages.totals(values, table.rows))
-    return averages.results(evaluation.sum_over_workers(totals, distribution))

@@ -158,7 +158,7 @@ class CannedEstimator(estimator.Estimator):
             sample_weight=weights,
             logits_output=self.head.classes is not None,
             num_classes=self.head.logits_dimension if is_multi_class else None,
-            prefitting_data=prefitting and self._examples(prefitting),
+            prefitting_data=self._examples(prefitting) if prefitting else None,
             dtype=self._dtype,
         )
         return model.get_config() | {"name": "canned"}

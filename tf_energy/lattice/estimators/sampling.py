@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -50,7 +51,7 @@ def _sift(tables: list[Table], keys: list[np.ndarray], size: int) -> tuple[Table
     return table.take(kept), order[kept]
 
 
-def _join(*columns: np.ndarray | None) -> np.ndarray | None:
+def _join(*columns: Any) -> np.ndarray | None:
     return None if columns[0] is None else np.concatenate(columns)
 
 

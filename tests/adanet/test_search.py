@@ -1,0 +1,254 @@
+import dataclasses
+import gc
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.adanet.builders import Constant, Dense, Script, constant_labels, search
+from tests.estimator.problems import PLAIN, batches, classification
+from tf_energy import adanet, estimator
+from tf_energy.adanet import ensemble
+
+
+class Count(estimator.Hook):
+    def __init__(self, stop_at=None, search=False):
+        self.steps, self.losses, self.stop_at, self.search = [], [], stop_at, search
+
+    def after_run(self, run_context, run_values):
+        self.steps.append(run_context.step)
+        self.losses.append(run_context.losses)
+        if run_context.step == self.stop_at:
+            run_context.request_stop(self.search)
+
+
+def test_simple_dnn_learns_under_xla_with_text_among_its_features(tmp_path):
+    features, labels = classification(2000)
+    features["clue/é"] = np.where(np.arange(2000) % 4, "none", np.where(labels, "yes", "no"))
+    generator = adanet.simple_dnn.Generator(None, keras.optimizers.Adam(0.02), 16, 0, True)
+    fitted = adanet.Estimator(estimator.BinaryClassHead(), generator, 150, max_iterations=2, seed=0)
+    fitted.train(batches(features, labels, size=96).repeat(), max_steps=299)
+    assert all(steps.can_compile for steps in fitted._current[1]._traces.values())
+    assert list(fitted.history["outcome"]).count("leading") == 1
+    results = fitted.train(batches(features, labels).repeat()).evaluate(batches(features, labels))
+    assert (results["global_step"], results["iteration"]) == (300, 1)
+    assert results["auc"] > 0.92
+    assert fitted.architecture[0] == (0, "1_layer_dnn")
+    assert [report.hparams["num_layers"] for report in fitted.reports] == [0, 1, 1, 2]
+    assert fitted.mixture_weights[0] not in (0.5, 1)
+    fitted.model.save(tmp_path / "model.keras")
+    tensors = tf.nest.map_structure(tf.constant, features)
+    with pytest.warns(UserWarning, match="must match the names"):
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_array_equal(loaded(tensors), fitted.model(tensors))
+
+
+def test_simple_dnn_reads_feature_columns():
+    columns = tf.feature_column
+    age = columns.numeric_column("age")
+    word = columns.categorical_column_with_vocabulary_list("word", ["a", "b"])
+    chosen = [
+        age,
+        columns.bucketized_column(age, [0.5]),
+        columns.indicator_column(word),
+        columns.embedding_column(columns.categorical_column_with_identity("id", 4), 5),
+    ]
+    features = {
+        "age": np.arange(4.0),
+        "word": list("abab"),
+        "id": np.arange(4),
+        "other": np.ones(4),
+    }
+    generator = adanet.simple_dnn.Generator(chosen)
+    fitted = adanet.Estimator(estimator.RegressionHead(), generator, 2, config=PLAIN)
+    fitted.train(batches(features, np.ones(4)))
+    assert set(fitted.model.input) == {"age", "word", "id"}
+    kernel = next(w for w in fitted.subnetworks[0].model.weights if w.name == "kernel")
+    assert kernel.shape[0] == 1 + 2 + 3 + 5
+
+
+@pytest.mark.parametrize("replicate", [False, True])
+def test_frozen_members_run_in_inference_mode_unless_replicated(replicate):
+    class Noisy(Constant):
+        def build_subnetwork(self, features):
+            logits = keras.layers.Dropout(0.5)(features["x"][:, :1])
+            return adanet.Subnetwork(logits, logits, 1.0)
+
+    hook, rounds = Count(), ([Noisy("noisy", 0)], [Constant("one", 1.0)])
+    fitted = search(*rounds, replicate_ensemble_in_training=replicate)
+    fitted.train(constant_labels(1), [hook])
+    loss = hook.losses[-1]["ensemble/t1_one_grow_complexity_regularized"]
+    assert loss == (0.25 if replicate else 0)
+
+
+def test_a_users_ensembler_runs_its_train_op_and_hooks():
+    @dataclasses.dataclass
+    class Stacked(adanet.Ensemble):
+        logits: object
+        subnetworks: list
+
+    class Stacker(ensemble.Ensembler):
+        name = "stack"
+        hook, chief_hook, steps = Count(stop_at=30), Count(), tf.Variable(0, dtype=tf.int64)
+
+        def build_ensemble(self, subnetworks, previous_ensemble_subnetworks, **unused):
+            members = [*previous_ensemble_subnetworks, *subnetworks]
+            joined = keras.ops.concatenate([member.logits for member in members], axis=1)
+            return Stacked(keras.layers.Dense(1, use_bias=False)(joined), members)
+
+        def build_train_op(self, loss, var_list, iteration_step, **unused):
+            descend = estimator.minimize(keras.optimizers.SGD(0.1), loss, var_list)
+
+            def step():
+                descend()
+                self.steps.assign_add(iteration_step)
+
+            return ensemble.TrainOpSpec(step, [self.chief_hook], [self.hook])
+
+    fitted = search([Constant("two", 2.0)], steps=50, ensemblers=[Stacker()])
+    fitted.train(constant_labels(6).repeat())
+    assert Stacker.hook.steps == Stacker.chief_hook.steps == list(range(1, 31))
+    assert Stacker.steps.numpy() == sum(range(30))
+    assert next(fitted.predict(constant_labels(6)))["predictions"] == pytest.approx([6])
+    assert fitted.mixture_weights == []
+
+
+def test_a_builders_hook_stops_only_its_subnetwork():
+    class Stopped(Dense):
+        def build_subnetwork_train_op(self, loss, var_list):
+            self.op = estimator.minimize("sgd", loss, var_list)
+            return adanet.subnetwork.TrainOpSpec(self.op, hooks=[Count(stop_at=self.units)])
+
+    early, late = Stopped("early", units=2), Stopped("late", units=5)
+    fitted = search([early, late], steps=100).train(batches(*classification()).repeat())
+    assert [int(builder.op.optimizer.iterations) for builder in (early, late)] == [2, 5]
+    assert fitted.global_step == 5
+
+
+def test_a_strategy_prunes_members_of_one_builder_and_they_are_freed():
+    class KeepLatest(ensemble.Strategy):
+        def generate_ensemble_candidates(self, new, previous):
+            yield ensemble.Candidate("latest", new[:1], previous[-1:])
+
+    class Tracked(Dense):
+        built = ()
+
+        def build_subnetwork(self, features):
+            layer = keras.layers.Dense(1)
+            self.built += (weakref.ref(layer),)
+            return adanet.Subnetwork(features["x"], layer(features["x"]), 1.0)
+
+    builder = Tracked()
+    generator = adanet.subnetwork.SimpleGenerator([builder])
+    options = {"ensemble_strategies": [KeepLatest()], "force_grow": True, "max_iterations": 4}
+    fitted = adanet.Estimator(estimator.RegressionHead(), generator, 1, config=PLAIN, **options)
+    assert fitted.train(constant_labels(1)).architecture == [(2, "dense"), (3, "dense")]
+    gc.collect()
+    assert [layer() is not None for layer in builder.built] == [False, False, True, True]
+
+
+def test_the_evaluator_the_replay_config_and_ties_choose():
+    rounds = [Constant("one", 1.0), Constant("five", 5.0), Constant("again", 1.0)]
+    for options, winner in [
+        ({}, "one"),
+        ({"evaluator": adanet.Evaluator(constant_labels(4))}, "five"),
+        (
+            {"evaluator": adanet.Evaluator(constant_labels(1), "prediction/mean", "maximize")},
+            "five",
+        ),
+        ({"replay_config": adanet.replay.Config([2])}, "again"),
+    ]:
+        assert search(rounds, **options).train(constant_labels(1)).architecture == [(0, winner)]
+
+
+def test_selection_does_not_hang_on_the_last_batches():
+    labels = np.repeat([0.0, 10.0], [90, 10])
+    data = batches({"x": np.ones((100, 1))}, labels, size=1)
+    fitted = search([Constant("late", 10.0), Constant("overall", 1.0)], steps=100).train(data)
+    assert fitted.architecture == [(0, "overall")]
+
+
+def test_reports_reach_the_generator_and_builders_read_frozen_tensors():
+    class Reporting(Constant):
+        def build_subnetwork(self, features, previous_ensemble):
+            base = previous_ensemble.logits if previous_ensemble else features["x"][:, :1]
+            self.logits = base + self.value
+            return adanet.Subnetwork(self.logits, self.logits, 1.0)
+
+        def build_subnetwork_report(self):
+            metrics = {"mean": self.logits, "error": keras.metrics.MeanAbsoluteError()}
+            return adanet.subnetwork.Report({"value": self.value}, {"n": tf.constant(3)}, metrics)
+
+    generator = Script([Reporting("a", 1.0), Reporting("b", 2.0)], [Reporting("c", 4.0)])
+    materializer = adanet.ReportMaterializer(constant_labels(10).repeat(), steps=3)
+    options = {"report_materializer": materializer, "max_iterations": 2, "config": PLAIN}
+    fitted = adanet.Estimator(estimator.RegressionHead(), generator, 1, **options)
+    fitted.train(constant_labels(5))
+    best = adanet.subnetwork.MaterializedReport(
+        0, "b", {"value": 2.0}, {"n": 3}, {"mean": 3.0, "error": 7.0}, True
+    )
+    assert generator.seen[1]["previous_ensemble_reports"] == [best]
+    assert [r.included_in_final_ensemble for r in generator.seen[1]["all_reports"]] == [False, True]
+    assert fitted.evaluate(constant_labels(5))["prediction/mean"] == (3 + 7) / 2
+
+
+@pytest.mark.parametrize(
+    ("repeats", "options", "hooks", "steps", "iterations"),
+    [
+        (5, {"max_iterations": None}, [], 10, 3),
+        (4, {"max_iterations": None}, [], 8, 2),
+        (1, {}, [], 6, 3),
+        (3, {}, [], 12, 3),
+        (None, {}, [Count(3, search=True)], 3, 1),
+    ],
+)
+def test_what_ends_an_iteration_and_the_search(repeats, options, hooks, steps, iterations):
+    fitted = search(*[[Constant("one", 1.0)]] * 3, steps=4, **options)
+    fitted.train(constant_labels(1).repeat(repeats), hooks)
+    assert (fitted.global_step, fitted.history["iteration"].nunique()) == (steps, iterations)
+
+
+def test_summaries_are_scoped_and_names_stay_text(tmp_path):
+    name = "../$x^$"
+    fitted = search([Dense(name), Constant("far", 99.0)], model_dir=tmp_path / "model")
+    fitted.train(batches(*classification()))
+
+    def tags(pattern):
+        (folder,) = (tmp_path / "model").glob(pattern)
+        return set(EventAccumulator(str(folder)).Reload().Tags()["tensors"])
+
+    assert tags("subnetwork/t0_..%2F*") == {"loss", "activity", "hidden"}
+    assert tags("ensemble/t0_far*") >= {
+        "loss",
+        "selection/adanet_loss",
+        "mixture_weight_norms/t0_far",
+    }
+    figure = fitted.plot()
+    figure.savefig(tmp_path / "search.png")
+    assert [label.get_text() for label in figure.axes[1].get_yticklabels()] == [f"t0: {name}"]
+    assert figure.axes[1].patches[0].get_width() == 1
+
+
+def test_mistakes_get_clear_errors():
+    class Eager(Constant):
+        def build_subnetwork_train_op(self, loss):
+            return loss()
+
+    one, data = Constant("one", 1.0), constant_labels(1)
+    for fitted, input_fn, message in [
+        (search([one, one]), data, "uniquely named"),
+        (search([]), data, "one or more"),
+        (search([one], ensemble_strategies=[ensemble.AllStrategy()] * 2), data, "uniquely named"),
+        (search([one], head=estimator.MultiClassHead(3)), data, r"builder 'one'.*\(batch, 3\)"),
+        (search([one], max_iterations=None), data.repeat(), "never ends"),
+        (search([one], steps=None), data.repeat(), "max_iteration_steps"),
+        (search([one], evaluator=adanet.Evaluator(data.repeat())), data, "Evaluator never ends"),
+        (search([one], evaluator=adanet.Evaluator(data, "auc")), data, "`metric_name`"),
+        (search([one]), data.take(0), "is empty"),
+        (search([Eager("eager", 1.0)]), data, "only during a training step"),
+    ]:
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            fitted.train(input_fn)

@@ -1,5 +1,64 @@
 """Models that provably obey shape rules."""
 
-from tf_energy.lattice import configs, estimators, premade, premade_lib
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["configs", "estimators", "premade", "premade_lib"]
+from tf_energy.lattice import (
+    aggregation_layer,
+    categorical_calibration_layer,
+    cdf_layer,
+    conditional_cdf,
+    conditional_pwl_calibration,
+    configs,
+    estimators,
+    explain,
+    kronecker_factored_lattice_layer,
+    lattice_layer,
+    layers,
+    linear_layer,
+    parallel_combination_layer,
+    premade,
+    premade_lib,
+    pwl_calibration_layer,
+    rtl_layer,
+    subnetworks,
+)
+from tf_energy.lattice.certificate import Certificate, certify
+
+if TYPE_CHECKING:
+    from tf_energy.lattice import plots as plots
+    from tf_energy.lattice.scikit.estimators import LatticeClassifier, LatticeRegressor
+
+__all__ = [
+    "Certificate",
+    "LatticeClassifier",
+    "LatticeRegressor",
+    "aggregation_layer",
+    "categorical_calibration_layer",
+    "cdf_layer",
+    "certify",
+    "conditional_cdf",
+    "conditional_pwl_calibration",
+    "configs",
+    "estimators",
+    "explain",
+    "kronecker_factored_lattice_layer",
+    "lattice_layer",
+    "layers",
+    "linear_layer",
+    "parallel_combination_layer",
+    "premade",
+    "premade_lib",
+    "pwl_calibration_layer",
+    "rtl_layer",
+    "subnetworks",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads what needs scikit-learn or Matplotlib on first use."""
+    if name in ("LatticeClassifier", "LatticeRegressor"):
+        return getattr(importlib.import_module(f"{__name__}.scikit.estimators"), name)
+    if name == "plots":
+        return importlib.import_module(f"{__name__}.plots")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

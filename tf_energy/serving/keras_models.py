@@ -39,7 +39,14 @@ def serving_spec(model: keras.Model) -> ServingSpec:
             if isinstance(part, Servable) and (nested_check := part.serving_spec().check):
                 nested_check()
 
+    # A layer's `export_audit(model)` raises, or returns files to publish. Equal ones run once.
+    audits = dict.fromkeys(
+        getattr(p, "export_audit", None) for p in parts if isinstance(p, keras.Layer)
+    )
+    assets = {name: text for audit in audits if audit for name, text in audit(model).items()}
+
     return ServingSpec(
+        assets=assets,
         inputs=inputs,
         predict=predict,
         variables=[*model.variables, *(part for part in parts if isinstance(part, tf.Variable))],

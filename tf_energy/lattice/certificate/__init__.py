@@ -1,7 +1,17 @@
 """Proofs, from the weights, that a model obeys its rules."""
 
-from tf_energy.lattice.certificate.certify import certify
+from tf_energy.lattice.certificate.certify import certificate_assets, certify
 from tf_energy.lattice.certificate.facts import Facts, Span, facts_of
 from tf_energy.lattice.certificate.records import Certificate, Entry, Scope, Status
 
-__all__ = ["Certificate", "Entry", "Facts", "Scope", "Span", "Status", "certify", "facts_of"]
+__all__ = [
+    "Certificate",
+    "Entry",
+    "Facts",
+    "Scope",
+    "Span",
+    "Status",
+    "certificate_assets",
+    "certify",
+    "facts_of",
+]

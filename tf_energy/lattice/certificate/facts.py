@@ -38,6 +38,10 @@ class Facts:
             grows, -1 where it never rises, 0 where that is not known.
         declared: Whether those directions are rules that the user asked for, to be proved end to
             end. False for a layer that merely passes them on, such as a sum.
+        insists: Whether a declared direction on an input that has none itself is reported as
+            unproven. False if the signs also serve another purpose, such as bounds.
+        absorbs: Inputs under some other rule, such as unimodality, that a monotone calibrator in
+            front of them serves. Its monotonicity is then not expected to last to the output.
         reaches: Broadcasts to `(outputs, inputs)`: False where an input has no effect at all.
         low: Broadcasts to `(outputs,)`: proven lower limits.
         high: Likewise, upper limits.
@@ -52,7 +56,9 @@ class Facts:
     low: ArrayLike = -math.inf
     high: ArrayLike = math.inf
     orders: Mapping[int, Hashable] = dataclasses.field(default_factory=dict)
-    sentinels: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    sentinels: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    insists: bool = True
+    absorbs: Sequence[int] = ()
 
 
 @functools.singledispatch

@@ -7,7 +7,9 @@ step, and `measure` reports on them for certificates.
 from tf_energy.lattice.constraints.category_rules import CategoryRules, category_projection
 from tf_energy.lattice.constraints.curve_projections import curve_projection, heights_projection
 from tf_energy.lattice.constraints.curve_rules import CurveRules
+from tf_energy.lattice.constraints.gradients import steering
 from tf_energy.lattice.constraints.inequalities import Measurement
+from tf_energy.lattice.constraints.kronecker_rules import KroneckerRules
 from tf_energy.lattice.constraints.lattice_projections import lattice_projection
 from tf_energy.lattice.constraints.lattice_rules import LatticeRules
 from tf_energy.lattice.constraints.linear_rules import LinearRules, linear_projection
@@ -15,6 +17,7 @@ from tf_energy.lattice.constraints.linear_rules import LinearRules, linear_proje
 __all__ = [
     "CategoryRules",
     "CurveRules",
+    "KroneckerRules",
     "LatticeRules",
     "LinearRules",
     "Measurement",
@@ -23,4 +26,5 @@ __all__ = [
     "heights_projection",
     "lattice_projection",
     "linear_projection",
+    "steering",
 ]

@@ -6,9 +6,21 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tf_energy._checks import invalid
+from tf_energy.lattice.constraints.interior import idle_axes
 
 if TYPE_CHECKING:
     from tf_energy.lattice.constraints.lattice_rules import LatticeRules
+
+_ARGUMENTS = {
+    "monotonicity": "monotonicities",
+    "unimodality": "unimodalities",
+    "edgeworth_trust": "edgeworth_trusts",
+    "trapezoid_trust": "trapezoid_trusts",
+    "monotonic_dominance": "monotonic_dominances",
+    "range_dominance": "range_dominances",
+    "joint_monotonicity": "joint_monotonicities",
+    "joint_unimodality": "joint_unimodalities",
+}
 
 
 def refuse_contradictions(owner: str, rules: LatticeRules, names: Sequence[str]) -> None:
@@ -50,3 +62,13 @@ def refuse_contradictions(owner: str, rules: LatticeRules, names: Sequence[str])
         if (weak, strong) in rules.monotonic_dominances:
             allowed = "in the same direction as `monotonic_dominances`"
             raise invalid("range_dominances", owner, allowed, (names[strong], names[weak]))
+
+    # Other mixtures may leave only lattices that ignore an input, which nobody asks for.
+    for axis, group in [] if rules.only_monotone else idle_axes(rules):
+        found = {inequalities.rule for inequalities in rules.inequalities(group)}
+        arguments = [f"`{argument}`" for rule, argument in _ARGUMENTS.items() if rule in found]
+        raise ValueError(
+            f"{', '.join(arguments)} of {owner} contradict each other: together they leave "
+            f"{names[axis]} with no effect. Drop one of the rules on "
+            f"{', '.join(names[member] for member in group)}."
+        )

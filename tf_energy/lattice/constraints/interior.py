@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,6 +42,22 @@ def interior_point(rules: LatticeRules) -> np.ndarray:
     for axes in linked_axes(rules):
         grid = grid + _group_interior(cone, axes)
     return (grid - grid.min()) / (np.ptp(grid) or 1)
+
+
+def idle_axes(rules: LatticeRules) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Yields each axis along which the rules force every lattice to be flat, with its group."""
+    cone = dataclasses.replace(rules, output_min=-math.inf, output_max=math.inf)
+    for axes in linked_axes(rules):
+        point = _group_interior(cone, axes)
+        matrix, _ = as_matrix(rules.inequalities(axes), point.size)
+        equalities = matrix[matrix @ point.ravel() <= TIGHT]
+        if equalities.shape[0]:
+            generic = nearest_solution(equalities) @ np.random.default_rng(0).normal(
+                size=point.size
+            )
+            for axis in axes:
+                if np.ptp(generic.reshape(point.shape), axis=axis).max() < TIGHT:
+                    yield axis, axes
 
 
 def nearest_solution(equalities: sparse.csr_array) -> sparse.csr_array:

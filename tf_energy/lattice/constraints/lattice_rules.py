@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy.lattice.constraints import parsing
+from tf_energy.lattice.constraints.contradictions import refuse_contradictions
 from tf_energy.lattice.constraints.inequalities import (
     Inequalities,
     Measurement,
@@ -81,9 +82,6 @@ class LatticeRules:
         Raises:
             ValueError: An argument is malformed, or the rules contradict each other.
         """
-        # Imported here: that module analyses these records.
-        from tf_energy.lattice.constraints.contradictions import refuse_contradictions
-
         if not parsing.is_list(sizes) or not len(sizes):
             raise invalid("lattice_sizes", owner, "a list with a size for each input", sizes)
         sizes = tuple(check_integer("lattice_sizes", owner, size, 2) for size in sizes)

@@ -7,6 +7,7 @@ every elementwise loop runs over contiguous memory.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,9 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 
 MAX_VERTICES = 2**26
+# Looking up a corner costs about as much as multiplying by this many vertices.
+_VERTICES_PER_CORNER = 64
+_MAX_DENSE_SIZE = 8
 
 
 def count_vertices(owner: str, sizes: Sequence[int], lattices: int = 1) -> int:
@@ -34,8 +38,11 @@ def hypercube(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int
     """Returns the multilinear interpolation, `(lattices, batch)`.
 
     The trailing half of the axes is contracted by one batched matrix product, so no tensor has
-    more than about `sqrt(vertices)` entries for each lattice and example.
+    more than about `sqrt(vertices)` entries for each lattice and example. In a grid that is large
+    beside a cell, only the corners of each point's cell are read.
     """
+    if math.prod(sizes) > _VERTICES_PER_CORNER * 2 ** len(sizes) or max(sizes) > _MAX_DENSE_SIZE:
+        return _from_corners(kernel, point, sizes)
     half = len(sizes) // 2
     matrix = tf.reshape(tf.transpose(kernel), [kernel.shape[1], math.prod(sizes[:half]), -1])
 
@@ -67,22 +74,39 @@ def simplex(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int])
     The walk from a cell's lowest corner steps along the axes in order of falling offset.
     Comparing all pairs of offsets places each step without a sort.
     """
-    vertices, lattices = kernel.shape
-    values = tf.reshape(tf.transpose(kernel), [-1])
-    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    cells = [_cell(x, size) for x, size in zip(point, sizes, strict=True)]
-    offsets = tf.stack([x - cell for x, cell in zip(point, cells, strict=True)])
-    corner = tf.range(lattices)[:, None] * vertices
-    corner += tf.add_n([tf.cast(c, tf.int32) * s for c, s in zip(cells, strides, strict=True)])
+    rank = len(sizes)
 
-    step = np.array(strides, np.int32)[:, None, None]
-    before = corner
-    for axis, offset in enumerate(tf.unstack(offsets)):
-        wins_ties = (np.arange(len(sizes)) > axis)[:, None, None]
-        earlier = (offset > offsets) | (wins_ties & tf.equal(offset, offsets))
-        before += tf.cast(earlier, tf.int32) * strides[axis]
-    rises = tf.gather(values, before + step) - tf.gather(values, before)
-    return tf.gather(values, corner) + tf.reduce_sum(offsets * rises, axis=0)
+    # Written out, the gradient scatters once for each vertex of the simplex instead of twice.
+    @tf.custom_gradient
+    def interpolate(values: tf.Tensor, x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., list]]:
+        corner, offsets, strides = _locate(x, sizes)
+        each = tf.unstack(offsets)
+        # Ties go to the lower axis.
+        wins = {(a, b): each[a] >= each[b] for a, b in itertools.combinations(range(rank), 2)}
+        walked = [corner] * rank
+        for (a, b), first in wins.items():
+            first = tf.cast(first, tf.int32)
+            walked[b] += first * strides[a]
+            walked[a] += (1 - first) * strides[b]
+        before = tf.stack(walked)
+        after = before + strides[:, None, None]
+        rises = tf.gather(values, after) - tf.gather(values, before)
+
+        def gradient(upstream: tf.Tensor) -> list[tf.Tensor]:
+            later = after[None] > after[:, None]
+            following = tf.reduce_max(
+                tf.where(later, offsets[None], tf.reduce_min(offsets, 0)), axis=1
+            )
+            following = tf.where(
+                tf.equal(after, corner + int(strides.sum())), tf.zeros_like(x), following
+            )
+            shares = tf.concat([1 - tf.reduce_max(offsets, 0, True), offsets - following], 0)
+            places = tf.concat([corner[None], after], 0)
+            return [_scatter(places, upstream * shares, values.shape[0]), upstream * rises]
+
+        return tf.gather(values, corner) + tf.reduce_sum(offsets * rises, axis=0), gradient
+
+    return interpolate(tf.reshape(kernel, [-1]), tf.stack(point))
 
 
 INTERPOLATIONS = {"hypercube": hypercube, "simplex": simplex}
@@ -97,6 +121,47 @@ def hat_weights(x: tf.Tensor, size: int) -> tf.Tensor:
         tf.cast(tf.equal(above, 0), x.dtype) * (1 - offset)
         + tf.cast(tf.equal(above, 1), x.dtype) * offset
     )
+
+
+def _locate(x: tf.Tensor, sizes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor, np.ndarray]:
+    """For stacked points: the lowest corner in the flat kernel, offsets from it, and strides."""
+    lattices = x.shape[1]
+    strides = lattices * np.array([math.prod(sizes[a + 1 :]) for a in range(len(sizes))], np.int32)
+    corner = tf.range(lattices)[:, None]
+    if max(sizes) == 2:
+        return tf.broadcast_to(corner, tf.shape(x)[1:]), x, strides
+    # Clipping as integers keeps even a NaN's corner inside the kernel.
+    cells = tf.clip_by_value(tf.cast(x, tf.int32), 0, np.array(sizes, np.int32)[:, None, None] - 2)
+    return (
+        corner + tf.reduce_sum(cells * strides[:, None, None], 0),
+        x - tf.cast(cells, x.dtype),
+        strides,
+    )
+
+
+def _from_corners(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int]) -> tf.Tensor:
+    @tf.custom_gradient
+    def interpolate(values: tf.Tensor, x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., list]]:
+        corner, offsets, strides = _locate(x, sizes)
+        steps = np.array(list(itertools.product((0, 1), repeat=len(sizes))), np.int32) @ strides
+        places = corner[:, None] + steps[:, None]
+        cell = tf.gather(values, places)
+        weights = [[1 - offset, offset] for offset in tf.unstack(offsets)]
+
+        def gradient(upstream: tf.Tensor) -> list[tf.Tensor]:
+            slopes = _derivatives(cell, weights, [[-1.0, 1.0]] * len(sizes))
+            return [
+                _scatter(places, _outer([[upstream], *weights]), values.shape[0]),
+                upstream * tf.stack(slopes),
+            ]
+
+        return _contract(cell, weights)[:, 0], gradient
+
+    return interpolate(tf.reshape(kernel, [-1]), tf.stack(point))
+
+
+def _scatter(places: tf.Tensor, amounts: tf.Tensor, size: int) -> tf.Tensor:
+    return tf.scatter_nd(tf.reshape(places, [-1, 1]), tf.reshape(amounts, [-1]), [size])
 
 
 def _cell(x: tf.Tensor, size: int) -> tf.Tensor:

@@ -1,0 +1,239 @@
+import json
+import types
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tf_energy
+from tf_energy.lattice import certify, layers
+
+UNIT = {"output_min": 0.0, "output_max": 1.0}
+
+
+def curve(monotonicity=1, **options):
+    return layers.PWLCalibration([0, 0.5, 1], monotonicity=monotonicity, **{**UNIT, **options})
+
+
+def chain(*parts, width=1):
+    return keras.Sequential([keras.Input((width,), name="x"), *parts])
+
+
+def end_to_end(model):
+    entries = certify(model).entries
+    return {e.statement: str(e.status) for e in entries if e.scope == "end to end"}
+
+
+def calibrated_lattice():
+    age, price, grade, noise = inputs = [
+        keras.Input((1,), name=n) for n in ("age", "price", "grade", "noise")
+    ]
+    table = layers.CategoricalCalibration(3, monotonicities=[(2, 0)], **UNIT)
+    joined = keras.layers.Concatenate()(
+        [curve(convexity=1)(age), curve(-1)(price), table(grade), curve(0)(noise)]
+    )
+    body = layers.Lattice(
+        [2] * 4, 1, [1, 1, 1, 0], None, [(0, 3, 1)], clip_inputs=False, name="body", **UNIT
+    )
+    return keras.Model(inputs, curve(output_max=5.0)(body(joined)))
+
+
+def test_a_calibrated_lattice_is_proved_on_raw_inputs_and_the_rest_for_its_parts():
+    model = calibrated_lattice()
+    assert end_to_end(model) == dict.fromkeys(
+        [
+            "increasing in age",
+            "decreasing in price",
+            "increasing along the declared order of grade",
+            "output at least 0",
+            "output at most 5",
+        ],
+        "holds",
+    )
+    certificate = certify(types.SimpleNamespace(model_=model))
+    assert certificate.ok
+    assert {e.rule for e in certificate.entries if e.scope == "one part"} >= {
+        "convexity",
+        "edgeworth_trust",
+    }
+    assert json.loads(json.dumps(certificate.to_dict(), allow_nan=False))["ok"] is True
+
+
+def test_tampering_is_found_with_its_place_and_size():
+    model = calibrated_lattice()
+    grid = np.full((2, 2, 2, 2), 0.5)
+    grid[:, 1, 0] = 0.25
+    model.get_layer("body").set_weights([grid.reshape(-1, 1)])
+    certificate = certify(model)
+    (violation,) = certificate.violations
+    assert not certificate.ok and (violation.part, violation.violation) == ("body", 0.25)
+    assert (
+        "increasing in input 1: violated by 0.25 (at vertices (0, 0, 0, 0), (0, 1, 0, 0))"
+        in str(certificate)
+    )
+    assert end_to_end(model)["decreasing in price"] == "cannot prove"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: curve(),
+        lambda: layers.Lattice([3], monotonicities=[1]),
+        lambda: layers.KroneckerFactoredLattice(3, 1, 1, [1]),
+        lambda: layers.CategoricalCalibration(3, monotonicities=[(0, 1)]),
+        lambda: layers.Linear(1, monotonicities=-1),
+        lambda: layers.CDF(2, input_scaling_type="learned_shared"),
+        lambda: layers.RTL(2, 1, **UNIT),
+        lambda: layers.ParallelCombination([curve()]),
+    ],
+)
+@pytest.mark.parametrize("value", [-1.0, np.nan])
+def test_every_layer_fails_on_bad_weights(make, value):
+    layer = make()
+    layer.build((None, 1))
+    assert certify(layer).ok
+    layer.weights[-1 - isinstance(layer, layers.Linear)].assign(
+        value * np.array(layer.weights[-1 - isinstance(layer, layers.Linear)])
+    )
+    certificate = certify(layer)
+    assert certificate.violations
+    json.dumps(certificate.to_dict(), allow_nan=False)
+
+
+class Flipped(layers.Lattice):
+    def call(self, inputs):
+        return -super().call(inputs)
+
+
+class Wrapper(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.inner = curve()
+
+    def call(self, x):
+        return -self.inner(x)
+
+
+def functional(function, width=1):
+    x = keras.Input((width,), name="x")
+    return keras.Model(x, function(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (
+            lambda: chain(curve(), keras.layers.Dense(1, kernel_initializer="ones", name="free")),
+            "'free'",
+        ),
+        (
+            lambda: chain(keras.layers.Dense(2, name="free"), layers.Lattice([2, 2], 1, [1, 0])),
+            "'free'",
+        ),
+        (
+            lambda: chain(curve(), layers.Linear(1, monotonicities=-1, name="minus")),
+            "'minus' reverses",
+        ),
+        (lambda: chain(curve(), layers.Lattice([2], name="loose")), "'loose' is unconstrained"),
+        (
+            lambda: chain(curve(0, name="loose"), layers.Lattice([2], 1, [1])),
+            "'loose' is unconstrained",
+        ),
+        (lambda: chain(curve(), keras.layers.Activation("gelu")), "unconstrained"),
+        (
+            lambda: chain(curve(output_max=3.0), layers.Lattice([3], 1, [1], clip_inputs=False)),
+            "clip_inputs",
+        ),
+        (lambda: chain(curve(), curve(impute_missing=True, missing_input_value=0.5)), "missing"),
+        (lambda: chain(curve(), layers.CategoricalCalibration(2, monotonicities=[(1, 0)])), ""),
+        (lambda: chain(Flipped([2], 1, [1])), "cannot be followed"),
+        (lambda: chain(Wrapper()), "cannot be followed"),
+        (lambda: chain(keras.layers.Dense(1)), "no shape-constrained layer"),
+        (lambda: functional(lambda x: curve()(x) - x), "disagree"),
+        (lambda: functional(lambda x: curve()(x) * x), "unconstrained"),
+        (lambda: functional(lambda x: curve()(x)[::-1]), "unconstrained"),
+        (
+            lambda: functional(
+                lambda x: layers.CategoricalCalibration(2, monotonicities=[(1, 0)])(x) + x
+            ),
+            "disagree",
+        ),
+    ],
+)
+def test_what_is_not_proved_does_not_pass(make, why):
+    certificate = certify(make())
+    assert not certificate.ok and not certificate.violations
+    assert "cannot prove" in str(certificate) and why in str(certificate)
+
+
+def test_slices_sums_activations_and_nested_models_are_followed():
+    def compute(x):
+        first, second = chain(curve())(x[:, :1]), curve(-1)(x[:, 2:] / 10)
+        dense = keras.layers.Dense(
+            1, "tanh", kernel_initializer="ones", kernel_constraint="non_neg"
+        )
+        return keras.ops.sigmoid(dense(keras.layers.Dropout(0.5)(2 * first + second - x[:, 1:2])))
+
+    assert end_to_end(functional(compute, 3)) == {
+        "increasing in x[0]": "holds",
+        "decreasing in x[2]": "holds",
+    }
+
+
+def test_stacked_ensembles_and_unimodal_axes_are_proved():
+    def compute(x):
+        first = layers.RTL(4, 2, separate_outputs=True)(
+            {"increasing": curve(-1)(x[:, :1]), "unconstrained": x[:, 1:]}
+        )
+        return layers.Linear(3, monotonicities=1)(layers.RTL(3, 2)(first))
+
+    assert end_to_end(functional(compute, 4)) == {"decreasing in x[0]": "holds"}
+    assert certify(chain(curve(), layers.Lattice([3], unimodalities=["peak"]))).ok
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 2**32 - 1))
+def test_whatever_is_proved_about_a_random_model_is_true_of_its_predictions(seed):
+    random = np.random.default_rng(seed)
+    x = keras.Input((2,), name="x")
+    values = [curve(int(random.choice([-1, 1])))(x[:, i : i + 1]) for i in range(2)]
+    for _ in range(2):
+        pair = [values[-1], values[random.integers(len(values))]]
+        make = [
+            lambda: layers.Lattice([2, 2], 1, (random.random(2) < 0.8).astype(int)),
+            lambda: layers.Linear(2, 1, random.choice([1, 1, -1], 2)),
+            lambda: keras.layers.Add(),
+            lambda: keras.layers.Subtract(),
+        ][random.integers(4)]
+        values.append(make()(pair))
+    model = keras.Model(x, values[-1])
+    for weight in model.weights:
+        noise = random.normal(0, 0.5, weight.shape).astype("float32")
+        weight.assign(
+            weight.constraint(noise) if weight.constraint and random.random() < 0.9 else noise
+        )
+    grid = model(np.indices((9, 9)).reshape(2, -1).T / 8).numpy().reshape(9, 9)
+    for statement, status in end_to_end(model).items():
+        if status == "holds" and "creasing in x" in statement:
+            sign = 1 if statement.startswith("increasing") else -1
+            assert (sign * np.diff(grid, axis=int(statement[-2]))).min() >= -1e-5
+
+
+def test_an_export_files_the_certificate_and_refuses_broken_rules(tmp_path):
+    model = chain(curve(), keras.layers.Dense(1))
+    filed = Path(tf_energy.export(model, tmp_path), "assets.extra", "certificate.json")
+    assert json.loads(filed.read_text()) == certify(model).to_dict()
+    model.layers[0].set_weights([np.array([[0.5], [-0.1], [0.1]])])
+    with pytest.raises(ValueError, match=r"violated by 0\.1"):
+        tf_energy.export(model, tmp_path)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_things_without_weights_are_refused():
+    with pytest.raises(ValueError, match="built"):
+        certify(curve())
+    with pytest.raises(TypeError, match="fitted estimator"):
+        certify("model.keras")

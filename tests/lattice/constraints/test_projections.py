@@ -1,0 +1,187 @@
+"""The fused projections and `measure`, against inequalities written out independently."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from scipy import optimize
+
+from tests.lattice import oracles
+from tf_energy.lattice import constraints
+from tf_energy.lattice.constraints import CurveRules, LatticeRules, LinearRules
+from tf_energy.lattice.maths.isotonic import pool_grid
+
+seeds = st.integers(0, 2**32 - 1)
+scales = st.sampled_from([1e-3, 1.0, 1e6])
+SIZES = [3, 2, 4, 3]
+
+
+def random_bounds(random):
+    return {k: v for k, v in (("output_min", -0.5), ("output_max", 1.0)) if random.random() < 0.5}
+
+
+def random_rules(random):
+    """Any mixture of rules, allowed or not."""
+    rising = (random.random(4) < 0.6) | (np.array(SIZES) < 3)
+
+    def some(first, second, *rest):
+        pairs = [(a, b) for a in first for b in second if a != b]
+        return [(*pairs[i], *rest) for i in random.permutation(len(pairs))[: random.integers(2)]]
+
+    up, free, every = np.flatnonzero(rising), np.flatnonzero(~rising), range(4)
+    return {
+        "monotonicities": rising.astype(int).tolist(),
+        "unimodalities": (~rising * random.integers(-1, 2, 4)).tolist(),
+        "edgeworth_trusts": some(up, every, random.choice([-1, 1])),
+        "trapezoid_trusts": some(up, every, random.choice([-1, 1])),
+        "monotonic_dominances": some(up, up),
+        "range_dominances": some(up, up),
+        "joint_monotonicities": some(every, every),
+        "joint_unimodalities": [
+            (pair, random.choice(["peak", "valley"])) for pair in some(free, free)
+        ],
+        **random_bounds(random),
+    }
+
+
+@functools.cache
+def allowed_lattices():
+    random, found = np.random.default_rng(0), []
+    for _ in range(60):
+        arguments = random_rules(random)
+        try:
+            rules = LatticeRules.parse("a test", SIZES, **arguments)
+        except ValueError:
+            continue
+        found.append((rules, oracles.lattice_rows(SIZES, **arguments)))
+    found.append(
+        (
+            LatticeRules.parse("a test", SIZES, [1, 0, 1, 0]),
+            oracles.lattice_rows(SIZES, monotonicities=[1, 0, 1, 0]),
+        )
+    )
+    assert len(found) > 25
+    return found, tf.function(
+        constraints.lattice_projection([r for r, _ in found]), jit_compile=True
+    )
+
+
+def assert_feasible(weights, rows, floors):
+    weights = weights.astype(float)
+    assert (rows @ weights - floors).min(initial=0) >= -1e-6 * np.ptp(weights) - 2e-7 * abs(
+        weights
+    ).max()
+
+
+@given(seeds, scales)
+def test_any_allowed_mixture_holds_after_any_step_and_then_stays_put(seed, scale):
+    lattices, project = allowed_lattices()
+    kernel = project(
+        np.random.default_rng(seed)
+        .normal(0, scale, (math.prod(SIZES), len(lattices)))
+        .astype("float32")
+    )
+    for column, again, (rules, system) in zip(
+        kernel.numpy().T, project(kernel).numpy().T, lattices, strict=True
+    ):
+        assert_feasible(column, *system)
+        assert all(measurement.holds for measurement in rules.measure(column))
+        np.testing.assert_allclose(again, column, atol=1e-5 * abs(column).max())
+
+
+@given(seeds)
+def test_measure_finds_the_worst_violation(seed):
+    kernel = np.random.default_rng(seed).normal(size=math.prod(SIZES))
+    for rules, (rows, floors) in allowed_lattices()[0]:
+        worst = max(measurement.violation for measurement in rules.measure(kernel))
+        assert worst == pytest.approx((floors - rows @ kernel).max())
+
+
+@functools.cache
+def curves():
+    random, found = np.random.default_rng(0), []
+    for _ in range(60):
+        arguments = {
+            "monotonicity": int(random.integers(-1, 2)),
+            "convexity": int(random.integers(-1, 2)),
+            **random_bounds(random),
+        }
+        for end in ("min", "max"):
+            arguments[f"clamp_{end}"] = bool(
+                arguments["monotonicity"] and f"output_{end}" in arguments and random.integers(2)
+            )
+        keypoints = np.cumsum(np.exp(random.normal(0, 3, random.integers(2, 10))))
+        found.append(
+            (
+                CurveRules.parse("a test", keypoints, **arguments),
+                oracles.curve_rows(keypoints, **arguments),
+            )
+        )
+    return found, tf.function(constraints.curve_projection([r for r, _ in found]), jit_compile=True)
+
+
+@given(seeds, scales)
+def test_curves_of_different_lengths_hold_and_stay_padded(seed, scale):
+    found, project = curves()
+    random = np.random.default_rng(seed)
+    outputs = [
+        np.pad(random.normal(0, scale, len(r.keypoints)), (0, 10 - len(r.keypoints)), "edge")
+        for r, _ in found
+    ]
+    for column, (rules, system) in zip(
+        project(np.array(outputs, "float32").T).numpy().T, found, strict=True
+    ):
+        length = len(rules.keypoints)
+        assert_feasible(column[:length], *system)
+        assert (column[length:] == column[length - 1]).all()
+        assert all(measurement.holds for measurement in rules.measure(column))
+
+
+@given(seeds, scales)
+def test_heights_hold(seed, scale):
+    random = np.random.default_rng(seed)
+    rules, system = curves()[0][random.integers(60)]
+    heights = random.normal(0, scale, (len(rules.keypoints), 3)).astype("float32")
+    for column in constraints.heights_projection(rules, effort=1)(tf.constant(heights)).numpy().T:
+        assert_feasible(np.cumsum(column, dtype=float), *system)
+
+
+@given(seeds, scales, st.sampled_from([None, 1, 2, np.inf]))
+def test_linear_weights_hold(seed, scale, order):
+    ranked = LinearRules.parse(
+        "a test", 5, [1, 1, -1, -1, 1], [(0, 1), (4, 0)], [(2, 3)], 0, [1, 1, 1e-3, 1e3, 1], order
+    )
+    loose = LinearRules.parse("a test", 5, [0, 0, 0, 0, -1], normalization_order=order)
+    weights = np.random.default_rng(seed).normal(0, scale, (5, 2))
+    w, other = (
+        constraints.linear_projection([ranked, loose], effort=1)(tf.constant(weights)).numpy().T
+    )
+    assert w[4] >= w[0] >= w[1] >= 0 >= other[4]
+    assert -w[2] * 1e-3 >= -w[3] * 1e3 * (1 - 1e-12) >= 0
+    if order:
+        np.testing.assert_allclose(np.linalg.norm([w, other], order, axis=1), 1)
+
+
+@given(seeds, st.integers(2, 20))
+def test_pooling_a_line_is_isotonic_regression(seed, size):
+    values = np.random.default_rng(seed).normal(size=(size, 1))
+    pooled = pool_grid(tf.constant(values), [size], np.ones((1, 1), bool))
+    np.testing.assert_allclose(
+        pooled[:, 0], optimize.isotonic_regression(values[:, 0]).x, atol=1e-12
+    )
+
+
+@given(seeds, st.lists(st.sampled_from([2, 3, 5, 9]), min_size=1, max_size=3))
+def test_one_pass_of_pooling_orders_a_grid_exactly(seed, sizes):
+    random = np.random.default_rng(seed)
+    kernel = random.normal(size=(math.prod(sizes), 2)).astype("float32")
+    increasing = random.random((len(sizes), 2)) < 0.7
+    assume(increasing.any())
+    pooled = pool_grid(tf.constant(kernel), sizes, increasing).numpy()
+    for axis, unit in np.argwhere(increasing):
+        assert np.diff(pooled[:, unit].reshape(sizes), axis=axis).min() >= 0
+    np.testing.assert_allclose(pooled.mean(axis=0), kernel.mean(axis=0), atol=1e-6)

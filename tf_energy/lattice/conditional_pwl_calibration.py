@@ -1,0 +1,192 @@
+"""A piecewise-linear curve whose keypoints are tensors, such as another model's outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy.lattice.constraints.curve_rules import parse_keypoints
+from tf_energy.lattice.maths.curves import is_missing, ramp_sums
+from tf_energy.lattice.shapes import Monotonicity
+from tf_energy.lattice.symbolic import accepts_keras_tensors, as_floats
+
+__all__ = [
+    "default_keypoint_input_parameters",
+    "default_keypoint_output_parameters",
+    "pwl_calibration_fn",
+]
+
+
+@accepts_keras_tensors
+def pwl_calibration_fn(
+    inputs: Any,
+    keypoint_input_parameters: Any,
+    keypoint_output_parameters: Any,
+    keypoint_input_min: float = 0.0,
+    keypoint_input_max: float = 1.0,
+    keypoint_output_min: float = 0.0,
+    keypoint_output_max: float = 1.0,
+    units: int = 1,
+    monotonicity: str = "none",
+    clamp_min: bool = False,
+    clamp_max: bool = False,
+    is_cyclic: bool = False,
+    missing_input_value: float | None = None,
+    missing_output_value: float | None = None,
+    return_derived_parameters: bool = False,
+) -> Any:
+    """Applies curves that obey their rules whatever the values of the parameters.
+
+    Parameters have the shape `(batch or 1, units or 1, n)` or `(batch or 1, n)`.
+
+    Args:
+        inputs: `(batch, units)` or `(batch, 1)`.
+        keypoint_input_parameters: `n = keypoints - 2` logits of the gaps after the first, whose
+            logit is 0. `None` means two keypoints.
+        keypoint_output_parameters: `n = keypoints - clamp_min - clamp_max - is_cyclic` logits of
+            the outputs or, if increasing, of the rises. One more is the learned missing output.
+        keypoint_input_min: The first keypoint.
+        keypoint_input_max: The last keypoint.
+        keypoint_output_min: The lower bound of the outputs.
+        keypoint_output_max: Their upper bound.
+        units: The number of curves.
+        monotonicity: `"none"` or `"increasing"`.
+        clamp_min: Whether an increasing curve starts at the lower bound.
+        clamp_max: Whether it ends at the upper bound.
+        is_cyclic: Whether the last output equals the first.
+        missing_input_value: The input that stands for "missing". NaN then does too.
+        missing_output_value: The output for it. By default it is learned.
+        return_derived_parameters: Whether to return the gaps and the heights too.
+
+    Returns:
+        `(batch, units)`; or a tuple of that, the `(batch or 1, units, keypoints - 1)` gaps, and
+        `(batch or 1, units, keypoints)` heights: the first output, then each rise.
+    """
+    owner = "pwl_calibration_fn"
+    x, gap_logits, logits = as_floats(inputs, keypoint_input_parameters, keypoint_output_parameters)
+    check_integer("units", owner, units)
+    increasing = _is_increasing(owner, monotonicity, clamp_min, clamp_max, is_cyclic)
+    first = check_number("keypoint_input_min", owner, keypoint_input_min)
+    last = check_number("keypoint_input_max", owner, keypoint_input_max, minimum=first)
+    low = check_number("keypoint_output_min", owner, keypoint_output_min)
+    high = check_number("keypoint_output_max", owner, keypoint_output_max, minimum=low)
+    if missing_output_value is not None and missing_input_value is None:
+        raise invalid(
+            "missing_output_value",
+            owner,
+            "None without a `missing_input_value`",
+            missing_output_value,
+        )
+    if x.shape.rank != 2 or x.shape[1] not in (1, units):
+        raise invalid("inputs", owner, f"of shape (batch, 1) or (batch, {units})", tuple(x.shape))
+
+    gap_logits = tf.zeros([1, 0], x.dtype) if gap_logits is None else gap_logits
+    gaps = (last - first) * _shares(_per_unit("keypoint_input_parameters", gap_logits, units))
+    logits = _per_unit("keypoint_output_parameters", logits, units)
+    learns_missing = missing_input_value is not None and missing_output_value is None
+    expected = gaps.shape[2] + 1 - clamp_min - clamp_max - is_cyclic + learns_missing
+    if logits.shape[2] != expected:
+        allowed = (
+            f"{expected} long in its last axis, for {gaps.shape[2] + 1} keypoints and these options"
+        )
+        raise invalid("keypoint_output_parameters", owner, allowed, tuple(logits.shape))
+    if learns_missing:
+        logits, missing_output_value = (
+            logits[..., :-1],
+            low + (high - low) * tf.sigmoid(logits[..., -1]),
+        )
+
+    if increasing:
+        heights = (high - low) * _shares(logits)
+        heights = _with_zero_first(heights) if clamp_min else heights
+        heights = heights if clamp_max else heights[..., :-1]
+    else:
+        levels = (high - low) * tf.sigmoid(logits)
+        levels = tf.concat([levels, levels[..., :1]], axis=2) if is_cyclic else levels
+        heights = levels - _with_zero_first(levels[..., :-1])
+    if low:
+        heights += tf.constant(low * np.eye(1, heights.shape[2]), x.dtype)
+
+    if missing_input_value is None:
+        outputs = ramp_sums(x - first, gaps, heights)
+    else:
+        missing = is_missing(x, missing_input_value)
+        outputs = ramp_sums(tf.where(missing, tf.zeros_like(x), x - first), gaps, heights)
+        outputs = tf.where(missing, tf.convert_to_tensor(missing_output_value, x.dtype), outputs)
+    return (outputs, gaps, heights) if return_derived_parameters else outputs
+
+
+def default_keypoint_input_parameters(
+    num_keypoints: int | None = None, keypoints: Sequence[float] | None = None, units: int = 1
+) -> tf.Tensor:
+    """Returns `(1, units, keypoints - 2)` parameters for even keypoints, or for the given ones."""
+    owner = "default_keypoint_input_parameters"
+    if keypoints is None:
+        keypoints = range(check_integer("num_keypoints", owner, num_keypoints, 2))
+    gaps = np.diff(parse_keypoints("keypoints", owner, keypoints))
+    if num_keypoints not in (None, len(gaps) + 1):
+        raise invalid(
+            "num_keypoints", owner, f"the length of `keypoints`, {len(gaps) + 1}", num_keypoints
+        )
+    repeats = (1, check_integer("units", owner, units), 1)
+    return tf.constant(np.tile(np.log(gaps[1:] / gaps[0]), repeats), tf.float32)
+
+
+def default_keypoint_output_parameters(
+    num_keypoints: int,
+    units: int = 1,
+    monotonicity: str = "none",
+    is_cyclic: bool = False,
+    clamp_min: bool = False,
+    clamp_max: bool = False,
+    derived_missing_output: bool = False,
+) -> tf.Tensor:
+    """Returns `(1, units, n)` parameters for a flat curve or, if increasing, for even rises."""
+    owner = "default_keypoint_output_parameters"
+    _is_increasing(owner, monotonicity, clamp_min, clamp_max, is_cyclic)
+    count = check_integer("num_keypoints", owner, num_keypoints, 2)
+    count += derived_missing_output - clamp_min - clamp_max - is_cyclic
+    return tf.zeros((1, check_integer("units", owner, units), count))
+
+
+def _is_increasing(
+    owner: str, monotonicity: Any, clamp_min: bool, clamp_max: bool, is_cyclic: bool
+) -> bool:
+    direction = Monotonicity.parse("monotonicity", owner, monotonicity)
+    if direction < 0:
+        raise invalid(
+            "monotonicity",
+            owner,
+            "'none' or 'increasing' (negate the inputs to reverse it)",
+            monotonicity,
+        )
+    if direction and is_cyclic:
+        raise invalid("is_cyclic", owner, "False when `monotonicity` is set", is_cyclic)
+    if not direction and (clamp_min or clamp_max):
+        raise invalid(
+            "clamp_min" if clamp_min else "clamp_max",
+            owner,
+            "False unless `monotonicity` is set",
+            True,
+        )
+    return bool(direction)
+
+
+def _per_unit(argument: str, parameters: tf.Tensor, units: int) -> tf.Tensor:
+    shaped = parameters[:, None] if parameters.shape.rank == 2 else parameters
+    if shaped.shape.rank != 3 or shaped.shape[1] not in (1, units) or shaped.shape[2] is None:
+        allowed = f"of shape (batch or 1, {units}, n) or (batch or 1, n)"
+        raise invalid(argument, "pwl_calibration_fn", allowed, tuple(parameters.shape))
+    return shaped if shaped.shape[1] == units else tf.tile(shaped, [1, units, 1])
+
+
+def _with_zero_first(values: tf.Tensor) -> tf.Tensor:
+    return tf.pad(values, [[0, 0], [0, 0], [1, 0]])
+
+
+def _shares(logits: tf.Tensor) -> tf.Tensor:
+    return tf.nn.softmax(_with_zero_first(logits))

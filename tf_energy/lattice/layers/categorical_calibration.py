@@ -1,0 +1,152 @@
+"""A learned output for each category."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy.lattice.certificate import Facts
+from tf_energy.lattice.constraints import CategoryRules, Measurement
+from tf_energy.lattice.layers import base, enforcement, wiring
+from tf_energy.lattice.layers.regularizers import parse_regularizers
+from tf_energy.lattice.serialization import register
+
+
+@register
+class CategoricalCalibration(base.ConstrainedLayer):
+    """Maps category ids to learned outputs.
+
+    Inputs are `(batch, units)`, or `(batch, 1)` for all units; floats are truncated. An id out of
+    range, or NaN, goes to the default bucket if there is one, and otherwise gives NaN.
+
+    Args:
+        num_buckets: The number of categories.
+        units: The number of outputs.
+        output_min: A lower bound on the output.
+        output_max: An upper bound.
+        monotonicities: `(low, high)` pairs of categories whose outputs are in that order.
+        kernel_initializer: `"uniform"` or `"constant"`, which use the bounds if both are set, or a
+            Keras initializer.
+        kernel_regularizer: One or a list of Keras regularizers.
+        default_input_value: An id that goes to the last bucket, making it the default bucket.
+        split_outputs: Whether several units are returned as a list of `(batch, 1)` tensors.
+
+    Attributes:
+        kernel: `(num_buckets, units)`.
+        rules: The parsed rules.
+    """
+
+    def __init__(
+        self,
+        num_buckets: int,
+        units: int = 1,
+        output_min: float | None = None,
+        output_max: float | None = None,
+        monotonicities: Any = None,
+        kernel_initializer: Any = "uniform",
+        kernel_regularizer: Any = None,
+        default_input_value: float | None = None,
+        split_outputs: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+        owner = type(self).__name__
+        self.rules = CategoryRules.parse(owner, num_buckets, monotonicities, output_min, output_max)
+        self.num_buckets, self.units = self.rules.num_buckets, check_integer("units", owner, units)
+        self.output_min, self.output_max, self.monotonicities = (
+            output_min,
+            output_max,
+            monotonicities,
+        )
+        if isinstance(kernel_initializer, str):
+            if output_min is None or output_max is None:
+                kernel_initializer = {"uniform": "random_uniform"}.get(
+                    kernel_initializer, kernel_initializer
+                )
+            elif kernel_initializer == "uniform":
+                kernel_initializer = keras.initializers.RandomUniform(
+                    self.rules.output_min, self.rules.output_max
+                )
+            elif kernel_initializer == "constant":
+                kernel_initializer = keras.initializers.Constant(float(output_min + output_max) / 2)
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.kernel_regularizer = parse_regularizers(
+            "kernel_regularizer", owner, kernel_regularizer
+        )
+        if default_input_value is not None:
+            check_number("default_input_value", owner, default_input_value)
+        self.default_input_value, self.split_outputs = default_input_value, split_outputs
+        self._enforcer = enforcement.for_categories(self.rules)
+
+    def build(self, input_shape: Any) -> None:
+        """Creates the kernel."""
+        self.compute_output_shape(input_shape)
+        self.kernel = self._add_kernel(
+            "categorical_calibration_kernel",
+            (self.num_buckets, self.units),
+            self.kernel_initializer,
+            self.kernel_regularizer,
+            self._enforcer,
+            self.rules.measure,
+        )
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> Any:
+        """Returns the output of each category."""
+        self.compute_output_shape(inputs.shape)
+        ids = inputs if inputs.dtype.is_floating else tf.cast(inputs, tf.int64)
+        known = (ids > -1) & (ids < self.num_buckets)
+        ids, table = tf.cast(ids, tf.int32), self._enforcer.read(self.kernel, training)
+        if self.default_input_value is None:
+            table = tf.concat([table, np.full((1, self.units), np.nan, self.dtype)], axis=0)
+        elif 0 <= self.default_input_value < self.num_buckets:
+            known &= tf.not_equal(ids, int(self.default_input_value))
+        rows = tf.where(known, ids, table.shape[0] - 1)
+        # Both lookups read a reshaped table, which makes the kernel's gradient dense.
+        if inputs.shape[1] == 1:
+            outputs = tf.gather(tf.reshape(table, [-1, self.units]), rows[:, 0])
+        else:
+            outputs = tf.gather(tf.reshape(table, [-1]), rows * self.units + tf.range(self.units))
+        return base.unit_outputs(outputs, self.split_outputs)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        """Returns `(batch, units)`, or a list of `(batch, 1)`."""
+        if tuple(input_shape)[1:] not in ((1,), (self.units,)):
+            raise invalid(
+                "inputs", type(self).__name__, "of shape (batch, 1) or (batch, units)", input_shape
+            )
+        return base.unit_shapes(input_shape[0], self.units, self.split_outputs)
+
+    def to_frame(self, names: Sequence[Any] | None = None) -> pd.DataFrame:
+        """Returns the learned outputs: a row a category, under its name, and a column a unit."""
+        if names is not None and len(names) != self.num_buckets:
+            raise invalid(
+                "names", "to_frame", f"one name for each of {self.num_buckets} categories", names
+            )
+        index = pd.Index(range(self.num_buckets) if names is None else names, name="category")
+        return pd.DataFrame(self.kernel.numpy(), index, pd.RangeIndex(self.units, name="unit"))
+
+    def measure(self) -> list[Measurement]:
+        """Returns the worst violation of each declared rule by the present weights."""
+        return base.worst_of_units(self.rules.measure, self.kernel.numpy().T)
+
+    def shape_facts(self, inputs: Any) -> Facts:
+        """Tells `certify` what the weights prove."""
+        entries, kernel, pairs = self._entries(["its input"]), self.kernel.numpy(), self.rules.pairs
+        if inputs is None:
+            return Facts(entries)
+        width = inputs.low.size
+        return wiring.wired(
+            entries,
+            inputs,
+            np.arange(self.units)[:, None] % width,
+            int(bool(pairs)),
+            kernel.min(axis=0),
+            kernel.max(axis=0),
+            orders=dict.fromkeys(range(width), frozenset(pairs)) if pairs else {},
+        )

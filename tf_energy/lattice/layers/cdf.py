@@ -1,0 +1,152 @@
+"""A learned mean of steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import check_choice, check_integer, check_number, invalid
+from tf_energy.lattice.certificate import Facts
+from tf_energy.lattice.conditional_cdf import check_inputs, check_options
+from tf_energy.lattice.constraints import Measurement
+from tf_energy.lattice.constraints.inequalities import Inequalities, measure
+from tf_energy.lattice.layers import enforcement, wiring
+from tf_energy.lattice.layers.base import ConstrainedLayer
+from tf_energy.lattice.maths.cdf import cdf
+from tf_energy.lattice.serialization import register
+from tf_energy.lattice.shapes import parse_increasing
+
+_EPSILON = 1e-3
+
+
+@register
+class CDF(ConstrainedLayer):
+    """Averages `activation(scaling * (input - location))` over learned locations, then inputs.
+
+    Inputs are `(batch, input_dim)`, best scaled to `[0, 1]`. Outputs are `(batch, units)`, or
+    `(batch, input_dim // sparsity_factor, units)` with no reduction.
+
+    Args:
+        num_keypoints: The number of locations for each input and unit.
+        units: The number of outputs.
+        activation: `"relu6"` or `"sigmoid"`.
+        reduction: How the inputs are combined: `"mean"`, `"geometric_mean"` or `"none"`.
+        input_scaling_init: The first scaling. By default `num_keypoints`.
+        input_scaling_type: `"fixed"`, `"learned_shared"` or `"learned_per_input"`.
+        input_scaling_monotonicity: `"increasing"` keeps the scaling non-negative, and so the layer
+            increasing in every input; `"none"` frees it.
+        sparsity_factor: Each unit sees one in this many inputs. Divides `input_dim` and `units`.
+        kernel_initializer: `"random_uniform"`, here on `[0, 1]`, or a Keras initializer.
+
+    Attributes:
+        kernel: The locations, `(1, input_dim, num_keypoints, units // sparsity_factor)`.
+        input_scaling: A constant, or a weight of shape `(1,)` or `(1, input_dim, 1, 1)`.
+    """
+
+    def __init__(
+        self,
+        num_keypoints: int,
+        units: int = 1,
+        activation: str = "relu6",
+        reduction: str = "mean",
+        input_scaling_init: float | None = None,
+        input_scaling_type: str = "fixed",
+        input_scaling_monotonicity: Any = "increasing",
+        sparsity_factor: int = 1,
+        kernel_initializer: Any = "random_uniform",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        owner = type(self).__name__
+        check_options(owner, units, activation, reduction, sparsity_factor)
+        self.num_keypoints = check_integer("num_keypoints", owner, num_keypoints)
+        self.units, self.sparsity_factor = int(units), int(sparsity_factor)
+        self.activation, self.reduction = activation, reduction
+        self.input_scaling_type = check_choice(
+            "input_scaling_type",
+            owner,
+            input_scaling_type,
+            ("fixed", "learned_shared", "learned_per_input"),
+        )
+        self.input_scaling_monotonicity = parse_increasing(
+            "input_scaling_monotonicity", owner, input_scaling_monotonicity
+        )
+        first = num_keypoints if input_scaling_init is None else input_scaling_init
+        self.input_scaling_init = check_number("input_scaling_init", owner, first)
+        if self.input_scaling_monotonicity and self.input_scaling_init < 0:
+            allowed = "non-negative unless `input_scaling_monotonicity` is 'none'"
+            raise invalid("input_scaling_init", owner, allowed, input_scaling_init)
+        if isinstance(kernel_initializer, str) and kernel_initializer in (
+            "random_uniform",
+            "RandomUniform",
+        ):
+            kernel_initializer = keras.initializers.RandomUniform(0.0, 1.0)
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+
+    def build(self, input_shape: Any) -> None:
+        """Creates the weights."""
+        check_inputs(type(self).__name__, input_shape, self.sparsity_factor)
+        count = input_shape[1]
+        self.input_spec = keras.InputSpec(ndim=2, axes={1: count})
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(1, count, self.num_keypoints, self.units // self.sparsity_factor),
+            initializer=self.kernel_initializer,
+        )
+        if self.input_scaling_type == "fixed":
+            self.input_scaling = np.array(self.input_scaling_init, self.dtype)
+        else:
+            self.input_scaling = self.add_weight(
+                name="input_scaling",
+                shape=(1,) if self.input_scaling_type == "learned_shared" else (1, count, 1, 1),
+                initializer=keras.initializers.Constant(self.input_scaling_init),
+                constraint=enforcement.for_bounds(0, np.inf)
+                if self.input_scaling_monotonicity
+                else None,
+            )
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Returns the means."""
+        scales, locations = (
+            tf.reshape(self.input_scaling, [1, -1, 1, 1]),
+            tf.convert_to_tensor(self.kernel),
+        )
+        return cdf(
+            self._floats(inputs),
+            locations,
+            scales,
+            self.activation,
+            self.reduction,
+            self.sparsity_factor,
+            _EPSILON,
+        )
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        """Returns the shape of the outputs."""
+        kept = [input_shape[1] // self.sparsity_factor] if self.reduction == "none" else []
+        return (input_shape[0], *kept, self.units)
+
+    def measure(self) -> list[Measurement]:
+        """Returns by how much the scaling is negative, if it must not be."""
+        if not self.input_scaling_monotonicity:
+            return []
+        scales = keras.ops.convert_to_numpy(self.input_scaling).ravel()
+        rule = Inequalities(
+            "monotonicity", (), "increasing in every input", np.arange(len(scales))[:, None], 1
+        )
+        return measure([rule], scales, "input scaling", tolerance=0)
+
+    def shape_facts(self, inputs: Any) -> Facts:
+        """Tells `certify` what the weights prove."""
+        if inputs is None:
+            return Facts(self._entries())
+        _, count, _, width = self.kernel.shape
+        sources = np.repeat(np.arange(count), width).reshape(-1, self.units)
+        slots = sources.reshape(-1, 1) if self.reduction == "none" else sources.T
+        top = 1 + _EPSILON * (self.reduction == "geometric_mean")
+        return wiring.wired(
+            self._entries(), inputs, slots, int(self.input_scaling_monotonicity), 0, top
+        )

@@ -1,0 +1,206 @@
+"""An interpolated look-up table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy.lattice.certificate import Facts
+from tf_energy.lattice.constraints import LatticeRules, Measurement
+from tf_energy.lattice.layers import enforcement, points, wiring
+from tf_energy.lattice.layers.base import ConstrainedLayer, worst_of_units
+from tf_energy.lattice.layers.initializers import lattice_initializer
+from tf_energy.lattice.layers.regularizers import lattice_regularizers
+from tf_energy.lattice.maths.interpolation import INTERPOLATIONS, count_vertices
+from tf_energy.lattice.serialization import register
+
+
+@register
+class Lattice(ConstrainedLayer):
+    """Interpolates between learned outputs on a grid. Input `d` runs over `[0, lattice_sizes[d] - 1]`.
+
+    Inputs are `(batch, ..., inputs)`, or `(batch, ..., units, inputs)` for several units, or a
+    list with one `(..., 1)` tensor an input. Several units share a `(batch, inputs)` matrix or a
+    unit axis of 1. Outputs are `(batch, ..., units)`.
+
+    Args:
+        lattice_sizes: The number of vertices along each input, at least 2.
+        units: The number of lattices.
+        monotonicities: For each input `"increasing"` (1) or `"none"` (0).
+        unimodalities: For each input `"valley"` (1), `"peak"` (-1) or `"none"` (0). The turn is at
+            vertex `size // 2`.
+        edgeworth_trusts: `(main, conditional, direction)` tuples: the slope in `main` grows
+            (`"positive"`, 1) or shrinks (`"negative"`, -1) with `conditional`.
+        trapezoid_trusts: Likewise: the range over `main` widens, or narrows, at both ends.
+        monotonic_dominances: `(dominant, weak)` tuples: the first has the greater slope.
+        range_dominances: `(dominant, weak)` tuples: the first has the greater range.
+        joint_monotonicities: Pairs of inputs. The output increases when both grow together.
+        joint_unimodalities: `(inputs, "valley" or "peak")` tuples, turning at the centre.
+        output_min: A lower bound on the output.
+        output_max: An upper bound.
+        num_projection_iterations: Scales the search for the nearest feasible kernel under rules
+            beyond monotonicity and bounds. The kernel is feasible for any value.
+        monotonic_at_every_step: False permits violations during training. None occur either way.
+        clip_inputs: Whether inputs are clipped to the grid.
+        interpolation: `"hypercube"`, over a cell's `2 ** inputs` corners, or `"simplex"`, over
+            `inputs + 1` of them.
+        kernel_initializer: `"linear_initializer"`, `"random_monotonic_initializer"` or a Keras
+            initializer. The default is linear unless one joint unimodality spans all inputs.
+        kernel_regularizer: One or a list of `("laplacian" or "torsion", l1, l2)` tuples and Keras
+            regularizers.
+
+    Attributes:
+        kernel: `(vertices, units)`, with the last input varying fastest.
+        rules: The parsed rules.
+    """
+
+    def __init__(
+        self,
+        lattice_sizes: Sequence[int],
+        units: int = 1,
+        monotonicities: Any = None,
+        unimodalities: Any = None,
+        edgeworth_trusts: Any = None,
+        trapezoid_trusts: Any = None,
+        monotonic_dominances: Any = None,
+        range_dominances: Any = None,
+        joint_monotonicities: Any = None,
+        joint_unimodalities: Any = None,
+        output_min: float | None = None,
+        output_max: float | None = None,
+        num_projection_iterations: int = 10,
+        monotonic_at_every_step: bool = True,
+        clip_inputs: bool = True,
+        interpolation: str = "hypercube",
+        kernel_initializer: Any = "random_uniform_or_linear_initializer",
+        kernel_regularizer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        owner = type(self).__name__
+        self.rules = rules = LatticeRules.parse(
+            owner,
+            lattice_sizes,
+            monotonicities,
+            unimodalities,
+            edgeworth_trusts,
+            trapezoid_trusts,
+            monotonic_dominances,
+            range_dominances,
+            joint_monotonicities,
+            joint_unimodalities,
+            output_min,
+            output_max,
+        )
+        self.lattice_sizes, self.units = list(rules.sizes), check_integer("units", owner, units)
+        self._vertices = count_vertices(owner, rules.sizes, self.units)
+        self.monotonicities, self.unimodalities = monotonicities, unimodalities
+        self.edgeworth_trusts, self.trapezoid_trusts = edgeworth_trusts, trapezoid_trusts
+        self.monotonic_dominances, self.range_dominances = monotonic_dominances, range_dominances
+        self.joint_monotonicities, self.joint_unimodalities = (
+            joint_monotonicities,
+            joint_unimodalities,
+        )
+        self.output_min, self.output_max = output_min, output_max
+        self.num_projection_iterations = check_integer(
+            "num_projection_iterations", owner, num_projection_iterations, 0
+        )
+        self.monotonic_at_every_step, self.clip_inputs = monotonic_at_every_step, clip_inputs
+        self.interpolation = check_choice("interpolation", owner, interpolation, INTERPOLATIONS)
+        self.kernel_initializer = lattice_initializer(kernel_initializer, rules)
+        self.kernel_regularizer = lattice_regularizers(owner, kernel_regularizer, rules.sizes)
+        self._enforcer = enforcement.for_lattices((rules,), self.num_projection_iterations)
+
+    def build(self, input_shape: Any) -> None:
+        """Creates the kernel."""
+        self._layout(input_shape)
+        self.kernel = self._add_kernel(
+            "lattice_kernel",
+            (self._vertices, self.units),
+            self.kernel_initializer,
+            self.kernel_regularizer,
+            self._enforcer,
+            self.rules.measure,
+        )
+
+    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+        """Returns the interpolated outputs."""
+        layout, x = (
+            self._layout(points.shapes_of(inputs)),
+            points.joined(inputs, self.compute_dtype),
+        )
+        outputs = interpolate(
+            self._enforcer.read(self.kernel, training),
+            layout.coordinates(x),
+            self.rules.sizes,
+            self.interpolation,
+            points.edge_of(self.clip_inputs, self.rules.sizes, isinstance(inputs, list | tuple)),
+        )
+        return layout.restore(outputs, x)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        """Returns `(batch, ..., units)`."""
+        return self._layout(input_shape).output_shape
+
+    def vertex_grid(self) -> np.ndarray:
+        """Returns the learned outputs as an array of shape `(*lattice_sizes, units)`."""
+        return self.kernel.numpy().reshape(*self.rules.sizes, self.units)
+
+    def to_frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
+        """Returns the learned outputs: a row a vertex, indexed by input `names`, a column a unit."""
+        return vertex_frame(self.vertex_grid(), names)
+
+    def measure(self) -> list[Measurement]:
+        """Returns the worst violation of each declared rule by the present weights."""
+        return worst_of_units(self.rules.measure, self.kernel.numpy().T)
+
+    def shape_facts(self, inputs: Any) -> Facts:
+        """Tells `certify` what the weights prove."""
+        rules, kernel = self.rules, self.kernel.numpy()
+        slots, absorbs = None, np.zeros(0, int)
+        if inputs is not None:
+            slots = wiring.point_slots(self.name, inputs, self.units)
+            shaped = {
+                *np.flatnonzero(rules.unimodalities),
+                *(a for link in rules.links for a in link),
+            }
+            absorbs = slots[:, [axis for axis in shaped if not rules.monotonicities[axis]]]
+        return wiring.on_grid(
+            self._entries(),
+            inputs,
+            slots,
+            rules.sizes,
+            self.clip_inputs,
+            rules.monotonicities,
+            kernel.min(axis=0),
+            kernel.max(axis=0),
+            absorbs=absorbs.ravel().tolist(),
+        )
+
+    def _layout(self, shapes: Any) -> points.Layout:
+        return points.Layout.of(type(self).__name__, shapes, self.units, len(self.rules.sizes))
+
+
+def interpolate(
+    kernel: tf.Tensor, x: tf.Tensor, sizes: Sequence[int], method: str, edge: points.Edge
+) -> tf.Tensor:
+    """Maps `(rank, units, points)` coordinates to `(units, points)`. A simplex never fades."""
+    edge = "extrapolate" if edge == "fade" and method == "simplex" else edge
+    return points.within_grid(
+        lambda point: INTERPOLATIONS[method](kernel, point, sizes), x, sizes, edge
+    )
+
+
+def vertex_frame(grid: np.ndarray, names: Sequence[str] | None) -> pd.DataFrame:
+    """Labels a `(*sizes, units)` array."""
+    *sizes, units = grid.shape
+    if names is not None and len(names) != len(sizes):
+        raise invalid("names", "to_frame", f"one name for each of {len(sizes)} inputs", names)
+    levels = [f"input {axis}" for axis in range(len(sizes))] if names is None else list(names)
+    index = pd.MultiIndex.from_product([range(size) for size in sizes], names=levels)
+    return pd.DataFrame(grid.reshape(-1, units), index, pd.RangeIndex(units, name="unit"))

@@ -1,0 +1,168 @@
+"""A weighted sum with rules on its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tf_energy._checks import check_integer
+from tf_energy.lattice.certificate import Facts
+from tf_energy.lattice.certificate.intervals import affine_limits
+from tf_energy.lattice.constraints import LinearRules, Measurement
+from tf_energy.lattice.constraints.solver import clip
+from tf_energy.lattice.layers import base, enforcement, points, wiring
+from tf_energy.lattice.layers.regularizers import parse_regularizers
+from tf_energy.lattice.serialization import register
+
+
+@register
+class Linear(base.ConstrainedLayer):
+    """A weighted sum. Inputs and outputs are shaped as for `Lattice`.
+
+    Args:
+        num_input_dims: The number of inputs.
+        units: The number of sums.
+        monotonicities: `"increasing"` (1), `"decreasing"` (-1) or `"none"` (0), for each input or
+            for all.
+        monotonic_dominances: `(dominant, weak)` tuples: the first has the larger weight.
+        range_dominances: `(dominant, weak)` tuples: the first moves the output further between its
+            `input_min` and `input_max`.
+        input_min: For each input, a value to clip it to from below, or `None`.
+        input_max: Likewise from above.
+        use_bias: Whether a bias is added.
+        normalization_order: If set, the weights of each unit keep a norm of 1 in this order.
+        kernel_initializer: A Keras initializer.
+        bias_initializer: A Keras initializer.
+        kernel_regularizer: One or a list of Keras regularizers.
+        bias_regularizer: Likewise.
+
+    Attributes:
+        kernel: `(num_input_dims, units)`.
+        bias: `(units,)`, or a scalar for one unit.
+        rules: The parsed rules.
+    """
+
+    def __init__(
+        self,
+        num_input_dims: int,
+        units: int = 1,
+        monotonicities: Any = None,
+        monotonic_dominances: Any = None,
+        range_dominances: Any = None,
+        input_min: Any = None,
+        input_max: Any = None,
+        use_bias: bool = True,
+        normalization_order: float | None = None,
+        kernel_initializer: Any = "random_uniform",
+        bias_initializer: Any = "random_uniform",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        owner = type(self).__name__
+        self.rules = LinearRules.parse(
+            owner,
+            num_input_dims,
+            monotonicities,
+            monotonic_dominances,
+            range_dominances,
+            input_min,
+            input_max,
+            normalization_order,
+        )
+        self.num_input_dims, self.units = int(num_input_dims), check_integer("units", owner, units)
+        self.monotonicities = list(self.rules.monotonicities)
+        self.monotonic_dominances, self.range_dominances = monotonic_dominances, range_dominances
+        self.input_min, self.input_max = input_min, input_max
+        self.use_bias, self.normalization_order = use_bias, normalization_order
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.bias_initializer = keras.initializers.get(bias_initializer)
+        self.kernel_regularizer = parse_regularizers(
+            "kernel_regularizer", owner, kernel_regularizer
+        )
+        self.bias_regularizer = parse_regularizers("bias_regularizer", owner, bias_regularizer)
+        self._enforcer = enforcement.for_linear(self.rules)
+
+    def build(self, input_shape: Any) -> None:
+        """Creates the weights."""
+        self._layout(input_shape)
+        self.kernel = self._add_kernel(
+            "linear_layer_kernel",
+            (self.num_input_dims, self.units),
+            self._initial_kernel,
+            self.kernel_regularizer,
+            self._enforcer,
+            self.rules.measure,
+        )
+        if self.use_bias:
+            self.bias = self.add_weight(
+                name="linear_layer_bias",
+                shape=(self.units,) if self.units > 1 else (),
+                initializer=self.bias_initializer,
+                regularizer=base.total_of(self.bias_regularizer),
+            )
+
+    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+        """Returns the sums."""
+        layout = self._layout(points.shapes_of(inputs))
+        x = clip(
+            points.joined(inputs, self.compute_dtype), self.rules.input_min, self.rules.input_max
+        )
+        kernel = self._enforcer.read(self.kernel, training)
+        if layout.per_unit:
+            outputs = tf.reduce_sum(x * tf.transpose(kernel), axis=-1)
+        else:
+            outputs = tf.matmul(
+                x if x.shape.rank == len(layout.output_shape) else x[..., 0, :], kernel
+            )
+        return outputs + self.bias if self.use_bias else outputs
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        """Returns `(batch, ..., units)`."""
+        return self._layout(input_shape).output_shape
+
+    def to_frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
+        """Returns the learned weights: a row an input, under its name, and a column a unit."""
+        index = pd.Index(range(self.num_input_dims) if names is None else names, name="input")
+        return pd.DataFrame(self.kernel.numpy(), index, pd.RangeIndex(self.units, name="unit"))
+
+    def measure(self) -> list[Measurement]:
+        """Returns the worst violation of each declared rule by the present weights."""
+        return base.worst_of_units(self.rules.measure, self.kernel.numpy().T)
+
+    def shape_facts(self, inputs: Any) -> Facts:
+        """Tells `certify` what the weights prove."""
+        if inputs is None:
+            return Facts(self._entries())
+        rules, slots = self.rules, wiring.point_slots(self.name, inputs, self.units)
+        ends = [
+            np.clip(end[slots], rules.input_min, rules.input_max) for end in wiring.limits(inputs)
+        ]
+        weights = np.resize(self.kernel.numpy().T, slots.shape)
+        bias = np.resize(self.bias.numpy(), len(slots)) if self.use_bias else 0
+        return wiring.wired(
+            self._entries(),
+            inputs,
+            slots,
+            rules.monotonicities,
+            *affine_limits(weights, bias, *ends),
+            # The signs of a weighted average are there to carry bounds over, whatever its inputs.
+            insists=not rules.normalization_order,
+        )
+
+    def _initial_kernel(self, shape: Sequence[int], dtype: str) -> tf.Tensor:
+        """The initializer's values. A monotone input whose weight has the wrong sign is flipped."""
+        values = tf.cast(self.kernel_initializer(shape, dtype=dtype), dtype)
+        signs = np.array(self.rules.monotonicities, dtype)[:, None]
+        values = tf.where(signs != 0, signs * tf.abs(values), values)
+        order = self.rules.normalization_order
+        return tf.math.divide_no_nan(values, tf.norm(values, order, axis=0)) if order else values
+
+    def _layout(self, shapes: Any) -> points.Layout:
+        return points.Layout.of(type(self).__name__, shapes, self.units, self.num_input_dims)

@@ -1,0 +1,114 @@
+"""One layer a column."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy.lattice.certificate import Facts, certify, signals
+from tf_energy.lattice.layers import points
+from tf_energy.lattice.layers.base import is_one_shape
+from tf_energy.lattice.serialization import Configurable, register
+
+
+@register
+class ParallelCombination(Configurable, keras.layers.Layer):
+    """Sends each column of a `(batch, columns)` tensor, or each of a list, through its own layer.
+
+    Args:
+        calibration_layers: One layer a column. More can be appended before the first call.
+        single_output: Whether the outputs are joined into one tensor, or returned as a list.
+    """
+
+    def __init__(
+        self,
+        calibration_layers: Sequence[Any] | None = None,
+        single_output: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        # Each layer casts its own column, so that ids and float64 values arrive intact.
+        super().__init__(**{"autocast": False, **kwargs})
+        self.single_output, self._count = single_output, 0
+        for layer in calibration_layers or []:
+            self.append(keras.layers.deserialize(layer) if isinstance(layer, Mapping) else layer)
+
+    @property
+    def calibration_layers(self) -> list[keras.Layer]:
+        """The layers, in the order of their columns."""
+        return [getattr(self, f"layer_{index}") for index in range(self._count)]
+
+    def append(self, calibration_layer: keras.Layer) -> None:
+        """Adds the layer of one more column."""
+        if self.built or not isinstance(calibration_layer, keras.Layer):
+            raise invalid(
+                "calibration_layer",
+                type(self).__name__,
+                "a Keras layer, added before the first call",
+                calibration_layer,
+            )
+        # One attribute each: `tf.train.Checkpoint` silently skips a Keras layer's lists.
+        setattr(self, f"layer_{self._count}", calibration_layer)
+        self._count += 1
+
+    def build(self, input_shape: Any) -> None:
+        """Builds the layers."""
+        for layer, shape in zip(
+            self.calibration_layers, self._column_shapes(input_shape), strict=True
+        ):
+            if not layer.built:
+                layer(keras.KerasTensor(shape, layer.compute_dtype))
+
+    def call(self, inputs: Any) -> Any:
+        """Returns the outputs of the layers."""
+        self._column_shapes(points.shapes_of(inputs))
+        columns = inputs if isinstance(inputs, list | tuple) else tf.split(inputs, self._count, 1)
+        outputs = [layer(x) for layer, x in zip(self.calibration_layers, columns, strict=True)]
+        return tf.concat(keras.tree.flatten(outputs), axis=1) if self.single_output else outputs
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        """Returns the symbolic outputs."""
+        shapes = self._column_shapes(points.shapes_of(inputs))
+        outputs = [
+            layer.compute_output_spec(keras.KerasTensor(shape, layer.compute_dtype))
+            for layer, shape in zip(self.calibration_layers, shapes, strict=True)
+        ]
+        if not self.single_output:
+            return outputs
+        parts = keras.tree.flatten(outputs)
+        return keras.KerasTensor(
+            (shapes[0][0], sum(part.shape[1] for part in parts), *parts[0].shape[2:]),
+            parts[0].dtype,
+        )
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        """Returns the shape of the output, or a list of them."""
+        outputs = self.compute_output_spec(
+            [keras.KerasTensor(shape) for shape in self._column_shapes(input_shape)]
+        )
+        return keras.tree.map_structure(lambda tensor: tensor.shape, outputs)
+
+    def shape_facts(self, inputs: Any) -> Facts:
+        """Gives `certify` the verdicts of the layers."""
+        return Facts(
+            [entry for layer in self.calibration_layers for entry in certify(layer).entries]
+        )
+
+    def shape_flow(self, inputs: Any, through: Callable[[keras.Layer, Any], Any]) -> Any:
+        """Does to the signals of `certify` what `call` does to tensors."""
+        columns = inputs if isinstance(inputs, list | tuple) else inputs.columns()
+        outputs = [through(*pair) for pair in zip(self.calibration_layers, columns, strict=True)]
+        return signals.join(keras.tree.flatten(outputs)) if self.single_output else outputs
+
+    def _column_shapes(self, shapes: Any) -> list[tuple[int | None, ...]]:
+        if not is_one_shape(shapes):
+            columns = [tuple(shape) for shape in shapes]
+        else:
+            columns = [(shapes[0], 1)] * (shapes[1] or 0) if len(shapes) == 2 else []
+        if not columns or len(columns) != self._count:
+            allowed = f"of shape (batch, {self._count}), or a list of {self._count} tensors"
+            raise invalid("inputs", type(self).__name__, allowed, shapes)
+        return columns

@@ -1,0 +1,124 @@
+"""How the inputs of a lattice or a linear layer are laid out."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy.lattice.layers.base import is_one_shape
+
+# Outside its grid a lattice stays flat, falls to 0 within one step, or continues its outer cells.
+Edge = Literal["clip", "fade", "extrapolate"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The shape of some inputs: `(*leading, [units,] rank)`, in one tensor or one an axis.
+
+    Attributes:
+        leading: The batch axes.
+        units: The number of outputs for each point.
+        rank: The number of coordinates.
+        per_unit: Whether each unit has coordinates of its own.
+    """
+
+    leading: tuple[int | None, ...]
+    units: int
+    rank: int
+    per_unit: bool
+
+    @classmethod
+    def of(cls, owner: str, shapes: Any, units: int, rank: int | None) -> Layout:
+        """Reads a shape, or a list of shapes that end in 1. `rank=None` accepts any number."""
+        parts = [tuple(shapes)] if is_one_shape(shapes) else [tuple(shape) for shape in shapes]
+        *leading, width = parts[0] or (None,)
+        listed = len(parts) > 1
+        found = len(parts) if listed else width
+        fits = leading and found and rank in (None, found)
+        if listed:
+            fits = fits and all(part[1:] == (*leading[1:], 1) for part in parts)
+        has_unit_axis = units > 1 and len(leading) > 1
+        if not fits or (has_unit_axis and leading[-1] not in (1, units)):
+            middle, last = f"{units} or 1, " * (units > 1), rank or "inputs"
+            allowed = f"of shape (batch, {last}) or (batch, ..., {middle}{last}), or a list with a tensor for each input and a last axis of 1"
+            raise invalid("inputs", owner, allowed, parts if listed else parts[0])
+        per_unit = has_unit_axis and leading[-1] == units
+        return cls(
+            tuple(leading[:-1] if has_unit_axis else leading), units, int(found or 0), per_unit
+        )
+
+    @property
+    def output_shape(self) -> tuple[int | None, ...]:
+        """`(*leading, units)`."""
+        return (*self.leading, self.units)
+
+    def coordinates(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Returns joined inputs as `(rank, units, points)`."""
+        if self.per_unit:
+            # Transposing a matrix is several times faster than reversing three axes.
+            columns = tf.transpose(tf.reshape(inputs, [-1, self.units * self.rank]))
+            return tf.transpose(tf.reshape(columns, [self.units, self.rank, -1]), [1, 0, 2])
+        shared = tf.transpose(tf.reshape(inputs, [-1, self.rank]))[:, None]
+        return tf.tile(shared, [1, self.units, 1]) if self.units > 1 else shared
+
+    def restore(self, outputs: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
+        """Returns `(units, points)` outputs in the `output_shape` for these joined inputs."""
+        if len(self.leading) == 1:
+            return tf.reshape(tf.transpose(outputs), [-1, self.units])
+        shape = tf.concat([tf.shape(inputs)[: len(self.leading)], [self.units]], 0)
+        return tf.ensure_shape(tf.reshape(tf.transpose(outputs), shape), self.output_shape)
+
+    def slots(self, tensors: int) -> np.ndarray:
+        """Returns `(outputs, rank)`: the inputs of each output, numbered as in `Facts`."""
+        points = math.prod(size or 1 for size in self.leading[1:]) * (
+            self.units if self.per_unit else 1
+        )
+        numbers = np.arange(points * self.rank)
+        slots = numbers.reshape(self.rank, points).T if tensors > 1 else numbers.reshape(points, -1)
+        return slots if self.per_unit else np.repeat(slots, self.units, axis=0)
+
+
+def shapes_of(inputs: Any) -> Any:
+    """Returns the shape of a tensor or the shapes of a list of them."""
+    if isinstance(inputs, list | tuple):
+        return [tuple(tensor.shape) for tensor in inputs]
+    return tuple(inputs.shape)
+
+
+def joined(inputs: Any, dtype: str) -> tf.Tensor:
+    """Returns a tensor, or any structure of them side by side, as floats."""
+    return tf.concat([tf.cast(tensor, dtype) for tensor in keras.tree.flatten(inputs)], axis=-1)
+
+
+def onto_grid(x: tf.Tensor, sizes: Sequence[int]) -> tf.Tensor:
+    """Clips `(rank, units, points)` coordinates to the grid."""
+    top = sizes[0] - 1 if len(set(sizes)) == 1 else np.array(sizes)[:, None, None] - 1
+    return tf.clip_by_value(x, 0, tf.constant(top, x.dtype))
+
+
+def edge_of(clip: bool, sizes: Sequence[int], listed: bool = False) -> Edge:
+    """Returns what a lattice does outside its grid; `listed` if its inputs came one by one."""
+    return "clip" if clip else "fade" if listed or max(sizes) > 2 else "extrapolate"
+
+
+def within_grid(
+    interpolate: Callable[[list[tf.Tensor]], tf.Tensor],
+    x: tf.Tensor,
+    sizes: Sequence[int],
+    edge: Edge,
+) -> tf.Tensor:
+    """Applies an interpolation to `(rank, units, points)` coordinates that may lie anywhere."""
+    inside = x if edge == "extrapolate" else onto_grid(x, sizes)
+    outputs = interpolate(tf.unstack(inside))
+    return (
+        math.prod(tf.unstack(tf.nn.relu(1 - tf.abs(x - inside))), start=outputs)
+        if edge == "fade"
+        else outputs
+    )

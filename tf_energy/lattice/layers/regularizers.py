@@ -1,0 +1,138 @@
+"""Smoothness penalties as Keras regularizers: `l1 * sum(|t|) + l2 * sum(t ** 2)` over terms `t`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import check_choice, check_number, invalid
+from tf_energy.lattice.constraints import LatticeRules, parsing
+from tf_energy.lattice.maths import penalties
+from tf_energy.lattice.serialization import Configurable, register
+
+
+class _LatticeRegularizer(Configurable, keras.regularizers.Regularizer):
+    _penalty: Callable[..., tf.Tensor]
+
+    def __init__(self, lattice_sizes: Sequence[int], l1: Any = 0.0, l2: Any = 0.0) -> None:
+        owner = type(self).__name__
+        self.lattice_sizes = LatticeRules.parse(owner, lattice_sizes).sizes
+        self.l1, self.l2 = (
+            parsing.per_input(argument, owner, amount, len(lattice_sizes), _amount)
+            if parsing.is_list(amount)
+            else _amount(argument, owner, amount)
+            for argument, amount in (("l1", l1), ("l2", l2))
+        )
+
+    def __call__(self, x: Any) -> tf.Tensor:
+        """Returns the penalty of a `(vertices, units)` kernel."""
+        amounts = (np.array(a)[:, None] if np.ndim(a) else a for a in (self.l1, self.l2))
+        return self._penalty(tf.convert_to_tensor(x), self.lattice_sizes, *amounts)
+
+
+@register
+class LatticeLaplacianRegularizer(_LatticeRegularizer):
+    """Flattens a lattice: terms are differences along edges. Amounts may be lists, one an input."""
+
+    _penalty = staticmethod(penalties.laplacian)
+
+
+@register
+class TorsionRegularizer(_LatticeRegularizer):
+    """Makes a lattice additive: terms are the twists of faces.
+
+    With a list of amounts, one an input, a face weighs the product of those of its two inputs.
+    """
+
+    _penalty = staticmethod(penalties.torsion)
+
+
+class _CurveRegularizer(Configurable, keras.regularizers.Regularizer):
+    _order: int
+
+    def __init__(self, l1: float = 0.0, l2: float = 0.0, is_cyclic: bool = False) -> None:
+        owner = type(self).__name__
+        self.l1, self.l2, self.is_cyclic = (
+            _amount("l1", owner, l1),
+            _amount("l2", owner, l2),
+            is_cyclic,
+        )
+
+    def __call__(self, x: Any) -> tf.Tensor:
+        """Returns the penalty of a `(keypoints, units)` kernel of a first output and rises."""
+        rises = tf.convert_to_tensor(x)[1:]
+        if self.is_cyclic:
+            rises = tf.concat([rises, -tf.reduce_sum(rises, axis=0, keepdims=True)], axis=0)
+        return penalties.curve_penalty(
+            rises, self._order - 1, self.l1, self.l2, cyclic=self.is_cyclic
+        )
+
+
+@register
+class CurveLaplacianRegularizer(_CurveRegularizer):
+    """Flattens a calibrator: terms are the rises of its segments."""
+
+    _order = penalties.CURVE_ORDERS["laplacian"]
+
+
+@register
+class HessianRegularizer(_CurveRegularizer):
+    """Straightens a calibrator: terms are the changes from one rise to the next."""
+
+    _order = penalties.CURVE_ORDERS["hessian"]
+
+
+@register
+class WrinkleRegularizer(_CurveRegularizer):
+    """Smooths a calibrator: terms are the changes in its curvature."""
+
+    _order = penalties.CURVE_ORDERS["wrinkle"]
+
+
+def lattice_regularizers(owner: str, value: Any, sizes: Sequence[int]) -> list[Any]:
+    """Reads the `kernel_regularizer` of a lattice."""
+    named = {"laplacian": LatticeLaplacianRegularizer, "torsion": TorsionRegularizer}
+    return parse_regularizers("kernel_regularizer", owner, value, named, lattice_sizes=sizes)
+
+
+def curve_regularizers(owner: str, value: Any, is_cyclic: bool) -> list[Any]:
+    """Reads the `kernel_regularizer` of a calibrator."""
+    named = {
+        "laplacian": CurveLaplacianRegularizer,
+        "hessian": HessianRegularizer,
+        "wrinkle": WrinkleRegularizer,
+    }
+    return parse_regularizers("kernel_regularizer", owner, value, named, is_cyclic=is_cyclic)
+
+
+def parse_regularizers(
+    argument: str, owner: str, value: Any, named: Mapping[str, type] | None = None, **context: Any
+) -> list[Any]:
+    """Reads one or a list of Keras regularizers and `(name, l1, l2)` tuples."""
+    if value is None:
+        return []
+    listed = isinstance(value, list | tuple)
+    is_tuple = listed and len(value) > 1 and isinstance(value[0], str) and not _is_keras(value[1])
+    regularizers = []
+    for entry in value if listed and not is_tuple else [value]:
+        if not isinstance(entry, list | tuple):
+            regularizers.append(keras.regularizers.get(entry))
+        elif named and len(entry) == 3:
+            kind = named[check_choice(argument, owner, str(entry[0]).lower(), named)]
+            regularizers.append(kind(l1=entry[1], l2=entry[2], **context))
+        else:
+            allowed = "Keras regularizers" + " or (name, l1, l2) tuples" * bool(named)
+            raise invalid(argument, owner, allowed, entry)
+    return regularizers
+
+
+def _is_keras(value: Any) -> bool:
+    return callable(value) or isinstance(value, str | Mapping)
+
+
+def _amount(argument: str, owner: str, value: Any) -> float:
+    return check_number(argument, owner, 0 if value is None else value, minimum=0)

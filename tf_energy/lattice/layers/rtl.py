@@ -1,0 +1,349 @@
+"""Random tiny lattices."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tf_energy._checks import check_choice, check_integer, check_number, invalid
+from tf_energy.lattice.arrangement import rtl_arrangement
+from tf_energy.lattice.certificate import Facts
+from tf_energy.lattice.constraints import KroneckerRules, LatticeRules, Measurement
+from tf_energy.lattice.layers import base, enforcement, factors, initializers, points, wiring
+from tf_energy.lattice.layers.lattice import interpolate, vertex_frame
+from tf_energy.lattice.layers.regularizers import lattice_regularizers
+from tf_energy.lattice.maths.interpolation import INTERPOLATIONS, count_vertices
+from tf_energy.lattice.serialization import register
+from tf_energy.lattice.shapes import parse_bounds
+
+_KINDS = ("increasing", "unconstrained")
+
+
+@register
+class RTL(base.ConstrainedLayer):
+    """Many small lattices, each on a random choice of the inputs, evaluated together.
+
+    The input is a `(batch, n)` tensor, or a dict with the keys `"increasing"` and
+    `"unconstrained"`. A value is one tensor, whose columns are unrelated, or a list of tensors,
+    each a group of related columns such as the units of one calibrator. The output is
+    `(batch, num_lattices)`, with the lattices that have no increasing input first.
+
+    Args:
+        num_lattices: The number of lattices.
+        lattice_rank: The number of inputs of each.
+        lattice_size: The number of vertices along each input.
+        output_min: A lower bound on the output.
+        output_max: An upper bound.
+        init_min: With `init_max`, the range of the initial weights.
+        init_max: See `init_min`.
+        separate_outputs: Whether the output is a dict like the input, ready for another RTL.
+        random_seed: Seeds the arrangement.
+        num_projection_iterations: As for `Lattice`. Monotonicity and bounds need a single pass.
+        monotonic_at_every_step: As for `Lattice`.
+        clip_inputs: Whether inputs are clipped to the grid.
+        interpolation: `"hypercube"` or `"simplex"`.
+        parameterization: `"all_vertices"` or `"kronecker_factored"`.
+        num_terms: The number of products of a Kronecker-factored lattice.
+        avoid_intragroup_interaction: Whether to keep a group from meeting itself in a lattice.
+        kernel_initializer: As for `Lattice` or `KroneckerFactoredLattice`.
+        kernel_regularizer: As for `Lattice`. Not for Kronecker-factored lattices.
+        average_outputs: Whether the output is the `(batch, 1)` mean of the lattices.
+
+    Attributes:
+        lattices: `(num_lattices, lattice_rank)`: the input columns of each output, counting the
+            increasing columns first.
+    """
+
+    def __init__(
+        self,
+        num_lattices: int,
+        lattice_rank: int,
+        lattice_size: int = 2,
+        output_min: float | None = None,
+        output_max: float | None = None,
+        init_min: float | None = None,
+        init_max: float | None = None,
+        separate_outputs: bool = False,
+        random_seed: int = 42,
+        num_projection_iterations: int = 10,
+        monotonic_at_every_step: bool = True,
+        clip_inputs: bool = True,
+        interpolation: str = "hypercube",
+        parameterization: str = "all_vertices",
+        num_terms: int = 2,
+        avoid_intragroup_interaction: bool = True,
+        kernel_initializer: Any = "random_monotonic_initializer",
+        kernel_regularizer: Any = None,
+        average_outputs: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        owner = type(self).__name__
+        self.num_lattices = check_integer("num_lattices", owner, num_lattices)
+        self.lattice_rank = check_integer("lattice_rank", owner, lattice_rank)
+        self.lattice_size = check_integer("lattice_size", owner, lattice_size, 2)
+        self.output_min, self.output_max = output_min, output_max
+        self.init_min, self.init_max = init_min, init_max
+        self.separate_outputs, self.average_outputs = separate_outputs, average_outputs
+        self.random_seed = check_integer("random_seed", owner, random_seed, 0)
+        self.num_projection_iterations = check_integer(
+            "num_projection_iterations", owner, num_projection_iterations, 0
+        )
+        self.monotonic_at_every_step, self.clip_inputs = monotonic_at_every_step, clip_inputs
+        self.interpolation = check_choice("interpolation", owner, interpolation, INTERPOLATIONS)
+        self.parameterization = check_choice(
+            "parameterization", owner, parameterization, ("all_vertices", "kronecker_factored")
+        )
+        self.num_terms = check_integer("num_terms", owner, num_terms)
+        self.avoid_intragroup_interaction = avoid_intragroup_interaction
+        self.kernel_initializer, self.kernel_regularizer = kernel_initializer, kernel_regularizer
+        self._factored = parameterization == "kronecker_factored"
+        self._check_options(owner)
+
+    def build(self, input_shape: Any) -> None:
+        """Arranges the lattices, and creates weights for each pattern of monotone inputs."""
+        self.lattices, self._increasing = self._arrange(input_shape)
+        self._widths = repr(_widths(input_shape))
+        counts = np.unique(self._increasing.sum(axis=1), return_counts=True)[1].tolist()
+        patterns = self._increasing[np.cumsum(counts) - 1].astype(int).tolist()
+        add = self._add_factors if self._factored else self._add_vertices
+        self._groups = [
+            add("rtl_" + "".join(map(str, p)), tuple(p), n)
+            for p, n in zip(patterns, counts, strict=True)
+        ]
+        # One attribute each: `tf.train.Checkpoint` silently skips a Keras layer's lists.
+        for weight in self.weights:
+            setattr(self, weight.name, weight)
+        if not self._factored:
+            each = tuple(
+                group.rules for group in self._groups for _ in range(group.kernel.shape[1])
+            )
+            self._enforcer = enforcement.for_lattices(each, self.num_projection_iterations)
+
+    def call(self, x: Any, training: bool | None = None) -> Any:
+        """Returns the outputs of the lattices."""
+        shapes = keras.tree.map_structure(lambda tensor: tuple(tensor.shape), x)
+        if repr(_widths(shapes)) != self._widths:
+            raise invalid(
+                "inputs",
+                type(self).__name__,
+                f"as wide as at the first call, {self._widths}",
+                _widths(shapes),
+            )
+        columns = tf.transpose(points.joined(x, self.compute_dtype))
+        if self.clip_inputs:  # Before the columns are repeated.
+            columns = points.onto_grid(columns, [self.lattice_size])
+        point = tf.gather(columns, self.lattices.T)
+        edge: points.Edge = (
+            "extrapolate" if self.clip_inputs else points.edge_of(False, self._sizes)
+        )
+        if self._factored:
+            outputs = factors.evaluate(self._groups, point, edge)
+        else:
+            kernel = tf.concat([tf.convert_to_tensor(group.kernel) for group in self._groups], 1)
+            outputs = interpolate(
+                self._enforcer.read(kernel, training), point, self._sizes, self.interpolation, edge
+            )
+        if self.average_outputs:
+            return tf.reduce_mean(outputs, axis=0)[:, None]
+        if self.separate_outputs:
+            return {
+                kind: tf.transpose(outputs[rows]) for kind, rows in _split(self._increasing).items()
+            }
+        return tf.transpose(outputs)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        """Returns the shape of the output, or a dict of them."""
+        batch = next(shape for shapes in _by_kind(input_shape).values() for shape in shapes[0])[0]
+        if self.separate_outputs:
+            rows = _split(self._increasing if self.built else self._arrange(input_shape)[1])
+            return {kind: (batch, part.stop - part.start) for kind, part in rows.items()}
+        return (batch, 1 if self.average_outputs else self.num_lattices)
+
+    def to_frame(self) -> pd.DataFrame:
+        """Returns the learned outputs: a row a vertex and a column a lattice, as in `lattices`."""
+        if self._factored:
+            grids = [group.vertex_grid() for group in self._groups]
+        else:
+            grids = [group.kernel.numpy().reshape(*self._sizes, -1) for group in self._groups]
+        names = [f"axis {axis}" for axis in range(self.lattice_rank)]
+        return vertex_frame(np.concatenate(grids, axis=-1), names).rename_axis(columns="lattice")
+
+    def measure(self) -> list[Measurement]:
+        """Returns the worst violation of each rule, for each pattern of monotone inputs."""
+        found, first = [], 0
+        for group in self._groups:
+            last = first + group.limits().shape[1] - 1
+            for m in group.measure():
+                words = m.template.format(*(f"axis {axis}" for axis in m.axes))
+                found.append(
+                    dataclasses.replace(m, template=f"{words} for lattices {first} to {last}")
+                )
+            first = last + 1
+        return found
+
+    def shape_facts(self, inputs: Any) -> Facts:
+        """Tells `certify` what the weights prove."""
+        low, high = np.concatenate([group.limits() for group in self._groups], axis=1)
+        order = np.arange(self.num_lattices)
+        if self.separate_outputs:
+            order = np.concatenate([order[rows] for rows in _split(self._increasing).values()])
+        facts = wiring.on_grid(
+            self._entries(),
+            inputs,
+            None if inputs is None else self.lattices[order],
+            self._sizes,
+            self.clip_inputs,
+            self._increasing[order],
+            low[order],
+            high[order],
+        )
+        if not self.average_outputs or inputs is None:
+            return facts
+        return Facts(
+            facts.entries,
+            np.max(facts.directions, axis=0),
+            low=np.mean(facts.low),
+            high=np.mean(facts.high),
+        )
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return (self.lattice_size,) * self.lattice_rank
+
+    @property
+    def _init_range(self) -> tuple[float, float] | None:
+        return (
+            None
+            if self.init_min is None or self.init_max is None
+            else (self.init_min, self.init_max)
+        )
+
+    def _check_options(self, owner: str) -> None:
+        bounds = parse_bounds(owner, self.output_min, self.output_max)
+        if (self.init_min, self.init_max) != (None, None):
+            check_number(
+                "init_max", owner, self.init_max, check_number("init_min", owner, self.init_min)
+            )
+        if self.average_outputs and self.separate_outputs:
+            raise invalid("average_outputs", owner, "False with `separate_outputs`", True)
+        if not self._factored:
+            count_vertices(owner, self._sizes, self.num_lattices)
+            lattice_regularizers(owner, self.kernel_regularizer, self._sizes)
+            initializers.lattice_initializer(
+                self.kernel_initializer, LatticeRules.parse(owner, self._sizes)
+            )
+        elif self.kernel_regularizer:
+            raise invalid(
+                "kernel_regularizer",
+                owner,
+                "None for Kronecker-factored lattices",
+                self.kernel_regularizer,
+            )
+        elif self.interpolation != "hypercube":
+            raise invalid(
+                "interpolation",
+                owner,
+                "'hypercube' for Kronecker-factored lattices",
+                self.interpolation,
+            )
+        else:
+            initializers.factor_initializer(self.kernel_initializer, None, bounds)
+
+    def _arrange(self, shapes: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs of each lattice and which of them increase, sorted by the latter."""
+        widths = _widths(shapes)
+        each = [width for kind in widths.values() for width in kind]
+        groups = np.repeat(np.arange(len(each)), each).tolist()
+        slots = self.num_lattices * self.lattice_rank
+        if slots < len(groups):
+            allowed = f"enough for `num_lattices * lattice_rank` to cover {len(groups)} inputs"
+            raise invalid("num_lattices", type(self).__name__, allowed, self.num_lattices)
+        if not self.avoid_intragroup_interaction:
+            groups = [0] * len(groups)  # No swap can part a single group.
+        arranged = rtl_arrangement(
+            groups, self.num_lattices, self.lattice_rank, self.random_seed, thorough=False
+        )
+        rising = sum(widths.get("increasing", []))
+        arranged = [sorted(lattice, key=lambda column: column < rising) for lattice in arranged]
+        arranged.sort(key=lambda lattice: sum(column < rising for column in lattice))
+        return np.array(arranged, np.int32), np.array(arranged) < rising
+
+    def _add_vertices(self, name: str, pattern: tuple[int, ...], units: int) -> _Vertices:
+        owner = type(self).__name__
+        rules = LatticeRules.parse(
+            owner, self._sizes, pattern, output_min=self.output_min, output_max=self.output_max
+        )
+        kernel = self._add_kernel(
+            f"{name}_kernel",
+            (self.lattice_size**self.lattice_rank, units),
+            initializers.lattice_initializer(self.kernel_initializer, rules, self._init_range),
+            lattice_regularizers(owner, self.kernel_regularizer, self._sizes),
+            enforcement.for_lattices((rules,), self.num_projection_iterations),
+            rules.measure,
+        )
+        return _Vertices(rules, kernel)
+
+    def _add_factors(self, name: str, pattern: tuple[int, ...], units: int) -> factors.Factors:
+        bounds = parse_bounds(self.name, self.output_min, self.output_max)
+        return factors.Factors.added_to(
+            self,
+            name,
+            KroneckerRules(pattern, bounds),
+            (self.lattice_size, units, self.num_terms),
+            initializers.factor_initializer(
+                self.kernel_initializer, pattern, bounds, self._init_range
+            ),
+            initializers.ScaleInitializer(self.output_min, self.output_max),
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Vertices:
+    """The counterpart of `Factors` for lattices that store every vertex."""
+
+    rules: LatticeRules
+    kernel: keras.Variable
+
+    def measure(self) -> list[Measurement]:
+        return base.worst_of_units(self.rules.measure, self.kernel.numpy().T)
+
+    def limits(self) -> np.ndarray:
+        return np.array([self.kernel.numpy().min(axis=0), self.kernel.numpy().max(axis=0)])
+
+
+def _by_kind(shapes: Any) -> dict[str, tuple[list[Any], bool]]:
+    """For each kind of input, in order, its shapes and whether they came as a list."""
+    kinds = shapes if isinstance(shapes, Mapping) else {"unconstrained": shapes}
+    if not set(kinds) <= set(_KINDS):
+        raise invalid("inputs", "RTL", "keyed by 'increasing' and 'unconstrained'", list(kinds))
+    listed = {
+        kind: not len(kinds[kind]) or not base.is_one_shape(kinds[kind]) for kind in sorted(kinds)
+    }
+    return {
+        kind: (list(kinds[kind]) if is_list else [kinds[kind]], is_list)
+        for kind, is_list in listed.items()
+    }
+
+
+def _widths(shapes: Any) -> dict[str, list[int]]:
+    """The number of columns in each group of each kind of input."""
+    widths = {}
+    for kind, (parts, listed) in _by_kind(shapes).items():
+        if not all(len(part) == 2 and part[1] for part in parts):
+            raise invalid("inputs", "RTL", "tensors of shape (batch, columns)", parts)
+        widths[kind] = [int(part[1]) for part in parts] if listed else [1] * parts[0][1]
+    return widths
+
+
+def _split(increasing: np.ndarray) -> dict[str, slice]:
+    """The lattices of each kind of output that has any."""
+    free = int((~increasing.any(axis=1)).sum())
+    parts = zip(_KINDS, (slice(free, len(increasing)), slice(0, free)), strict=True)
+    return {kind: rows for kind, rows in parts if rows.stop > rows.start}

@@ -1,0 +1,238 @@
+"""The layers' rules as Keras constraints, for weights of one's own."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy.lattice.constraints import (
+    CategoryRules,
+    CurveRules,
+    KroneckerRules,
+    LatticeRules,
+    LinearRules,
+    parsing,
+)
+from tf_energy.lattice.constraints.solver import clip
+from tf_energy.lattice.layers import enforcement
+from tf_energy.lattice.layers.factors import kernel_projection
+from tf_energy.lattice.maths.kronecker import project_scale
+from tf_energy.lattice.serialization import Configurable, register
+from tf_energy.lattice.shapes import parse_bounds, parse_increasing
+
+
+class BoundConstraintsType(enum.Enum):
+    """Whether a curve ignores a bound, stays inside it, or reaches it."""
+
+    NONE = 0
+    BOUND = 1
+    CLAMPED = 2
+
+
+class _Constraint(Configurable, keras.constraints.Constraint):
+    def __call__(self, w: Any) -> tf.Tensor:
+        """Returns the feasible weights near `w`."""
+        return self._project(tf.convert_to_tensor(w))
+
+    def _project(self, w: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+
+@register
+class LatticeConstraints(_Constraint):
+    """The rules of a `Lattice`, on a `(vertices, units)` kernel. They always hold exactly."""
+
+    def __init__(
+        self,
+        lattice_sizes: Sequence[int],
+        monotonicities: Any = None,
+        unimodalities: Any = None,
+        edgeworth_trusts: Any = None,
+        trapezoid_trusts: Any = None,
+        monotonic_dominances: Any = None,
+        range_dominances: Any = None,
+        joint_monotonicities: Any = None,
+        joint_unimodalities: Any = None,
+        output_min: float | None = None,
+        output_max: float | None = None,
+        num_projection_iterations: int = 1,
+        enforce_strict_monotonicity: bool = True,
+    ) -> None:
+        self.rules = LatticeRules.parse(
+            type(self).__name__,
+            lattice_sizes,
+            monotonicities,
+            unimodalities,
+            edgeworth_trusts,
+            trapezoid_trusts,
+            monotonic_dominances,
+            range_dominances,
+            joint_monotonicities,
+            joint_unimodalities,
+            output_min,
+            output_max,
+        )
+        self.lattice_sizes, self.output_min, self.output_max = lattice_sizes, output_min, output_max
+        self.num_projection_iterations = num_projection_iterations
+        self.enforce_strict_monotonicity = enforce_strict_monotonicity
+
+    def _project(self, w: tf.Tensor) -> tf.Tensor:
+        return enforcement.for_lattices((self.rules,), self.num_projection_iterations)(w)
+
+    def _argument(self, name: str) -> Any:
+        return getattr(self if name in vars(self) else self.rules, name)
+
+
+@register
+class PWLCalibrationConstraints(_Constraint):
+    """The rules of a `PWLCalibration`, on a `(keypoints, units)` kernel of heights.
+
+    `lengths` are the gaps between keypoints, even by default. A bound counts only if its
+    `BoundConstraintsType` says so.
+    """
+
+    def __init__(
+        self,
+        monotonicity: Any = "none",
+        convexity: Any = "none",
+        lengths: Any = None,
+        output_min: float | None = None,
+        output_max: float | None = None,
+        output_min_constraints: Any = BoundConstraintsType.NONE,
+        output_max_constraints: Any = BoundConstraintsType.NONE,
+        num_projection_iterations: int = 8,
+    ) -> None:
+        self.monotonicity, self.convexity, self.lengths = monotonicity, convexity, lengths
+        self.output_min, self.output_max = output_min, output_max
+        self.output_min_constraints, self.output_max_constraints = (
+            BoundConstraintsType(getattr(kind, "value", kind))
+            for kind in (output_min_constraints, output_max_constraints)
+        )
+        self.num_projection_iterations = num_projection_iterations
+        self._rules(2)
+
+    def _rules(self, keypoints: int) -> CurveRules:
+        gaps = np.ones(keypoints - 1) if self.lengths is None else np.asarray(self.lengths, float)
+        low, high = self.output_min_constraints, self.output_max_constraints
+        return CurveRules.parse(
+            type(self).__name__,
+            np.r_[0, np.cumsum(gaps)],
+            self.monotonicity,
+            self.convexity,
+            low is BoundConstraintsType.CLAMPED,
+            high is BoundConstraintsType.CLAMPED,
+            self.output_min if low.value else None,
+            self.output_max if high.value else None,
+        )
+
+    def _project(self, w: tf.Tensor) -> tf.Tensor:
+        return enforcement.for_curve(self._rules(w.shape[0]), self.num_projection_iterations)(w)
+
+
+@register
+class NaiveBoundsConstraints(_Constraint):
+    """Clips every weight."""
+
+    def __init__(self, lower_bound: float | None = None, upper_bound: float | None = None) -> None:
+        self.lower_bound, self.upper_bound = lower_bound, upper_bound
+        self._bounds = parse_bounds(type(self).__name__, lower_bound, upper_bound)
+
+    def _project(self, w: tf.Tensor) -> tf.Tensor:
+        return clip(w, *self._bounds)
+
+
+@register
+class CategoricalCalibrationConstraints(_Constraint):
+    """The rules of a `CategoricalCalibration`, on a `(num_buckets, units)` kernel."""
+
+    def __init__(
+        self,
+        output_min: float | None = None,
+        output_max: float | None = None,
+        monotonicities: Any = None,
+    ) -> None:
+        self.output_min, self.output_max, self.monotonicities = (
+            output_min,
+            output_max,
+            monotonicities,
+        )
+
+    def _project(self, w: tf.Tensor) -> tf.Tensor:
+        rules = CategoryRules.parse(
+            type(self).__name__, w.shape[0], self.monotonicities, self.output_min, self.output_max
+        )
+        return enforcement.for_categories(rules)(w)
+
+
+@register
+class LinearConstraints(_Constraint):
+    """The rules of a `Linear` layer, on a `(num_input_dims, units)` kernel."""
+
+    def __init__(
+        self,
+        monotonicities: Any,
+        monotonic_dominances: Any = None,
+        range_dominances: Any = None,
+        input_min: Any = None,
+        input_max: Any = None,
+        normalization_order: float | None = None,
+    ) -> None:
+        self.monotonicities, self.normalization_order = monotonicities, normalization_order
+        self.monotonic_dominances, self.range_dominances = monotonic_dominances, range_dominances
+        self.input_min, self.input_max = input_min, input_max
+
+    def _project(self, w: tf.Tensor) -> tf.Tensor:
+        rules = LinearRules.parse(
+            type(self).__name__,
+            w.shape[0],
+            self.monotonicities,
+            self.monotonic_dominances,
+            self.range_dominances,
+            self.input_min,
+            self.input_max,
+            self.normalization_order,
+        )
+        return enforcement.for_linear(rules)(w)
+
+
+@register
+class ScaleConstraints(_Constraint):
+    """The limits that bounds put on the scales of a `KroneckerFactoredLattice`."""
+
+    def __init__(self, output_min: float | None = None, output_max: float | None = None) -> None:
+        self.output_min, self.output_max = output_min, output_max
+        self._bounds = parse_bounds(type(self).__name__, output_min, output_max)
+
+    def _project(self, w: tf.Tensor) -> tf.Tensor:
+        return project_scale(w, self._bounds)
+
+
+@register
+class KroneckerFactoredLatticeConstraints(_Constraint):
+    """The rules of a `KroneckerFactoredLattice`, on its kernel, given its `(units, terms)` scale."""
+
+    def __init__(
+        self,
+        units: int,
+        scale: Any,
+        monotonicities: Any = None,
+        output_min: float | None = None,
+        output_max: float | None = None,
+    ) -> None:
+        self.units, self.scale, self.monotonicities = units, scale, monotonicities
+        self.output_min, self.output_max = output_min, output_max
+        self._bounds = parse_bounds(type(self).__name__, output_min, output_max)
+
+    def _project(self, w: tf.Tensor) -> tf.Tensor:
+        rank = w.shape[2] // self.units
+        increasing = parsing.per_input(
+            "monotonicities", type(self).__name__, self.monotonicities, rank, parse_increasing
+        )
+        return kernel_projection(KroneckerRules(increasing, self._bounds))(
+            w, tf.cast(self.scale, w.dtype)
+        )

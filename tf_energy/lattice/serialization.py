@@ -1,0 +1,68 @@
+"""Configs of layers, initializers, regularizers and constraints."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
+
+import keras
+import numpy as np
+
+from tf_energy._checks import invalid
+
+FORMAT_VERSION = 1
+
+C = TypeVar("C", bound=type)
+
+
+def register(cls: C) -> C:
+    """Makes a class loadable from a `.keras` file with no `custom_objects`."""
+    return keras.saving.register_keras_serializable(package="tf_energy")(cls)
+
+
+def plain(value: Any) -> Any:
+    """Returns `value` in JSON's types. Keras objects become their configs."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(entry) for entry in value]
+    if callable(value):
+        return keras.saving.serialize_keras_object(value)
+    return np.asarray(value).tolist()
+
+
+class Configurable:
+    """Gives a Keras object, which keeps each argument as an attribute, a versioned config."""
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the arguments of this object as JSON-safe values."""
+        config: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        if isinstance(self, keras.Layer):
+            config |= {"name": self.name, "trainable": self.trainable, "dtype": self.dtype}
+            if self.activity_regularizer:
+                config["activity_regularizer"] = plain(self.activity_regularizer)
+        for cls in type(self).__mro__:
+            if issubclass(cls, Configurable) and cls.__module__.startswith("tf_energy."):
+                parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+                names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+                return config | {name: plain(self._argument(name)) for name in names}
+        return config
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Returns a new object with the arguments that `get_config` gave."""
+        arguments = dict(config)
+        version = arguments.pop("format_version", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            allowed = f"{FORMAT_VERSION} (a newer tf_energy wrote this model: upgrade to open it)"
+            raise invalid("format_version", cls.__name__, allowed, version)
+        return cls(**arguments)
+
+    def _argument(self, name: str) -> Any:
+        return getattr(self, name)

@@ -1,0 +1,98 @@
+"""Calling the package's tensor functions on symbolic Keras tensors."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import check_choice
+from tf_energy.lattice.serialization import Configurable, register
+
+P = ParamSpec("P")
+
+# A saved model can name these functions and no others.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def accepts_keras_tensors(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Makes `function` add a layer to the model when an argument is symbolic."""
+    _FUNCTIONS[function.__name__] = function
+
+    @functools.wraps(function)
+    @tf.autograph.experimental.do_not_convert
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if not any(map(keras.backend.is_keras_tensor, [*args, *kwargs.values()])):
+            return function(*args, **kwargs)
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        symbolic = {k: v for k, v in given.items() if keras.backend.is_keras_tensor(v)}
+        variables = {k: v for k, v in given.items() if isinstance(v, tf.Variable | keras.Variable)}
+        constants = {k: v for k, v in given.items() if k not in symbolic | variables}
+        return FunctionCall(function.__name__, constants, variables)(symbolic)
+
+    return dispatch
+
+
+def as_floats(inputs: Any, *parameters: Any) -> list[Any]:
+    """Returns tensors of one float dtype: that of the first float tensor among the arguments."""
+    values = [inputs, *parameters]
+    dtypes = [
+        tf.as_dtype(v.dtype) for v in values if tf.is_tensor(v) or isinstance(v, keras.Variable)
+    ]
+    dtypes += [tf.as_dtype(v.dtype) for v in values if isinstance(v, np.ndarray)]
+    dtype = next((dtype for dtype in dtypes if dtype.is_floating), tf.float32)
+    return [
+        None if v is None else tf.cast(tf.convert_to_tensor(v, dtype_hint=dtype), dtype)
+        for v in values
+    ]
+
+
+@register
+class FunctionCall(Configurable, keras.layers.Layer):
+    """One call of a function, inside a functional model.
+
+    Args:
+        function: The name of a function that `accepts_keras_tensors`.
+        constants: Its fixed arguments.
+        variables: Its arguments that are variables, or a description of each. They become weights.
+    """
+
+    def __init__(
+        self,
+        function: str,
+        constants: Mapping[str, Any],
+        variables: Mapping[str, Any],
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(autocast=False, **kwargs)
+        self.function = check_choice("function", "FunctionCall", function, _FUNCTIONS)
+        self.constants = dict(constants)
+        self._held = sorted(variables)
+        for name in self._held:
+            variable = variables[name]
+            if isinstance(variable, Mapping):
+                variable = keras.Variable("zeros", **variable)
+            elif isinstance(variable, tf.Variable):
+                variable = keras.Variable(
+                    variable, dtype=variable.dtype.name, trainable=variable.trainable
+                )
+            setattr(self, name, variable)
+
+    def call(self, inputs: Mapping[str, tf.Tensor]) -> Any:
+        """Applies the function to the symbolic arguments, given by name."""
+        held = {name: getattr(self, name) for name in self._held}
+        return _FUNCTIONS[self.function](**inputs, **held, **self.constants)
+
+    def _argument(self, name: str) -> Any:
+        if name != "variables":
+            return super()._argument(name)
+        held = {name: getattr(self, name) for name in self._held}
+        return {
+            k: {"shape": tuple(v.shape), "dtype": v.dtype, "trainable": v.trainable}
+            for k, v in held.items()
+        }

@@ -19,33 +19,44 @@ from tf_energy import rbm
 HELD_OUT = 5000
 CHAINS = 64
 TEMPERATURES = 10_000
-SKLEARN_SETTINGS = [(0.1, 10), (0.01, 10), (0.02, 64), (0.05, 128)]  # Rate and batch size.
-
-
-def small_model(train: np.ndarray, seed: int, **options: Any) -> rbm.RBM:
-    model = rbm.initialize(rbm.CenteredBinaryRBM(784, 16), train, seed=seed)
-    iters = 30_000
-    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, iters))
-    rbm.pcd(model, train, iters=iters, optimizer=optimizer, seed=seed, progress=False, **options)
-    return model
+SKLEARN_SETTINGS = [(0.01, 10), (0.02, 64), (0.05, 128)]  # Rate and batch size.
 
 
 def sixteen_units(train: np.ndarray, test: np.ndarray) -> None:
+    longer = {"iters": 20_000, "steps": 3}
+    schedule = keras.optimizers.schedules.CosineDecay(0.03, longer["iters"])
+    runs: list[tuple[str, Any, int, dict[str, Any]]] = [
+        (name, rbm.CenteredBinaryRBM, seed, {"bfloat16": name == "bfloat16"})
+        for name in ("defaults", "bfloat16")
+        for seed in range(3)
+    ]
+    runs.append(("defaults, plain model", rbm.BinaryRBM, 0, {}))
+    runs.append(
+        (
+            "longer",
+            rbm.CenteredBinaryRBM,
+            0,
+            {**longer, "optimizer": keras.optimizers.Adam(schedule)},
+        )
+    )
     print("| 16 hidden units | seed | seconds | training | test |\n|---|---|---|---|---|")
-    for bfloat16 in (False, True):
-        for seed in range(3):
-            start = time.perf_counter()
-            model = small_model(train, seed, bfloat16=bfloat16)
-            seconds = time.perf_counter() - start
-            fits = " | ".join(f"{np.mean(model.log_likelihood(v)):.2f}" for v in (train, test))
-            print(f"| {'bfloat16' if bfloat16 else 'float32'} | {seed} | {seconds:.0f} | {fits} |")
+    for name, kind, seed, options in runs:
+        start = time.perf_counter()
+        model = rbm.initialize(kind(784, 16), train, seed=seed)
+        rbm.pcd(model, train, seed=seed, progress=False, **options)
+        seconds = time.perf_counter() - start
+        fits = " | ".join(f"{np.mean(model.log_likelihood(v)):.2f}" for v in (train, test))
+        print(f"| {name} | {seed} | {seconds:.0f} | {fits} |", flush=True)
 
 
 def ours(train: np.ndarray, seconds: float, **options: Any) -> rbm.RBM:
     """Default settings, for a time that includes initializing and compiling."""
     deadline = time.perf_counter() + seconds
     model = rbm.initialize(rbm.CenteredBinaryRBM(784, 500), train, seed=0)
-    timer = {"callback": lambda **_: time.perf_counter() > deadline, "callback_every": 100}
+    timer: dict[str, Any] = {
+        "callback": lambda **_: time.perf_counter() > deadline,
+        "callback_every": 100,
+    }
     rbm.pcd(model, train, iters=10**9, seed=0, progress=False, **timer, **options)
     return model
 

@@ -61,7 +61,7 @@ def training_job(
     if variant == "everything":
         options, optimizer = PENALTIES, functools.partial(keras.optimizers.Adam, 1e-4)
     options = options | {"iters": iters, "batch_size": BATCH, "steps": workload.steps}
-    return lambda: rbm.pcd(model, rows, optimizer=optimizer(), **options), iters
+    return lambda: rbm.pcd(model.copy(), rows, optimizer=optimizer(), **options), iters
 
 
 def inference_jobs(label: str, workload: Workload, rows: np.ndarray) -> Jobs:

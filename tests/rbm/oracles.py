@@ -1,4 +1,4 @@
-"""The formulas again, in NumPy and by brute force: sums for discrete units, quadrature otherwise."""
+"""The formulas again, by brute force in NumPy: sums for discrete units, quadrature otherwise."""
 
 import itertools
 

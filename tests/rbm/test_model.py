@@ -116,6 +116,25 @@ def test_arrays_lists_and_tensors_of_any_dtype_and_batch(dtype):
     assert_allclose(in_graph(v[None].astype(dtype)), expected[None], atol=1e-5)
 
 
+def test_the_public_calls_trace_in_a_users_function_with_autograph():
+    model = random_model(rbm.Potts, rbm.ReLU, rbm.CenteredRBM)
+    v = some_states(model.visible)
+
+    def calls(v):
+        return [
+            model.log_likelihood(v),
+            model.log_pseudolikelihood(v, exact=True),
+            model.log_pseudolikelihood(v, seed=0),
+            model.hidden.sample_from_inputs(model.inputs_h_from_v(v), seed=0),
+            rbm.metropolis(model, v, beta=0.5, steps=2, seed=0),
+            rbm.raise_(model, v, nbetas=3, seed=0),
+        ]
+
+    traced = tf.function(calls, [tf.TensorSpec((None, 3, 3), tf.float64)])(v)
+    for got, expected in zip(traced, calls(v), strict=True):
+        assert_allclose(got, expected)
+
+
 def test_results_do_not_depend_on_the_blocks(monkeypatch):
     model = random_model(rbm.Binary, rbm.Spin, sites=((9,), (8,)))
     v = some_states(model.visible, 300)

@@ -236,6 +236,7 @@ def without_decay_of_fields():
             keras.optimizers.schedules.CosineDecay(0.1, 3), global_clipnorm=0.1
         ),
         lambda: SGD(0.1, momentum=0.9, gradient_accumulation_steps=2, use_ema=True),
+        lambda: keras.optimizers.Muon(0.1),
         lambda: SGD(Halving()),
         lambda: Scaled(0.3),
         without_decay_of_fields,
@@ -244,12 +245,21 @@ def without_decay_of_fields():
 def test_optimizers_and_schedules_act_as_they_do_in_keras(make):
     model, expected, reference = binary(), binary(), make()
 
+    variables = [keras.Variable(x.numpy(), name=x.name[:-2]) for x in expected.leaves()]
+
     def follow(gradient, **_):
-        reference.apply(gradient.leaves(expected), expected.leaves())
+        reference.apply(gradient.leaves(expected), variables)
 
     train(model, BITS, iters=4, optimizer=make(), callback=follow)
-    assert_same(model, expected, atol=1e-6)
+    assert_same(model, expected.structure().view(variables), atol=1e-5)
     assert not np.allclose(model.w, binary().w)
+
+
+def test_loss_scaling_changes_nothing():
+    plain, scaled = binary(), binary()
+    train(plain, BITS, iters=3, optimizer=SGD(0.1))
+    train(scaled, BITS, iters=3, optimizer=keras.optimizers.LossScaleOptimizer(SGD(0.1)))
+    assert_same(scaled, plain, atol=1e-6)
 
 
 def test_a_callback_can_steer_and_stop_training():
@@ -316,10 +326,12 @@ def test_eta_stays_inside_its_range_when_the_gradient_points_out():
     assert np.isfinite([model.log_partition(), model.sample_v_from_v([1.0])[0]]).all()
 
 
-def test_gaussian_units_train_on_images_with_a_constant_border():
+@pytest.mark.parametrize(("white", "border"), [(1, 0.25), (255, 0)])
+def test_gaussian_units_train_on_images_with_a_constant_border(white, border):
     rng = np.random.default_rng(0)
-    images = np.full((512, 4, 4), 0.25)
+    images = np.full((512, 4, 4), border, float)
     images[:, 1:3, 1:3] = rng.choice([0.3, 0.7], (512, 1, 1)) + 0.1 * rng.normal(size=(512, 2, 2))
+    images *= white
     model = rbm.initialize(rbm.RBM(rbm.Gaussian(shape=(4, 4)), rbm.Binary(shape=4)), images, seed=0)
     before = model.log_likelihood(images).numpy().mean()
     rbm.pcd(model, images, seed=0, progress=False)

@@ -167,6 +167,7 @@ def _between(start: Any, end: Any, beta: tf.Tensor) -> Any:
     return end.structure().view([a + beta * (b - a) for a, b in pairs])
 
 
+@tf.autograph.experimental.do_not_convert
 def _log_weights(
     start: RBM, end: RBM, v: Any, path: np.ndarray, streams: Streams, progress: bool
 ) -> tf.Tensor:

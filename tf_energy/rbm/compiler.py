@@ -14,7 +14,7 @@ from tf_energy.rbm.arrays import Shape, as_float, batch_shape, from_rows
 from tf_energy.rbm.module import Parametrized
 from tf_energy.rbm.streams import Streams
 
-BLOCK_ENTRIES = 2**20
+BLOCK_ENTRIES = 2**21
 """How many numbers the largest array of one compiled call should hold."""
 
 
@@ -52,6 +52,7 @@ def block_rows(width: int, minimum: int = 128) -> int:
     return max(minimum, 1 << (max(1, BLOCK_ENTRIES // width).bit_length() - 1))
 
 
+@tf.autograph.experimental.do_not_convert
 def map_rows(
     function: Callable[..., Any],
     model: Any,

@@ -49,8 +49,8 @@ def initialize(
         check_model(model, "initialize")
     layer = model if isinstance(model, Layer) else target.visible
     rows = None if data is None else Data(layer, data, sample_weight, "initialize")
-    moments = () if rows is None else (rows.summary.mean, rows.summary.var)
-    visible = layer.initialized(*moments, epsilon=epsilon)
+    mean, var = (None, None) if rows is None else (rows.summary.mean, rows.summary.var)
+    visible = layer.initialized(mean, var, epsilon)
     if isinstance(model, Layer):
         return target.assign(visible)
     fresh = target.replace(visible=visible, hidden=target.hidden.initialized())

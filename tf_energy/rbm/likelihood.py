@@ -27,6 +27,7 @@ def exact_terms(model: RBM) -> float:
     return min(_num_states(model.visible), _num_states(model.hidden))
 
 
+@tf.autograph.experimental.do_not_convert
 def log_partition(model: RBM, max_states: int) -> tf.Tensor:
     """See `RBM.log_partition`."""
     max_states, terms = check_integer("max_states", "log_partition", max_states), exact_terms(model)

@@ -47,7 +47,7 @@ class Parametrized(tf.Module):
     def view(cls, **attributes: Any) -> Self:
         """Returns an instance that holds the given tensors, unchecked and untracked."""
         view = object.__new__(cls)
-        vars(view).update(attributes)
+        view.__dict__.update(attributes)
         return view
 
     def replace(self, **changes: Any) -> Self:

@@ -24,7 +24,7 @@ def log_pseudolikelihood(model: RBM, v: Any, exact: bool, seed: Seed) -> tf.Tens
     v, layer = _checked(model, v), model.visible
     if not exact:
         return map_rows(at_random_sites, model, v, layer.shape, streams=Streams.from_seed(seed))
-    block = block_rows(layer.size * model.hidden.size // 4 + 1, minimum=1)
+    block = block_rows(layer.size * model.hidden.size, minimum=1)
     return map_rows(_at_all_sites, model.plain(), v, layer.shape, block=block)
 
 

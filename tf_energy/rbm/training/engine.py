@@ -92,7 +92,9 @@ def program_for(
         return lambda job, keep=program: concrete(job)
 
     with _lock:
-        _programs[key] = _programs.pop(key, None) or beside(None, trace)
+        if key not in _programs:
+            _programs[key] = beside(None, trace)
+        _programs.move_to_end(key)
         if len(_programs) > _KEPT_PROGRAMS:
             _programs.popitem(last=False)
         return _programs[key]
@@ -168,9 +170,14 @@ class _Program:
     def _descend(
         self, measured: update.Measurement, total: tf.Tensor, knobs: Knobs
     ) -> tuple[Gradient, tf.Tensor]:
-        gradient = update.completed(measured.gradient, self.model.snapshot(), knobs, self.switches)
-        self.optimizer.apply(gradient.leaves(self.model), optimizers.trainable(self.model))
-        moved = update.following_hidden(self.model.snapshot(), measured.hidden_sums, total, knobs)
+        before = self.model.snapshot()
+        gradient = update.completed(measured.gradient, before, knobs, self.switches)
+        scaled = [self.optimizer.scale_loss(leaf) for leaf in gradient.leaves(before)]
+        self.optimizer.apply(scaled, optimizers.trainable(self.model))
+        moved = self.model.snapshot()
+        if knobs.data_scale is not None:
+            moved = update.in_data_units(before, moved, knobs.data_scale, self.switches)
+        moved = update.following_hidden(moved, measured.hidden_sums, total, knobs)
         moved, factor = update.in_gauge(moved, self.switches)
         self.model.assign(moved)
         return gradient, factor

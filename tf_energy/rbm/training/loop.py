@@ -20,7 +20,7 @@ from tf_energy.rbm.layers import Discrete, ExponentialFamily
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Seed
 from tf_energy.rbm.training import optimizers, start
-from tf_energy.rbm.training.replicas import Replicas, beside, distribution_of
+from tf_energy.rbm.training.replicas import beside, distribution_of
 from tf_energy.rbm.training.session import Pause, Session
 from tf_energy.rbm.training.settings import Settings
 from tf_energy.rbm.training.state import TrainingState, read_checkpoint, write_checkpoint
@@ -72,7 +72,8 @@ def pcd(
         iters: The number of updates to add. With `checkpoint`, the number to reach.
         batch_size: Rows for each update over all replicas, at most all rows [128].
         steps: Gibbs sweeps for each update [1].
-        optimizer: A Keras optimizer or its name [Adam at `0.005 / (1 + updates / 1000)`].
+        optimizer: A Keras optimizer or its name [Adam at `0.005 / (1 + updates / 1000)`, with
+            shorter steps for continuous visible units that are larger than 1].
         sample_weight: For an array, `(n,)` finite and positive weights. Only ratios matter.
         seed: The same seed gives the same run. A `state` brings its own.
         state: What an earlier call returned, to go on exactly as if it had not stopped.
@@ -118,11 +119,10 @@ def pcd(
         raise invalid("bfloat16", "pcd", "False for a float64 model", True)
 
     workers = distribution_of(model.w)
-    replicas = Replicas(workers.strategy if workers.replicas > 1 else None)
     kept = state.feed.data if state and state.feed else None
     reused = kept is not None and kept.dataset is data and sample_weight is None
     rows = kept if kept and reused else Data(model.visible, data, sample_weight, "pcd")
-    batch_size = _batch_size(settings.batch_size, rows, replicas)
+    batch_size = _batch_size(settings.batch_size, rows, workers.replicas)
     moments = _visible_moments(model, rows, moments)
 
     if state is None:
@@ -133,13 +133,13 @@ def pcd(
         optimizer = state.optimizer if optimizer is None else optimizers.built(optimizer, model)
         optimizers.hand_over(state.optimizer, optimizer)
         state.optimizer, state.settings = optimizer, settings
-    _check_divisible("chains", len(state.chains), replicas)
+    _check_divisible("chains", len(state.chains), workers.replicas)
     workers.on_chief(lambda: _restore_or_assign(model, first, state, checkpoint))
     workers.synchronize([*model.leaves(), *state.named_variables().values()])
 
     until = state.iteration + iters if checkpoint is None else iters
     periods = [callback_every] * (callback is not None) + [checkpoint_every] * bool(checkpoint)
-    session = Session(model, state, rows, batch_size, moments, replicas)
+    session = Session(model, state, rows, batch_size, moments, workers)
     remaining, shown = max(until - state.iteration, 0), progress and workers.is_chief
     with progress_bar("PCD", remaining, shown, "update") as bar:
         reported, scored_at = state.iteration, -math.inf
@@ -181,14 +181,14 @@ def _check_call(model: RBM, state: Any, chains: Any, callback: Any, checkpoint: 
             raise invalid(argument, "pcd", "None when `state` says where to go on from", value)
 
 
-def _check_divisible(argument: str, count: int, replicas: Replicas) -> None:
-    if count % replicas.count or not count:
-        raise invalid(argument, "pcd", f"a multiple of the {replicas.count} replicas", count)
+def _check_divisible(argument: str, count: int, replicas: int) -> None:
+    if count % replicas or not count:
+        raise invalid(argument, "pcd", f"a multiple of the {replicas} replicas", count)
 
 
-def _batch_size(requested: int, data: Data, replicas: Replicas) -> int:
+def _batch_size(requested: int, data: Data, replicas: int) -> int:
     _check_divisible("batch_size", requested, replicas)
-    available = data.summary.rows - data.summary.rows % replicas.count
+    available = data.summary.rows - data.summary.rows % replicas
     if not available:
         raise invalid("data", "pcd", "at least one row for each replica", data.summary.rows)
     return int(requested if data.endless else min(requested, available))

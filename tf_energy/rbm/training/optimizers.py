@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable
 from typing import Any
 
 import keras
+import numpy as np
 
 from tf_energy._checks import invalid
+from tf_energy.rbm.data import Data
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.training.replicas import beside
 
+_DEFAULT_NAME = "pcd_default"
 _Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 def default_optimizer() -> keras.optimizers.Optimizer:
     """Adam at the rate `0.005 / (1 + updates / 1000)`, which needs no end to be planned."""
-    return keras.optimizers.Adam(keras.optimizers.schedules.InverseTimeDecay(5e-3, 1000, 1.0))
+    rate = keras.optimizers.schedules.InverseTimeDecay(5e-3, 1000, 1.0)
+    return keras.optimizers.Adam(rate, name=_DEFAULT_NAME)
+
+
+def data_scale(optimizer: keras.optimizers.Optimizer, data: Data) -> np.ndarray | None:
+    """The size of each visible unit, where the default optimizer must shorten its steps by it."""
+    if optimizer.name != _DEFAULT_NAME or not data.layer.scale_powers:
+        return None
+    return np.sqrt(np.maximum(data.summary.var + data.summary.mean**2, 1))
 
 
 def trainable(model: RBM) -> list[Any]:
     """The variables that the optimizer moves, in the order of `Gradient.leaves`."""
-    return [*model.visible.leaves(), *model.hidden.leaves(), model.w]
+    variables = [*model.visible.leaves(), *model.hidden.leaves(), model.w]
+    for variable in variables:
+        variable.path = variable.name.partition(":")[0]  # Muon expects this of a Keras variable.
+    return variables
 
 
 def built(optimizer: Any, model: RBM) -> keras.optimizers.Optimizer:
@@ -40,7 +53,7 @@ def built(optimizer: Any, model: RBM) -> keras.optimizers.Optimizer:
     return optimizer
 
 
-def recipe(optimizer: keras.optimizers.Optimizer) -> Hashable | None:
+def recipe(optimizer: keras.optimizers.Optimizer) -> tuple[Any, ...] | None:
     """Returns what optimizers with the same program share, or None if that cannot be told.
 
     A constant learning rate is a variable, and so no part of it.

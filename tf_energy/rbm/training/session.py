@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_energy.estimator.distribution import Distribution
 from tf_energy.rbm import arrays
 from tf_energy.rbm.data import Data
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.model import RBM
-from tf_energy.rbm.training import engine
+from tf_energy.rbm.training import engine, optimizers
 from tf_energy.rbm.training.feed import Feed, Position
 from tf_energy.rbm.training.replicas import Replicas
 from tf_energy.rbm.training.start import switches_of
@@ -53,9 +54,10 @@ class Session:
         data: Data,
         batch_size: int,
         moments: Any,
-        replicas: Replicas,
+        workers: Distribution,
     ) -> None:
-        self.model, self.state, self.replicas = model, state, replicas
+        self.model, self.state = model, state
+        self.replicas = Replicas(workers.strategy if workers.replicas > 1 else None)
         self.variables = engine.variables_of(model, state.optimizer)
         settings, dtype = state.settings, model.dtype
         wanted = data, batch_size, state.seed if settings.shuffle else None, state.position
@@ -63,6 +65,7 @@ class Session:
         if feed is None or (feed.data, feed.batch_size, feed.seed, feed.position) != wanted:
             feed = Feed(*wanted)
         self.feed, state.feed = feed, None if data.dataset is None else feed
+        scale = workers.on_chief(lambda: optimizers.data_scale(state.optimizer, data))
         self.knobs = Knobs(
             tf.constant(state.seed, tf.uint64),
             tf.constant(settings.steps, tf.int32),
@@ -70,6 +73,7 @@ class Session:
             arrays.as_float(settings.epsilon_h, dtype),
             {name: tf.constant(value, dtype) for name, value in settings.strengths().items()},
             moments,
+            None if scale is None else arrays.as_float(scale, dtype),
         )
         rows = 2 * (settings.steps + 1) * max(batch_size, len(state.chains))
         work = rows * model.visible.size * model.hidden.size
@@ -112,7 +116,7 @@ class Session:
                     raise DivergenceError(
                         f"Training diverged in update {done + last}, and the model keeps the last "
                         "finite parameters. Lower the learning rate, add a penalty such as "
-                        "`l2_weights`, or standardize continuous data.",
+                        "`l2_weights`, or bring continuous data to a size near 1.",
                         state,
                     )
                 # Updates repeat exactly, so bisection finds the first bad one.

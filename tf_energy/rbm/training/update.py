@@ -30,6 +30,7 @@ class Knobs(NamedTuple):
     Attributes:
         strengths: The penalties that are on.
         moments: The visible moments of all data, `(slots, *shape)`. If None, each batch's serve.
+        data_scale: If not None, see `in_data_units`.
     """
 
     key: tf.Tensor
@@ -38,6 +39,7 @@ class Knobs(NamedTuple):
     epsilon: tf.Tensor
     strengths: dict[str, tf.Tensor]
     moments: tf.Tensor | None
+    data_scale: tf.Tensor | None
 
 
 class Chains(NamedTuple):
@@ -106,6 +108,32 @@ def completed(gradient: Gradient, model: RBM, knobs: Knobs, switches: Switches) 
     """Returns what the optimizer descends: the gradient with penalties, within the gauge."""
     gradient = add_penalties(gradient, model, knobs.strengths, switches.regularize_unstandardized)
     return gauges.zerosum_gradient(gradient, model) if switches.zerosum else gradient
+
+
+def in_data_units(before: RBM, after: RBM, scale: tf.Tensor, switches: Switches) -> RBM:
+    """Shortens a step of Adam to the one it would take on data divided by `scale`.
+
+    Adam moves every parameter about equally far, while pixels up to 255 have precisions near 1e-4.
+    """
+
+    def shortened(old: tf.Tensor, new: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
+        return old + (new - old) / divisor
+
+    visible = after.visible.replace(
+        **{
+            name: shortened(
+                getattr(before.visible, name), getattr(after.visible, name), scale**power
+            )
+            for name, power in after.visible.scale_powers.items()
+        }
+    )
+    if after.scale_v is not None:
+        return after.replace(visible=visible)
+    if switches.rescale and after.hidden.scale_powers:  # Unit norms absorb the common scale.
+        scale = tf.maximum(scale / tf.reduce_mean(scale), 1)
+    return after.replace(
+        visible=visible, w=shortened(before.w, after.w, after.along_visible(scale))
+    )
 
 
 def following_hidden(model: RBM, sums: list[tf.Tensor], total: tf.Tensor, knobs: Knobs) -> RBM:

@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-import keras
 import pandas as pd
 
 from tf_energy import demo
@@ -17,10 +16,9 @@ def main() -> None:
     parser.add_argument("--export-dir", help="keep the exported model in this folder")
     arguments = parser.parse_args()
 
-    keras.utils.set_random_seed(0)
     train, test = (pd.read_csv(arguments.data_dir / f"adult_{s}.csv.gz") for s in ("train", "test"))
     monotonicity = dict.fromkeys(INCREASING, "increasing")
-    demo.run(train, test, train.columns[-1], monotonicity, 2560, arguments.export_dir)
+    demo.run(train, test, train.columns[-1], monotonicity, arguments.export_dir)
 
 
 if __name__ == "__main__":

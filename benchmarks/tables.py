@@ -24,7 +24,9 @@ class Table:
         """Returns the features and labels of the training split and of the test split."""
         frames = [pd.read_csv(folder / name) for name in self.files]
         if len(frames) == 1:
-            rows = frames[0].drop_duplicates(ignore_index=True) if self.drop_duplicates else frames[0]
+            rows = (
+                frames[0].drop_duplicates(ignore_index=True) if self.drop_duplicates else frames[0]
+            )
             frames = [rows[rows.index % 5 != 0], rows[rows.index % 5 == 0]]
         return [(frame.iloc[:, :-1], frame.iloc[:, -1]) for frame in frames]
 

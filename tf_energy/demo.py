@@ -5,26 +5,21 @@ with scikit-learn.
 """
 
 import argparse
-import math
 import tempfile
 import time
 from collections.abc import Mapping
 
-import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
-from scipy.special import expit
 from sklearn import compose, datasets, impute, metrics, pipeline, preprocessing
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
-from tqdm.keras import TqdmCallback
 
 import tf_energy
 from tf_energy import lattice
 
 ROUNDING = 1e-4  # In logits, computed in float32.
-_BATCH = 256
 
 
 def run(
@@ -32,7 +27,6 @@ def run(
     test: pd.DataFrame,
     label: str,
     monotonicity: Mapping[str, str],
-    steps: int,
     base_dir: str | None = None,
 ) -> None:
     """Trains, scores, checks and exports a binary classifier, and prints each result.
@@ -42,7 +36,6 @@ def run(
         test: Held-out rows with the same columns.
         label: The column of 0/1 labels.
         monotonicity: Feature name to "increasing" or "decreasing".
-        steps: Optimizer steps, rounded up to whole epochs.
         base_dir: Where to keep the export. By default it is removed at the end.
 
     Raises:
@@ -52,12 +45,11 @@ def run(
     print(f"{len(x):,} training rows, {len(x_test):,} held out, {x.shape[1]} features")
 
     start = time.perf_counter()
-    model = train_ensemble(x, y, monotonicity, steps)
+    model = lattice.LatticeClassifier(monotonicity, random_state=0, verbose=True).fit(x, y)
     print(f"Built, compiled and trained in {time.perf_counter() - start:.1f} s\n")
 
-    logits = model.predict(x_test, verbose=0)
     probabilities = {
-        "monotone lattice ensemble": expit(logits[:, 0].astype(float)),
+        "monotone lattice ensemble": model.predict_proba(x_test)[:, 1],
         "logistic regression": baseline().fit(x, y).predict_proba(x_test)[:, 1],
     }
     print(f"{'Held out':<28}log loss     AUC  accuracy")
@@ -71,40 +63,18 @@ def run(
         f"\nMonotonicity: {violations} violations in {moves.size:,} moves "
         f"along {len(monotonicity)} constrained features"
     )
-    if violations:
+    print(certificate := lattice.certify(model), end="\n\n")
+    if violations or not certificate.ok:
         raise SystemExit("The model is not monotone.")
 
     with tempfile.TemporaryDirectory() as scratch:
         version = tf_energy.export(model, base_dir or scratch)
         reloaded = predict_with_export(version, x_test, model.serving_spec().inputs)
-    difference = np.abs(reloaded - logits).max()
+    difference = np.abs(reloaded[:, 0] - model.decision_function(x_test)).max()
     print(f"Exported to {version}" + ("" if base_dir else " (temporary; --export-dir keeps it)"))
     print(f"Reloaded export: largest difference from the model is {difference:.1e}")
     if not difference <= ROUNDING:
         raise SystemExit("The export disagrees with the model.")
-
-
-def train_ensemble(
-    x: pd.DataFrame, y: pd.Series, monotonicity: Mapping[str, str], steps: int
-) -> keras.Model:
-    """Returns a trained model that outputs `(rows, 1)` logits."""
-    config = lattice.configs.CalibratedLatticeEnsembleConfig(
-        feature_configs=[
-            lattice.configs.FeatureConfig(name, monotonicity=direction)
-            for name, direction in monotonicity.items()
-        ],
-        num_lattices=32,
-        lattice_rank=4,
-    )
-    model = lattice.premade.from_data(config, x, y)
-    model.compile(
-        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, steps)),
-        keras.losses.BinaryCrossentropy(from_logits=True),
-    )
-    epochs = math.ceil(steps / math.ceil(len(x) / _BATCH))
-    progress = TqdmCallback(verbose=0, desc="Training")
-    model.fit(x, y, batch_size=_BATCH, epochs=epochs, verbose=0, callbacks=[progress])
-    return model
 
 
 def baseline() -> pipeline.Pipeline:
@@ -117,7 +87,9 @@ def baseline() -> pipeline.Pipeline:
     return pipeline.make_pipeline(columns, LogisticRegression(max_iter=1000))
 
 
-def sweep(model: keras.Model, x: pd.DataFrame, name: str, direction: str) -> np.ndarray:
+def sweep(
+    model: lattice.LatticeClassifier, x: pd.DataFrame, name: str, direction: str
+) -> np.ndarray:
     """Walks one feature across its range in each of some rows, with the others held still.
 
     Returns:
@@ -126,7 +98,7 @@ def sweep(model: keras.Model, x: pd.DataFrame, name: str, direction: str) -> np.
     rows, grid = x.iloc[:200], np.linspace(x[name].min(), x[name].max(), 21)
     swept = rows.iloc[np.repeat(np.arange(len(rows)), len(grid))].copy()
     swept[name] = np.tile(grid, len(rows))
-    moves = np.diff(model.predict(swept, verbose=0).reshape(len(rows), -1))
+    moves = np.diff(model.decision_function(swept).reshape(len(rows), -1))
     return moves if direction == "increasing" else -moves
 
 
@@ -139,7 +111,7 @@ def predict_with_export(
     for name, spec in inputs.items():
         column = x[name].fillna("") if spec.dtype == tf.string else x[name]
         feeds[name] = tf.constant(column.to_numpy(spec.dtype.as_numpy_dtype))
-    return loaded.signatures["serving_default"](**feeds)["output"].numpy()
+    return loaded.signatures["serving_default"](**feeds)["logits"].numpy()
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -148,7 +120,6 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--export-dir", help="keep the exported model in this folder")
     arguments = parser.parse_args(argv)
 
-    keras.utils.set_random_seed(0)
     table = datasets.load_breast_cancer(as_frame=True).frame
     table.columns = table.columns.str.replace(" ", "_")
     table["malignant"] = 1 - table.pop("target")
@@ -156,7 +127,7 @@ def main(argv: list[str] | None = None) -> None:
     measures = ("radius", "perimeter", "area", "texture", "concavity", "concave_points")
     rising = [f"{summary}_{measure}" for summary in ("mean", "worst") for measure in measures]
     print("Breast Cancer Wisconsin: the risk may only rise with size, texture and concavity")
-    run(train, test, "malignant", dict.fromkeys(rising, "increasing"), 100, arguments.export_dir)
+    run(train, test, "malignant", dict.fromkeys(rising, "increasing"), arguments.export_dir)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,13 @@ def test_rules_hold_after_every_step_against_labels_that_fight_them(optimizer):
         assert abs(model(table).numpy()).max() <= 1
 
 
+def test_rules_hold_when_fit_ends_on_averaged_weights():
+    (table, labels), model = credit(), credit_model()
+    model.compile(keras.optimizers.Adam(0.3, use_ema=True, ema_momentum=0.5), "mse")
+    model.fit(table, labels, verbose=0)
+    assert worst_violation(model, table[:16]) <= 1e-6
+
+
 @pytest.mark.parametrize("interpolation", ["hypercube", "simplex"])
 def test_outputs_match_calibrators_and_lattices_evaluated_one_by_one(interpolation):
     keypoints = {"a": [0, 1, 4], "b": np.linspace(-2, 2, 3000), "c": np.arange(200)}

@@ -163,7 +163,7 @@ def test_tampered_weights_fail_the_certificate_and_the_export(weight, place):
     failed = certify(model).violations
     assert failed and place in failed[0].detail and failed[0].violation > 1e-3
     with pytest.raises(ValueError, match="breaks its rules"):
-        model.serving_spec().check()
+        model.serving_spec()
 
 
 @pytest.mark.parametrize(

@@ -70,9 +70,10 @@ class Encoder:
 
     def pack(self, table: Any) -> dict[str, Any]:
         """Returns the encoded table in a form that Keras can batch and `encode` recognizes."""
-        if is_packed(table):
-            return table
-        matrix = self.encode(table)
+        return table if is_packed(table) else self.wrap(self.encode(table))
+
+    def wrap(self, matrix: Any) -> dict[str, Any]:
+        """Packs a matrix that is encoded already."""
         if self.dtype == "float64":  # Keras casts float arrays to float32, but not integers.
             matrix = tf.bitcast(matrix, tf.int64) if tf.is_tensor(matrix) else matrix.view("int64")
         return {ENCODED: matrix}
@@ -81,7 +82,11 @@ class Encoder:
         """Returns the `(rows, features)` matrix: a tensor if the table holds any, else an array."""
         if is_packed(table):
             matrix = table[ENCODED]
-            return tf.bitcast(matrix, self.dtype) if self.dtype == "float64" else matrix
+            if self.dtype != "float64":
+                return matrix
+            return (
+                tf.bitcast(matrix, self.dtype) if tf.is_tensor(matrix) else matrix.view(self.dtype)
+            )
         if self._takes_raw_matrix:
             if isinstance(table, np.ndarray) and table.dtype.kind in "fiub":
                 return table_columns.as_matrix(table, self.names).astype(self.dtype, copy=False)

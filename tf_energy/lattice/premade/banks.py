@@ -14,8 +14,8 @@ from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.maths.penalties import CURVE_ORDERS, curve_penalty
 from tf_energy.lattice.premade.regularization import Amounts
 
-# Above this many categories, a gather beats a product with one-hot columns.
-_MAX_ONE_HOT = 128
+# Up to this many categories are the keypoints of a curve. More are looked up.
+_MAX_RAMP_CATEGORIES = 32
 # Keeps the gradient finite when two learned keypoints meet.
 _NARROWEST_SHARE = 1e-9
 
@@ -51,9 +51,13 @@ class Bank:
         own = [rules[column] for column in columns]
         bounds = np.array([(rule.output_min, rule.output_max) for rule in own])
         self._low, self._high = bounds.T[..., None, None]
-        self._project_curves = None
-        if isinstance(own[0], CurveRules):
-            self._project_curves = curve_projection([rule for rule in own for _ in range(uses)])
+        self._categorical = np.array([[feature.categorical] for feature in self._features])
+        # The order of categories is not a rule of curves, so it is enforced before these.
+        curves = [
+            rule if isinstance(rule, CurveRules) else CurveRules((0, 1), 0, 0, False, False, *ends)
+            for rule, ends in zip(own, bounds.tolist(), strict=True)
+        ]
+        self._project_curves = curve_projection([rule for rule in curves for _ in range(uses)])
 
     def __call__(self, view: tf.Tensor, inputs: tf.Tensor, logits: tf.Tensor | None) -> tf.Tensor:
         """Returns `(features * uses, batch)` outputs for `(features, batch)` inputs.
@@ -65,23 +69,23 @@ class Bank:
         """
         offset, outputs = tf.split(view, [1, -1], axis=2)
         table = tf.concat([self._mean(outputs) + offset, outputs], axis=2)
-        if self._features[0].categorical:
-            calibrated = self._categories(table, inputs)
-        elif self._features[0].learned_keypoints:
-            calibrated = self._moving_ramps(table, inputs, logits)
+        x, missing = self._read(inputs)
+        if _kind(self._features[0]) == "table":
+            entries = tf.where(missing, 0, tf.cast(x, tf.int32) + 1)
+            calibrated = tf.gather(table, entries, axis=2, batch_dims=1)
+        elif _kind(self._features[0]) == "moving":
+            calibrated = self._moving_ramps(table, x, missing, logits)
         else:
-            calibrated = self._ramps(table, inputs)
+            calibrated = self._ramps(table, x, missing)
         return tf.reshape(calibrated, [self._real_uses.size, tf.shape(inputs)[1]])
 
     def project(self, view: tf.Tensor) -> tf.Tensor:
         """Returns the view with the rules of its curves and all bounds enforced."""
         offset, outputs = tf.split(view, [1, -1], axis=2)
         low, high = (tf.constant(bound, view.dtype) for bound in (self._low, self._high))
-        if self._project_curves:
-            curves = self._project_curves(self._as_curves(outputs))
-            outputs = tf.reshape(tf.transpose(curves), outputs.shape)
-        else:
-            outputs = tf.clip_by_value(outputs, low, high)
+        outputs = tf.reshape(
+            tf.transpose(self._project_curves(self._as_curves(outputs))), outputs.shape
+        )
         mean = self._mean(outputs)
         return tf.concat([tf.clip_by_value(offset, low - mean, high - mean), outputs], axis=2)
 
@@ -93,14 +97,14 @@ class Bank:
 
         offset, outputs = tf.split(view, [1, -1], axis=2)
         spread = offset
-        if self._features[0].categorical:
-            spread = tf.concat([offset, (outputs - self._mean(outputs)) * self._real_outputs], 2)
+        if self._categorical.any():
+            counted = self._real_outputs & self._categorical[..., None]
+            spread = tf.concat([offset, (outputs - self._mean(outputs)) * counted], axis=2)
         total = curve_penalty(self._as_curves(spread), 0, *each("shrinkage").reshape(2, -1))
-        if not self._features[0].categorical:
-            lengths = np.repeat([len(f.keypoints) for f in self._features], self.index.shape[1])
-            for name, order in CURVE_ORDERS.items():
-                l1, l2 = each(name).reshape(2, -1)
-                total += curve_penalty(self._as_curves(outputs), order, l1, l2, lengths)
+        lengths = np.repeat([len(f.keypoints) for f in self._features], self.index.shape[1])
+        for name, order in CURVE_ORDERS.items():
+            l1, l2 = (each(name) * ~self._categorical).reshape(2, -1)
+            total += curve_penalty(self._as_curves(outputs), order, l1, l2, lengths)
         return total
 
     def _as_curves(self, values: tf.Tensor) -> tf.Tensor:
@@ -113,7 +117,8 @@ class Bank:
         """One constant a feature, `(features, 1)`."""
         return tf.constant(np.array(values, float)[:, None], like.dtype)
 
-    def _is_default(self, inputs: tf.Tensor) -> tf.Tensor:
+    def _read(self, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The numbers or bucket codes, and where they are missing."""
         defaults = [
             np.nan if f.default_value is None or f.vocabulary else f.default_value
             for f in self._features
@@ -123,18 +128,16 @@ class Bank:
             # The column may have been rounded to float32 on its way here.
             for spelling in (defaults, np.array(defaults, np.float32)):
                 missing |= tf.equal(inputs, self._each(spelling, inputs))
-        return missing
-
-    def _categories(self, table: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
+        if not self._categorical.any():
+            return inputs, missing
         buckets = self._each([len(feature.keypoints) for feature in self._features], inputs)
-        fallback = np.nan_to_num([feature.fallback_bucket for feature in self._features], nan=-1)
-        known = (inputs >= 0) & (inputs < buckets) & ~self._is_default(inputs)
-        entry = tf.cast(tf.where(known, inputs, self._each(fallback, inputs)), tf.int32) + 1
-        if table.shape[2] > _MAX_ONE_HOT:
-            return tf.gather(table, entry, axis=2, batch_dims=1)
-        return tf.matmul(table, tf.one_hot(entry, table.shape[2], axis=1, dtype=table.dtype))
+        unknown = self._categorical & (missing | (inputs < 0) | (inputs >= buckets))
+        fallback = np.array([feature.fallback_bucket for feature in self._features])
+        codes = tf.where(unknown, self._each(np.nan_to_num(fallback), inputs), tf.floor(inputs))
+        missing = (missing | unknown) & np.isnan(fallback)[:, None]
+        return tf.where(self._categorical, codes, inputs), missing
 
-    def _ramps(self, table: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
+    def _ramps(self, table: tf.Tensor, inputs: tf.Tensor, missing: tf.Tensor) -> tf.Tensor:
         """Adds up one clipped ramp an entry, which is monotone even after rounding.
 
         A gap becomes a value left of all keypoints. The first ramp is complete there, and the
@@ -145,22 +148,23 @@ class Bank:
         first, last, gap = np.zeros((3, len(self._features), 1), dtype)
         for row, feature in enumerate(self._features):
             points = feature.keypoints.astype(dtype)
-            span = max(points[-1] - points[0], abs(points[0]))
+            span = max(points[-1] - points[0], abs(points[0])) or 1
             first[row], last[row], gap[row] = points[0], points[-1], points[0] - 2 * span
             starts[row, : len(points) + 1, 0] = [gap[row, 0] - span, points[0] - span, *points[:-1]]
             slopes[row, : len(points) + 1, 0] = [12 / span, 12 / span, *(6 / np.diff(points))]
-        x = tf.where(self._is_default(inputs), gap, tf.clip_by_value(inputs, first, last))
+        x = tf.where(missing, gap, tf.clip_by_value(inputs, first, last))
         # relu6 clips at both ends in one pass, hence the factor 6.
         ramps = tf.nn.relu6((x[:, None] - starts) * slopes)
         heights = table - tf.pad(table[:, :, :-1], [[0, 0], [0, 0], [1, 0]])
         return tf.matmul(heights / 6, tf.cast(ramps, table.dtype))
 
-    def _moving_ramps(self, table: tf.Tensor, inputs: tf.Tensor, logits: Any) -> tf.Tensor:
+    def _moving_ramps(
+        self, table: tf.Tensor, inputs: tf.Tensor, missing: tf.Tensor, logits: Any
+    ) -> tf.Tensor:
         """The same where each calibrator has its own keypoints, so no product is shared."""
         first, last = (
             self._each([f.keypoints[i] for f in self._features], inputs) for i in (0, -1)
         )
-        missing = self._is_default(inputs)
         x = tf.cast((tf.where(missing, first, inputs) - first) / (last - first), table.dtype)
         shares = tf.nn.softmax(tf.where(self._real_outputs[..., 1:], logits[..., 2:], -np.inf))
         starts = tf.cumsum(shares, axis=2, exclusive=True)[..., None]
@@ -181,7 +185,7 @@ def plan_banks(
         places: For each, the `(uses, 1 + keypoints)` kernel positions of its calibrators.
         rules: For each, what they obey.
     """
-    kinds = [(feature.categorical, feature.learned_keypoints) for feature in features]
+    kinds = [_kind(feature) for feature in features]
     groups: list[list[int]] = []
     used = [column for column, place in enumerate(places) if len(place)]
     for column in sorted(used, key=lambda c: (kinds[c], places[c].shape[::-1])):
@@ -192,6 +196,12 @@ def plan_banks(
                 continue
         groups.append([column])
     return [Bank(sorted(group), features, places, rules) for group in groups]
+
+
+def _kind(feature: Feature) -> str:
+    if feature.categorical and len(feature.keypoints) > _MAX_RAMP_CATEGORIES:
+        return "table"
+    return "moving" if feature.learned_keypoints else "fixed"
 
 
 def _pad(place: np.ndarray, uses: int, width: int) -> np.ndarray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -12,7 +11,8 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
-from tf_energy.lattice.certificate import Facts, certify
+from tf_energy.lattice.certificate import Facts
+from tf_energy.lattice.certificate.certify import certificate_assets
 from tf_energy.lattice.configs import ModelConfig
 from tf_energy.lattice.features.encoder import Encoder
 from tf_energy.lattice.features.schema import Feature, parse_features
@@ -114,22 +114,14 @@ class PremadeModel(TableModel):
 
     def serving_spec(self) -> ServingSpec:
         """Tells `tf_energy.export` the inputs, outputs and certificate of this model."""
-        inputs, certificate = self.encoder.input_specs(), certify(self)
-
-        def check() -> None:
-            if not certificate.ok:
-                raise ValueError(
-                    f"The model breaks its rules, so it is not exported.\n{certificate}"
-                )
-
+        inputs = self.encoder.input_specs()
         return ServingSpec(
             inputs=inputs,
             predict=lambda columns: {"output": self(self.encoder.from_served(columns))},
             variables=self.weights,
             example=self.encoder.example(),
-            check=check,
             missing={name: _ABSENT_ID for name, spec in inputs.items() if spec.dtype.is_integer},
-            assets={"certificate.json": json.dumps(certificate.to_dict(), indent=2)},
+            assets=certificate_assets(self),
         )
 
     def get_config(self) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.constraints import LatticeRules, Measurement
+from tf_energy.lattice.constraints import Measurement
+from tf_energy.lattice.constraints.kronecker_rules import KroneckerRules
 from tf_energy.lattice.maths import kronecker
 from tf_energy.lattice.maths.interpolation import count_vertices
 from tf_energy.lattice.maths.projection import Projection
@@ -86,11 +86,10 @@ class KroneckerGroup(keras.layers.Layer):
 
     def measure(self) -> Iterator[list[Measurement]]:
         """Yields how well each lattice obeys its rules."""
-        for rising, grid in zip(self._increasing.T, self.grids(), strict=True):
-            rules = LatticeRules(self.sizes, tuple(map(int, rising)), ())
-            yield dataclasses.replace(
-                rules, output_min=self._bounds[0], output_max=self._bounds[1]
-            ).measure(grid)
+        factors, scale, bias = self.factors.numpy(), self.scale.numpy(), self.bias.numpy()
+        for index, rising in enumerate(self._increasing.T):
+            rules = KroneckerRules(tuple(map(int, rising)), self._bounds)
+            yield rules.measure(factors[..., index], scale[:, index], bias[index, 0])
 
     def _project_factors(self, factors: tf.Tensor) -> tf.Tensor:
         scale = tf.convert_to_tensor(self.scale)

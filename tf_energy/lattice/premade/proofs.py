@@ -11,6 +11,7 @@ import numpy as np
 
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status
 from tf_energy.lattice.constraints import Measurement
+from tf_energy.lattice.features.encoder import is_packed
 from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.lattice_body import LatticeBody
@@ -24,7 +25,7 @@ _Claim = tuple[str, str, bool, tuple[Feature, ...]]
 def facts(model: Any, inputs: Any) -> Facts:
     """Returns a premade model's answer to `shape_facts`."""
     features = list(model.encoder.features)
-    if isinstance(inputs, Mapping):
+    if isinstance(inputs, Mapping) and not is_packed(inputs):
         by_name = {feature.name: feature for feature in features}
         features = [by_name.get(name) for name in sorted(inputs)]
     known = [(index, feature) for index, feature in enumerate(features) if feature]
@@ -33,6 +34,7 @@ def facts(model: Any, inputs: Any) -> Facts:
     return Facts(
         list(_entries(model)),
         np.array([directions]),
+        reaches=[feature is not None for feature in features],
         low=low,
         high=high,
         orders={index: f.pairs for index, f in known if f.pairs},

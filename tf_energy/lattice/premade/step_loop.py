@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,10 @@ class StepLoop:
 
     def __init__(self, step: Callable[[Any], Any], results: Callable[[], Any]) -> None:
         self._step, self._results = step, results
-        self._run = tf.function(self._run_steps, autograph=False, reduce_retracing=True)
+        # As a partial, it is not blamed for the traces of other models in retracing warnings.
+        self._run = tf.function(
+            functools.partial(self._run_steps), autograph=False, reduce_retracing=True
+        )
 
     def paced(self, per_call: int, limit: int | None) -> Callable[[Any], Any]:
         """Returns the function for epochs of `limit` steps, or as many as the data has."""

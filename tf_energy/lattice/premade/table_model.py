@@ -15,6 +15,7 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy._weights import apply_constraints
 from tf_energy.lattice.features.columns import check_finite
 from tf_energy.lattice.features.encoder import Encoder
 from tf_energy.lattice.premade.batches import endless_batches, split_off
@@ -66,9 +67,9 @@ class TableModel(keras.Model):
         if not tf.executing_eagerly():
             return self.compute_outputs(encoded)
         if "eager" not in self._plan.traced:
-            spec = self.encoder.encoded_spec
-            self._plan.traced["eager"] = tf.function(self.compute_outputs, [spec], autograph=False)
-        return self._plan.traced["eager"](encoded)
+            graph = tf.function(self.compute_outputs, autograph=False)
+            self._plan.traced["eager"] = graph.get_concrete_function(self.encoder.encoded_spec)
+        return self._plan.traced["eager"](tf.identity(encoded))
 
     def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
         """Returns the symbolic output."""
@@ -119,7 +120,10 @@ class TableModel(keras.Model):
             given["validation_steps"] = min(given.get("validation_steps") or steps, steps)
         limits = given.get("steps_per_epoch"), given.get("validation_steps")
         with self._many_steps(given.get("callbacks"), *limits):
-            return super().fit(**given)
+            history = super().fit(**given)
+        if self.optimizer.use_ema:
+            apply_constraints(self.trainable_variables)
+        return history
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`. `x` is a table or a dataset of batched tables."""

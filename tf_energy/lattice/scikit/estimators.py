@@ -28,7 +28,7 @@ MAX_CLASSES = 100
 MAX_FEATURES = 2000
 
 
-class _LatticeEstimator(base.BaseEstimator):
+class LatticeEstimator(base.BaseEstimator):
     """A model that provably obeys shape rules, with its settings chosen from the training data.
 
     Args:
@@ -83,19 +83,25 @@ class _LatticeEstimator(base.BaseEstimator):
         config = self._given_config()
         given = config.feature_configs if config else self.feature_configs
         named = [feature.name for feature in given or ()]
-        names = own or (named if len(named) == len(columns) else [f"x{i}" for i in range(len(columns))])
+        names = own or (
+            named if len(named) == len(columns) else [f"x{i}" for i in range(len(columns))]
+        )
         declared = inputs.feature_configs(owner, names, given, self.monotonicity)
         if y is None:
             raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
         labels, learned = self._encode_labels(y, declared)
-        problem = self._problem(dict(zip(names, columns, strict=True)), labels, sample_weight, learned)
+        problem = self._problem(
+            dict(zip(names, columns, strict=True)), labels, sample_weight, learned
+        )
         if config:
             config.feature_configs = declared
             model, loss = search.fit_config(problem, config)
         else:
             model, loss = search.search(problem, declared)
-        vars(self).pop("feature_names_in_", None)
-        vars(self).update(learned, model_=model, validation_loss_=loss, n_features_in_=len(names))
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(
+            learned, model_=model, validation_loss_=loss, n_features_in_=len(names)
+        )
         self._names = names
         if own:
             self.feature_names_in_ = np.array(own, object)
@@ -108,7 +114,9 @@ class _LatticeEstimator(base.BaseEstimator):
         scores, value = head.class_scores(), head.regression_value()
         return dataclasses.replace(
             spec,
-            predict=lambda columns: head.predictions(self._arrange(spec.predict(columns)["output"])),
+            predict=lambda columns: head.predictions(
+                self.arrange_outputs(spec.predict(columns)["output"])
+            ),
             regress=value and (lambda outputs: outputs[value]),
             classify=(lambda outputs: outputs[scores[0]]) if scores else None,
             classes=scores[1] if scores else None,
@@ -128,6 +136,10 @@ class _LatticeEstimator(base.BaseEstimator):
         inputs.refuse_infinities(table)
         return table
 
+    def arrange_outputs(self, outputs: Any) -> Any:
+        """Returns the `(rows, units)` outputs of `model_` as this estimator reports them."""
+        return outputs
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -142,7 +154,11 @@ class _LatticeEstimator(base.BaseEstimator):
         return self.model_config.copy()
 
     def _problem(
-        self, columns: dict[str, Any], labels: np.ndarray, sample_weight: Any, learned: dict[str, Any]
+        self,
+        columns: dict[str, Any],
+        labels: np.ndarray,
+        sample_weight: Any,
+        learned: dict[str, Any],
     ) -> Problem:
         owner = type(self).__name__
         inputs.refuse_infinities(columns)
@@ -170,10 +186,7 @@ class _LatticeEstimator(base.BaseEstimator):
 
     def _outputs(self, X: Any) -> np.ndarray:
         table = self.model_inputs(X)
-        return self._arrange(self.model_.predict(table, verbose=0))
-
-    def _arrange(self, outputs: Any) -> Any:
-        return outputs
+        return self.arrange_outputs(self.model_.predict(table, verbose=0))
 
     def _encode_labels(self, y: Any, features: Sequence[FeatureConfig]) -> tuple[np.ndarray, dict]:
         """The labels as numbers, and the attributes that they bring."""
@@ -183,8 +196,11 @@ class _LatticeEstimator(base.BaseEstimator):
         raise NotImplementedError
 
 
-class LatticeRegressor(base.RegressorMixin, _LatticeEstimator):
-    __doc__ = _LatticeEstimator.__doc__
+class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
+    """Predicts a number with a model that provably obeys shape rules.
+
+    Arguments and attributes are those of `LatticeEstimator`.
+    """
 
     def predict(self, X: Any) -> np.ndarray:
         """Returns `(rows,)` predictions."""
@@ -198,9 +214,15 @@ class LatticeRegressor(base.RegressorMixin, _LatticeEstimator):
         return estimator.RegressionHead()
 
 
-class LatticeClassifier(base.ClassifierMixin, _LatticeEstimator):
-    __doc__ = f"""{_LatticeEstimator.__doc__}    classes_: The labels, sorted. An increasing feature never lowers the probability of "this
-            class or a later one", in this order or in that of an ordered pandas Categorical.
+class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
+    """Classifies with a model that provably obeys shape rules.
+
+    Arguments and attributes are those of `LatticeEstimator`. An increasing feature never lowers
+    the probability of "this class or a later one": in the order of `classes_`, or in that of the
+    labels if they are an ordered pandas Categorical.
+
+    Attributes:
+        classes_: The labels, sorted.
     """
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -235,8 +257,10 @@ class LatticeClassifier(base.ClassifierMixin, _LatticeEstimator):
         ranks = np.arange(len(classes))
         if getattr(getattr(y, "dtype", None), "ordered", False):
             ranks = y.dtype.categories.get_indexer(classes).argsort().argsort()
-        elif len(classes) > 2 and labels.dtype.kind in "OU" and any(
-            feature.monotonicity not in (None, 0, "none") for feature in features
+        elif (
+            len(classes) > 2
+            and labels.dtype.kind in "OU"
+            and any(feature.monotonicity not in (None, 0, "none") for feature in features)
         ):
             warnings.warn(
                 f"The monotone features order the classes as {classes.tolist()}. For another "
@@ -245,7 +269,7 @@ class LatticeClassifier(base.ClassifierMixin, _LatticeEstimator):
             )
         return ranks[codes], {"classes_": classes, "_ranks": ranks}
 
-    def _arrange(self, outputs: Any) -> Any:
+    def arrange_outputs(self, outputs: Any) -> Any:
         """From the order in which the rules rank the classes to that of `classes_`."""
         if len(self._ranks) == 2:
             return -outputs if self._ranks[0] else outputs

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy import estimator
+from tf_energy._weights import apply_constraints
 from tf_energy.estimator.heads import Targets
 from tf_energy.lattice.premade import PremadeModel
 from tf_energy.lattice.premade.output_stage import ordered_logits
@@ -85,7 +86,9 @@ class FoldHead(estimator.Head):
     def _losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         count = len(self._folds)
         repeated = tf.reshape(tf.tile(labels[:, :1], [1, count]), [-1])
-        losses = row_losses(self._head, tf.reshape(logits, [-1, self._head.logits_dimension]), repeated)
+        losses = row_losses(
+            self._head, tf.reshape(logits, [-1, self._head.logits_dimension]), repeated
+        )
         trains = tf.cast(tf.not_equal(labels[:, 1:], self._folds), losses.dtype)
         return tf.reduce_sum(tf.reshape(losses, [-1, count]) * trains, 1) * FOLDS / (FOLDS - 1)
 
@@ -116,7 +119,7 @@ class PathWatcher(estimator.Hook):
         self._model, self._optimizer, self._head = model, optimizer, head
         self._packed, self._labels, self._weights, self._folds = held_out
         spec = {key: tf.TensorSpec([None, m.shape[1]], m.dtype) for key, m in self._packed.items()}
-        self._predict = tf.function(model.call, [spec], autograph=False)
+        self._predict = tf.function(model.call, autograph=False).get_concrete_function(spec)
         count = len(model.candidates)
         self.logits = np.zeros((count, len(self._labels), head.logits_dimension))
         self._losses, self._waits = np.full(count, np.inf), np.zeros(count, int)
@@ -140,6 +143,7 @@ class PathWatcher(estimator.Hook):
         for parts, best in zip(self._model.candidates, self._best, strict=True):
             for part, weights in zip(parts, best, strict=True):
                 part.set_weights(weights)
+                apply_constraints(part.weights)
 
     def loss(self, logits: np.ndarray) -> float:
         """Returns the mean loss of `(rows, width)` logits on the held-out rows."""
@@ -149,7 +153,11 @@ class PathWatcher(estimator.Hook):
     def _held_out_logits(self) -> np.ndarray:
         rows = len(self._labels)
         blocks = [
-            self._predict({key: m[start : start + _BLOCK_ROWS] for key, m in self._packed.items()})
+            self._predict(
+                tf.nest.map_structure(
+                    lambda m, at=start: tf.constant(m[at : at + _BLOCK_ROWS]), self._packed
+                )
+            )
             for start in range(0, rows, _BLOCK_ROWS)
         ]
         logits = np.concatenate(blocks).reshape(rows, len(self._losses), FOLDS, -1)

@@ -52,7 +52,7 @@ def refuse_infinities(columns: Mapping[str, Any]) -> None:
 def feature_configs(
     owner: str, names: Sequence[str], given: Sequence[FeatureConfig] | None, monotonicity: Any
 ) -> list[FeatureConfig]:
-    """Returns copies of the `given` configs, with the rules of `monotonicity` added."""
+    """Returns a config for each feature: the given or a default one, plus `monotonicity`."""
     configs = {config.name: config.copy() for config in given or ()}
     if unknown := [name for name in configs if name not in names]:
         raise invalid("feature_configs", owner, f"about the columns {brief(names)}", unknown[0])
@@ -71,4 +71,5 @@ def feature_configs(
             allowed = f"{config.monotonicity!r} for {name!r}, as in its FeatureConfig"
             raise invalid("monotonicity", owner, allowed, rule)
         config.monotonicity = wanted
-    return list(configs.values())
+    flags = {config.is_missing_name for config in configs.values()} - set(configs)
+    return [configs.get(name) or FeatureConfig(name) for name in names if name not in flags]

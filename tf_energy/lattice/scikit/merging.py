@@ -35,7 +35,9 @@ def merge(
         for member, grid in model.body.grids():
             fold, function = divmod(member.unit, len(offsets))
             key = function, len(lattices) + fold * count + member.index
-            grids[key] = weight * (stage.center + stage.scale * grid.astype(float)) / (folds * count)
+            grids[key] = (
+                weight * (stage.center + stage.scale * grid.astype(float)) / (folds * count)
+            )
             curves[key] = [learned[pair] for pair in zip(member.columns, member.uses, strict=True)]
         lattices += model.model_config.lattices * folds
     center = float(offsets.mean())

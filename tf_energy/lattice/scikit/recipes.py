@@ -76,7 +76,7 @@ class Recipes:
 
     Args:
         problem: The data.
-        declared: The user's feature configs. Keypoint options that are set in them stand.
+        declared: The config of each feature. Keypoint options that the user set stand.
 
     Attributes:
         finest: The features with all the keypoints that any part uses.
@@ -87,12 +87,10 @@ class Recipes:
         self._own_keypoints = {config.name for config in declared if _sets_keypoints(config)}
         own_vocabulary = {config.name for config in declared if is_categorical(config)}
         config = CalibratedLatticeEnsembleConfig([each.copy() for each in declared])
-        flags = {each.is_missing_name for each in declared}
-        for name in problem.columns.keys() - self._own_keypoints - flags:
+        for name in {each.name for each in declared} - self._own_keypoints:
             config.feature_config_by_name(name).pwl_calibration_num_keypoints = _FINEST_KEYPOINTS
-        order = list(problem.columns)
-        features = resolve_features(config, problem.columns, problem.labels).feature_configs
-        self.finest: list[FeatureConfig] = sorted(features, key=lambda f: order.index(f.name))
+        resolved = resolve_features(config, problem.columns, problem.labels)
+        self.finest: list[FeatureConfig] = resolved.feature_configs
         for feature in self.finest:
             is_ordered = feature.monotonicity not in (None, 0, "none")
             if feature.vocabulary_list and feature.name not in own_vocabulary and not is_ordered:
@@ -117,7 +115,9 @@ class Recipes:
         )
 
     def _lattices(self, part: Part, seed: int) -> list[list[str]]:
-        usable = [f for f in self.finest if len(f.vocabulary_list or ()) <= _MAX_INTERACTING_CATEGORIES]
+        usable = [
+            f for f in self.finest if len(f.vocabulary_list or ()) <= _MAX_INTERACTING_CATEGORIES
+        ]
         if part.rank == 1 or not usable:
             return [[feature.name] for feature in self.finest]
         rank = min(part.rank, len(usable))
@@ -151,7 +151,8 @@ def _sets_keypoints(config: FeatureConfig) -> bool:
     default = FeatureConfig(config.name)
     options = ("num_keypoints", "input_keypoints", "input_keypoints_type")
     return any(
-        getattr(config, f"pwl_calibration_{option}") != getattr(default, f"pwl_calibration_{option}")
+        getattr(config, f"pwl_calibration_{option}")
+        != getattr(default, f"pwl_calibration_{option}")
         for option in options
     )
 

@@ -52,11 +52,15 @@ def search(problem: Problem, declared: Sequence[FeatureConfig]) -> tuple[Premade
     held_out = _take(packed, judged), labels[judged], problem.weights[judged], folds[judged]
     watcher = PathWatcher(model, optimizer, head, held_out, steps)
     batches = _batches(problem, packed, np.c_[labels, folds].astype("float32"), problem.weights)
-    trainer.train(batches, [watcher], steps=watcher.every_n_steps * (steps // watcher.every_n_steps))
+    trainer.train(
+        batches, [watcher], steps=watcher.every_n_steps * (steps // watcher.every_n_steps)
+    )
     watcher.restore()
 
     shares = _blend(watcher)
-    terms = [(share, part) for share, parts in zip(shares, candidates, strict=True) for part in parts]
+    terms = [
+        (share, part) for share, parts in zip(shares, candidates, strict=True) for part in parts
+    ]
     merged = merge(
         [term for term in terms if term[0]],
         recipes.finest,
@@ -71,6 +75,7 @@ def search(problem: Problem, declared: Sequence[FeatureConfig]) -> tuple[Premade
 def fit_config(problem: Problem, config: ModelConfig) -> tuple[PremadeModel, float]:
     """Returns the configured model, stopped early on a fifth of the rows, and its loss on them."""
     _, _, scale = _standardize(problem)
+    # Bounded logits start in the part of [-2, 2] that the bounds allow.
     is_bounded = (config.output_min, config.output_max) != (None, None)
     with Distribution.resolve().scope():
         model = from_data(
@@ -94,7 +99,9 @@ def fit_config(problem: Problem, config: ModelConfig) -> tuple[PremadeModel, flo
     return model, stopping.best_value
 
 
-def _build(recipes: Recipes, part: Any, problem: Problem, functions: int, seed: int) -> PremadeModel:
+def _build(
+    recipes: Recipes, part: Any, problem: Problem, functions: int, seed: int
+) -> PremadeModel:
     config = recipes.config(part, problem.rows * (FOLDS - 1) / FOLDS, seed)
     model = CalibratedLatticeEnsemble(config, units=FOLDS * functions)
     for group in model.body.groups:

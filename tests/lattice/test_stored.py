@@ -1,0 +1,37 @@
+"""Files that format version 1 wrote. Every later release must open them as they are."""
+
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from tf_energy import lattice
+
+FIXTURES = Path(__file__).with_name("fixtures")
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_stored_model_gives_its_recorded_outputs_and_is_still_certified(name):
+    model, recorded = keras.saving.load_model(FIXTURES / f"{name}.keras"), EXPECTED[name]
+    inputs = recorded["inputs"]
+    outputs = model(inputs if isinstance(inputs, dict) else np.array(inputs, "float32"))
+    np.testing.assert_allclose(outputs, recorded["outputs"], rtol=1e-5, atol=1e-5)
+    assert not lattice.certify(model).violations
+
+
+def test_a_stored_config_builds_the_same_model():
+    described = json.loads((FIXTURES / "config.json").read_text("utf-8"))
+    config = lattice.configs.CalibratedLatticeEnsembleConfig.from_config(described)
+    model = lattice.premade.CalibratedLatticeEnsemble(config)
+    model.load_weights(FIXTURES / "ensemble.keras")
+    recorded = EXPECTED["ensemble"]
+    np.testing.assert_allclose(model(recorded["inputs"]), recorded["outputs"], rtol=1e-5, atol=1e-5)
+
+
+def test_a_truncated_file_is_refused(tmp_path):
+    (path := tmp_path / "cut.keras").write_bytes((FIXTURES / "ensemble.keras").read_bytes()[:2000])
+    with pytest.raises(ValueError, match=r"cut\.keras"):
+        keras.saving.load_model(path)

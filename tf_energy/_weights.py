@@ -1,0 +1,17 @@
+"""Keeping variables inside their constraints when something other than a step moves them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+
+def apply_constraints(variables: Iterable[Any]) -> None:
+    """Applies each variable's constraint.
+
+    An optimizer with `use_ema` averages the weights as they are before their constraints, so the
+    averages that it puts in place when training ends can break them.
+    """
+    for variable in variables:
+        if variable.constraint is not None:
+            variable.assign(variable.constraint(variable))

@@ -1,0 +1,147 @@
+"""Monotone AdaNet: lattice ensembles as the subnetworks of a search.
+
+With `ComplexityRegularizedEnsembler(non_negative=True)`, `lattice.certify` proves the grown model
+as monotone as its members.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy.adanet import subnetwork
+from tf_energy.adanet.ensemble.mixture import Mixture, MixtureWeightType
+from tf_energy.estimator import minimize
+from tf_energy.estimator.train_ops import OptimizerLike
+from tf_energy.lattice.certificate import Facts, facts_of, signals
+from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
+from tf_energy.lattice.features.columns import select_columns
+from tf_energy.lattice.features.encoder import ENCODED, Encoder
+from tf_energy.lattice.features.schema import parse_features
+from tf_energy.lattice.premade import CalibratedLatticeEnsemble, from_data
+
+_LEARNING_RATE = 0.02
+
+
+class Generator(subnetwork.Generator):
+    """Proposes two freshly drawn ensembles: of the newest member's rank, and of one more.
+
+    A member's complexity is the square root of its rank.
+
+    Args:
+        model_config: The first candidate, with `"random"` or `"rtl_layer"` lattices.
+        features: The training table, or a sample of it, for keypoints and vocabularies.
+        labels: Its labels.
+        optimizer: A Keras optimizer, its name, or a function that makes one. By default Adam at
+            a rate of 0.02.
+        **options: For `lattice.premade.from_data`, such as `num_classes`.
+    """
+
+    def __init__(
+        self,
+        model_config: CalibratedLatticeEnsembleConfig,
+        features: Any,
+        labels: Any,
+        optimizer: OptimizerLike | None = None,
+        **options: Any,
+    ) -> None:
+        if getattr(model_config, "lattices", None) not in ("random", "rtl_layer"):
+            allowed = "an ensemble config with 'random' or 'rtl_layer' lattices"
+            raise invalid("model_config", "lattice.subnetworks.Generator", allowed, model_config)
+        self._first = from_data(model_config, features, labels, **options).get_config()
+        self._first["model_config"]["lattices"] = model_config.lattices
+        self._optimizer = optimizer or (lambda: keras.optimizers.Adam(_LEARNING_RATE))
+
+    def generate_candidates(
+        self,
+        previous_ensemble: Any,
+        iteration_number: int,
+        previous_ensemble_reports: Sequence[subnetwork.MaterializedReport],
+        all_reports: Sequence[subnetwork.MaterializedReport],
+    ) -> Sequence[subnetwork.Builder]:
+        """Returns the builders."""
+        config = self._first["model_config"]
+        rank = config["lattice_rank"]
+        if previous_ensemble is not None:
+            rank = previous_ensemble.subnetworks[-1].shared["rank"]
+        seed = config["random_seed"] + iteration_number
+        return [
+            _Builder(
+                self._first
+                | {"model_config": config | {"lattice_rank": each, "random_seed": seed}},
+                self._optimizer,
+            )
+            for each in sorted({rank, max(rank, min(rank + 1, len(config["feature_configs"])))})
+        ]
+
+
+@dataclasses.dataclass(eq=False)
+class _Builder(subnetwork.Builder):
+    described: Mapping[str, Any]
+    optimizer: OptimizerLike
+
+    def __post_init__(self) -> None:
+        self.name = f"rank_{self.described['model_config']['lattice_rank']}_lattices"
+
+    def build_subnetwork(self, features: Any, **unused: Any) -> subnetwork.Subnetwork:  # type: ignore[override]
+        model = CalibratedLatticeEnsemble.from_config({**self.described, "name": None})
+        if isinstance(features, Mapping):
+            features = select_columns(features, model.encoder.names)
+        encoding = TableEncoding(
+            self.described["model_config"]["feature_configs"], dtype=model.dtype
+        )
+        logits, rank = model({ENCODED: encoding(features)}), model.model_config.lattice_rank
+        return subnetwork.Subnetwork(logits, logits, math.sqrt(rank), shared={"rank": rank})
+
+    def build_subnetwork_train_op(self, loss: Any, var_list: Any, **unused: Any) -> Any:  # type: ignore[override]
+        return minimize(self.optimizer, loss, var_list)
+
+
+@keras.saving.register_keras_serializable(package="tf_energy")
+class TableEncoding(keras.Layer):
+    """A premade model's encoder as a layer, so that a loop can run it ahead of its compiled steps.
+
+    Args:
+        feature_configs: As in the `get_config` of the model's config.
+    """
+
+    def __init__(self, feature_configs: Sequence[Mapping[str, Any]], **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+        configs = [FeatureConfig.from_config(each["config"]) for each in feature_configs]
+        self._config = CalibratedLatticeEnsembleConfig(configs)
+        self._encoder = Encoder(parse_features("TableEncoding", configs), self.dtype)
+
+    def call(self, inputs: Any) -> tf.Tensor:
+        """Maps a list of columns, or a matrix, to the packed `(batch, features)` matrix."""
+        return self._encoder.pack(inputs)[ENCODED]
+
+    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+        """Returns the symbolic output."""
+        dtype = "int64" if self._encoder.dtype == "float64" else self._encoder.dtype
+        return keras.KerasTensor((None, len(self._encoder.names)), dtype)
+
+    def shape_flow(self, inputs: Any, through: Callable[..., Any]) -> signals.Signal:
+        """Tells `lattice.certify` that the columns pass unchanged."""
+        return signals.join(keras.tree.flatten(inputs))
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the arguments of this layer."""
+        described = self._config.get_config()["feature_configs"]
+        return super().get_config() | {"feature_configs": described}
+
+
+@facts_of.register(Mixture)
+def _mixture_facts(mixture: Mixture, inputs: Any) -> Facts:
+    """A mixture is linear, so it passes on each direction with the sign of its weight."""
+    blocks = [weight.numpy() for weight in mixture.mixture_weights]
+    if mixture.mixture_weight_type != MixtureWeightType.MATRIX:
+        blocks = [np.eye(mixture.logits_dimension) * block for block in blocks]
+    weights = np.concatenate(blocks).T
+    return Facts(directions=np.nan_to_num(np.sign(weights)), declared=False, reaches=weights != 0)

@@ -105,7 +105,7 @@ def measure(search: Any, workload: Workload, clock: Any) -> Figures:
     return figures | {"steady step": seconds / steps, "auc": float(results["auc"])}
 
 
-def make_ours(workload: Workload, folder: str, seed: int, growth: bool = False) -> tuple[Any, Any]:
+def make_ours(workload: Workload, folder: str, seed: int, members: str = "") -> tuple[Any, Any]:
     import keras
 
     from tf_energy import adanet, estimator
@@ -131,7 +131,7 @@ def make_ours(workload: Workload, folder: str, seed: int, growth: bool = False) 
         workload,
         lambda inputs, units, activation: keras.layers.Dense(units, activation)(inputs),
         lambda loss, var_list: estimator.minimize(keras.optimizers.Adam(RATE), loss, var_list),
-        deepen=not growth,
+        deepen=not members,
     )
     ensembler = adanet.ensemble.ComplexityRegularizedEnsembler(
         lambda: keras.optimizers.Adam(RATE), adanet_lambda=PENALTY
@@ -141,7 +141,8 @@ def make_ours(workload: Workload, folder: str, seed: int, growth: bool = False) 
         space,
         workload.steps,
         [ensembler],
-        force_grow=growth,
+        [adanet.ensemble.SoloStrategy()] if members == "one" else None,
+        force_grow=bool(members),
         max_iterations=workload.iterations,
         config=estimator.RunConfig(folder, seed, progress=False),
     )
@@ -193,16 +194,24 @@ def peer(workload: Workload, seed: int) -> Figures:
         return measure(search, workload, Clock())
 
 
-def growth(workload: Workload, seed: int) -> None:
-    """Prints the time and peak memory of each iteration of a search that keeps every winner."""
+def growth(workload: Workload, seed: int, members: str) -> Figures:
+    """The time and peak memory of each iteration, keeping "all" winners or only "one"."""
     with tempfile.TemporaryDirectory() as folder:
-        search, clock = make_ours(workload, folder, seed, growth=True)
+        search, clock = make_ours(workload, folder, seed, members)
         start = time.perf_counter()
         search.train(input_fns(workload)[0], [clock])
     seconds = np.diff([start, *(marks[-1][1] for marks in clock.marks)])
-    print("| members | seconds | peak MB |\n|---|---|---|")
-    for index, (took, peak) in enumerate(zip(seconds, clock.peaks, strict=True)):
-        print(f"| {index + 1} | {took:.2f} | {peak / 1e6:.0f} |")
+    return {f"s{i + 1}": took for i, took in enumerate(seconds)} | {
+        f"MB{i + 1}": peak / 1e6 for i, peak in enumerate(clock.peaks)
+    }
+
+
+def report_growth(workload: Workload, seed: int) -> None:
+    long = dataclasses.replace(workload, iterations=20)
+    runs = [harness.in_fresh_process(growth, long, seed, members) for members in ("one", "all")]
+    print("| iteration | one member kept | all kept |\n|---|---|---|")
+    for i in (1, 2, 5, 10, 15, 20):
+        print(f"| {i} |", *(f"{run[f's{i}']:.1f} s, {run[f'MB{i}']:,.0f} MB |" for run in runs))
 
 
 def main() -> None:
@@ -219,7 +228,7 @@ def main() -> None:
     if options.as_peer:
         print(json.dumps(peer(workload, options.seed)))
     elif options.growth:
-        growth(dataclasses.replace(workload, iterations=20), options.seed)
+        report_growth(workload, options.seed)
     else:
         own, peers = harness.in_fresh_process(ours, workload, options.seed), {}
         if options.peer:

@@ -252,3 +252,16 @@ def test_mistakes_get_clear_errors():
     ]:
         with pytest.raises((ValueError, RuntimeError), match=message):
             fitted.train(input_fn)
+
+
+def test_an_ensemble_that_does_not_grow_compiles_nothing_new_and_trains_the_same():
+    def run(jit_compile):
+        builder = adanet.simple_dnn.Generator().generate_candidates(None, 0, [], [])[:1]
+        options = {"ensemble_strategies": [ensemble.SoloStrategy()], "force_grow": True}
+        config = dataclasses.replace(PLAIN, jit_compile=jit_compile)
+        fitted = search(*[builder] * 3, steps=5, config=config, **options)
+        return fitted.train(batches(*classification(64)).repeat())
+
+    compiled, plain = run(True), run(False)
+    assert len(compiled._compiler._kept) == 1
+    np.testing.assert_allclose(compiled.history["loss"], plain.history["loss"], 1e-5)

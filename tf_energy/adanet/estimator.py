@@ -262,7 +262,7 @@ class Estimator(BaseEstimator):
                 self._frozen_in_training_mode,
                 frozen_in_step=self._distribution.replicas > 1,
             )
-        self._current = iteration, Loop(iteration, self.config, self._distribution)
+        self._current = iteration, Loop(iteration, self.config, self._distribution, self._compiler)
         return self._current
 
     def _is_spent(self, stream: Stream, seen: int) -> bool:

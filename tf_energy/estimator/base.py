@@ -19,6 +19,7 @@ from tf_energy import serving
 from tf_energy._checks import check_integer, invalid
 from tf_energy._progress import progress_bar
 from tf_energy.estimator import checkpoints, evaluation, inputs
+from tf_energy.estimator.compiler import Compiler
 from tf_energy.estimator.config import RunConfig
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
@@ -100,6 +101,7 @@ class BaseEstimator(abc.ABC):
         folder, seed = self.config.model_dir, self.config.tf_random_seed
         self._folder = None if folder is None else checkpoints.local_folder(folder)
         self._distribution = Distribution.resolve(self.config.train_distribute)
+        self._compiler = Compiler()
         self._metric_fn = metric_fn
         self._seed = random.getrandbits(31) if seed is None else int(seed)
         self._is_open = False

@@ -100,7 +100,7 @@ class Estimator(BaseEstimator):
             summary = self._summary("train")
             program = KerasProgram(model, self.head, self.optimizer, summary, self._metric_fn)
         self._blueprint, self._program = blueprint, program
-        self._loop = Loop(program, self.config, self._distribution)
+        self._loop = Loop(program, self.config, self._distribution, self._compiler)
         return self._loop
 
     def _train(self, training: Training) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_energy.estimator.compiler import Compiler
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.streams import MAX_STEPS_PER_CALL, most_steps
 from tf_energy.estimator.train_ops import Batch
@@ -26,6 +27,7 @@ class Steps:
         own_shards: The streams in which each worker has rows of its own.
         counter: Goes up by one with each step.
         distribution: Where the steps run.
+        compiler: Compiles them, unless they are distributed.
     """
 
     def __init__(
@@ -36,7 +38,9 @@ class Steps:
         own_shards: set[str],
         counter: tf.Variable,
         distribution: Distribution,
+        compiler: Compiler,
     ) -> None:
+        self._compiler = compiler
         self._step, self._width, self._counter = step, width, counter
         self._own_shards, self._distribution = own_shards, distribution
         specs = tf.nest.map_structure(
@@ -74,9 +78,7 @@ class Steps:
         arguments = tables, tf.nest.map_structure(tf.constant, padded), tf.constant(count)
         if xla and self.can_compile:
             if self._compiled is None:
-                graph = self._graph
-                compiled = tf.function(lambda *a: graph(*a), jit_compile=True, autograph=False)
-                self._compiled = compiled.get_concrete_function(*self._signature)
+                self._compiled = self._compiler.compile(self._graph, self._signature)
             try:
                 return self._compiled(*arguments).numpy()[:count]
             except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):

@@ -154,7 +154,7 @@ def functional(function, width=1):
         (lambda: chain(keras.layers.Dense(1)), "no shape-constrained layer"),
         (lambda: functional(lambda x: curve()(x) - x), "disagree"),
         (lambda: functional(lambda x: curve()(x) * x), "unconstrained"),
-        (lambda: functional(lambda x: curve()(x)[::-1]), "unconstrained"),
+        (lambda: functional(lambda x: keras.ops.flip(curve()(x), 0)), "unconstrained"),
         (
             lambda: functional(
                 lambda x: layers.CategoricalCalibration(2, monotonicities=[(1, 0)])(x) + x

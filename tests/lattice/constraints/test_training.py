@@ -151,7 +151,7 @@ def test_fit_keeps_the_rules_at_an_absurd_learning_rate():
     model.compile(keras.optimizers.RMSprop(1e4), "mse")
     verdicts = []
     watch = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: verdicts.append(lattice.certify(model).ok)
+        on_train_batch_end=lambda batch, logs: verdicts.append(lattice.certify(model).ok)
     )
     x = np.random.default_rng(0).random((64, 2))
     model.fit(x, x.sum(axis=1), batch_size=8, callbacks=[watch], verbose=0)

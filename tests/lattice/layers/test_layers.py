@@ -16,6 +16,7 @@ RISING = {"monotonicities": [1, 1]}
     ("make", "words"),
     [
         (lambda: layers.Lattice([4] * 16), "4,294,967,296.*ensemble.*Kronecker"),
+        (lambda: layers.Lattice([200, 200], joint_monotonicities=(0, 1)), "at most 32,768"),
         (lambda: layers.Lattice([2, 1]), "lattice_sizes"),
         (lambda: layers.Lattice([2, 2], monotonicities=[1]), "monotonicities.*2 inputs"),
         (lambda: layers.Lattice([2, 2], monotonicities=[-1, 0]), "decreasing calibrator"),

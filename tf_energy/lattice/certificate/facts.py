@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class Facts:
         reaches: Broadcasts to `(outputs, inputs)`: False where an input has no effect at all.
         low: Broadcasts to `(outputs,)`: proven lower limits.
         high: Likewise, upper limits.
-        orders: For an input whose direction is along an order of categories, that order.
+        orders: For an input whose direction is along an order of categories, its pairs.
         sentinels: For an input with a value that stands for "missing", that value.
     """
 
@@ -55,7 +55,7 @@ class Facts:
     reaches: ArrayLike = True
     low: ArrayLike = -math.inf
     high: ArrayLike = math.inf
-    orders: Mapping[int, Hashable] = dataclasses.field(default_factory=dict)
+    orders: Mapping[int, Collection[Sequence[int]]] = dataclasses.field(default_factory=dict)
     sentinels: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     insists: bool = True
     absorbs: Sequence[int] = ()

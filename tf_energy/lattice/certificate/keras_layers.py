@@ -1,4 +1,4 @@
-"""The `Facts` of Keras's own layers and operations. Only exact types count: a subclass may differ."""
+"""The `Facts` of Keras's own layers and operations, but not of their subclasses."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def linear_map(
     tensors: Sequence[Any],
     outputs: Sequence[Any],
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """Returns `(outputs, inputs)` weights and a bias, if `operation` is a fixed linear map of a row.
+    """Returns `(outputs, inputs)` weights and a bias, if `operation` is linear in a row.
 
     The map is read off the operation's answers to one input at a time.
 

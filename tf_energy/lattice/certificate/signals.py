@@ -84,7 +84,7 @@ def divide(signal: Signal, shapes: Sequence[tuple[int, ...]]) -> list[Signal]:
 
 
 def spread(links: np.ndarray, flags: np.ndarray) -> np.ndarray:
-    """Returns, for `(outputs, entries)` links, the union of the `flags` of each output's entries."""
+    """Returns the union of the `flags` that reach each output along `(outputs, entries)` links."""
     return np.tensordot(links.astype(np.float32), flags.astype(np.float32), 1) > 0
 
 

@@ -296,7 +296,7 @@ class Tracer:
             if inputs.identity[slot] < 0:
                 moves[slot] = moves[slot, :, UP, None] & (np.arange(4) == ORDER_UP)
                 for source in np.flatnonzero(moves[slot].any(axis=1)).tolist():
-                    self._orders[source].add(order)
+                    self._orders[source].add(frozenset(map(tuple, order)))
             else:
                 moves[slot, :, [UP, DOWN]] = moves[slot].any(axis=1)
         return moves

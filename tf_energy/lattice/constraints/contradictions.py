@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tf_energy._checks import invalid
-from tf_energy.lattice.constraints.interior import idle_axes
+from tf_energy.lattice.constraints.interior import MAX_LINKED_VERTICES, idle_axes, linked_axes
 
 if TYPE_CHECKING:
     from tf_energy.lattice.constraints.lattice_rules import LatticeRules
@@ -63,8 +64,18 @@ def refuse_contradictions(owner: str, rules: LatticeRules, names: Sequence[str])
             allowed = "in the same direction as `monotonic_dominances`"
             raise invalid("range_dominances", owner, allowed, (names[strong], names[weak]))
 
+    if rules.only_monotone:
+        return
+    for group in linked_axes(rules):
+        if (vertices := math.prod(rules.sizes[axis] for axis in group)) > MAX_LINKED_VERTICES:
+            allowed = (
+                f"such that inputs linked by trusts, dominances and joint rules span at most "
+                f"{MAX_LINKED_VERTICES:,} vertices, not {vertices:,} (use an ensemble)"
+            )
+            raise invalid("lattice_sizes", owner, allowed, [rules.sizes[axis] for axis in group])
+
     # Other mixtures may leave only lattices that ignore an input, which nobody asks for.
-    for axis, group in [] if rules.only_monotone else idle_axes(rules):
+    for axis, group in idle_axes(rules):
         found = {inequalities.rule for inequalities in rules.inequalities(group)}
         arguments = [f"`{argument}`" for rule, argument in _ARGUMENTS.items() if rule in found]
         raise ValueError(

@@ -47,10 +47,13 @@ def curve_projection(rules: Sequence[CurveRules], effort: int = DEFAULT_EFFORT) 
     return lambda outputs: _order(rules, bend_chosen(outputs))
 
 
-def heights_projection(rules: CurveRules, effort: int = DEFAULT_EFFORT) -> Transform:
+def heights_projection(
+    rules: CurveRules, effort: int = DEFAULT_EFFORT, exact: bool = True
+) -> Transform:
     """Returns the same for a `(keypoints, curves)` kernel of a first output and then rises.
 
-    The optimizer steps in these coordinates, so distance is measured in them too.
+    The optimizer steps in these coordinates, so distance is measured in them too. For `exact`,
+    see `lattice_projection`.
     """
     length, sign = len(rules.keypoints), rules.monotonicity
     low, high = np.full((2, length, 1), [[[-np.inf]], [[np.inf]]])
@@ -71,7 +74,10 @@ def heights_projection(rules: CurveRules, effort: int = DEFAULT_EFFORT) -> Trans
         matrix, floors = as_matrix(coupled, length)
         on_heights = matrix @ np.tri(length)
         on_heights[abs(on_heights) < 1e-15] = 0
-        approach = Solver([(sparse.csr_array(on_heights), floors)], low, high, effort)
+        system = sparse.csr_array(on_heights), floors
+        approach = Solver([system], low, high, effort, accuracy=1e-2, most=max(5, length // 4))
+        if not exact:
+            return solver.in_float64(approach)
 
     def project(kernel: tf.Tensor) -> tf.Tensor:
         outputs = _order([rules], tf.cumsum(approach(kernel) if approach else kernel))

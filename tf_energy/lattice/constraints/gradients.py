@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_energy.lattice.constraints.solver import Transform
+from tf_energy.lattice.constraints.solver import Transform, compiled
 
 # A rule blocks a gradient if it lies within a step of this share of the weights' spread.
 _REACH = 3e-3
@@ -28,7 +28,7 @@ def steering(project: Transform, offset_rows: int = 0) -> Transform:
         offset_rows: Leading rows that hold a level, not a shape, and so say nothing of the spread.
     """
 
-    @tf.function(jit_compile=True, autograph=False)
+    @compiled
     def blocked(weights: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
         shape = weights[offset_rows:]
         spread = tf.reduce_max(shape, axis=0) - tf.reduce_min(shape, axis=0)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # The slack, on a range of 1, below which an inequality is taken to be an equality.
 TIGHT = 1e-8
+# The most vertices that one group of linked axes may span.
+MAX_LINKED_VERTICES = 2**15
 
 
 def linked_axes(rules: LatticeRules) -> list[tuple[int, ...]]:
@@ -65,18 +67,19 @@ def nearest_solution(equalities: sparse.csr_array) -> sparse.csr_array:
 
     Mostly it averages tied vertices. It is block diagonal, one block a set of linked vertices.
     """
-    columns = equalities.tocsc()
-    _, labels = sparse.csgraph.connected_components(abs(equalities).T @ abs(equalities))
-    order = np.argsort(labels, kind="stable")
-    blocks = []
+    count, columns = equalities.shape[1], equalities.tocsc()
+    tied = np.flatnonzero(np.diff(columns.indptr))
+    if not len(tied):
+        return sparse.eye_array(count, format="csr")
+    part = columns[:, tied]
+    _, labels = sparse.csgraph.connected_components(abs(part).T @ abs(part))
+    gram, order = sparse.csr_array(part.T @ part), np.argsort(labels, kind="stable")
+    blocks = [sparse.eye_array(count - len(tied))]
     for members in np.split(order, np.cumsum(np.bincount(labels))[:-1]):
-        basis = np.ones((1, 1))
-        if columns.indptr[members[0] + 1] > columns.indptr[members[0]]:
-            block = columns[:, members]
-            basis = linalg.null_space((block.T @ block).toarray(), rcond=1e-11)
-        blocks.append(basis @ basis.T)
-    restore = np.argsort(order)
-    return sparse.csr_array(sparse.block_diag(blocks, format="csr"))[restore][:, restore]
+        basis = linalg.null_space(gram[members][:, members].toarray(), rcond=1e-11)
+        blocks.append(sparse.coo_array(basis @ basis.T))
+    restore = np.argsort(np.r_[np.setdiff1d(np.arange(count), tied), tied[order]])
+    return sparse.csr_array(sparse.block_diag(blocks))[restore][:, restore]
 
 
 @functools.lru_cache(maxsize=256)
@@ -108,7 +111,9 @@ def _can_be_strict(matrix: sparse.csr_array) -> np.ndarray:
 def _maximize(gains: np.ndarray, blocks: list, bounds: object) -> np.ndarray:
     """Maximizes `gains @ x` subject to `hstack(blocks) @ x >= 0`."""
     matrix = sparse.hstack([sparse.csr_array(block) for block in blocks])
-    result = optimize.linprog(-gains, -matrix, np.zeros(matrix.shape[0]), bounds=bounds)
+    result = optimize.linprog(
+        -gains, -matrix, np.zeros(matrix.shape[0]), bounds=bounds, method="highs-ipm"
+    )
     if not result.success:
         raise RuntimeError(f"The shape rules could not be analysed: {result.message}")
     return result.x

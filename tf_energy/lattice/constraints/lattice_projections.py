@@ -15,8 +15,14 @@ from tf_energy.lattice.constraints.lattice_rules import LatticeRules
 from tf_energy.lattice.constraints.solver import DEFAULT_EFFORT, Transform
 from tf_energy.lattice.maths.isotonic import pool_grid
 
+# The last step inwards may be this share of the worst violation, which is about an optimizer step.
+_HARMLESS = 0.05
+_PUSHES = 30
 
-def lattice_projection(rules: Sequence[LatticeRules], effort: int = DEFAULT_EFFORT) -> Transform:
+
+def lattice_projection(
+    rules: Sequence[LatticeRules], effort: int = DEFAULT_EFFORT, exact: bool = True
+) -> Transform:
     """Returns a function that makes a `(vertices, lattices)` kernel obey its rules.
 
     Lattices with nothing but monotonicity and bounds take one pass. The others take an iteration
@@ -25,6 +31,7 @@ def lattice_projection(rules: Sequence[LatticeRules], effort: int = DEFAULT_EFFO
     Args:
         rules: One for each lattice, all of one shape, or a single one for all.
         effort: How hard to look for the nearest feasible kernel. Any value gives a feasible one.
+        exact: False leaves out the final repair, which `steering` is better off without.
     """
     rules = rules[:1] if len(set(rules)) == 1 else rules
     mixed = [not rule.only_monotone for rule in rules]
@@ -33,7 +40,8 @@ def lattice_projection(rules: Sequence[LatticeRules], effort: int = DEFAULT_EFFO
     solve = None
     if any(mixed):
         chosen = [rule for rule in rules if not rule.only_monotone]
-        solve = solver.on_columns(mixed, solver.in_float64(_MixedProjection(chosen, effort)))
+        whole = _MixedProjection(chosen, effort)
+        solve = solver.on_columns(mixed, solver.in_float64(whole if exact else whole.approach))
 
     def project(kernel: tf.Tensor) -> tf.Tensor:
         if solve:
@@ -62,26 +70,48 @@ class _MixedProjection:
             ties[rule] = nearest_solution(matrix[~strict])
             points[rule] = ties[rule] @ (point - point.mean())
             depths[rule] = np.where(strict, matrix @ points[rule], floors)
-        self._low, self._high = np.array([(r.output_min, r.output_max) for r in rules]).T
-        self._solver = solver.Solver([systems[r] for r in rules], self._low, self._high, effort)
-        self._tie = None
+        low, high = np.array([(r.output_min, r.output_max) for r in rules]).T
+        self.approach = solver.Solver([systems[r] for r in rules], low, high, effort)
+        self._pushes = _PUSHES * effort
+        self._tie: Transform = tf.identity
         if any(matrix.nnz != matrix.shape[0] for matrix in ties.values()):
             self._tie = solver.multiplier([ties[rule] for rule in rules])
         self._inwards = solver.side_by_side([points[rule] for rule in rules])
-        self._depths = solver.side_by_side([depths[rule] for rule in rules])
-        self._per_depth = (self._depths > 0) / np.maximum(self._depths, TIGHT)
+        depth = solver.side_by_side([depths[rule] for rule in rules])
+        self._per_depth = (depth > 0) / np.maximum(depth, TIGHT)
 
     def __call__(self, kernel: tf.Tensor) -> tf.Tensor:
-        kernel = self._solver(kernel)
-        if self._tie:
-            kernel = self._tie(kernel)
-        shortfall = tf.reduce_max(-self._solver.apply(kernel) * self._per_depth, axis=0)
-        return self._squeeze(kernel + tf.nn.relu(shortfall) * self._inwards)
+        harmless = _HARMLESS * tf.reduce_max(tf.nn.relu(-self.approach.apply(kernel)), axis=0)
+        # What rounding leaves is not worth an iteration.
+        harmless += 1e-7 * tf.reduce_max(tf.abs(kernel), axis=0)
+        kernel, shortfall = self._enter(self._tie(self.approach(kernel)), harmless)
+        moved = kernel + shortfall * self._inwards
+        # An increasing affine map keeps every rule. This one restores the range, within bounds.
+        least, most = tf.reduce_min(moved, axis=0), tf.reduce_max(moved, axis=0)
+        bottom, top = (
+            self.approach.clip(end(kernel, axis=0)) for end in (tf.reduce_min, tf.reduce_max)
+        )
+        return bottom + (moved - least) * tf.math.divide_no_nan(top - bottom, most - least)
 
-    def _squeeze(self, kernel: tf.Tensor) -> tf.Tensor:
-        """Fits the kernel into its bounds by an increasing affine map, which keeps every rule."""
-        if np.isinf([self._low, self._high]).all():
-            return kernel
-        least, most = tf.reduce_min(kernel, axis=0), tf.reduce_max(kernel, axis=0)
-        bottom, top = (solver.clip(end, self._low, self._high) for end in (least, most))
-        return bottom + (kernel - least) * tf.math.divide_no_nan(top - bottom, most - least)
+    def _enter(self, kernel: tf.Tensor, harmless: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Pushes on the broken rules, with momentum, until the step inwards would be harmless.
+
+        The ascent closes in from outside, and slowly; this overshoots a little, and soon arrives.
+        """
+
+        def shortfall(slack: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_max(tf.nn.relu(-slack) * self._per_depth, axis=0)
+
+        def push(count, last, ahead, slack, _):  # type: ignore[no-untyped-def]
+            point = self._tie(self.approach.clip(ahead + self.approach.correction(slack)))
+            ahead = point + count / (count + 3) * (point - last)
+            slack = self.approach.apply(ahead)
+            return count + 1, point, ahead, slack, shortfall(slack)
+
+        slack = self.approach.apply(kernel)
+        _, _, kernel, _, remaining = tf.while_loop(
+            lambda count, *state: (count < self._pushes) & tf.reduce_any(state[-1] > harmless),
+            push,
+            (tf.zeros([], tf.float64), kernel, kernel, slack, shortfall(slack)),
+        )
+        return kernel, remaining

@@ -7,7 +7,9 @@ is solved. The iterates need not be feasible: each caller ends with an exact rep
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,10 +19,9 @@ from scipy import sparse
 Transform = Callable[[tf.Tensor], tf.Tensor]
 
 DEFAULT_EFFORT = 10
-# The iteration stops when its moves have shrunk by this factor.
-_ACCURACY = 1e-3
-# A unit of effort buys about this many multiplications, within these numbers of iterations.
-_WORK, _FEWEST, _MOST = 100_000, 4, 30
+_MAX_UNROLLED = 4
+# A unit of effort buys about this many multiplications, and at least this many iterations.
+_WORK, _FEWEST = 50_000, 2
 
 
 class Solver:
@@ -31,6 +32,8 @@ class Solver:
         low: Broadcasts to `(weights, columns)`.
         high: Likewise.
         effort: Scales the limit on iterations.
+        accuracy: The iteration stops when its moves have shrunk by this factor.
+        most: The most iterations for a unit of effort.
     """
 
     def __init__(
@@ -39,7 +42,10 @@ class Solver:
         low: ArrayLike = -np.inf,
         high: ArrayLike = np.inf,
         effort: int = DEFAULT_EFFORT,
+        accuracy: float = 1e-3,
+        most: int = 30,
     ) -> None:
+        self._accuracy = accuracy
         matrices = [matrix for matrix, _ in systems]
         self.apply = multiplier(matrices)
         self._steps = side_by_side([_step_sizes(matrix) for matrix in matrices])
@@ -47,17 +53,16 @@ class Solver:
         self._transposed = multiplier([_taller(m, len(self._floors)).T for m in matrices])
         self._low, self._high = np.asarray(low, float), np.asarray(high, float)
         work = sum(matrix.nnz for matrix in matrices)
-        self._iterations = effort * int(np.clip(_WORK // max(work, 1), _FEWEST, _MOST))
+        self._iterations = effort * int(np.clip(_WORK // max(work, 1), _FEWEST, most))
 
-    def __call__(self, weights: tf.Tensor, margin: tf.Tensor | float = 0.0) -> tf.Tensor:
-        """Maps float64 `(weights, columns)` to the same, aiming at `A @ x >= b + margin`."""
-        floors = self._floors + margin
+    def __call__(self, weights: tf.Tensor) -> tf.Tensor:
+        """Maps float64 `(weights, columns)` to the same."""
 
         def primal(multipliers: tf.Tensor) -> tf.Tensor:
             return self.clip(weights + self._transposed(multipliers))
 
         def ascend(point: tf.Tensor, multipliers: tf.Tensor) -> tf.Tensor:
-            return tf.nn.relu(multipliers + self._steps * (floors - self.apply(point)))
+            return tf.nn.relu(multipliers + self._steps * (self._floors - self.apply(point)))
 
         def iterate(count, current, ahead, age, _):  # type: ignore[no-untyped-def]
             following = ascend(primal(ahead), ahead)
@@ -68,13 +73,17 @@ class Solver:
             return count + 1, following, ahead, age, tf.reduce_any(tf.abs(move) > enough)
 
         first = ascend(self.clip(weights), tf.zeros([], tf.float64))
-        enough = _ACCURACY * tf.reduce_max(first, axis=0)
+        enough = self._accuracy * tf.reduce_max(first, axis=0)
         _, multipliers, *_ = tf.while_loop(
             lambda count, *state: state[-1] & (count < self._iterations),
             iterate,
             (0, first, first, tf.zeros_like(enough), tf.reduce_any(enough > 0)),
         )
         return primal(multipliers)
+
+    def correction(self, slack: tf.Tensor) -> tf.Tensor:
+        """Returns one step of the weights towards the rows whose `slack` is negative."""
+        return self._transposed(self._steps * tf.nn.relu(-slack))
 
     def clip(self, weights: tf.Tensor) -> tf.Tensor:
         """Returns `weights` inside `[low, high]`."""
@@ -116,6 +125,9 @@ def multiplier(matrices: Sequence[sparse.sparray]) -> Transform:
     filled = np.arange(width) < lengths[:, None]
     index, values = np.zeros((rows, width), np.int32), np.zeros((rows, width))
     index[filled], values[filled] = matrix.indices, matrix.data
+    if width > _MAX_UNROLLED:
+        # Ending in a reduction stops XLA from computing this again for each of its readers.
+        return lambda x: tf.reduce_sum(tf.gather(x, index) * values[..., None], axis=1)
     return lambda x: tf.add_n(
         [tf.gather(x, index[:, k]) * values[:, k, None] for k in range(width)]
     )
@@ -131,6 +143,12 @@ def on_columns(chosen: Sequence[bool], transform: Transform) -> Transform:
     return lambda x: tf.gather(
         tf.concat([x, transform(tf.gather(x, columns, axis=1))], axis=1), merged, axis=1
     )
+
+
+def compiled(function: Callable[..., tf.Tensor]) -> Any:
+    """Returns `function` under XLA. It is for training alone: an export must be free of it."""
+    # As a partial it has no code object, by which TensorFlow would count closures as retracings.
+    return tf.function(functools.partial(function), jit_compile=True, autograph=False)
 
 
 def in_float64(transform: Transform) -> Transform:

@@ -39,7 +39,7 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
         raise NotImplementedError
 
     def finalize_constraints(self) -> None:
-        """Projects the weights onto the rules. Training does so itself; use it after `set_weights`."""
+        """Projects the weights onto the rules, as each optimizer step does."""
         for weight in self.weights:
             if weight.constraint is not None:
                 weight.assign(weight.constraint(weight))

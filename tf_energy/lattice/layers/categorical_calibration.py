@@ -148,5 +148,5 @@ class CategoricalCalibration(base.ConstrainedLayer):
             int(bool(pairs)),
             kernel.min(axis=0),
             kernel.max(axis=0),
-            orders=dict.fromkeys(range(width), frozenset(pairs)) if pairs else {},
+            orders=dict.fromkeys(range(width), pairs) if pairs else {},
         )

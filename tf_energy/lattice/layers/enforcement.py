@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_energy.lattice import constraints
 from tf_energy.lattice.constraints import CategoryRules, CurveRules, LatticeRules, LinearRules
 from tf_energy.lattice.constraints.gradients import steering
-from tf_energy.lattice.constraints.solver import Transform, clip
+from tf_energy.lattice.constraints.solver import Transform, clip, compiled
 from tf_energy.lattice.maths.projection import Projection
 
 _shared = functools.lru_cache(maxsize=128)
@@ -27,25 +27,24 @@ class Enforcer(Projection):
     Args:
         project: Maps `(weights, units)` to feasible ones.
         coupled: Whether a rule joins several weights. A mere clip needs neither XLA nor steering.
+        approach: What `steering` uses in place of `project`.
         offset_rows: As in `steering`.
     """
 
-    def __init__(self, project: Transform, coupled: bool, offset_rows: int = 0) -> None:
+    def __init__(
+        self,
+        project: Transform,
+        coupled: bool,
+        approach: Transform | None = None,
+        offset_rows: int = 0,
+    ) -> None:
         super().__init__(compiled(project) if coupled else project)
-        self._steer = steering(project, offset_rows) if coupled else None
+        self._steer = steering(approach or project, offset_rows) if coupled else None
 
     def read(self, weight: Any, training: bool | None) -> tf.Tensor:
         """Returns the value of `weight`; in training, with its gradient steered."""
         value = tf.convert_to_tensor(weight)
         return self._steer(value) if training and self._steer else value
-
-    def __deepcopy__(self, memo: Any) -> Enforcer:
-        return self
-
-
-def compiled(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    """Returns `function` under XLA. Exports hold no constraints, so they stay free of it."""
-    return tf.function(function, jit_compile=True, autograph=False)
 
 
 def feasible_start(
@@ -70,7 +69,8 @@ def for_bounds(low: float, high: float) -> Enforcer:
 def for_lattices(rules: tuple[LatticeRules, ...], effort: int) -> Enforcer:
     """Returns the enforcer of a kernel with one of `rules` a unit, or one for all."""
     coupled = any(any(rule.monotonicities) or not rule.only_monotone for rule in rules)
-    return Enforcer(constraints.lattice_projection(rules, effort), coupled)
+    project, approach = (constraints.lattice_projection(rules, effort, e) for e in (True, False))
+    return Enforcer(project, coupled, approach)
 
 
 def for_curve(rules: CurveRules, effort: int) -> Enforcer:
@@ -87,7 +87,8 @@ def _for_curve(rules: CurveRules, effort: int) -> Enforcer:
         rules.monotonicity >= 0
     )
     coupled = bool(rules.convexity) or any(map(math.isfinite, far))
-    return Enforcer(constraints.heights_projection(rules, effort), coupled, offset_rows=1)
+    project, approach = (constraints.heights_projection(rules, effort, e) for e in (True, False))
+    return Enforcer(project, coupled, approach, offset_rows=1)
 
 
 @_shared

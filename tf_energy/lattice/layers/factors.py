@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy.lattice.constraints import KroneckerRules, Measurement
+from tf_energy.lattice.constraints.solver import compiled
 from tf_energy.lattice.layers import enforcement, points
 from tf_energy.lattice.layers.base import worst_of_units
 from tf_energy.lattice.layers.initializers import BiasInitializer
@@ -134,7 +135,7 @@ def kernel_projection(rules: KroneckerRules) -> Any:
         )
         return tf.reshape(tf.transpose(factors, [0, 3, 1, 2]), kernel.shape)
 
-    return enforcement.compiled(project)
+    return compiled(project)
 
 
 def _as_factors(kernel: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:

@@ -99,7 +99,7 @@ class RandomMonotonicInitializer(_Initializer):
 
 @register
 class UniformOutputInitializer(_Initializer):
-    """A calibrator kernel that runs through a range: in equal rises, or straight over `keypoints`."""
+    """A calibrator kernel that spans a range in equal rises, or straight over `keypoints`."""
 
     def __init__(
         self, output_min: float, output_max: float, monotonicity: Any, keypoints: Any = None

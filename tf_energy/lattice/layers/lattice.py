@@ -22,7 +22,7 @@ from tf_energy.lattice.serialization import register
 
 @register
 class Lattice(ConstrainedLayer):
-    """Interpolates between learned outputs on a grid. Input `d` runs over `[0, lattice_sizes[d] - 1]`.
+    """Interpolates learned outputs on a grid. Input `d` runs over `[0, lattice_sizes[d] - 1]`.
 
     Inputs are `(batch, ..., inputs)`, or `(batch, ..., units, inputs)` for several units, or a
     list with one `(..., 1)` tensor an input. Several units share a `(batch, inputs)` matrix or a
@@ -152,7 +152,7 @@ class Lattice(ConstrainedLayer):
         return self.kernel.numpy().reshape(*self.rules.sizes, self.units)
 
     def to_frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
-        """Returns the learned outputs: a row a vertex, indexed by input `names`, a column a unit."""
+        """Returns the learned outputs: a row a vertex, under input `names`, a column a unit."""
         return vertex_frame(self.vertex_grid(), names)
 
     def measure(self) -> list[Measurement]:

@@ -47,7 +47,10 @@ class Layout:
         has_unit_axis = units > 1 and len(leading) > 1
         if not fits or (has_unit_axis and leading[-1] not in (1, units)):
             middle, last = f"{units} or 1, " * (units > 1), rank or "inputs"
-            allowed = f"of shape (batch, {last}) or (batch, ..., {middle}{last}), or a list with a tensor for each input and a last axis of 1"
+            allowed = (
+                f"of shape (batch, {last}) or (batch, ..., {middle}{last}), or a list with a "
+                "tensor for each input and a last axis of 1"
+            )
             raise invalid("inputs", owner, allowed, parts if listed else parts[0])
         per_unit = has_unit_axis and leading[-1] == units
         return cls(

@@ -193,7 +193,7 @@ class PWLCalibration(base.ConstrainedLayer):
         return tf.concat([outputs, outputs[:1]], axis=0) if self.is_cyclic else outputs
 
     def to_frame(self) -> pd.DataFrame:
-        """Returns the learned curves: columns `input` and `output`, indexed by unit and keypoint."""
+        """Returns the learned curves: columns `input` and `output`, by unit and keypoint."""
         ranges = [range(self.units), range(len(self.input_keypoints))]
         columns = {"input": self.keypoints_inputs(), "output": self.keypoints_outputs()}
         return pd.DataFrame(

@@ -214,7 +214,7 @@ class ScaleConstraints(_Constraint):
 
 @register
 class KroneckerFactoredLatticeConstraints(_Constraint):
-    """The rules of a `KroneckerFactoredLattice`, on its kernel, given its `(units, terms)` scale."""
+    """The rules of a `KroneckerFactoredLattice`, on its kernel, given its scale."""
 
     def __init__(
         self,

@@ -31,19 +31,24 @@ def cdf(
     """
     step, height = ACTIVATIONS[activation]
     _, count, steps, width = locations.shape
-    shape = [count // sparsity_factor, width * sparsity_factor]
-    shared = scales is None or (scales.shape[0], *scales.shape[2:]) == (1, 1, 1)
-    if locations.shape[0] == 1 and shared:
-        # With the batch last and the scale applied first, the large tensor is touched least.
-        x, starts = tf.transpose(inputs)[:, None], tf.reshape(locations, [count, -1, 1])
-        if scales is not None:
-            x, starts = x * scales[0], starts * scales[0]
-        totals = tf.reduce_sum(tf.reshape(step(x - starts), [count, steps, -1]), axis=1)
-        totals = tf.transpose(tf.reshape(totals, [count * width, tf.shape(inputs)[0]]))
+    groups, units = count // sparsity_factor, width * sparsity_factor
+    # Steps and units share one long last axis, which keeps every loop contiguous.
+    x, starts = inputs[..., None], tf.reshape(locations, [-1, count, steps * width])
+    if scales is None:
+        levels = step(x - starts)
+    elif scales.shape[2:] != (1, 1):
+        spread = scales + tf.zeros([count, steps, width], scales.dtype)
+        levels = step((x - starts) * tf.reshape(spread, [-1, count, steps * width]))
+    elif locations.shape[0] == scales.shape[0] == 1:
+        levels = step(x * scales[..., 0] - starts * scales[..., 0])  # Spares a pass over the batch.
     else:
-        distances = inputs[:, :, None, None] - locations
-        totals = tf.reduce_sum(step(distances if scales is None else distances * scales), axis=2)
-    shares = tf.reshape(totals / (steps * height), [-1, *shape])
+        levels = step((x - starts) * scales[..., 0])
+    if reduction == "mean":
+        totals = tf.reduce_sum(tf.reshape(levels, [-1, groups, steps * units]), axis=1)
+        totals = tf.reduce_sum(tf.reshape(totals, [-1, steps, width]), axis=1)
+        return tf.reshape(totals, [-1, units]) / (groups * steps * height)
+    totals = tf.reduce_sum(tf.reshape(levels, [-1, steps, width]), axis=1)
+    shares = tf.reshape(totals, [-1, groups, units]) / (steps * height)
     if reduction == "geometric_mean":
         return tf.exp(tf.reduce_mean(tf.math.log(shares + epsilon), axis=1))
-    return shares if reduction == "none" else tf.reduce_mean(shares, axis=1)
+    return shares

@@ -76,33 +76,27 @@ def simplex(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int])
     """
     rank = len(sizes)
 
-    # Written out, the gradient scatters once for each vertex of the simplex instead of twice.
+    # Written out, the gradient is one dense scatter instead of three sparse tensors.
     @tf.custom_gradient
     def interpolate(values: tf.Tensor, x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., list]]:
         corner, offsets, strides = _locate(x, sizes)
         each = tf.unstack(offsets)
         # Ties go to the lower axis.
         wins = {(a, b): each[a] >= each[b] for a, b in itertools.combinations(range(rank), 2)}
-        walked = [corner] * rank
+        walked = [[corner + int(strides[a + 1 :].sum())] for a in range(rank)]
         for (a, b), first in wins.items():
             first = tf.cast(first, tf.int32)
-            walked[b] += first * strides[a]
-            walked[a] += (1 - first) * strides[b]
-        before = tf.stack(walked)
+            walked[b].append(first * strides[a])
+            walked[a].append(first * -strides[b])
+        before = tf.stack([tf.add_n(steps) for steps in walked])
         after = before + strides[:, None, None]
         rises = tf.gather(values, after) - tf.gather(values, before)
 
         def gradient(upstream: tf.Tensor) -> list[tf.Tensor]:
-            later = after[None] > after[:, None]
-            following = tf.reduce_max(
-                tf.where(later, offsets[None], tf.reduce_min(offsets, 0)), axis=1
-            )
-            following = tf.where(
-                tf.equal(after, corner + int(strides.sum())), tf.zeros_like(x), following
-            )
-            shares = tf.concat([1 - tf.reduce_max(offsets, 0, True), offsets - following], 0)
-            places = tf.concat([corner[None], after], 0)
-            return [_scatter(places, upstream * shares, values.shape[0]), upstream * rises]
+            places = tf.concat([corner[None], after, before], 0)
+            shares = upstream * offsets
+            amounts = tf.concat([upstream[None], shares, -shares], 0)
+            return [_scatter(places, amounts, values.shape[0]), upstream * rises]
 
         return tf.gather(values, corner) + tf.reduce_sum(offsets * rises, axis=0), gradient
 

@@ -17,9 +17,10 @@ from benchmarks.rbm_data import mnist
 from tf_energy import rbm
 
 HELD_OUT = 5000
+RATE = 0.01
 CHAINS = 64
 TEMPERATURES = 10_000
-SKLEARN_SETTINGS = [(0.01, 10), (0.02, 64), (0.05, 128)]  # Rate and batch size.
+SKLEARN_SETTINGS = [(0.05, 128), (0.1, 128)]  # Rate and batch size.
 
 
 def sixteen_units(train: np.ndarray, test: np.ndarray) -> None:
@@ -49,15 +50,19 @@ def sixteen_units(train: np.ndarray, test: np.ndarray) -> None:
         print(f"| {name} | {seed} | {seconds:.0f} | {fits} |", flush=True)
 
 
-def ours(train: np.ndarray, seconds: float, **options: Any) -> rbm.RBM:
-    """Default settings, for a time that includes initializing and compiling."""
+def ours(train: np.ndarray, seconds: float, bfloat16: bool = False) -> rbm.RBM:
+    """Trains for a time that includes compiling, over which the rate of Adam falls to 0."""
     deadline = time.perf_counter() + seconds
+
+    def timer(optimizer: Any, **_: Any) -> bool:
+        left = (deadline - time.perf_counter()) / seconds
+        optimizer.learning_rate = RATE * left
+        return left <= 0
+
     model = rbm.initialize(rbm.CenteredBinaryRBM(784, 500), train, seed=0)
-    timer: dict[str, Any] = {
-        "callback": lambda **_: time.perf_counter() > deadline,
-        "callback_every": 100,
-    }
-    rbm.pcd(model, train, iters=10**9, seed=0, progress=False, **timer, **options)
+    options: dict[str, Any] = {"steps": 10, "bfloat16": bfloat16, "seed": 0, "progress": False}
+    options |= {"optimizer": keras.optimizers.Adam(RATE), "callback": timer, "callback_every": 20}
+    rbm.pcd(model, train, iters=10**9, **options)
     return model
 
 

@@ -32,7 +32,7 @@ def measure(
     model = rbm.BinaryRBM(PIXELS, hidden)
     rbm.pcd(model, pixels, iters=1)  # Compiles.
     states = []
-    start = harness.seconds(lambda: states.append(rbm.pcd(model, data, iters=0)))
+    start = harness.seconds(lambda: states.append(rbm.pcd(model, data, iters=0, steps=1)))
     options: dict[str, Any] = {"callback": lambda **_: None} if callback else {}
     iters = UPDATES * 5 if hidden <= 500 else UPDATES
     update = harness.seconds(

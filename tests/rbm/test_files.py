@@ -72,7 +72,7 @@ def test_stored_files_keep_their_predictions(tmp_path):
 
     record, model = expected["checkpoint.h5"], rbm.CenteredBinaryRBM(3, 2)
     path = shutil.copy(FIXTURES / "checkpoint.h5", tmp_path)
-    rbm.pcd(model, record["v"], iters=20, checkpoint=path, progress=False)
+    rbm.pcd(model, record["v"], iters=20, steps=1, checkpoint=path, progress=False)
     assert_allclose(model.w, record["w_after_20_updates"], atol=1e-5)
 
 

@@ -14,7 +14,7 @@ from tf_energy.rbm.arrays import Shape, as_float, batch_shape, from_rows
 from tf_energy.rbm.module import Parametrized
 from tf_energy.rbm.streams import Streams
 
-BLOCK_ENTRIES = 2**21
+BLOCK_ENTRIES = 2**22
 """How many numbers the largest array of one compiled call should hold."""
 
 

@@ -64,7 +64,7 @@ class Data:
         if isinstance(layer, Discrete):
             self.row_shape, self.dtype = layer.site_shape, np.min_scalar_type(layer.colors - 1)
         self.row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
-        self._block = block_rows(layer.size, minimum=1)
+        self._block = block_rows(4 * layer.size, minimum=1)  # Leaves room for the moment slots.
         self.dataset = source if isinstance(source, tf.data.Dataset) else None
         self.endless = False
         if self.dataset is None:

@@ -24,7 +24,7 @@ def log_pseudolikelihood(model: RBM, v: Any, exact: bool, seed: Seed) -> tf.Tens
     v, layer = _checked(model, v), model.visible
     if not exact:
         return map_rows(at_random_sites, model, v, layer.shape, streams=Streams.from_seed(seed))
-    block = block_rows(layer.size * model.hidden.size, minimum=1)
+    block = block_rows(2 * layer.size * model.hidden.size, minimum=1)
     return map_rows(_at_all_sites, model.plain(), v, layer.shape, block=block)
 
 
@@ -36,9 +36,15 @@ def log_pseudolikelihood_sites(model: RBM, v: Any, sites: Any) -> tf.Tensor:
         raise invalid("sites", owner, f"integers of shape {batch}", sites)
     sites = tf.cast(sites, tf.int64)
     arrays.require("sites", owner, f"in [0, {count})", sites, (sites >= 0) & (sites < count))
-    rows = tf.reshape(arrays.as_float(v, model.dtype), (-1, *layer.shape))
-    conditionals = _at_sites(model.plain(), rows, tf.reshape(sites, (-1, 1)))
-    return tf.reshape(conditionals, tf.shape(sites))
+    # The site travels as one more column of its row, and so through the same blocks.
+    column = tf.reshape(tf.cast(sites, model.dtype), (-1, 1))
+    rows = tf.concat([arrays.to_matrix(arrays.as_float(v, model.dtype), layer.shape), column], 1)
+    return tf.reshape(map_rows(_at_last_column, model, rows, (layer.size + 1,)), tf.shape(sites))
+
+
+def _at_last_column(model: RBM, rows: tf.Tensor) -> tf.Tensor:
+    v = tf.reshape(rows[:, :-1], (-1, *model.visible.shape))
+    return _at_sites(model.plain(), v, tf.cast(rows[:, -1:], tf.int32))[:, 0]
 
 
 def at_random_sites(model: RBM, v: tf.Tensor, streams: Streams) -> tf.Tensor:

@@ -71,7 +71,7 @@ def pcd(
             or a `tf.data.Dataset` of such rows or batches, each alone or paired with weights.
         iters: The number of updates to add. With `checkpoint`, the number to reach.
         batch_size: Rows for each update over all replicas, at most all rows [128].
-        steps: Gibbs sweeps for each update [1].
+        steps: Gibbs sweeps for each update [5].
         optimizer: A Keras optimizer or its name [Adam at `0.005 / (1 + updates / 1000)`, with
             shorter steps for continuous visible units that are larger than 1].
         sample_weight: For an array, `(n,)` finite and positive weights. Only ratios matter.

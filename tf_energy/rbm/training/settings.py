@@ -13,7 +13,7 @@ class Settings(Penalties):
     """The defaults of `pcd`, which describes each field."""
 
     batch_size: int = 128
-    steps: int = 1
+    steps: int = 5
     shuffle: bool = True
     zerosum: bool = True
     rescale: bool = True

@@ -140,8 +140,8 @@ def following_hidden(model: RBM, sums: list[tf.Tensor], total: tf.Tensor, knobs:
     """Moves any hidden offsets and scales toward the statistics of a batch of weight `total`."""
     if not sums:
         return model
-    shift = sums[0] / total
-    var = sums[1] / total - tf.square(shift) if len(sums) > 1 else None
+    shift, *square = (tf.math.divide_no_nan(each, total) for each in sums)
+    var = square[0] - tf.square(shift) if square else None
     mean = model.offset_h + shift
     return gauges.toward_hidden_moments(model, mean, var, knobs.damping, knobs.epsilon)
 

@@ -111,7 +111,7 @@ def linear_facts(weights: np.ndarray, bias: Any, inputs: Signal) -> Facts:
 def increasing_facts(operation: Any, inputs: Signal, tensors: int) -> Facts | None:
     """Returns the facts of an operation that increases in each input, or `None`."""
     name, count = _builtin_name(operation), len(inputs.low)
-    activation = getattr(operation, "activation", None)
+    activation: Any = getattr(operation, "activation", None)
     if name in ("Activation", "Dense") and not any(
         activation is keras.activations.get(known) for known in _INCREASING - {"exp"}
     ):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,7 @@ class Signal:
         moves, claims, low, high, identity, foreign = (
             array.reshape(self.shape[0], -1, *array.shape[1:]) for array in self._arrays()
         )
-        merged = (
+        merged: tuple[Any, ...] = (
             moves.any(0),
             claims.any(0),
             low.min(0),

@@ -210,14 +210,19 @@ class Tracer:
         results = []
         for shape in map(_row, outputs):
             size = math.prod(shape)
-            flags = (
-                np.broadcast_to(flags, (size, *claims.shape))
-                for flags in (reached[:, None], claims)
-            )
-            far = np.full(size, np.inf)
+            moves = np.broadcast_to(reached[:, None], (size, *claims.shape))
+            far, foreign = np.full(size, np.inf), np.ones(size, bool)
             results.append(
-                Signal(shape, *flags, -far, far, self._new_values(size), np.ones(size, bool))
-            )  # type: ignore[arg-type, call-arg]
+                Signal(
+                    shape,
+                    moves,
+                    np.broadcast_to(claims, moves.shape),
+                    -far,
+                    far,
+                    self._new_values(size),
+                    foreign,
+                )
+            )
         return results
 
     def _report_inside(self, layer: Any) -> None:
@@ -323,7 +328,7 @@ class Tracer:
 
         A mixture of unconstrained features is exempt: it is usual to average or calibrate one.
         """
-        sources = inputs.moves.any(axis=2)
+        sources = np.asarray(inputs.moves.any(axis=2))
         blind = blind & sources.any(axis=1) & (inputs.foreign | (sources.sum(axis=1) == 1))
         for source in np.flatnonzero(sources[blind].any(axis=0)).tolist():
             self._unproven(
@@ -350,7 +355,7 @@ class Tracer:
             or "its paths to the output disagree in sign or order"
         )
 
-    def _note(self, sources: np.ndarray, obstacle: str) -> None:
+    def _note(self, sources: np.ndarray | np.bool, obstacle: str) -> None:
         for source in np.flatnonzero(sources).tolist():
             self._obstacles[source][obstacle] = None
 

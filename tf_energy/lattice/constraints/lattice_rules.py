@@ -193,7 +193,7 @@ def _joint_monotonicity(w: np.ndarray, *_: int) -> _Stencil:
 def _joint_unimodality(w: np.ndarray, sign: int, rank: int) -> _Stencil:
     """In each cell around each vertex, the slope away from the centre."""
     shape = np.array(w.shape[:rank])
-    vertices = np.indices(shape).reshape(rank, -1).T
+    vertices = np.indices(w.shape[:rank]).reshape(rank, -1).T
     w = w.reshape(len(vertices), -1)
     strides = np.array([shape[axis + 1 :].prod() for axis in range(rank)])
     indices, factors = [], []

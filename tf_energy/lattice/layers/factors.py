@@ -86,7 +86,7 @@ class Factors:
         )
         return cls(rules, scale, bias, kernel)
 
-    def units(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def units(self) -> list[tuple[np.ndarray, np.ndarray, float]]:
         """Returns the `(size, inputs, terms)` factors, `(terms,)` scale and bias of each unit."""
         factors = np.split(self.kernel.numpy()[0], self.scale.shape[0], axis=1)
         return list(zip(factors, self.scale.numpy(), self.bias.numpy(), strict=True))

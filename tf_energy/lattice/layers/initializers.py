@@ -134,7 +134,7 @@ class KFLRandomMonotonicInitializer(_Initializer):
     def __call__(self, shape: Sequence[int], scale: Any, dtype: Any = None, **_: Any) -> tf.Tensor:  # type: ignore[override]
         """Returns `(1, size, units * inputs, terms)` factors for `(units, terms)` scales."""
         signs = np.where(keras.ops.convert_to_numpy(scale) < 0, -1, 1)[:, None]
-        units, _, terms = signs.shape  # type: ignore[assignment]
+        units, _, terms = signs.shape
         rank = shape[2] // units
         rising = parsing.per_input(
             "monotonicities", type(self).__name__, self.monotonicities, rank, parse_increasing

@@ -147,7 +147,9 @@ class PWLCalibration(base.ConstrainedLayer):
             self._measure_unit,
         )
         if self.missing_output_value is not None:
-            self.missing_output = np.full((1, self.units), self.missing_output_value, self.dtype)
+            self.missing_output: Any = np.full(
+                (1, self.units), self.missing_output_value, self.dtype
+            )
         elif self.impute_missing:
             self.missing_output = self.add_weight(
                 name="pwl_calibration_missing_output",

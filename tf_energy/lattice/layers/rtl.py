@@ -113,7 +113,7 @@ class RTL(base.ConstrainedLayer):
         counts = np.unique(self._increasing.sum(axis=1), return_counts=True)[1].tolist()
         patterns = self._increasing[np.cumsum(counts) - 1].astype(int).tolist()
         add = self._add_factors if self._factored else self._add_vertices
-        self._groups = [
+        self._groups: list[Any] = [
             add("rtl_" + "".join(map(str, p)), tuple(p), n)
             for p, n in zip(patterns, counts, strict=True)
         ]
@@ -209,8 +209,8 @@ class RTL(base.ConstrainedLayer):
         return Facts(
             facts.entries,
             np.max(facts.directions, axis=0),
-            low=np.mean(facts.low),
-            high=np.mean(facts.high),
+            low=np.mean(np.asarray(facts.low)),
+            high=np.mean(np.asarray(facts.high)),
         )
 
     @property

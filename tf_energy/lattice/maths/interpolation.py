@@ -76,7 +76,7 @@ def simplex(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int])
     """
     rank = len(sizes)
 
-    # Written out, the gradient is one dense scatter instead of three sparse tensors.
+    # Written out, the gradient scatters once for each vertex of the simplex instead of twice.
     @tf.custom_gradient
     def interpolate(values: tf.Tensor, x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., list]]:
         corner, offsets, strides = _locate(x, sizes)
@@ -93,9 +93,13 @@ def simplex(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int])
         rises = tf.gather(values, after) - tf.gather(values, before)
 
         def gradient(upstream: tf.Tensor) -> list[tf.Tensor]:
-            places = tf.concat([corner[None], after, before], 0)
-            shares = upstream * offsets
-            amounts = tf.concat([upstream[None], shares, -shares], 0)
+            # A vertex weighs the offset of the step that leads to it, less that of the next.
+            later = tf.cast(after[None] > after[:, None], x.dtype)
+            least = tf.reduce_min(offsets, axis=0)
+            following = tf.reduce_max(later * (offsets - least), axis=1) + least
+            following *= tf.cast(after < corner + int(strides.sum()), x.dtype)
+            shares = tf.concat([1 - tf.reduce_max(offsets, 0, True), offsets - following], 0)
+            places, amounts = tf.concat([corner[None], after], 0), upstream * shares
             return [_scatter(places, amounts, values.shape[0]), upstream * rises]
 
         return tf.gather(values, corner) + tf.reduce_sum(offsets * rises, axis=0), gradient

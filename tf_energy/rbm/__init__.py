@@ -1,6 +1,10 @@
 """Restricted Boltzmann machines: units, models, gauges, training, sampling and likelihood."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from tf_energy.rbm.annealing import ais, aise, anneal, raise_
+from tf_energy.rbm.clamping import sample_clamped
 from tf_energy.rbm.constructors import (
     BinaryRBM,
     BinaryStandardizedRBM,
@@ -12,6 +16,7 @@ from tf_energy.rbm.constructors import (
     gumbel_to_potts,
     potts_to_gumbel,
 )
+from tf_energy.rbm.estimation import Estimate, Evidence, evidence
 from tf_energy.rbm.files import load, save
 from tf_energy.rbm.gauges import (
     center,
@@ -34,7 +39,9 @@ from tf_energy.rbm.gauges import (
     zerosum_gradient,
 )
 from tf_energy.rbm.gradients import Gradient, regularize
+from tf_energy.rbm.history import History
 from tf_energy.rbm.initialization import initialize, initialize_w
+from tf_energy.rbm.keras_layer import KerasLayer
 from tf_energy.rbm.layers import (
     Binary,
     Discrete,
@@ -53,12 +60,32 @@ from tf_energy.rbm.layers import (
 from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM, mirror
 from tf_energy.rbm.onehot import onehot_decode, onehot_encode
 from tf_energy.rbm.sampling import cold_metropolis, metropolis, metropolis_trajectory
+from tf_energy.rbm.sequences import (
+    Alignment,
+    SimulatedFamily,
+    compare_statistics,
+    contact_scores,
+    effective_couplings,
+    fit_family,
+    mutation_scores,
+    read_alignment,
+    sample_sequences,
+    simulate_family,
+    top_contacts,
+)
 from tf_energy.rbm.serving import for_serving
+from tf_energy.rbm.tempering import TemperedSamples, parallel_tempering, trajectory_tempering
 from tf_energy.rbm.training import DivergenceError, TrainingState, pcd
 from tf_energy.rbm.truncated_normal import sample_truncated_normal, truncated_normal_meanvar
 
+if TYPE_CHECKING:
+    from tf_energy.rbm import plots as plots
+    from tf_energy.rbm.probability import GibbsKernel, RBMDistribution
+    from tf_energy.rbm.scikit import RBMTransformer
+
 __all__ = [
     "RBM",
+    "Alignment",
     "Binary",
     "BinaryRBM",
     "BinaryStandardizedRBM",
@@ -66,19 +93,28 @@ __all__ = [
     "CenteredRBM",
     "Discrete",
     "DivergenceError",
+    "Estimate",
+    "Evidence",
     "ExponentialFamily",
     "Gaussian",
     "GaussianRBM",
+    "GibbsKernel",
     "Gradient",
+    "History",
     "HopfieldRBM",
+    "KerasLayer",
     "Layer",
     "Potts",
     "PottsGumbel",
+    "RBMDistribution",
+    "RBMTransformer",
     "ReLU",
+    "SimulatedFamily",
     "Spin",
     "SpinRBM",
     "SpinStandardizedRBM",
     "StandardizedRBM",
+    "TemperedSamples",
     "TrainingState",
     "ais",
     "aise",
@@ -88,7 +124,12 @@ __all__ = [
     "center_hidden_from_data",
     "center_visible_from_data",
     "cold_metropolis",
+    "compare_statistics",
+    "contact_scores",
     "dReLU",
+    "effective_couplings",
+    "evidence",
+    "fit_family",
     "for_serving",
     "gumbel_to_potts",
     "initialize",
@@ -97,13 +138,16 @@ __all__ = [
     "metropolis",
     "metropolis_trajectory",
     "mirror",
+    "mutation_scores",
     "nsReLU",
     "onehot_decode",
     "onehot_encode",
     "pReLU",
+    "parallel_tempering",
     "pcd",
     "potts_to_gumbel",
     "raise_",
+    "read_alignment",
     "recenter",
     "regularize",
     "rescale_activations",
@@ -111,12 +155,17 @@ __all__ = [
     "rescale_hidden_activations",
     "rescale_weights",
     "restandardize",
+    "sample_clamped",
+    "sample_sequences",
     "sample_truncated_normal",
     "save",
+    "simulate_family",
     "standardize",
     "standardize_from_data",
     "standardize_hidden_from_v",
     "standardize_visible_from_data",
+    "top_contacts",
+    "trajectory_tempering",
     "truncated_normal_meanvar",
     "uncenter",
     "unstandardize",
@@ -124,3 +173,14 @@ __all__ = [
     "zerosum",
     "zerosum_gradient",
 ]
+
+_LAZY = {"GibbsKernel": "probability", "RBMDistribution": "probability", "RBMTransformer": "scikit"}
+
+
+def __getattr__(name: str) -> Any:
+    """Loads what needs TensorFlow Probability, scikit-learn or Matplotlib on first use."""
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    if name == "plots":
+        return importlib.import_module(f"{__name__}.plots")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -23,9 +23,9 @@ def anneal(model0: RBM, model1: RBM, beta: float) -> RBM:
 
     Its energy is the same mixture of their energies, unless they differ in `eta` or `xi`.
     """
-    start, end = _ends(model0, model1, "anneal")
+    start, end = ends(model0, model1, "anneal")
     beta = tf.constant(check_number("beta", "anneal", beta), start.dtype)
-    return _between(start, end, beta).copy()
+    return between(start, end, beta).copy()
 
 
 def ais(
@@ -49,7 +49,7 @@ def ais(
         seed: The same seed gives the same result.
         progress: Whether a long run shows a progress bar.
     """
-    start, end = _ends(model0, model1, "ais")
+    start, end = ends(model0, model1, "ais")
     v0, path = checked_states(model0, v0, "ais"), _path(betas, nbetas, "ais")
     weights = _log_weights(start, end, v0, path, Streams.from_seed(seed), progress)
     return weights + model0.delta_energy() - model1.delta_energy()
@@ -79,7 +79,7 @@ def aise(
         seed: The same seed gives the same result.
         progress: Whether a long run shows a progress bar.
     """
-    start, end = _ends_from_independent(model, init, "aise")
+    start, end = ends_from_independent(model, init, "aise")
     path, streams = _path(betas, nbetas, "aise"), Streams.from_seed(seed)
     chains = streams.fold(0).split(check_integer("nsamples", "aise", nsamples))
     v0 = start.visible.sample_from_inputs(tf.zeros((nsamples, *start.visible.shape)), chains)
@@ -103,7 +103,7 @@ def raise_(
     samples of the model, `exp(-x)` is unbiased for `1 / Z`, so the estimates are high on average.
     The other arguments are those of `aise`.
     """
-    start, end = _ends_from_independent(model, init, "raise_")
+    start, end = ends_from_independent(model, init, "raise_")
     v, path = checked_states(model, v, "raise_"), _path(betas, nbetas, "raise_")[::-1]
     weights = _log_weights(start, end, v, path, Streams.from_seed(seed), progress)
     return start.log_partition_zero_weight() - weights - model.delta_energy()
@@ -124,7 +124,8 @@ def _path(betas: Any, nbetas: int, owner: str) -> np.ndarray:
     return path
 
 
-def _ends(model0: RBM, model1: RBM, owner: str) -> tuple[RBM, RBM]:
+def ends(model0: RBM, model1: RBM, owner: str) -> tuple[RBM, RBM]:
+    """Returns plain views of two models that a straight path can join."""
     check_model(model0, owner)
     check_model(model1, owner)
     if not (_alike(model0.visible, model1.visible) and _alike(model0.hidden, model1.hidden)):
@@ -133,7 +134,7 @@ def _ends(model0: RBM, model1: RBM, owner: str) -> tuple[RBM, RBM]:
     return _canonical(model0), _canonical(model1)
 
 
-def _ends_from_independent(model: RBM, init: Layer | None, owner: str) -> tuple[RBM, RBM]:
+def ends_from_independent(model: RBM, init: Layer | None, owner: str) -> tuple[RBM, RBM]:
     """The start has a scalar for weights, which spares `_walk` one product in three."""
     check_model(model, owner)
     init = model.visible if init is None else init
@@ -161,7 +162,8 @@ def _positive(layer: Layer) -> Layer:
     return layer.replace(**{name: tf.abs(getattr(layer, name)) for name in precisions})
 
 
-def _between(start: Any, end: Any, beta: tf.Tensor) -> Any:
+def between(start: Any, end: Any, beta: tf.Tensor) -> Any:
+    """Returns the view that lies `beta` of the way from one view to another."""
     # In this form a parameter that both ends share stays exact, and cancels in the weights.
     pairs = zip(start.leaves(), end.leaves(), strict=True)
     return end.structure().view([a + beta * (b - a) for a, b in pairs])
@@ -194,7 +196,7 @@ def _walk(
     def step(index: tf.Tensor, state: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         v, total = state
         before, after = betas[index], betas[index + 1]
-        old, new = _between(start, end, before), _between(start, end, after)
+        old, new = between(start, end, before), between(start, end, after)
         base = start.inputs_h_from_v(v) if coupled else 0.0
         slope = end.inputs_h_from_v(v) - base
         inputs = base + after * slope

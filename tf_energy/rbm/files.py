@@ -26,12 +26,12 @@ Path = str | os.PathLike[str]
 
 FORMAT_VERSION = "1.0.0"
 _VERSION_KEY = "rbm_hdf5_file_format_version"
-_GAUGES: dict[type[RBM], tuple[str, ...]] = {
+KINDS: dict[type[RBM], tuple[str, ...]] = {
     StandardizedRBM: ("offset_v", "offset_h", "scale_v", "scale_h"),
     CenteredRBM: ("offset_v", "offset_h"),
     RBM: (),
 }
-_LAYERS: tuple[type[Layer], ...] = (
+UNIT_TYPES: tuple[type[Layer], ...] = (
     *(units.Binary, units.Spin, units.Potts, units.PottsGumbel, units.Gaussian),
     *(units.ReLU, units.dReLU, units.pReLU, units.xReLU, units.nsReLU),
 )
@@ -89,7 +89,7 @@ def reading(path: Path) -> Iterator[h5py.File]:
 def write_model(file: h5py.Group, model: RBM) -> None:
     """Writes the datasets of the layout."""
     model.check_parameters()
-    kind = next(kind for kind in _GAUGES if isinstance(model, kind))
+    kind = next(kind for kind in KINDS if isinstance(model, kind))
     file[_VERSION_KEY], file["rbm_type"] = FORMAT_VERSION, kind.__name__
     for side, layer in (("visible", model.visible), ("hidden", model.hidden)):
         if constants := dict(layer.structure().constants):
@@ -97,17 +97,17 @@ def write_model(file: h5py.Group, model: RBM) -> None:
         file[f"{side}_type"] = type(layer).__name__
         write_array(file, f"{side}_par", np.stack(layer.leaves(), -1))
     write_array(file, "weights", model.mirrored().w)
-    for name in _GAUGES[kind]:
+    for name in KINDS[kind]:
         write_array(file, name, getattr(model, name))
 
 
 def read_model(file: h5py.Group, layer_types: Iterable[type[Layer]]) -> RBM:
     """Reads what `write_model` wrote."""
     check_version(file, _VERSION_KEY, FORMAT_VERSION)
-    kind = _named(file, "rbm_type", _GAUGES)
-    names = ("visible_par", "hidden_par", "weights", *_GAUGES[kind])
+    kind = _named(file, "rbm_type", KINDS)
+    names = ("visible_par", "hidden_par", "weights", *KINDS[kind])
     stored = {name: read_array(file, name) for name in names}
-    dtype, known = float_dtype(list(stored.values())), (*_LAYERS, *layer_types)
+    dtype, known = float_dtype(list(stored.values())), (*UNIT_TYPES, *layer_types)
 
     def layer(side: str) -> Layer:
         unit, values = _named(file, f"{side}_type", known), stored[f"{side}_par"]
@@ -124,7 +124,7 @@ def read_model(file: h5py.Group, layer_types: Iterable[type[Layer]]) -> RBM:
             "weights", "the file", f"of shape {hidden.shape + visible.shape}", weights.shape
         )
     w = weights.reshape(hidden.size, visible.size).T.reshape(visible.shape + hidden.shape)
-    return kind(visible, hidden, w, *(stored[name] for name in _GAUGES[kind]))
+    return kind(visible, hidden, w, *(stored[name] for name in KINDS[kind]))
 
 
 def write_array(file: h5py.Group, name: str, values: Any) -> None:

@@ -1,0 +1,123 @@
+"""Tempering on a clustered model, and the coverage of `rbm.evidence`, against exact answers."""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tf_energy import rbm
+
+CLUSTER_SHARES = [0.5, 0.25, 0.15, 0.1]
+PIXELS, HIDDEN, NOISE = 64, 12, 0.1
+CHAINS, DRAWS, STEPS = 16, 2000, 5
+EXACT_SAMPLES = 400_000
+
+
+def clustered() -> tuple[rbm.RBM, list[rbm.RBM], np.ndarray]:
+    """A model trained on noisy copies of four patterns, its checkpoints, and the patterns."""
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(0, 2, (len(CLUSTER_SHARES), PIXELS))
+    data = patterns[rng.choice(len(patterns), 5000, p=CLUSTER_SHARES)]
+    data ^= rng.uniform(size=data.shape) < NOISE
+    model, history = rbm.CenteredBinaryRBM(PIXELS, HIDDEN), rbm.History()
+    rbm.initialize(model, data, seed=0)
+    options: dict[str, Any] = {"callback": history, "callback_every": 10, "progress": False}
+    state = rbm.pcd(model, data, iters=2000, steps=10, chains=512, seed=0, **options)
+    history.record(model, state.iteration)
+    return model, history.models, patterns
+
+
+def mixing(model: rbm.RBM, checkpoints: list[rbm.RBM], patterns: np.ndarray) -> None:
+    def modes(v: Any) -> np.ndarray:
+        """Which pattern is nearest, one-hot."""
+        return np.eye(len(patterns))[np.argmax((2 * np.asarray(v) - 1) @ (2 * patterns - 1).T, -1)]
+
+    @tf.function(jit_compile=True, autograph=False)
+    def gibbs_chains() -> tf.Tensor:
+        # As many sweeps as a ladder of 12 rungs makes.
+        start = tf.constant(np.tile(patterns[-1], (CHAINS, 1)), tf.float32)
+        kernel = rbm.GibbsKernel(model, 12 * STEPS)
+        return tfp.mcmc.sample_chain(DRAWS, start, kernel=kernel, trace_fn=None, seed=(0, 0))
+
+    options: dict[str, Any] = {"chains": CHAINS, "steps": STEPS, "seed": 0, "progress": False}
+    profile = checkpoints[0].plain().visible
+    samplers: dict[str, Callable[[], Any]] = {
+        "Gibbs, from the last pattern": gibbs_chains,
+        "parallel tempering": lambda: rbm.parallel_tempering(model, DRAWS, **options),
+        "the same, `init` near the data": lambda: rbm.parallel_tempering(
+            model, DRAWS, init=profile, **options
+        ),
+        "trajectory tempering": lambda: rbm.trajectory_tempering(checkpoints, DRAWS, **options),
+    }
+    exact = modes(rbm.RBMDistribution(model).sample(EXACT_SAMPLES, seed=0)).mean(0)
+    print(
+        "| | weights of the modes | R-hat | effective samples | seconds | a second | round trips |"
+    )
+    print(f"|---|---|---|---|---|---|---|\n| exact | {exact.round(3)} | | | | | |")
+    for name, sampler in samplers.items():
+        times = []
+        for _ in range(2):
+            start = time.perf_counter()
+            result = sampler()
+            times.append(time.perf_counter() - start)
+        visits = modes(getattr(result, "samples", result))
+        # A mode that no chain ever enters or leaves gives NaN, which counts as no samples.
+        sizes = tfp.mcmc.effective_sample_size(visits, cross_chain_dims=1)
+        effective = np.nan_to_num(sizes).min()
+        print(
+            f"| {name} | {visits.mean((0, 1)).round(3)} "
+            f"| {np.max(tfp.mcmc.potential_scale_reduction(visits)):.3f} | {effective:,.0f} "
+            f"| {times[1]:.1f} (first call {times[0]:.1f}) | {effective / times[1]:,.0f} "
+            f"| {np.sum(getattr(result, 'round_trips', 0)):,} |",
+            flush=True,
+        )
+
+
+def coverage(trained: rbm.RBM, runs: int) -> None:
+    rng = np.random.default_rng(0)
+
+    def weights(size: float, *shape: int) -> np.ndarray:
+        return rng.normal(0, size, shape)
+
+    models = {
+        "spins 40 x 14": rbm.SpinRBM(40, 14, weights(0.3, 40, 14), dtype="float32"),
+        "Potts 7 x 4, 6 dReLU": rbm.RBM(
+            rbm.Potts(shape=(7, 4)), rbm.dReLU(shape=(6,)), weights(0.3, 7, 4, 6)
+        ),
+        "Gaussian 20, 8 binary": rbm.RBM(
+            rbm.Gaussian(shape=(20,)), rbm.Binary(shape=(8,)), weights(0.5, 20, 8)
+        ),
+        "the clustered model": trained,
+    }
+    print("\n| | temperatures | called reliable | covered, of those | covered, of the rest |")
+    print("|---|---|---|---|---|")
+    for name, model in models.items():
+        truth, law = float(model.log_partition()), rbm.RBMDistribution(model)
+        data = np.asarray(law.sample((runs, 256), seed=0))
+        for nbetas in (10, 300):
+            results = [
+                rbm.evidence(model, rows, method="ais", nbetas=nbetas, seed=seed, progress=False)
+                for seed, rows in enumerate(data)
+            ]
+            trusted = np.array([result.reliable for result in results])
+            covered = np.array([r.interval[0] <= truth <= r.interval[1] for r in results])
+            counts = (f"{covered[part].sum()} of {part.sum()}" for part in (trusted, ~trusted))
+            print(f"| {name} | {nbetas} | {trusted.sum()} of {runs} |", " | ".join(counts), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=100, help="for each row of the coverage table")
+    options = parser.parse_args()
+    model, checkpoints, patterns = clustered()
+    mixing(model, checkpoints, patterns)
+    if options.runs:
+        coverage(model, options.runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,221 @@
+"""`log Z` and the held-out likelihood in one call, with error bars and a verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from tf_energy._checks import check_choice, check_integer
+from tf_energy.rbm import annealing, likelihood
+from tf_energy.rbm.data import Data, unpack
+from tf_energy.rbm.layers import Discrete, Layer
+from tf_energy.rbm.model import RBM, check_model
+from tf_energy.rbm.streams import Seed, Streams
+
+_CHEAP_STATES = 2**20  # About the work of the shortest annealing.
+_TEMPERATURES = (1000, 4000, 16_000)
+_Z_95 = 1.96
+_DISAGREEMENT = 3.0  # Standard errors.
+_MIN_EFFECTIVE_SHARE = 0.25
+_MIN_EFFECTIVE_CHAINS = 16
+_MIN_ROWS_FOR_A_PROFILE = 20
+
+
+class Estimate(NamedTuple):
+    """`log Z` from one direction of annealing.
+
+    Attributes:
+        log_partition: The pooled estimate.
+        standard_error: Its standard error, by the delta method.
+        effective_sample_size: How many chains of equal weight the weighted ones are worth.
+        chains: How many were run.
+    """
+
+    log_partition: float
+    standard_error: float
+    effective_sample_size: float
+    chains: int
+
+    @property
+    def well_sampled(self) -> bool:
+        """Whether the weight is spread over enough chains for the standard error to hold."""
+        needed = max(_MIN_EFFECTIVE_SHARE * self.chains, _MIN_EFFECTIVE_CHAINS)
+        return self.effective_sample_size >= needed
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """What `evidence` returns. Print it for a summary in words.
+
+    Attributes:
+        log_partition: `log Z`: exact, or else the forward estimate.
+        log_likelihood: The weighted mean of `log p(v)` over the data.
+        log_likelihoods: `log p(v)` of each row, `(n,)`.
+        sampling_error: The standard error of that mean that is due to the choice of rows.
+        forward: The estimate from independent units to the model, or None if exact.
+        reverse: That from the model back, or None if exact.
+        nbetas: The temperatures in each direction, or None if exact.
+    """
+
+    log_partition: float
+    log_likelihood: float
+    log_likelihoods: np.ndarray = dataclasses.field(repr=False)
+    sampling_error: float
+    forward: Estimate | None = None
+    reverse: Estimate | None = None
+    nbetas: int | None = None
+
+    @property
+    def exact(self) -> bool:
+        """Whether `log Z` is exact."""
+        return self.forward is None
+
+    @property
+    def standard_error(self) -> float:
+        """That of `log Z`, which every log-likelihood shares."""
+        return self.forward.standard_error if self.forward else 0.0
+
+    @property
+    def reliable(self) -> bool:
+        """Whether `log Z` is exact, or both directions are well sampled and agree."""
+        return not (self.forward and self.reverse and _doubt(self.forward, self.reverse))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `log Z`. Unless `reliable`, it spans those of both directions."""
+        used = [self.forward] if self.reliable else [self.forward, self.reverse]
+        ends = [
+            each.log_partition + side * _Z_95 * each.standard_error
+            for each in filter(None, used)
+            for side in (-1, 1)
+        ]
+        return min(ends, default=self.log_partition), max(ends, default=self.log_partition)
+
+    def __str__(self) -> str:
+        fit = (
+            f"Mean log-likelihood of {len(self.log_likelihoods):,} rows: {self.log_likelihood:.3f}"
+        )
+        fit += f" ± {self.sampling_error:.3f} (choice of rows)"
+        if not (self.forward and self.reverse):
+            return f"{fit}\nlog Z = {self.log_partition:.4f}, exact."
+        lines = [f"{fit} ± {self.standard_error:.3f} (log Z)"]
+        for name, each in (("forward", self.forward), ("reverse", self.reverse)):
+            lines.append(
+                f"log Z = {each.log_partition:.3f} ± {each.standard_error:.3f} by {name} AIS "
+                f"({each.effective_sample_size:.0f} effective of {each.chains} chains)"
+            )
+        if doubt := _doubt(self.forward, self.reverse):
+            low, high = (self.log_likelihood + self.log_partition - z for z in self.interval[::-1])
+            lines.append(
+                f"{doubt} Do not trust this likelihood: it may be anywhere from {low:.2f} to "
+                f"{high:.2f}, or beyond. Raise `nbetas` above {self.nbetas:,}, or raise `chains`."
+            )
+        else:
+            lines.append(f"The two directions agree, with {self.nbetas:,} temperatures.")
+        return "\n".join(lines)
+
+
+def evidence(
+    model: RBM,
+    data: Any,
+    sample_weight: Any = None,
+    *,
+    method: str = "auto",
+    nbetas: int | None = None,
+    chains: int = 128,
+    seed: Seed = None,
+    progress: bool = True,
+) -> Evidence:
+    """Returns `log Z` and the log-likelihood of `data`, with error bars.
+
+    The estimate is forward AIS, from independent units that are fitted to the data. Reverse AIS
+    checks it. Its chains start from the data, so they find modes that the forward ones miss.
+
+    Args:
+        model: The model.
+        data: Held-out rows, in the forms that `pcd` takes.
+        sample_weight: For an array, `(n,)` finite and positive weights.
+        method: "exact", "ais", or "auto": exact if that sums at most 2^20 terms.
+        nbetas: The temperatures in each direction. By default 1,000, then 4,000 and 16,000 for as
+            long as the result is not reliable.
+        chains: The chains in each direction.
+        seed: The same seed gives the same result.
+        progress: Whether a long run shows progress bars.
+    """
+    check_model(model, "evidence")
+    check_choice("method", "evidence", method, ("auto", "exact", "ais"))
+    chains = check_integer("chains", "evidence", chains, 2)
+    schedule = _TEMPERATURES if nbetas is None else [check_integer("nbetas", "evidence", nbetas, 2)]
+    model.check_parameters()
+    rows = Data(model.visible, data, sample_weight, "evidence")
+    count = rows.summary.rows
+
+    annealed: tuple[Any, ...] = ()
+    if method == "exact" or (method == "auto" and likelihood.exact_terms(model) <= _CHEAP_STATES):
+        log_z = float(model.log_partition())
+    else:
+        annealed = _anneal(model, rows, schedule, chains, Streams.from_seed(seed), progress)
+        log_z = annealed[0].log_partition
+
+    scored = [(model.free_energy(unpack(model.visible, x)), u) for x, u in rows.blocks()]
+    energies, weights = (np.concatenate(each, dtype=float) for each in zip(*scored, strict=True))
+    shares = weights / weights.sum()
+    mean = float(shares @ energies)
+    spread = float(np.linalg.norm(shares * (energies - mean)))
+    error = spread * math.sqrt(count / (count - 1)) if count > 1 else math.nan
+    return Evidence(log_z, -mean - log_z, -energies - log_z, error, *annealed)
+
+
+def _anneal(
+    model: RBM, rows: Data, schedule: Any, chains: int, streams: Streams, progress: bool
+) -> tuple[Estimate, Estimate, int]:
+    packed, weights = next(rows.windows())
+    luck = streams.fold(0).uniform((chains,), model.dtype).numpy()
+    v = unpack(model.visible, packed[np.searchsorted(weights.cumsum() / weights.sum(), luck)])
+    options: dict[str, Any] = {"init": _profile(rows), "progress": progress}
+    for nbetas in schedule:
+        seeds, options["nbetas"] = streams.fold(nbetas), nbetas
+        v = model.sample_v_from_v(v, nbetas // 2, seeds.fold(0))
+        forward = _pooled(annealing.aise(model, nsamples=chains, seed=seeds.fold(1), **options), 1)
+        reverse = _pooled(annealing.raise_(model, v, seed=seeds.fold(2), **options), -1)
+        if not _doubt(forward, reverse):
+            break
+    return forward, reverse, nbetas
+
+
+def _profile(rows: Data) -> Layer | None:
+    """Independent units that imitate the data, if there is enough of it."""
+    summary = rows.summary
+    if summary.rows < _MIN_ROWS_FOR_A_PROFILE:
+        return None
+    if isinstance(rows.layer, Discrete):
+        return rows.layer.initialized(summary.mean, summary.var, 1 / summary.rows)
+    return rows.layer.initialized(summary.mean, summary.var) if summary.var.all() else None
+
+
+def _pooled(estimates: Any, sign: int) -> Estimate:
+    """Forward chains are unbiased for `Z`, and reverse ones, of `sign` -1, for `1 / Z`."""
+    logs, count = sign * np.asarray(estimates, float), len(estimates)
+    if not np.isfinite(logs).all():
+        return Estimate(math.nan, math.nan, 0.0, count)
+    effective = float(1 / np.sum(softmax(logs) ** 2))
+    noise = math.sqrt(max(count / effective - 1, 0) / (count - 1))
+    log_z = sign * float(logsumexp(logs, b=1 / count))
+    rounding = 4 * float(np.finfo(estimates.dtype.as_numpy_dtype).eps) * abs(log_z)
+    return Estimate(log_z, math.hypot(noise, rounding), effective, count)
+
+
+def _doubt(forward: Estimate, reverse: Estimate) -> str | None:
+    """Says why the estimates cannot be relied on, if they cannot."""
+    gap = abs(reverse.log_partition - forward.log_partition)
+    if math.isnan(gap):
+        return "Annealing overflowed, so the model may have no finite Z."
+    if gap > _DISAGREEMENT * math.hypot(forward.standard_error, reverse.standard_error):
+        return f"Forward and reverse AIS disagree by {gap:.3g} nats: the chains have not mixed."
+    if not (forward.well_sampled and reverse.well_sampled):
+        return "Too few chains carry the weight for the error bars to hold."
+    return None

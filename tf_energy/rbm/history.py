@@ -1,0 +1,78 @@
+"""A record of training: learning curves, and the checkpoints that tempering walks along."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tf_energy._checks import check_number, invalid
+from tf_energy.rbm.data import Data, unpack
+from tf_energy.rbm.layers import Discrete
+from tf_energy.rbm.model import RBM
+
+_SCORED_ROWS = 2048
+
+
+class History:
+    """A `pcd` callback that keeps copies of the model, and scores them on some data.
+
+    A model changes fastest at first, so the copies are spaced geometrically.
+
+    Args:
+        data: Sets of rows by name, such as `{"training": x, "held out": y}`, in the forms that
+            `pcd` takes. Up to 2,048 rows of each are scored.
+        growth: A call is skipped unless the updates have grown by this factor since the last
+            one that was kept. With 1, all are kept.
+
+    Attributes:
+        models: The copies, oldest first.
+        metric: What `curves` holds: the log pseudolikelihood of a site, at the same random site of
+            each row every time, or for continuous units the reconstruction error.
+    """
+
+    def __init__(self, data: Mapping[str, Any] | None = None, growth: float = 1.25) -> None:
+        if data is not None and not isinstance(data, Mapping):
+            raise invalid("data", "History", "a dict such as {'held out': rows}", data)
+        self.models: list[RBM] = []
+        self.metric = "log pseudolikelihood"
+        self._data, self._growth = dict(data or {}), check_number("growth", "History", growth, 1)
+        self._rows: dict[str, Any] = {}
+        self._updates: list[int] = []
+        self._scores: list[list[float]] = []
+
+    def __call__(self, model: RBM, iteration: int, **_: Any) -> None:
+        # A count that falls is that of a new run.
+        if not self._updates or not 0 <= iteration - self._updates[-1] < self._wait:
+            self.record(model, iteration)
+
+    def record(self, model: RBM, iteration: int) -> None:
+        """Keeps and scores the model now, unless that update is the last one kept."""
+        if self._updates[-1:] != [iteration]:
+            self._scores.append([self._score(model, name) for name in self._data])
+            self._updates.append(iteration)
+            self.models.append(model.copy())
+
+    @property
+    def curves(self) -> pd.DataFrame:
+        """The scores, with a row for each copy and a column for each set of data."""
+        index = pd.Index(self._updates, name="updates")
+        return pd.DataFrame(self._scores, index, list(self._data), float)
+
+    @property
+    def _wait(self) -> float:
+        return (self._growth - 1) * self._updates[-1]
+
+    def _score(self, model: RBM, name: str) -> float:
+        if name not in self._rows:
+            packed, weights = next(Data(model.visible, self._data[name], None, "History").windows())
+            stride = math.ceil(len(weights) / _SCORED_ROWS)
+            self._rows[name] = unpack(model.visible, packed[::stride]), weights[::stride]
+        v, weights = self._rows[name]
+        if isinstance(model.visible, Discrete):
+            return float(np.average(model.log_pseudolikelihood(v, seed=0), weights=weights))
+        self.metric = "reconstruction error"
+        return float(np.average(model.reconstruction_error(v, seed=0), weights=weights))

@@ -1,0 +1,159 @@
+"""An RBM as a distribution of TensorFlow Probability, and its Gibbs sweep as a kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tf_energy._checks import check_integer
+from tf_energy.rbm import arrays
+from tf_energy.rbm.layers import Discrete
+from tf_energy.rbm.model import RBM, check_model
+from tf_energy.rbm.streams import Seed, Streams
+
+_MOST_LISTED_STATES = 2**16
+_untouched = tf.autograph.experimental.do_not_convert
+
+
+class RBMDistribution(tfp.distributions.Distribution):
+    """The law of a model's visible layer. It shares the model's variables.
+
+    `log_prob` and `unnormalized_log_prob` are differentiable, and minus infinity outside the
+    layer's domain. `sample` is exact if a discrete layer has at most 2^16 states. Otherwise each
+    sample ends its own Gibbs chain, which is only as good as the model mixes.
+
+    Args:
+        model: The model.
+        log_partition: Its `log Z`, such as `evidence` gives. By default `log_prob` computes the
+            exact one in every call, and raises where that is out of reach.
+        steps: The sweeps of each Gibbs chain.
+        validate_args: As for any distribution.
+        allow_nan_stats: As for any distribution.
+        name: As for any distribution.
+    """
+
+    def __init__(
+        self,
+        model: RBM,
+        log_partition: Any = None,
+        steps: int = 1000,
+        validate_args: bool = False,
+        allow_nan_stats: bool = True,
+        name: str = "RBMDistribution",
+    ) -> None:
+        parameters = dict(locals())
+        check_model(model, "RBMDistribution")
+        if log_partition is not None:
+            arrays.finite_array("log_partition", "RBMDistribution", log_partition, (), model.dtype)
+        self._model, self._log_partition = model, log_partition
+        self._steps = check_integer("steps", "RBMDistribution", steps)
+        super().__init__(
+            dtype=model.dtype,
+            reparameterization_type=tfp.distributions.NOT_REPARAMETERIZED,
+            validate_args=validate_args,
+            allow_nan_stats=allow_nan_stats,
+            parameters=parameters,
+            name=name,
+        )
+
+    @property
+    def model(self) -> RBM:
+        """The model."""
+        return self._model
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+        return {}
+
+    def _batch_shape(self) -> tf.TensorShape:
+        return tf.TensorShape([])
+
+    def _batch_shape_tensor(self) -> tf.Tensor:
+        return tf.constant([], tf.int32)
+
+    def _event_shape(self) -> tf.TensorShape:
+        return tf.TensorShape(self._model.visible.shape)
+
+    def _event_shape_tensor(self) -> tf.Tensor:
+        return tf.constant(self._model.visible.shape, tf.int32)
+
+    @_untouched
+    def _unnormalized_log_prob(self, value: tf.Tensor) -> tf.Tensor:
+        log_weight = -self._model.free_energy(value)
+        return tf.where(self._model.visible.contains(value), log_weight, -math.inf)
+
+    @_untouched
+    def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
+        log_z = self._model.log_partition() if self._log_partition is None else self._log_partition
+        return self._unnormalized_log_prob(value) - arrays.as_float(log_z, self.dtype)
+
+    @_untouched
+    def _sample_n(self, n: Any, seed: Seed = None) -> tf.Tensor:
+        model, streams = self._model, Streams.from_seed(seed)
+        if _is_listable(model):
+            return _draw_from_list(model, n, streams)
+        if _is_listable(mirrored := model.mirrored()):
+            return model.sample_v_from_h(_draw_from_list(mirrored, n, streams), streams.fold(1))
+        inputs = tf.zeros((n, *model.visible.shape), self.dtype)
+        v = model.visible.sample_from_inputs(inputs, streams.fold(0).split(n))
+        return model.sample_v_from_v(v, self._steps, streams.fold(1))
+
+
+class GibbsResults(NamedTuple):
+    """What a `GibbsKernel` reports of a state.
+
+    Attributes:
+        target_log_prob: Minus its free energy, `(*batch,)`.
+    """
+
+    target_log_prob: tf.Tensor
+
+
+class GibbsKernel(tfp.mcmc.TransitionKernel):
+    """Gibbs sweeps `v -> h -> v` on states `(*chains, *visible.shape)` of the model's dtype.
+
+    Args:
+        model: The model.
+        steps: The sweeps in one step of the kernel.
+    """
+
+    def __init__(self, model: RBM, steps: int = 1) -> None:
+        check_model(model, "GibbsKernel")
+        self._model, self._steps = model, check_integer("steps", "GibbsKernel", steps)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The arguments, from which `copy` builds a new kernel."""
+        return {"model": self._model, "steps": self._steps}
+
+    @property
+    def is_calibrated(self) -> bool:
+        """True: the sweeps need no Metropolis correction."""
+        return True
+
+    @_untouched
+    def one_step(
+        self, current_state: Any, previous_kernel_results: GibbsResults, seed: Seed = None
+    ) -> tuple[tf.Tensor, GibbsResults]:
+        """Returns the next state and its results."""
+        state = self._model.sample_v_from_v(current_state, self._steps, seed)
+        return state, self.bootstrap_results(state)
+
+    @_untouched
+    def bootstrap_results(self, init_state: Any) -> GibbsResults:
+        """Returns the results that go with a state."""
+        return GibbsResults(-self._model.free_energy(init_state))
+
+
+def _is_listable(model: RBM) -> bool:
+    return isinstance(model.visible, Discrete) and model.visible.num_states <= _MOST_LISTED_STATES
+
+
+def _draw_from_list(model: Any, count: Any, streams: Streams) -> tf.Tensor:
+    states = model.visible.collect_states()
+    cumulative = tf.cumsum(tf.nn.softmax(-tf.cast(model.free_energy(states), tf.float64)))
+    luck = streams.fold(0).split(count).uniform((), tf.float64) * cumulative[-1]
+    return tf.gather(states, tf.searchsorted(cumulative, luck))

@@ -1,0 +1,133 @@
+"""A model of a family in one call, and new sequences from it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_energy._checks import check_integer, invalid
+from tf_energy._progress import progress_bar
+from tf_energy.rbm.compiler import block_rows
+from tf_energy.rbm.history import History
+from tf_energy.rbm.initialization import initialize
+from tf_energy.rbm.layers import Potts, dReLU
+from tf_energy.rbm.model import RBM, StandardizedRBM, check_model
+from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, sequence_weights
+from tf_energy.rbm.streams import Seed, Streams
+from tf_energy.rbm.training import pcd
+
+_LEARNING_RATE = 0.001
+_STEPS = 5
+_EPSILON = 0.02  # Added to variances, so that the weights of rare letters move fast but not wildly.
+_SPARSITY = 10.0
+_UPDATES_BETWEEN_RECORDS = 20
+
+
+def fit_family(
+    alignment: Alignment,
+    hidden: int = 200,
+    *,
+    iters: int = 15_000,
+    sample_weight: Any = None,
+    history: History | None = None,
+    seed: Seed = None,
+    **options: Any,
+) -> StandardizedRBM:
+    """Returns a Potts-dReLU model that is trained on an alignment, with defaults for families.
+
+    Sequences are weighted by identity. An L1-squared penalty keeps the weights sparse, in the
+    zero-sum gauge and against hidden units of variance 1 (Tubiana, Cocco and Monasson, 2019).
+
+    Args:
+        alignment: The family.
+        hidden: The number of hidden units.
+        iters: The number of updates, over which the learning rate falls to zero.
+        sample_weight: `(n,)`; by default `alignment.weights()`. Their sum over their maximum is
+            the effective number of sequences, and fewer get stronger penalties.
+        history: Records learning curves and checkpoints, the final model included.
+        seed: The same seed gives the same model.
+        **options: Those of `pcd`, such as `l2l1_weights`, `steps`, `checkpoint` or `progress`.
+    """
+    owner = "fit_family"
+    check_alignment(alignment, "alignment", owner)
+    hidden, iters = check_integer("hidden", owner, hidden), check_integer("iters", owner, iters)
+    if history is not None and (not isinstance(history, History) or "callback" in options):
+        raise invalid("history", owner, "a History, in place of any `callback`", history)
+    weights = sequence_weights(alignment, sample_weight, owner)
+    effective = float(weights.sum() / weights.max())
+    schedule = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, iters)
+    defaults: dict[str, Any] = {
+        "optimizer": keras.optimizers.Adam(schedule),
+        "steps": _STEPS,
+        "epsilon_v": _EPSILON,
+        # The noise in a measured correlation, which the penalty must outweigh, falls as this root.
+        "l2l1_weights": _SPARSITY / math.sqrt(effective),
+        "l2_fields": 0.1 / effective,
+    }
+    if history is not None:
+        defaults |= {"callback": history, "callback_every": _UPDATES_BETWEEN_RECORDS}
+    visible = Potts(shape=(alignment.length, len(alignment.alphabet)))
+    model, streams = StandardizedRBM(visible, dReLU(shape=(hidden,))), Streams.from_seed(seed)
+    initialize(visible, alignment, weights, epsilon=1 / (effective + 2))
+    # `pcd` draws the weights, once it has set the scales that they should suit.
+    state = pcd(
+        model, alignment, iters=iters, sample_weight=weights, seed=streams, **(defaults | options)
+    )
+    if history is not None:
+        history.record(model, state.iteration)
+    return model
+
+
+def sample_sequences(
+    model: RBM,
+    alignment: Alignment,
+    count: int = 1000,
+    *,
+    steps: int = 1000,
+    seed: Seed = None,
+    progress: bool = True,
+) -> Alignment:
+    """Returns new sequences, named `sample_1`, `sample_2`, ...
+
+    Each ends a Gibbs chain of its own. Chains start from independent letters at the frequencies
+    of the family, so every correlation in the result comes from the model.
+
+    Args:
+        model: A model with a Potts visible layer of shape `(L, q)`.
+        alignment: The family.
+        count: The number of sequences.
+        steps: The sweeps of each chain.
+        seed: The same seed gives the same sequences.
+        progress: Whether a long run shows a progress bar.
+    """
+    owner = "sample_sequences"
+    check_alignment(alignment, "alignment", owner)
+    check_family_model(model, owner, alignment)
+    count, streams = check_integer("count", owner, count), Streams.from_seed(seed)
+    layer: Any = model.visible
+    parts = []
+    profile = layer.initialized(alignment.frequencies(np.ones(len(alignment))))
+    block = block_rows(4 * layer.size)
+    with progress_bar("Sampling", count, progress, "sequence") as bar:
+        for first in range(0, count, block):
+            seeds, size = streams.fold(first), min(block, count - first)
+            v = profile.sample_from_inputs(
+                np.zeros((size, *layer.shape)), seeds.fold(0).split(size)
+            )
+            parts.append(layer.decode(model.sample_v_from_v(v, steps, seeds.fold(1))))
+            bar.update(size)
+    names = (f"sample_{number}" for number in range(1, count + 1))
+    return Alignment(np.concatenate(parts), alignment.alphabet, names)
+
+
+def check_family_model(model: Any, owner: str, alignment: Alignment | None = None) -> None:
+    """Raises unless the visible layer is a row of Potts sites, those of `alignment` if given."""
+    check_model(model, owner)
+    if not isinstance(model.visible, Potts) or len(model.visible.shape) != 2:
+        raise invalid("model", owner, "one with a Potts visible layer of shape (L, q)", model)
+    if alignment is not None and (alignment.length, len(alignment.alphabet)) != model.visible.shape:
+        allowed = "of {} sites over {} letters, as the model is".format(*model.visible.shape)
+        raise invalid("alignment", owner, allowed, alignment)

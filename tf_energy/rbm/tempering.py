@@ -1,0 +1,226 @@
+"""Parallel tempering, along temperatures or along the checkpoints of a training run.
+
+Both place a ladder of models on a path from independent units to the target. The path is straight,
+or it passes through the checkpoints (Béreux et al., arXiv:2405.15376).
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import check_integer, invalid
+from tf_energy._progress import progress_bar
+from tf_energy.rbm import annealing, exchange, files
+from tf_energy.rbm.compiler import BLOCK_ENTRIES, run
+from tf_energy.rbm.layers import Layer
+from tf_energy.rbm.model import RBM
+from tf_energy.rbm.streams import Seed, Streams
+
+_logger = logging.getLogger(__name__)
+
+_FIRST_RUNGS, _MOST_RUNGS = 12, 96
+_LOWEST_MEAN_SWAP_RATE = 0.45  # Round trips cost least when about half of all swaps succeed.
+_TUNING_SHARES = (0.04, 0.04, 0.06, 0.08, 0.1, 0.18)  # Of the warm-up. The rest only equilibrates.
+_MOST_DRAWS_A_CALL = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class TemperedSamples:
+    """What tempering returns.
+
+    Attributes:
+        samples: Draws from the model, `(draws, chains, *visible.shape)`.
+        positions: Where the rungs lie on the path, from 0 to 1, `(rungs,)`.
+        swap_rates: How often each rung swapped with the next, `(rungs - 1,)`.
+        round_trips: How many replicas went from independent units to the model and back during
+            the draws, `(chains,)`. Each brings the model a fresh start.
+    """
+
+    samples: tf.Tensor = dataclasses.field(repr=False)
+    positions: np.ndarray
+    swap_rates: np.ndarray
+    round_trips: np.ndarray
+
+    def __str__(self) -> str:
+        draws, chains = self.samples.shape[:2]
+        return (
+            f"{draws:,} draws of {chains:,} chains on {len(self.positions)} rungs: swap rates "
+            f"{self.swap_rates.min():.2f} to {self.swap_rates.max():.2f}, "
+            f"{self.round_trips.sum():,} round trips"
+        )
+
+
+def parallel_tempering(
+    model: RBM,
+    draws: int = 1000,
+    *,
+    chains: int = 16,
+    steps: int = 1,
+    warmup: int = 1000,
+    rungs: int | None = None,
+    init: Layer | None = None,
+    seed: Seed = None,
+    progress: bool = True,
+) -> TemperedSamples:
+    """Samples a model whose modes trap Gibbs sampling, by exchanging states with hotter models.
+
+    The rungs lie on the path of `aise`. The first half of the warm-up moves them until all pairs
+    swap equally often. They then stay put, so the draws have the law of the model.
+
+    Args:
+        model: The model.
+        draws: The number of draws from each chain.
+        chains: The number of independent ladders.
+        steps: The sweeps between two draws. Swaps are offered before every sweep.
+        warmup: The sweeps before the first draw.
+        rungs: The number of models in a ladder. By default 12, doubled during the warm-up, up to
+            96, while fewer than 45% of swaps succeed.
+        init: The visible layer of the first rung, as for `aise`.
+        seed: The same seed gives the same result.
+        progress: Whether a long run shows a progress bar.
+    """
+    owner = "parallel_tempering"
+    path = _path([model], init, owner)
+    return _temper(path, draws, chains, steps, warmup, rungs, seed, progress, owner)
+
+
+def trajectory_tempering(
+    checkpoints: Iterable[RBM | files.Path],
+    draws: int = 1000,
+    *,
+    chains: int = 16,
+    steps: int = 1,
+    warmup: int = 1000,
+    rungs: int | None = None,
+    seed: Seed = None,
+    progress: bool = True,
+) -> TemperedSamples:
+    """Samples the last of some checkpoints, by exchanging states with the earlier ones.
+
+    Training grows a model's modes gradually, where heating can destroy them abruptly, and then few
+    replicas get past that point. The rungs lie at and between the checkpoints, wherever the
+    warm-up finds them needed.
+
+    Args:
+        checkpoints: Models or their files, from the start of training to the model to sample,
+            such as `History.models`.
+        draws: See `parallel_tempering`, also for the other arguments.
+    """
+    owner = "trajectory_tempering"
+    if not isinstance(checkpoints, Iterable) or isinstance(checkpoints, str):
+        raise invalid("checkpoints", owner, "a list of models or of their files", checkpoints)
+    models = [files.load(x) if isinstance(x, str | os.PathLike) else x for x in checkpoints]
+    if not models:
+        raise invalid("checkpoints", owner, "at least one model", models)
+    path = _path(models, None, owner)
+    return _temper(path, draws, chains, steps, warmup, rungs, seed, progress, owner)
+
+
+def _path(models: Sequence[RBM], init: Layer | None, owner: str) -> list[RBM]:
+    """Plain views: independent units, then each of the models."""
+    start, end = annealing.ends_from_independent(models[0], init, owner)
+    later = [annealing.ends(models[0], model, owner)[1] for model in models[1:]]
+    for model in models:
+        model.check_parameters()
+    return [start.replace(w=tf.zeros_like(end.w)), end, *later]
+
+
+def _temper(
+    path: list[RBM],
+    draws: int,
+    chains: int,
+    steps: int,
+    warmup: int,
+    rungs: int | None,
+    seed: Seed,
+    progress: bool,
+    owner: str,
+) -> TemperedSamples:
+    draws, chains = check_integer("draws", owner, draws), check_integer("chains", owner, chains)
+    steps, warmup = check_integer("steps", owner, steps), check_integer("warmup", owner, warmup, 0)
+    count = _FIRST_RUNGS if rungs is None else check_integer("rungs", owner, rungs, 2)
+    with progress_bar("Tempering", warmup + draws * steps, progress, "sweep") as bar:
+        ladder = _Ladder(path, count, chains, Streams.from_seed(seed), bar)
+        for share in _TUNING_SHARES if warmup >= 2 / _TUNING_SHARES[0] else ():
+            ladder.draw(1, int(share * warmup))
+            rates = ladder.swap_rates()
+            crowded = rates.mean() < _LOWEST_MEAN_SWAP_RATE and count < _MOST_RUNGS
+            count *= 2 if crowded and rungs is None else 1
+            ladder.move(_evened(ladder.positions, rates, count))
+        ladder.draw(1, warmup - ladder.sweeps)
+        ladder.move(ladder.positions)
+        samples = ladder.draw(draws, steps)
+    trips = ladder.replicas.trips.numpy()
+    # A shorter run may well end before the first replica is back.
+    if not trips.any() and draws * steps >= 20 * count:
+        _logger.warning(
+            "No replica of %s made a round trip, so the weights of modes may be wrong. Raise "
+            "`warmup`, `steps` or `rungs`.",
+            owner,
+        )
+    return TemperedSamples(samples, ladder.positions, ladder.swap_rates(), trips)
+
+
+def _evened(positions: np.ndarray, swap_rates: np.ndarray, count: int) -> np.ndarray:
+    """Returns `count` positions that share the refusals evenly."""
+    barrier = np.concatenate([[0], np.cumsum(1.001 - np.nan_to_num(swap_rates))])
+    return np.interp(np.linspace(0, barrier[-1], count), barrier, positions)
+
+
+class _Ladder:
+    """Replicas on rungs that can be moved along a path."""
+
+    def __init__(
+        self, path: list[RBM], count: int, chains: int, streams: Streams, bar: Any
+    ) -> None:
+        self._path, self._key, self._bar = path, streams.fold(0).keys, bar
+        self.positions, self.sweeps = np.linspace(0, 1, count), 0
+        layer = path[0].visible
+        starts = streams.fold(1).split(chains).split(count)
+        inputs = tf.zeros((chains, count, *layer.shape))
+        self.replicas = exchange.starting_from(layer.sample_from_inputs(inputs, starts))
+        self._capacity = min(_MOST_DRAWS_A_CALL, math.ceil(BLOCK_ENTRIES / (chains * layer.size)))
+        self.move(self.positions)
+
+    def move(self, positions: np.ndarray) -> None:
+        """Gives each new rung the states of the nearest old one, and empties the tallies."""
+        nearest = abs(positions[:, None] - self.positions).argmin(1)
+        self.replicas = exchange.starting_from(tf.gather(self.replicas.v, nearest, axis=1))
+        self.positions, self._moved_at = positions, self.sweeps
+        rungs = [self._model_at(position).leaves() for position in positions]
+        self._models = self._path[0].structure().view(map(tf.stack, zip(*rungs, strict=True)))
+
+    def draw(self, count: int, steps: int) -> tf.Tensor:
+        """Returns `count` draws from the last rung, `steps` sweeps apart."""
+        parts, block = [], max(1, min(self._capacity, 256 // max(steps, 1)))
+        for first in range(0, count, block):
+            size = min(block, count - first)
+            arguments = self._key, self.sweeps, size, steps, *self.replicas
+            self.replicas, part = run(
+                exchange.draw, self._models, *arguments, capacity=self._capacity
+            )
+            parts.append(part[:size])
+            self.sweeps += size * steps
+            self._bar.update(size * steps)
+        return tf.concat(parts, 0)
+
+    def swap_rates(self) -> np.ndarray:
+        """The mean chance of a swap since the last move; NaN for a pair that was offered none."""
+        parities = np.bincount(np.arange(self._moved_at, self.sweeps) % 2, minlength=2)
+        offers = np.resize(parities, len(self.positions) - 1)
+        return self.replicas.acceptance.numpy()[:-1] / np.where(offers, offers, np.nan)
+
+    def _model_at(self, position: float) -> RBM:
+        whole, part = divmod(position * (len(self._path) - 1), 1)
+        if not part:
+            return self._path[int(whole)]
+        start, end = self._path[int(whole) : int(whole) + 2]
+        return annealing.between(start, end, tf.constant(part, end.dtype))

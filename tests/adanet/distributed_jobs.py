@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from tests.estimator.problems import batches, classification
 from tf_energy import adanet, estimator, lattice
-from tf_energy.lattice.certificate import certify
 
 
 def run(folder, strategy=None, kill=False):
@@ -58,7 +57,7 @@ def run(folder, strategy=None, kill=False):
         "resumed at": resumed_at,
         "winners": list(search.history["outcome"]),
         "keypoints": canned.model.model_config.feature_configs[0].pwl_calibration_input_keypoints,
-        "monotone": certify(canned.model).ok,
+        "monotone": lattice.certify(canned).ok,
         "weights": np.concatenate(
             [weight.ravel() for fitted in (search, canned) for weight in fitted.model.get_weights()]
         ).tolist(),

@@ -162,6 +162,7 @@ def test_bad_input_gets_clear_errors():
     for bad, message in [
         (data.take(0), "is empty"),
         (data.repeat(), "never ends"),
+        (data.repeat().unbatch().filter(lambda _, label: label > 0).batch(8), "never ends"),
         (data.unbatch(), r"\.batch\(size\)"),
         (batches(features, labels + 1), "between 0 and 1"),
         (batches(features), "`labels`"),

@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,6 @@ from tests.estimator.problems import PLAIN, assert_same_weights, batches
 from tf_energy import estimator
 from tf_energy import lattice as tfl
 from tf_energy.estimator.inputs import Table
-from tf_energy.lattice.certificate import certify
 from tf_energy.lattice.estimators.sampling import representative_rows
 
 NAMES = list("abcdef")
@@ -51,7 +52,7 @@ def test_the_three_ensemble_examples(lattices):
     assert fitted.evaluate(input_fn(1))["accuracy"] > 0.95
     assert fitted.model.encoder.names == (*NAMES[:5], "job")
     assert fitted.model.model_config.feature_configs[-1].vocabulary_list == ["vet", "cook"]
-    assert certify(fitted.model).ok
+    assert tfl.certify(fitted).ok
     assert len(model_config.feature_configs) == 1
 
 
@@ -112,3 +113,17 @@ def test_a_long_sorted_stream_leaves_a_small_fair_sample_with_every_category():
     assert {-1, 0, 99_999} <= set(sample.features["x"])
     quartiles = np.quantile(sample.features["x"], [0.25, 0.5, 0.75])
     np.testing.assert_allclose(quartiles, [25_000, 50_000, 75_000], atol=3000)
+
+
+def stored_classifier(folder):
+    config = tfl.configs.CalibratedLatticeConfig([tfl.configs.FeatureConfig("a", monotonicity=1)])
+    quiet = dataclasses.replace(PLAIN, save_summary_steps=None)
+    return tfl.estimators.CannedClassifier(config, ["a", "job"], model_dir=folder, config=quiet)
+
+
+def test_a_stored_classifier_predicts_as_it_did_and_goes_on(tmp_path):
+    stored = Path(__file__).parents[1] / "estimator/stored/canned_version_1"
+    fitted = stored_classifier(shutil.copytree(stored, tmp_path / "model"))
+    logits = [row["logits"].item() for row in fitted.predict(batches(table(5)[0]))]
+    np.testing.assert_allclose(logits, json.loads((stored / "logits.json").read_text()), 1e-5)
+    assert fitted.train(input_fn(1)).global_step == 44

@@ -28,7 +28,7 @@ class Compiler:
     def compile(self, graph: Any, signature: Sequence[Any]) -> Callable[..., Any]:
         """Returns the concrete function `graph`, which takes `signature`, under XLA."""
         key = repr(signature) + structure_of(graph)
-        function, order = self._kept.pop(key, None) or _wrap(graph, signature)
+        function, order = self._kept.pop(key) if key in self._kept else _wrap(graph, signature)
         self._kept = dict([*self._kept.items(), (key, (function, order))][-_KEPT_FUNCTIONS:])
         captures = [graph.captured_inputs[index] for index in order]
         return lambda *arguments: function.call_with_captures(arguments, {}, captures)

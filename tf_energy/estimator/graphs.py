@@ -107,9 +107,11 @@ def forget_calls(sources: Any, kept: Iterable[Node]) -> None:
 
 
 def describe(layer: Any) -> dict[str, Any]:
-    """Returns a layer's class and plain options, and those of its sublayers, as JSON."""
-    options = {}
-    if not isinstance(layer, keras.Sequential | keras.Function):
+    """Returns a layer's class and plain options, or those of a model's layers, as JSON."""
+    options, parts = {}, []
+    if isinstance(layer, keras.Sequential | keras.Function):
+        parts = layer.layers
+    else:
         with contextlib.suppress(NotImplementedError):  # Custom layers need not have a config.
             options = layer.get_config()
     plain = {
@@ -117,7 +119,7 @@ def describe(layer: Any) -> dict[str, Any]:
         for key, value in options.items()
         if isinstance(value, bool | int | str) and key not in ("name", "trainable", "seed")
     }
-    layers = [describe(part) for part in getattr(layer, "layers", ())]
+    layers = [describe(part) for part in parts]
     return {"class": type(layer).__name__, "options": plain, "layers": layers}
 
 

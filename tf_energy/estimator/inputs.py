@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,6 +22,10 @@ from tf_energy.estimator.distribution import Distribution
 # Inference runs on blocks of about this size, however the input is batched.
 BLOCK_ROWS = 4096
 _TABLE_BYTES = 2**23
+_NEVER_ENDS_ITS_INPUT = re.compile(
+    r"_(Parallel|Padded|Flat)?"
+    r"(Batch|Filter|Interleave|Map|Options|Prefetch|Rebatch|Shard|Shuffle|Skip|Unbatch)Dataset"
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -145,6 +150,11 @@ def is_endless(data: tf.data.Dataset | Arrays) -> bool:
     """Whether training input is known never to end."""
     if isinstance(data, Arrays):
         return data.epochs is None
+    # TensorFlow loses count after a filter and the like, so look at what feeds it.
+    while data.cardinality() == tf.data.UNKNOWN_CARDINALITY:
+        if not _NEVER_ENDS_ITS_INPUT.fullmatch(type(data).__name__):
+            return False
+        (data,) = data._inputs()
     return bool(data.cardinality() == tf.data.INFINITE_CARDINALITY)
 
 
@@ -185,6 +195,11 @@ def read_groups(
 
     The next group is read while the caller works on this one.
     """
+    if dataset.options().autotune.enabled is None:
+        # Closing an iterator waits for its tuning thread, which may be asleep for many seconds.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        dataset = dataset.with_options(options)
     groups = _join_batches(itertools.islice(dataset, steps), batches, rows)
     reader = concurrent.futures.ThreadPoolExecutor(1)
     try:

@@ -15,7 +15,7 @@ from tf_energy.estimator.heads import Head
 from tf_energy.estimator.inputs import Table
 from tf_energy.estimator.program import MAIN_STREAM, Task, graph_function
 from tf_energy.estimator.summaries import Summary
-from tf_energy.estimator.train_ops import Batch, Forward, Loss, TrainOpSpec, minimize
+from tf_energy.estimator.train_ops import Batch, Forward, Loss, Minimize, TrainOpSpec
 
 
 def packer_of(model: keras.Model) -> Callable[[Any], Any] | None:
@@ -43,7 +43,8 @@ class KerasProgram:
         self.model, self.head, self._metric_fn = model, head, metric_fn
         self.counter = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._loss = Loss()
-        train_op = minimize(lambda: optimizer, self._loss, model.trainable_variables)
+        trainable = model.trainable_variables
+        train_op = Minimize(optimizer, self._loss, trainable) if trainable else None
         self.tasks: Sequence[Task] = [
             Task("model", TrainOpSpec(train_op), model.variables, summary)
         ]

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy.estimator.flat_update import FlatVariables
 from tf_energy.estimator.heads import Head
 
 OptimizerLike: TypeAlias = (
@@ -142,33 +143,45 @@ def new_optimizer(optimizer: OptimizerLike, owner: str) -> keras.optimizers.Opti
 
 
 class Minimize:
-    """A train op that takes one optimizer step and applies the variables' constraints."""
+    """A train op that takes one optimizer step and applies the variables' constraints.
+
+    With `may_flatten`, the optimizer may be built on one variable that stands in for `var_list`.
+    """
 
     def __init__(
-        self, optimizer: keras.optimizers.Optimizer, loss: Callable[[], Any], var_list: list[Any]
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        loss: Callable[[], Any],
+        var_list: list[Any],
+        may_flatten: bool = False,
     ) -> None:
         self.optimizer, self._loss, self._var_list = optimizer, loss, var_list
+        flattens = may_flatten and FlatVariables.suit(optimizer, var_list)
+        self._flat = FlatVariables(var_list) if flattens else None
         if not optimizer.built:  # Variables made inside the step would have it traced twice.
-            optimizer.build(var_list)
+            optimizer.build([self._flat.variable] if self._flat else var_list)
 
     def __call__(self) -> None:
         """Takes the step."""
-        optimizer = self.optimizer
         with tf.GradientTape() as tape:
-            loss = optimizer.scale_loss(tf.convert_to_tensor(self._loss()))
-        found = zip(tape.gradient(loss, self._var_list), self._var_list, strict=True)
-        pairs = [(gradient, variable) for gradient, variable in found if gradient is not None]
-        if not pairs:
-            return
-        gradients, variables = zip(*pairs, strict=True)
+            loss = self.optimizer.scale_loss(tf.convert_to_tensor(self._loss()))
+        gradients = tape.gradient(loss, self._var_list)
+        if self._flat:
+            self._apply([self._flat.load(gradients)], [self._flat.variable])
+            self._flat.store()
+        elif used := [index for index, found in enumerate(gradients) if found is not None]:
+            self._apply([gradients[i] for i in used], [self._var_list[i] for i in used])
+
+    def _apply(self, gradients: list[Any], variables: list[Any]) -> None:
+        optimizer = self.optimizer
         replica = tf.distribute.get_replica_context()
         clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
         if clips and replica.num_replicas_in_sync > 1:
             # Keras clips each replica's part and then sums. So one replica brings the whole.
             first = tf.equal(replica.replica_id_in_sync_group, 0)
             sums = replica.all_reduce("SUM", [tf.convert_to_tensor(g) for g in gradients])
-            gradients = tuple(total * tf.cast(first, total.dtype) for total in sums)
-        optimizer.apply(list(gradients), variables)
+            gradients = [total * tf.cast(first, total.dtype) for total in sums]
+        optimizer.apply(gradients, variables)
 
     def finish(self) -> None:
         """Ends training: an optimizer with `use_ema` puts its averages in place."""
@@ -186,7 +199,7 @@ def minimize(
         var_list: The variables to update.
     """
     made = new_optimizer(optimizer, "minimize")
-    return Minimize(made, loss, list(var_list)) if len(var_list) else None
+    return Minimize(made, loss, list(var_list), may_flatten=True) if len(var_list) else None
 
 
 def as_spec(returned: Any, loss: Loss, var_list: Sequence[Any], owner: str) -> TrainOpSpec:

@@ -23,7 +23,8 @@ def log_pseudolikelihood(model: RBM, v: Any, exact: bool, seed: Seed) -> tf.Tens
     """See `RBM.log_pseudolikelihood`."""
     v, layer = _checked(model, v), model.visible
     if not exact:
-        return map_rows(at_random_sites, model, v, layer.shape, streams=Streams.from_seed(seed))
+        streams, block = Streams.from_seed(seed), _rows_for_one_site(model)
+        return map_rows(at_random_sites, model, v, layer.shape, streams=streams, block=block)
     block = block_rows(2 * layer.size * model.hidden.size, minimum=1)
     return map_rows(_at_all_sites, model.plain(), v, layer.shape, block=block)
 
@@ -91,6 +92,10 @@ def _at_sites(model: Any, v: tf.Tensor, sites: tf.Tensor | None) -> tf.Tensor:
     choice = tf.one_hot(others, layer.colors, dtype=model.dtype) - own[:, :, None]
     odds = gain(change[spread] * w) - tf.reduce_sum(choice * energies[:, :, None], -1)
     return -tf.nn.softplus(tf.reduce_logsumexp(odds, -1))
+
+
+def _rows_for_one_site(model: Any) -> int:
+    return block_rows(model.visible.size + model.visible.colors * model.hidden.size)
 
 
 def _count(layer: Any) -> int:

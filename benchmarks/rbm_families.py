@@ -1,6 +1,7 @@
 """Potts-dReLU models of three sequence families, all with the defaults of `rbm.fit_family`."""
 
 import argparse
+import functools
 import time
 from pathlib import Path
 
@@ -125,7 +126,10 @@ def weights_at_scale() -> None:
     rng = np.random.default_rng(0)
     for count, sites in ((10_000, 53), (100_000, 53), (100_000, 300)):
         alignment = rbm.Alignment(rng.integers(0, 21, (count, sites), np.uint8), "protein")
-        took, peak = seconds(alignment.weights), peak_bytes() / 1e9
+        took, peak = (
+            seconds(functools.partial(alignment.weights, progress=False)),
+            peak_bytes() / 1e9,
+        )
         print(
             f"Weights of {count:,} x {sites}: {took:.1f} s, peak so far {peak:.2f} GB", flush=True
         )

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
@@ -12,7 +13,7 @@ import tensorflow_probability as tfp
 from tf_energy import rbm
 
 CLUSTER_SHARES = [0.5, 0.25, 0.15, 0.1]
-PIXELS, HIDDEN, NOISE = 64, 12, 0.1
+PIXELS, HIDDEN, NOISE, UPDATES = 100, 8, 0.1, 1000
 CHAINS, DRAWS, STEPS = 16, 2000, 5
 EXACT_SAMPLES = 400_000
 
@@ -21,13 +22,23 @@ def clustered() -> tuple[rbm.RBM, list[rbm.RBM], np.ndarray]:
     """A model trained on noisy copies of four patterns, its checkpoints, and the patterns."""
     rng = np.random.default_rng(0)
     patterns = rng.integers(0, 2, (len(CLUSTER_SHARES), PIXELS))
-    data = patterns[rng.choice(len(patterns), 5000, p=CLUSTER_SHARES)]
+    data = patterns[rng.choice(len(patterns), 2000, p=CLUSTER_SHARES)]
     data ^= rng.uniform(size=data.shape) < NOISE
-    model, history = rbm.CenteredBinaryRBM(PIXELS, HIDDEN), rbm.History()
-    rbm.initialize(model, data, seed=0)
-    options: dict[str, Any] = {"callback": history, "callback_every": 10, "progress": False}
-    state = rbm.pcd(model, data, iters=2000, steps=10, chains=512, seed=0, **options)
-    history.record(model, state.iteration)
+    model, history = rbm.initialize(rbm.BinaryRBM(PIXELS, HIDDEN), data, seed=0), rbm.History()
+    optimizer, variables = keras.optimizers.Adam(0.01), model.trainable_variables
+    law, rows = rbm.RBMDistribution(model), tf.constant(data, tf.float32)
+
+    # The exact gradient, since PCD is stuck too and would leave the weights of the modes to chance.
+    @tf.function(autograph=False)
+    def update() -> None:
+        with tf.GradientTape() as tape:
+            loss = -tf.reduce_mean(law.log_prob(rows))
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+
+    for iteration in range(1, UPDATES + 1):
+        update()
+        history(model, iteration)
+    history.record(model, UPDATES)
     return model, history.models, patterns
 
 
@@ -93,7 +104,7 @@ def coverage(trained: rbm.RBM, runs: int) -> None:
         ),
         "the clustered model": trained,
     }
-    print("\n| | temperatures | called reliable | covered, of those | covered, of the rest |")
+    print("\n| | betas | reliable | `interval` holds | forward alone, of the reliable |")
     print("|---|---|---|---|---|")
     for name, model in models.items():
         truth, law = float(model.log_partition()), rbm.RBMDistribution(model)
@@ -103,10 +114,15 @@ def coverage(trained: rbm.RBM, runs: int) -> None:
                 rbm.evidence(model, rows, method="ais", nbetas=nbetas, seed=seed, progress=False)
                 for seed, rows in enumerate(data)
             ]
-            trusted = np.array([result.reliable for result in results])
-            covered = np.array([r.interval[0] <= truth <= r.interval[1] for r in results])
-            counts = (f"{covered[part].sum()} of {part.sum()}" for part in (trusted, ~trusted))
-            print(f"| {name} | {nbetas} | {trusted.sum()} of {runs} |", " | ".join(counts), "|")
+            held = sum(r.interval[0] <= truth <= r.interval[1] for r in results)
+            near = [
+                abs(r.log_partition - truth) <= 1.96 * r.standard_error
+                for r in results
+                if r.reliable
+            ]
+            print(f"| {name} | {nbetas} | {len(near)} | {held} | {sum(near)} of {len(near)} |")
+    print(f"\nThe last model with defaults; its exact log Z is {truth:.3f}.")
+    print(rbm.evidence(model, data[0], method="ais", seed=0, progress=False))
 
 
 def main() -> None:

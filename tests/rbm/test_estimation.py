@@ -24,10 +24,10 @@ def test_a_cheap_model_is_summed_exactly(small):
     assert weighted == pytest.approx(np.average(expected, weights=weights))
 
 
-def test_the_interval_covers_the_truth_about_as_often_as_it_says(small):
+def test_the_interval_covers_the_truth_and_the_standard_errors_are_right(small):
     model, data, log_z = small
     results = [rbm.evidence(model, data, method="ais", nbetas=8, seed=seed) for seed in range(60)]
-    assert np.mean([low < log_z < high for low, high in (r.interval for r in results)]) > 0.87
+    assert np.mean([low < log_z < high for low, high in (r.interval for r in results)]) > 0.94
     assert np.mean([result.reliable for result in results]) > 0.9
     for direction in ("forward", "reverse"):
         estimates = np.array([getattr(result, direction)[:2] for result in results])

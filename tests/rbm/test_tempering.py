@@ -61,5 +61,5 @@ def test_bad_checkpoints_are_refused():
     for checkpoints in ([], magnet(), "run.h5"):
         with pytest.raises(ValueError, match="`checkpoints`"):
             rbm.trajectory_tempering(checkpoints)
-    with pytest.raises(ValueError, match="with the layers of"):
+    with pytest.raises(ValueError, match=r"`checkpoints`.*with the layers of"):
         rbm.trajectory_tempering([rbm.SpinRBM(30, 5), magnet()])

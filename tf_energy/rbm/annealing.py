@@ -124,13 +124,13 @@ def _path(betas: Any, nbetas: int, owner: str) -> np.ndarray:
     return path
 
 
-def ends(model0: RBM, model1: RBM, owner: str) -> tuple[RBM, RBM]:
+def ends(model0: RBM, model1: RBM, owner: str, argument: str = "model1") -> tuple[RBM, RBM]:
     """Returns plain views of two models that a straight path can join."""
     check_model(model0, owner)
     check_model(model1, owner)
     if not (_alike(model0.visible, model1.visible) and _alike(model0.hidden, model1.hidden)):
         allowed = f"{model0.dtype.name} with the layers of {model0!r}"
-        raise invalid("model1", owner, allowed, model1)
+        raise invalid(argument, owner, allowed, model1)
     return _canonical(model0), _canonical(model1)
 
 

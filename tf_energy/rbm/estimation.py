@@ -19,7 +19,7 @@ from tf_energy.rbm.streams import Seed, Streams
 _CHEAP_STATES = 2**20  # About the work of the shortest annealing.
 _TEMPERATURES = (1000, 4000, 16_000)
 _Z_95 = 1.96
-_DISAGREEMENT = 3.0  # Standard errors.
+_DISAGREEMENT = 2.5  # Standard errors.
 _MIN_EFFECTIVE_SHARE = 0.25
 _MIN_EFFECTIVE_CHAINS = 16
 _MIN_ROWS_FOR_A_PROFILE = 20
@@ -86,11 +86,14 @@ class Evidence:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% interval of `log Z`. Unless `reliable`, it spans those of both directions."""
-        used = [self.forward] if self.reliable else [self.forward, self.reverse]
+        """The range of `log Z` that spans the 95% intervals of both directions.
+
+        A missed mode lowers the forward estimate and raises the reverse one, so this holds even
+        where the gap is too small to count as a disagreement.
+        """
         ends = [
             each.log_partition + side * _Z_95 * each.standard_error
-            for each in filter(None, used)
+            for each in filter(None, (self.forward, self.reverse))
             for side in (-1, 1)
         ]
         return min(ends, default=self.log_partition), max(ends, default=self.log_partition)
@@ -115,7 +118,8 @@ class Evidence:
                 f"{high:.2f}, or beyond. Raise `nbetas` above {self.nbetas:,}, or raise `chains`."
             )
         else:
-            lines.append(f"The two directions agree, with {self.nbetas:,} temperatures.")
+            low, high = self.interval
+            lines.append(f"The two agree: log Z is between {low:.3f} and {high:.3f}.")
         return "\n".join(lines)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +23,7 @@ class History:
 
     Args:
         data: Sets of rows by name, such as `{"training": x, "held out": y}`, in the forms that
-            `pcd` takes. Up to 2,048 rows of each are scored.
+            `pcd` takes. 2,048 evenly spaced rows of each are scored.
         growth: A call is skipped unless the updates have grown by this factor since the last
             one that was kept. With 1, all are kept.
 
@@ -69,8 +68,9 @@ class History:
     def _score(self, model: RBM, name: str) -> float:
         if name not in self._rows:
             packed, weights = next(Data(model.visible, self._data[name], None, "History").windows())
-            stride = math.ceil(len(weights) / _SCORED_ROWS)
-            self._rows[name] = unpack(model.visible, packed[::stride]), weights[::stride]
+            # The rows of a small set repeat, and so get scored at several sites.
+            chosen = np.arange(_SCORED_ROWS) * len(weights) // _SCORED_ROWS
+            self._rows[name] = unpack(model.visible, packed[chosen]), weights[chosen]
         v, weights = self._rows[name]
         if isinstance(model.visible, Discrete):
             return float(np.average(model.log_pseudolikelihood(v, seed=0), weights=weights))

@@ -162,6 +162,7 @@ def plot_statistics(comparison: Comparison) -> Figure:
         axes.set(xlabel="real", ylabel="generated")
         axes.set_title(f"{name}\nr = {each.correlation:.3f}, slope {each.slope:.2f}")
         axes.set_aspect("equal", "datalim")
+        axes.locator_params(nbins=5)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 

@@ -127,7 +127,7 @@ def trajectory_tempering(
 def _path(models: Sequence[RBM], init: Layer | None, owner: str) -> list[RBM]:
     """Plain views: independent units, then each of the models."""
     start, end = annealing.ends_from_independent(models[0], init, owner)
-    later = [annealing.ends(models[0], model, owner)[1] for model in models[1:]]
+    later = [annealing.ends(models[0], model, owner, "checkpoints")[1] for model in models[1:]]
     for model in models:
         model.check_parameters()
     return [start.replace(w=tf.zeros_like(end.w)), end, *later]

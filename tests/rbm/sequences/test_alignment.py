@@ -36,6 +36,12 @@ def test_weights_and_identities_across_blocks_and_words():
     assert gaps == matches(others, codes).max() / 130
 
 
+def test_very_long_sequences():
+    codes = relatives(20, 1100, 5)
+    expected = 1 / (matches(codes, codes) >= 880).sum(1)
+    np.testing.assert_array_equal(rbm.Alignment(codes, "dna").weights(), expected)
+
+
 def test_views_of_an_alignment():
     alignment = rbm.Alignment.from_sequences(["AC-", "ACG", "AC-", "UUG"], names=list("wxyz"))
     assert alignment.one_hot().shape == (4, 3, 5)

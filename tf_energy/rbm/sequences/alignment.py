@@ -92,15 +92,18 @@ class Alignment:
         """Returns the states of a Potts layer, `(n, L, q)`."""
         return np.eye(len(self.alphabet), dtype=dtype)[self.codes]
 
-    def weights(self, identity: float = 0.8) -> np.ndarray:
+    def weights(self, identity: float = 0.8, progress: bool = True) -> np.ndarray:
         """Returns one over the number of each sequence's neighbours, itself included, `(n,)`.
 
         Neighbours agree in at least the fraction `identity` of all sites, where a gap is a letter
-        like any other. The sum of the weights is the effective number of sequences.
+        like any other. The sum of the weights is the effective number of sequences. A long
+        run shows a bar if `progress`.
         """
         identity = check_number("identity", "Alignment.weights", identity, 0, 1)
         if identity not in self._neighbors:
-            self._neighbors[identity] = count_neighbors(self.codes, len(self.alphabet), identity)
+            self._neighbors[identity] = count_neighbors(
+                self.codes, len(self.alphabet), identity, progress
+            )
         return 1 / self._neighbors[identity]
 
     def frequencies(self, sample_weight: Any = None, pseudocount: float = 0.0) -> np.ndarray:

@@ -56,6 +56,8 @@ def fit_family(
     hidden, iters = check_integer("hidden", owner, hidden), check_integer("iters", owner, iters)
     if history is not None and (not isinstance(history, History) or "callback" in options):
         raise invalid("history", owner, "a History, in place of any `callback`", history)
+    if sample_weight is None:
+        sample_weight = alignment.weights(progress=options.get("progress", True))
     weights = sequence_weights(alignment, sample_weight, owner)
     effective = float(weights.sum() / weights.max())
     schedule = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, iters)

@@ -13,9 +13,10 @@ from tf_energy._progress import progress_bar
 from tf_energy.rbm.compiler import repeat, run
 
 _BLOCK = 1024
+_FUSED_WORDS = 16  # These take one pass over a block. A loop keeps the rest quick to compile.
 
 
-def count_neighbors(codes: np.ndarray, colors: int, identity: float) -> np.ndarray:
+def count_neighbors(codes: np.ndarray, colors: int, identity: float, progress: bool) -> np.ndarray:
     """Returns how many rows of `codes` share at least `identity` of each row's sites, `(n,)`."""
     first, inverse, copies = distinct_rows(codes)
     blocks, length = _bit_planes(codes[first], colors), codes.shape[1]
@@ -23,7 +24,7 @@ def count_neighbors(codes: np.ndarray, colors: int, identity: float) -> np.ndarr
     radius = tf.constant(length - math.ceil(identity * length - 1e-9))
     multiplicities = [tf.constant(each, tf.float32) for each in _in_blocks(copies)]
     totals = np.zeros((len(blocks), _BLOCK))
-    with progress_bar("Weights", math.comb(len(blocks) + 1, 2), unit="block") as bar:
+    with progress_bar("Weights", math.comb(len(blocks) + 1, 2), progress, "block") as bar:
         for a, b in itertools.combinations_with_replacement(range(len(blocks)), 2):
             of_a, of_b = run(
                 _count, blocks[a], blocks[b], multiplicities[a], multiplicities[b], radius
@@ -69,13 +70,17 @@ def _bit_planes(codes: np.ndarray, colors: int) -> list[tf.Tensor]:
 
 
 def _distances(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    def add_word(word: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    def add_word(word: int | tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         planes = zip(tf.unstack(tf.gather(a, word)), tf.unstack(tf.gather(b, word)), strict=True)
         differing = (tf.bitwise.bitwise_xor(x[:, None], y) for x, y in planes)
         sites = functools.reduce(tf.bitwise.bitwise_or, differing)
         return total + tf.cast(tf.raw_ops.PopulationCount(x=sites), tf.int32)
 
-    return repeat(a.shape[0], add_word, tf.zeros((_BLOCK, _BLOCK), tf.int32))
+    words = a.shape[0]
+    total = tf.zeros((_BLOCK, _BLOCK), tf.int32)
+    for word in range(min(words, _FUSED_WORDS)):
+        total = add_word(word, total)
+    return total if words <= _FUSED_WORDS else repeat(words, add_word, total, _FUSED_WORDS)
 
 
 def _count(

@@ -1,6 +1,6 @@
 """Times each premade model and option beside tensorflow-lattice (TFL).
 
-Ours runs through plain compile, fit and predict. TFL gets XLA, 64 steps a call, batches prepared
+Ours runs through plain compile, fit and predict. TFL gets XLA, an epoch a call, batches prepared
 in advance, and a bare compiled function for prediction.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.harness import Metric
 
-FEATURES, STEPS, BATCH, PREDICT_ROWS, SET_SIZE = 8, 64, 256, 4096, 4
+FEATURES, STEPS, BATCH, PREDICT_ROWS, SET_SIZE = 8, 128, 256, 4096, 4
 ENSEMBLE = {"lattices": [list(c) for c in itertools.combinations("abcdefgh", 4)][::6]}
 
 

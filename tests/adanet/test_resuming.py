@@ -21,7 +21,7 @@ from tests.estimator.problems import (
 from tests.workers import launch
 from tf_energy import adanet, estimator
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).with_name("fixtures")
 
 
 def test_a_search_that_is_killed_three_times_ends_as_if_it_never_was(tmp_path):

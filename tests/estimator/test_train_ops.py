@@ -32,3 +32,13 @@ def test_minimize_takes_the_steps_that_keras_takes(name, options, is_flat):
         optimizer.apply(tape.gradient(value, theirs), theirs)
     for one, other in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(one, other, 1e-6)
+
+
+def test_averaged_weights_obey_their_constraints():
+    x = np.random.default_rng(0).random((64, 2), np.float32)
+    dense = keras.layers.Dense(1, kernel_constraint=keras.constraints.NonNeg())
+    model = keras.Sequential([keras.Input((2,)), dense])
+    optimizer = keras.optimizers.SGD(0.5, use_ema=True, ema_momentum=0.5)
+    trainer = estimator.Estimator(model, estimator.RegressionHead(), optimizer)
+    trainer.train(estimator.Arrays(x, -x[:, 0]), steps=30)
+    assert dense.kernel.numpy().min() == 0

@@ -122,7 +122,7 @@ def stored_classifier(folder):
 
 
 def test_a_stored_classifier_predicts_as_it_did_and_goes_on(tmp_path):
-    stored = Path(__file__).parents[1] / "estimator/stored/canned_version_1"
+    stored = Path(__file__).parents[1] / "estimator/fixtures/canned_version_1"
     fitted = stored_classifier(shutil.copytree(stored, tmp_path / "model"))
     logits = [row["logits"].item() for row in fitted.predict(batches(table(5)[0]))]
     np.testing.assert_allclose(logits, json.loads((stored / "logits.json").read_text()), 1e-5)

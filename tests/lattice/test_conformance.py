@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import tf_energy
 from tf_energy import lattice
-from tf_energy.lattice import layers
+from tf_energy.lattice import configs, layers, premade
 
 ROWS = 5
 CASES = {}
@@ -147,6 +147,37 @@ def aggregation(dtype):
         [keras.Input((2,), dtype=dtype), layers.Lattice([2, 2], monotonicities=[1, 0], dtype=dtype)]
     )
     return layers.Aggregation(element, dtype=dtype), uniform(3, 2)
+
+
+def two_features():
+    options = {"pwl_calibration_input_keypoints": np.linspace(0, 1, 3)}
+    return [
+        configs.FeatureConfig(name, monotonicity=m, **options) for name, m in (("a", -1), ("b", 0))
+    ]
+
+
+@case(premade.CalibratedLinear)
+def premade_linear(dtype):
+    config = configs.CalibratedLinearConfig(two_features(), output_min=0)
+    return premade.CalibratedLinear(config, dtype), uniform(2)
+
+
+@case(premade.CalibratedLattice)
+def premade_lattice(dtype):
+    config = configs.CalibratedLatticeConfig(two_features(), "simplex", output_calibration=True)
+    return premade.CalibratedLattice(config, dtype), {"b": uniform(1), "a": uniform(1, high=2)}
+
+
+@case(premade.CalibratedLatticeEnsemble)
+def premade_ensemble(dtype):
+    config = configs.CalibratedLatticeEnsembleConfig(two_features(), [["a"], ["a", "b"]])
+    return premade.CalibratedLatticeEnsemble(config, dtype, num_classes=3), uniform(2)
+
+
+@case(premade.AggregateFunction)
+def premade_sets(dtype):
+    config = configs.AggregateFunctionConfig(two_features(), middle_dimension=2)
+    return premade.AggregateFunction(config, dtype), [uniform(3), uniform(3, high=2)]
 
 
 def public_classes():

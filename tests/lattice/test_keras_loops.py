@@ -58,6 +58,27 @@ def test_validation_and_evaluate_report_the_loss_of_the_predictions(model):
     assert model.evaluate(TABLE, LABELS, verbose=0) == pytest.approx(expected, rel=1e-4)
 
 
+def test_weights_splits_and_short_batches_act_as_in_plain_keras():
+    classes, runs = (np.median(LABELS) < LABELS).astype(int), []
+    for jit_compile in ("auto", False):
+        model = compiled(jit_compile=jit_compile, metrics=[keras.metrics.AUC(from_logits=True)])
+        options = {"class_weight": {1: 3.0}, "validation_split": 0.3, "shuffle": False}
+        history = model.fit(TABLE, classes, 50, epochs=2, verbose=0, **options).history
+        runs.append([*np.ravel(list(history.values())), int(model.optimizer.iterations)])
+    assert runs[0] == pytest.approx(runs[1], abs=2e-3)
+
+
+def test_a_loss_that_xla_cannot_run_still_trains_on_a_table():
+    def loss(labels, outputs):
+        weight = tf.numpy_function(lambda: np.float32(2), [], tf.float32)
+        return tf.reshape(weight, []) * tf.square(outputs - labels)
+
+    model = credit_model()
+    model.compile("adam", loss)
+    first, second = model.fit(TABLE, LABELS, epochs=2, verbose=0).history["loss"]
+    assert second < first
+
+
 def test_a_nan_label_is_an_error_that_never_reaches_the_weights(model):
     before, spoiled = model.get_weights(), np.where(np.arange(256) == 5, np.nan, LABELS)
     with pytest.raises(ValueError, match=r"labels.*row 5"):

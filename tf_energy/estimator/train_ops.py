@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy._weights import apply_constraints
 from tf_energy.estimator.flat_update import FlatVariables
 from tf_energy.estimator.heads import Head
 
@@ -185,7 +186,9 @@ class Minimize:
 
     def finish(self) -> None:
         """Ends training: an optimizer with `use_ema` puts its averages in place."""
-        self.optimizer.finalize_variable_values(self._var_list)
+        if self.optimizer.use_ema:
+            self.optimizer.finalize_variable_values(self._var_list)
+            apply_constraints(self._var_list)
 
 
 def minimize(

@@ -48,7 +48,7 @@ class CannedEstimator(estimator.Estimator):
         model_dir: The folder for the checkpoint and summaries. `None` keeps nothing on disk.
         optimizer: A Keras optimizer, its name, or a function that makes one. By default Adam at
             a rate of 0.01.
-        prefitting_optimizer: Unused: prefitting has a schedule of its own.
+        prefitting_optimizer: The same for Crystals. By default a decaying Adam.
         prefitting_steps: How many batches of `prefitting_input_fn` to read; by default all.
         config: How to run.
         dtype: float32 or float64.
@@ -68,7 +68,7 @@ class CannedEstimator(estimator.Estimator):
         model_dir: str | os.PathLike[str] | None = None,
         *,
         optimizer: OptimizerLike | None = None,
-        prefitting_optimizer: Any = None,
+        prefitting_optimizer: OptimizerLike | None = None,
         prefitting_steps: int | None = None,
         config: estimator.RunConfig | None = None,
         dtype: Any = tf.float32,
@@ -89,7 +89,7 @@ class CannedEstimator(estimator.Estimator):
             feature_analysis_input_fn,
             prefitting_input_fn,
         )
-        self._prefitting_steps = prefitting_steps
+        self._prefitting_steps, self._prefitting_optimizer = prefitting_steps, prefitting_optimizer
         weight_column = feature_analysis_weight_column
         self._analysis_weight = getattr(weight_column, "key", weight_column)
         self._reduction = check_choice(
@@ -159,6 +159,7 @@ class CannedEstimator(estimator.Estimator):
             logits_output=self.head.classes is not None,
             num_classes=self.head.logits_dimension if is_multi_class else None,
             prefitting_data=self._examples(prefitting) if prefitting else None,
+            prefitting_optimizer=self._prefitting_optimizer,
             dtype=self._dtype,
         )
         return model.get_config() | {"name": "canned"}

@@ -47,6 +47,8 @@ class PremadeModel(TableModel):
     config_class: ClassVar[type[ModelConfig]]
     body_class: ClassVar[Any]
     encoder_class: ClassVar[type[Encoder]] = Encoder
+    # Found by `tf_energy.export` when this model is part of another.
+    export_audit = staticmethod(certificate_assets)
 
     def __init__(
         self,

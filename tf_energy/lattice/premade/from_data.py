@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 from tf_energy.lattice.configs import AggregateFunctionConfig, FeatureConfig, ModelConfig
 from tf_energy.lattice.features import columns as table_columns
 from tf_energy.lattice.features.analysis import resolve_feature
@@ -33,6 +34,7 @@ def from_data(
     units: int | None = None,
     num_classes: int | None = None,
     prefitting_data: tuple[Any, ...] | None = None,
+    prefitting_optimizer: OptimizerLike | None = None,
     dtype: Any = tf.float32,
 ) -> PremadeModel:
     """Returns an untrained model whose keypoints, vocabularies and structure suit the data.
@@ -51,6 +53,7 @@ def from_data(
         num_classes: Makes the outputs the logits of that many classes, as in `PremadeModel`.
         prefitting_data: The `(features, labels)` on which Crystals looks for interactions. By
             default it uses all the data.
+        prefitting_optimizer: Trains it there, for 600 steps. By default a decaying Adam.
         dtype: float32 or float64.
     """
     if type(config) not in MODELS:
@@ -71,7 +74,8 @@ def from_data(
     if getattr(config, "lattices", None) == "crystals":
         names = [feature.name for feature in resolved.feature_configs]
         trial = MODELS[type(config)](crystals.prefitting_config(resolved, names), **options)
-        _prefit(trial, logits_output, *(prefitting_data or (features, targets, sample_weight)))
+        examples = prefitting_data or (features, targets, sample_weight)
+        _prefit(trial, logits_output, prefitting_optimizer, *examples)
         resolved.lattices = crystals.grow_crystals(resolved, names, trial.learned_lattices())
     return MODELS[type(config)](resolved, **options)
 
@@ -135,7 +139,12 @@ def _default_features(config: ModelConfig, table: Any) -> list[FeatureConfig]:
 
 
 def _prefit(
-    model: PremadeModel, logits: bool, features: Any, labels: Any, weights: Any = None
+    model: PremadeModel,
+    logits: bool,
+    optimizer: OptimizerLike | None,
+    features: Any,
+    labels: Any,
+    weights: Any = None,
 ) -> None:
     """Trains the throwaway ensemble of Crystals for a fixed number of steps."""
     loss: Any = "mse"
@@ -146,7 +155,8 @@ def _prefit(
     # Adam moves each lattice by about its rate, so a mean of many needs a higher one.
     rate = min(0.02 * math.sqrt(len(model.model_config.lattices)), 0.1)
     schedule = keras.optimizers.schedules.CosineDecay(rate, _PREFITTING_STEPS)
-    model.compile(keras.optimizers.Adam(schedule, epsilon=1e-12), loss)
+    default = keras.optimizers.Adam(schedule, epsilon=1e-12)
+    model.compile(default if optimizer is None else new_optimizer(optimizer, "from_data"), loss)
     model.fit(
         features,
         labels,

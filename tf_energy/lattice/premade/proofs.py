@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status
@@ -28,6 +29,9 @@ def facts(model: Any, inputs: Any) -> Facts:
     if isinstance(inputs, Mapping) and not is_packed(inputs):
         by_name = {feature.name: feature for feature in features}
         features = [by_name.get(name) for name in sorted(inputs)]
+    if len(columns := keras.tree.flatten(inputs)) == len(features) and inputs is not None:
+        # A column of a set model has an entry for each item.
+        features = [f for f, span in zip(features, columns, strict=True) for _ in span.low.flat]
     known = [(index, feature) for index, feature in enumerate(features) if feature]
     directions = [f.monotone * (1 if f.categorical else f.direction) if f else 0 for f in features]
     low, high = model.output_stage.bounds

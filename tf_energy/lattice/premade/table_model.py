@@ -18,10 +18,13 @@ from tf_energy._checks import invalid
 from tf_energy._weights import apply_constraints
 from tf_energy.lattice.features.columns import check_finite
 from tf_energy.lattice.features.encoder import Encoder
-from tf_energy.lattice.premade.batches import endless_batches, split_off
+from tf_energy.lattice.premade.dataset_loop import DatasetLoop, steps_per_call
 from tf_energy.lattice.premade.predictor import Predictor
-from tf_energy.lattice.premade.step_loop import StepLoop, steps_per_call
+from tf_energy.lattice.premade.table_loop import Batches, TableLoop, split_off, with_class_weights
 
+# The steps of an epoch if they are limited, and its batches if they come from a table.
+_Source = tuple[int | None, Batches | None]
+_PLAIN_PREDICT_BATCH = 4096
 _BAD_LABELS = (
     "`y` and `sample_weight` must be finite; a batch has a NaN or infinite label or weight."
 )
@@ -50,6 +53,7 @@ class TableModel(keras.Model):
         super().__init__(autocast=False, **kwargs)
         self.encoder = encoder
         self._plan = _Plan()
+        self._is_distributed = tf.distribute.has_strategy()
 
     def compute_outputs(self, encoded: tf.Tensor) -> tf.Tensor:
         """Maps the encoded `(batch, features)` matrix to `(batch, units)`."""
@@ -102,24 +106,34 @@ class TableModel(keras.Model):
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As `keras.Model.fit`. `x` is a table or a dataset of batched tables."""
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
-        batch_size = given.get("batch_size")
-        training, held_out = self._take_arrays(given, "fit"), None
+        training, held_out = self._arrays_in(given, "fit"), None
         if isinstance(given.get("validation_data"), list | tuple):
-            held_out = self._arrays("validation_data", *given.pop("validation_data"))
-        elif training and given.get("validation_split") and given.get("validation_data") is None:
-            training, held_out = split_off(training, given.pop("validation_split"))
-        if training:
-            given.pop("batch_size", None)
-            seed = int(self.optimizer.iterations) if self.compiled else 0
-            shuffled = seed if given.get("shuffle", True) else None
-            given["x"], steps = endless_batches("fit", training, batch_size, shuffled)
-            given |= {"steps_per_epoch": given.get("steps_per_epoch") or steps, "shuffle": False}
-        if held_out:
-            size = given.pop("validation_batch_size", None) or batch_size
-            given["validation_data"], steps = endless_batches("validation_data", held_out, size)
-            given["validation_steps"] = min(given.get("validation_steps") or steps, steps)
-        limits = given.get("steps_per_epoch"), given.get("validation_steps")
-        with self._many_steps(given.get("callbacks"), *limits):
+            held_out = self._arrays("validation_data", *given["validation_data"])
+            given["validation_data"] = held_out
+        trained = tested = None
+        if self.compiled and self._uses_xla():
+            size = given.get("batch_size")
+            if training and given.get("validation_split") and given.get("validation_data") is None:
+                training, held_out = split_off(training, given.pop("validation_split"))
+            if training:
+                if class_weight := given.pop("class_weight", None):
+                    training = with_class_weights(training, class_weight)
+                seed = int(self.optimizer.iterations) if given.get("shuffle", True) else None
+                trained = Batches("fit", training, size, seed)
+                given |= _placeholders(
+                    steps_per_epoch=given.get("steps_per_epoch") or trained.steps
+                )
+                given["shuffle"] = False
+            if held_out:
+                size = given.pop("validation_batch_size", None) or size
+                tested = Batches("validation_data", held_out, size, None)
+                steps = min(given.get("validation_steps") or tested.steps, tested.steps)
+                given |= {"validation_data": _placeholders()["x"], "validation_steps": steps}
+        train, test = (
+            (given.get("steps_per_epoch"), trained),
+            (given.get("validation_steps"), tested),
+        )
+        with self._many_steps(given.get("callbacks"), train, test):
             history = super().fit(**given)
         if self.optimizer.use_ema:
             apply_constraints(self.trainable_variables)
@@ -130,10 +144,11 @@ class TableModel(keras.Model):
         given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
         if from_fit := given.pop("kwargs", None):
             return super().evaluate(**given, **from_fit)
-        if arrays := self._take_arrays(given, "evaluate"):
-            given["x"], steps = endless_batches("evaluate", arrays, given.pop("batch_size", None))
-            given["steps"] = min(given.get("steps") or steps, steps)
-        with self._many_steps(given.get("callbacks"), None, given.get("steps")):
+        arrays, tested = self._arrays_in(given, "evaluate"), None
+        if arrays and self.compiled and self._uses_xla():
+            tested = Batches("evaluate", arrays, given.get("batch_size"), None)
+            given |= _placeholders(steps=min(given.get("steps") or tested.steps, tested.steps))
+        with self._many_steps(given.get("callbacks"), (None, None), (given.get("steps"), tested)):
             return super().evaluate(**given)
 
     def train_on_batch(self, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +175,8 @@ class TableModel(keras.Model):
         if not _is_table(x):
             return super().predict(x, batch_size, verbose, steps, callbacks)
         if steps or callbacks or not self._uses_xla():
-            return super().predict(self.encoder.pack(x), batch_size, verbose, steps, callbacks)
+            size = batch_size or (None if steps else _PLAIN_PREDICT_BATCH)
+            return super().predict(self.encoder.pack(x), size, verbose, steps, callbacks)
         if "predict" not in self._plan.traced:
             self._plan.traced["predict"] = Predictor(self.compute_outputs, self.row_cost)
         return self._plan.traced["predict"](
@@ -185,15 +201,18 @@ class TableModel(keras.Model):
         return self._compiled_step("test", super().test_step, data)
 
     def _uses_xla(self) -> bool:
-        distributed = self.distribute_strategy.num_replicas_in_sync > 1
+        distributed = self._is_distributed or tf.distribute.has_strategy()
         wanted = self._plan.jit_compile and self.supports_jit
         return bool(wanted) and not self.run_eagerly and not distributed
 
-    def _take_arrays(self, given: dict[str, Any], owner: str) -> tuple[Any, ...] | None:
-        """Removes a table with its labels and weights from the arguments of a Keras method."""
+    def _arrays_in(self, given: dict[str, Any], owner: str) -> tuple[Any, ...] | None:
+        """Checks and packs a table with its labels and weights, in a Keras method's arguments."""
         if not _is_table(given.get("x")):
             return None
-        return self._arrays(owner, *(given.pop(name, None) for name in ("x", "y", "sample_weight")))
+        names = ("x", "y", "sample_weight")
+        arrays = self._arrays(owner, *map(given.get, names))
+        given.update(zip(names, arrays, strict=False))
+        return arrays
 
     def _arrays(self, owner: str, x: Any, y: Any = None, weights: Any = None) -> tuple[Any, ...]:
         """Encodes a table once, and checks its labels before any weight changes."""
@@ -205,6 +224,8 @@ class TableModel(keras.Model):
         return self.encoder.pack(x), *(target.astype(self.dtype) for target in targets)
 
     def _compiled_step(self, kind: str, step: Callable[[Any], Any], data: Any) -> Any:
+        if self._plan.is_in_table_loop:
+            return step(data)
         x, *targets = keras.utils.unpack_x_y_sample_weight(data)
         floats = [t for t in keras.tree.flatten(targets) if tf.is_tensor(t) and t.dtype.is_floating]
         if floats:
@@ -220,29 +241,37 @@ class TableModel(keras.Model):
             return step((self.encoder.pack(x), *targets))
 
     @contextlib.contextmanager
-    def _many_steps(
-        self, callbacks: Any, train_steps: int | None, test_steps: int | None
-    ) -> Iterator[None]:
+    def _many_steps(self, callbacks: Any, train: _Source, test: _Source) -> Iterator[None]:
         """Has Keras run as many steps a call as it can without anyone seeing a difference."""
         outer = getattr(self, "steps_per_execution", 1), self.train_function, self.test_function
         if fast := self.compiled and self._uses_xla():
             steps = self._plan.steps_per_execution or steps_per_call(callbacks)
-            training, testing = self._plan.traced.setdefault(
-                "loops",
-                [
-                    StepLoop(step, self.get_metrics_result)
-                    for step in (self.train_step, self.test_step)
-                ],
-            )
             self.steps_per_execution = steps
-            self.train_function = training.paced(steps, train_steps)
-            self.test_function = testing.paced(steps, test_steps)
+            self.train_function = self._paced(self.train_step, steps, *train)
+            self.test_function = self._paced(self.test_step, steps, *test)
         try:
             with _clear_label_errors():
                 yield
         finally:
             if fast:
                 self.steps_per_execution, self.train_function, self.test_function = outer
+
+    def _paced(self, step: Any, per_call: int, limit: Any, batches: Batches | None) -> Any:
+        loops, results = self._plan.traced, self.get_metrics_result
+        if batches is None:
+            return loops.setdefault((step, "dataset"), DatasetLoop(step, results)).paced(
+                per_call, limit
+            )
+
+        def checked_step(data: Any) -> Any:
+            self._plan.is_in_table_loop = True
+            try:
+                return step(data)
+            finally:
+                self._plan.is_in_table_loop = False
+
+        loop = loops.setdefault((step, "table"), TableLoop(checked_step, results))
+        return loop.paced(per_call, limit, batches)
 
 
 @dataclasses.dataclass
@@ -251,7 +280,15 @@ class _Plan:
 
     jit_compile: bool | str = "auto"
     steps_per_execution: int | None = None
+    # Whether the step being traced gets checked, encoded batches, and is compiled from outside.
+    is_in_table_loop: bool = False
     traced: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+def _placeholders(**steps: int) -> dict[str, Any]:
+    """The arguments that have Keras count steps while a `TableLoop` supplies the data."""
+    ticks = tf.data.Dataset.from_tensors((0.0, 0.0)).repeat()
+    return {"x": ticks, "y": None, "sample_weight": None, "batch_size": None, **steps}
 
 
 def _is_table(x: Any) -> bool:
@@ -265,4 +302,6 @@ def _clear_label_errors() -> Iterator[None]:
     except tf.errors.InvalidArgumentError as error:
         if _BAD_LABELS in error.message:
             raise ValueError(_BAD_LABELS) from None
+        if "unsupported operations" in error.message:
+            error.add_note("XLA cannot run this loss or metric: compile with `jit_compile=False`.")
         raise

@@ -1,4 +1,4 @@
-"""Many Keras steps in one call, stopping exactly at the end of an epoch."""
+"""Many Keras steps on a dataset in one call, stopping exactly at the end of an epoch."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def steps_per_call(callbacks: Any) -> int:
     return 1 if watched else _STEPS_PER_CALL
 
 
-class StepLoop:
+class DatasetLoop:
     """A Keras `train_function` or `test_function`. Keras's own overshoots `steps_per_epoch`.
 
     Args:

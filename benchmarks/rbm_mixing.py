@@ -13,7 +13,7 @@ import tensorflow_probability as tfp
 from tf_energy import rbm
 
 CLUSTER_SHARES = [0.5, 0.25, 0.15, 0.1]
-PIXELS, HIDDEN, NOISE, UPDATES = 100, 8, 0.1, 1000
+PIXELS, HIDDEN, NOISE, UPDATES = 100, 8, 0.05, 1000
 CHAINS, DRAWS, STEPS = 16, 2000, 5
 EXACT_SAMPLES = 400_000
 

@@ -42,14 +42,16 @@ def plot_weight_logos(model: RBM, alphabet: str, units: Sequence[int] | None = N
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.
         alphabet: Its letters, such as `alignment.alphabet`.
-        units: The hidden units; by default the four with the largest weights.
+        units: The hidden units; by default the four whose weights on letters most exceed
+            those on gaps. The very largest tend to model runs of gaps.
     """
     owner = "plot_weight_logos"
     check_family_model(model, owner)
     letters = _letters(alphabet, model.visible.shape[1], owner)
     w = np.reshape(model.plain_weights(), (*model.visible.shape, -1))
     w = w - w.mean(1, keepdims=True)
-    chosen = _chosen_units(w, units, _MOST_LOGOS, owner)
+    signs = [-1 if letter == alphabets.GAP else 1 for letter in letters]
+    chosen = _chosen_units(signs @ np.square(w).sum(0), units, _MOST_LOGOS, owner)
     size = _width(len(w)), 0.5 + 1.6 * len(chosen)
     figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(len(chosen), sharex=True, squeeze=False)[:, 0]
@@ -77,7 +79,7 @@ def plot_weight_images(
     if len(size) != 2 or math.prod(size) != layer.size:
         raise invalid("shape", owner, f"rows and columns that make {layer.size} pixels", shape)
     w = np.reshape(model.plain_weights(), (*size, -1))
-    chosen = _chosen_units(w, units, _MOST_IMAGES, owner)
+    chosen = _chosen_units(np.square(w).sum((0, 1)), units, _MOST_IMAGES, owner)
     columns = min(len(chosen), math.ceil(math.sqrt(2 * len(chosen))))
     columns = next((c for c in range(columns, columns + 5) if not len(chosen) % c), columns)
     rows = math.ceil(len(chosen) / columns)
@@ -112,9 +114,9 @@ def plot_contact_map(
     figure = Figure(figsize=(6.4, 5.8), layout="constrained")
     axes = figure.subplots()
     upper = np.ma.masked_where(np.tri(sites, dtype=bool), scores)
-    ceiling = max(float(best["score"].max()), 1e-12) if len(best) else None
+    ceiling = max(float(best["score"].quantile(0.9)), 1e-12) if len(best) else None
     image = axes.imshow(upper, cmap="Blues", vmin=0, vmax=ceiling)
-    figure.colorbar(image, label="contact score", shrink=0.8)
+    figure.colorbar(image, label="contact score", shrink=0.8, extend="max")
     area = (290 / sites) ** 2
     if contacts is None:
         axes.scatter(i, j, 0.6 * area, _BLUE, lw=0, label=f"top {len(best)}")
@@ -200,12 +202,14 @@ def _pairs(contacts: Any, sites: int) -> np.ndarray:
     return np.sort(pairs.astype(int), 1)
 
 
-def _chosen_units(w: np.ndarray, units: Sequence[int] | None, most: int, owner: str) -> list[int]:
+def _chosen_units(
+    sizes: np.ndarray, units: Sequence[int] | None, most: int, owner: str
+) -> list[int]:
     if units is None:
-        return np.argsort(-np.square(w).sum((0, 1)), kind="stable")[:most].tolist()
+        return np.argsort(-sizes, kind="stable")[:most].tolist()
     chosen = [check_integer("units", owner, unit, 0) for unit in np.ravel(units)]
-    if not chosen or max(chosen) >= w.shape[2]:
-        raise invalid("units", owner, f"some numbers below {w.shape[2]}", units)
+    if not chosen or max(chosen) >= len(sizes):
+        raise invalid("units", owner, f"some numbers below {len(sizes)}", units)
     return chosen
 
 

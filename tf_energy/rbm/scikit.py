@@ -39,7 +39,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         hidden: That of the hidden units.
         learning_rate: A number gives plain SGD at that rate, as in `BernoulliRBM`. By default,
             the optimizer of `pcd`.
-        batch_size: Rows in an update; by default a hundredth of them, from 10 to 128.
+        batch_size: Rows in an update; by default a thousandth of them, from 10 to 128.
         n_iter: The passes over the data.
         steps: Gibbs sweeps in an update.
         l2_weights: As for `pcd`.
@@ -153,7 +153,9 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         rng = check_random_state(self.random_state) if fresh else self.random_state_
         model = self._new_model(x, sample_weight, rng) if fresh else self.model_
         state: TrainingState | None = None if fresh else getattr(self, "_state", None)
-        batch = int(np.clip(len(x) // 100, 10, 128)) if self.batch_size is None else self.batch_size
+        batch = (
+            int(np.clip(len(x) // 1000, 10, 128)) if self.batch_size is None else self.batch_size
+        )
         updates = math.ceil(len(x) / check_integer("batch_size", _OWNER, batch))
         has_greys = isinstance(model.visible, Binary) and bool(((x > 0) & (x < 1)).any())
         for count in [updates] * epochs if has_greys and epochs else [updates * epochs]:

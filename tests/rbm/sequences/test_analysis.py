@@ -39,12 +39,11 @@ def test_contact_scores_follow_their_formula_in_any_gauge(eager):
     model = oracles.random_model(rbm.Potts, rbm.dReLU, sites=((4,), (2,)))
     alignment = rbm.Alignment(np.random.default_rng(0).integers(0, 3, (30, 4)), "A-B")
     weights = np.arange(1.0, 31)
-    couplings = rbm.effective_couplings(model, alignment, weights)[:, ::2, :, ::2]
-    shares = np.sqrt(np.average(alignment.one_hot(), 0, weights)[:, ::2] + 1e-3)
+    couplings = rbm.effective_couplings(model, alignment, weights)
+    shares = np.sqrt(np.average(alignment.one_hot(), 0, weights) + 1e-3)
     shares /= shares.sum(1, keepdims=True)
-    # With two letters, a centered block is its one contrast times each site's deviations.
-    contrast = abs(np.diff(np.diff(couplings, axis=1), axis=3))[:, 0, :, 0]
-    raw = contrast * np.outer(2 * shares.prod(1), 2 * shares.prod(1))
+    maps = np.sqrt(shares)[..., None] * (np.eye(3) - shares[:, None])
+    raw = abs(np.einsum("iac,icjd,jbd->iajb", maps, couplings, maps)).sum((1, 3))
     np.testing.assert_allclose(rbm.contact_scores(model, alignment, weights, apc=False), raw)
     corrected = raw - np.outer(raw.sum(0) / 3, raw.sum(0) / 3) / (raw.sum() / 12)
     regauged = rbm.rescale_weights(rbm.zerosum(rbm.standardize(model, 0.2, 0.3, 2.0, 0.5)))

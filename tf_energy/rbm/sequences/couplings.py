@@ -11,7 +11,6 @@ from tf_energy._checks import check_integer, invalid
 from tf_energy.rbm.data import Data, unpack
 from tf_energy.rbm.layers import Potts
 from tf_energy.rbm.model import RBM
-from tf_energy.rbm.sequences import alphabets
 from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, sequence_weights
 from tf_energy.rbm.sequences.family import check_family_model
 from tf_energy.rbm.sequences.statistics import check_pair_table
@@ -46,10 +45,10 @@ def contact_scores(
 ) -> np.ndarray:
     """Returns a symmetric score for each pair of sites, `(L, L)`: high where they likely touch.
 
-    The score is the mean absolute value of the `effective_couplings` of two sites over pairs of
-    letters, after centering. Gaps are left out. A letter counts as the square root of its
-    frequency, since the couplings of rare letters are mostly noise. Unlike the Frobenius norm,
-    this favours many moderate couplings over one large one.
+    The score is the sum of the absolute `effective_couplings` of two sites. Unlike the Frobenius
+    norm, that favours many moderate couplings over one large one. The couplings of rare letters
+    are mostly noise, so letters have shares `s` in proportion to the roots of their frequencies:
+    couplings are centered under `s`, and `J(a, b)` is scaled by `sqrt(s(a) s(b))`.
 
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.
@@ -60,9 +59,8 @@ def contact_scores(
     """
     factors, weights = _factors(model, alignment, sample_weight, "contact_scores")
     shares = np.sqrt(alignment.frequencies(weights) + _RARE)[..., None].astype(factors.dtype)
-    shares[:, [letter == alphabets.GAP for letter in alignment.alphabet]] = 0
     shares /= shares.sum(1, keepdims=True)
-    factors = shares * (factors - (shares * factors).sum(1, keepdims=True))
+    factors = np.sqrt(shares) * (factors - (shares * factors).sum(1, keepdims=True))
     # One site at a time, so that the table of all couplings is never held.
     sizes = [abs(np.tensordot(factors, site, (2, 1))).sum((1, 2)) for site in factors]
     scores = np.triu(np.array(sizes, float), 1)

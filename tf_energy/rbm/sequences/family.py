@@ -22,7 +22,7 @@ from tf_energy.rbm.training import pcd
 _LEARNING_RATE = 0.001
 _STEPS = 5
 _EPSILON = 0.02  # Added to variances, so that the weights of rare letters move fast but not wildly.
-_SPARSITY = 10.0
+_L2L1_WEIGHTS, _L2_WEIGHTS = 8.0, 0.3
 _UPDATES_BETWEEN_RECORDS = 20
 
 
@@ -30,7 +30,7 @@ def fit_family(
     alignment: Alignment,
     hidden: int = 200,
     *,
-    iters: int = 15_000,
+    iters: int = 6000,
     sample_weight: Any = None,
     history: History | None = None,
     seed: Seed = None,
@@ -40,6 +40,7 @@ def fit_family(
 
     Sequences are weighted by identity. An L1-squared penalty keeps the weights sparse, in the
     zero-sum gauge and against hidden units of variance 1 (Tubiana, Cocco and Monasson, 2019).
+    A weak L2 penalty spreads couplings over the letters of two sites.
 
     Args:
         alignment: The family.
@@ -65,8 +66,9 @@ def fit_family(
         "optimizer": keras.optimizers.Adam(schedule),
         "steps": _STEPS,
         "epsilon_v": _EPSILON,
-        # The noise in a measured correlation, which the penalty must outweigh, falls as this root.
-        "l2l1_weights": _SPARSITY / math.sqrt(effective),
+        # The noise in a measured correlation, which a penalty must outweigh, falls as this root.
+        "l2l1_weights": _L2L1_WEIGHTS / math.sqrt(effective),
+        "l2_weights": _L2_WEIGHTS / math.sqrt(effective),
         "l2_fields": 0.1 / effective,
     }
     if history is not None:

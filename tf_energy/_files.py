@@ -13,6 +13,7 @@ from pathlib import Path
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a path to write, which takes the place of `path` if the block ends without error."""
     target = Path(path)
+    target.parent.resolve(strict=True)  # So that the error names the folder, not our scratch one.
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
         partial = Path(folder, target.name)
         yield partial

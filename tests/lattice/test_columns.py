@@ -128,6 +128,28 @@ def test_from_data_refuses_what_would_train_a_wrong_model():
         one_feature([0, 1], num_buckets=2, monotonicity=[(0, 1), (1, 0)])
 
 
+def test_an_order_may_name_absent_categories_but_not_misspell_one():
+    assert one_feature([1, 2], monotonicity=[1, 2, 3]).encoder.features[0].vocabulary == (1, 2, 3)
+    with pytest.raises(ValueError, match=r"'High'.*'high'"):
+        one_feature(["low", "mid", "High"], monotonicity=["low", "mid", "high"])
+    with pytest.raises(ValueError, match="an order among"):
+        one_feature(pd.Series(list("1234"), dtype="category"), monotonicity=[1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        ["12 kg", "9 kg"],
+        ["USD 5.50", "USD 7"],
+        ["2020-01", "2020-02"],
+        ["0", "1"] * 50 + ["?", "na"],
+    ],
+)
+def test_numbers_and_dates_in_text_never_become_categories_unasked(column):
+    with pytest.raises(ValueError, match=r"`x`.*category"):
+        one_feature(column)
+
+
 def test_from_data_leaves_its_config_alone():
     config = credit_config()
     from_data(config, *credit())

@@ -68,6 +68,15 @@ def test_weights_splits_and_short_batches_act_as_in_plain_keras():
     assert runs[0] == pytest.approx(runs[1], abs=2e-3)
 
 
+def test_short_unshuffled_epochs_go_on_through_the_table(model):
+    labels = np.repeat([0.0, 1e3], 128)
+    first, second = model.fit(
+        TABLE, labels, epochs=2, steps_per_epoch=4, shuffle=False, verbose=0
+    ).history["loss"]
+    model.set_weights(credit_model().get_weights())
+    assert second > 100 * first
+
+
 def test_a_loss_that_xla_cannot_run_still_trains_on_a_table():
     def loss(labels, outputs):
         weight = tf.numpy_function(lambda: np.float32(2), [], tf.float32)

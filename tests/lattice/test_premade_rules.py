@@ -172,6 +172,7 @@ def test_tampered_weights_fail_the_certificate_and_the_export(weight, place):
         (abc(a={"dominates": [DominanceConfig("b")]}), "dominances.*'a'"),
         (abc(a={"dominates": [DominanceConfig("z")]}), "dominates.*'z'"),
         (abc(b={"reflects_trust_in": [TrustConfig("a")]}), "trusts.*'a'"),
+        (abc(a={"is_missing_name": "b"}, b={"monotonicity": 1}), "is_missing_name.*'b'"),
         (abc(a={"unimodality": 1}), "unimodalities.*'a'"),
         (abc(a={"pwl_calibration_clamp_min": True}), "clamp_min.*'a'"),
         (abc(a={"regularizer_configs": [configs.RegularizerConfig("hesian")]}), "hesian"),

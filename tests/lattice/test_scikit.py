@@ -121,10 +121,20 @@ def test_ordered_classes_with_a_rare_one_rise_with_an_increasing_feature():
     labels = pd.Series(pd.Categorical.from_codes(ranks, order, ordered=True))
     model = lattice.LatticeClassifier([1, 0], max_steps=160, random_state=0).fit(x, labels)
     assert model.score(x, labels) > 0.9
+    assert lattice.explain.importance(model, x, output=2)["x0"] > 0.5
     chances = pd.DataFrame(
         model.predict_proba(np.c_[np.linspace(0, 1, 50), [0.5] * 50]), columns=model.classes_
     )
     assert chances[order[::-1]].cumsum(axis=1).diff().min().min() >= -1e-6
+
+
+def test_numbered_columns_go_by_label_and_the_certificate_names_the_order_of_classes():
+    table = pd.DataFrame(np.random.default_rng(0).random((60, 2)), columns=[1, 2])
+    labels = pd.Series(pd.Categorical.from_codes(1 * (table[1] > 0.5), ["good", "bad"], True))
+    model = lattice.LatticeClassifier({1: "increasing"}, **QUICK).fit(table, labels)
+    assert "from_good_to_bad: increasing in 1: holds" in str(lattice.certify(model))
+    assert model.score(table[[2, 1]], labels) > 0.9
+    assert lattice.explain.partial_dependence(model, table, "1", output=0).is_monotonic_increasing
 
 
 def test_labels_on_any_scale_and_sample_weights():
@@ -156,6 +166,8 @@ def test_it_works_in_a_pipeline_under_grid_search():
         (lambda t: t.astype({"opened": str}), {}, "`opened`.*202"),
         (lambda t: t, {"monotonicity": {"agee": 1}}, "monotonicity.*agee"),
         (lambda t: t, {"monotonicity": {"age": "up"}}, "'age'.*'up'"),
+        (lambda t: t, {"model_config": CalibratedLinearConfig(output_min=0)}, "logit"),
+        (lambda t: t, {"feature_configs": [FeatureConfig("age", unimodality=1)]}, "model_config"),
         (lambda t: t, {"feature_configs": [FeatureConfig("x")]}, "feature_configs.*'x'"),
     ],
 )

@@ -1,6 +1,7 @@
 """Explanations for a model review, for premade models and the scikit-learn estimators.
 
-All are in the model's own output units, which for a classifier are logits. They change a feature
+All are in the model's own output units, which for a classifier are logits, less their mean if there
+are several. They change a feature
 in real rows and average over those rows, so they show what the model does, not what the data say.
 """
 
@@ -18,7 +19,7 @@ from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.maths.partial_order import close_order
 from tf_energy.lattice.premade import AggregateFunction, PremadeModel
 
-_ROWS_PER_CALL = 2**16
+_NUMBERS_PER_CALL = 2**22
 _MAX_CATEGORIES = 15
 
 
@@ -47,7 +48,7 @@ def partial_dependence(
     rows = _sample(encoded, 256)
     values = np.array(list(itertools.product(*(codes for codes, _ in grids))))
     means = []
-    for chunk in np.array_split(values, 1 + len(values) * len(rows) // _ROWS_PER_CALL):
+    for chunk in np.array_split(values, 1 + len(values) * rows.size // _NUMBERS_PER_CALL):
         varied = np.repeat(rows[None], len(chunk), axis=0)
         varied[..., columns] = chunk[:, None]
         means.append(view.predict(varied).mean(axis=1))
@@ -74,19 +75,10 @@ def contributions(
         A column for each feature, then `"(baseline)"`, the mean output on the background.
     """
     view = _View(model, output)
-    targets, count = view.encode(rows), len(view.names)
     starts = _sample(view.encode(background), check_integer("samples", "explain", samples))
-    turns = np.random.default_rng(0).permuted(np.tile(np.arange(count), (len(starts), 1)), axis=1)
-    starts, turns = np.r_[starts, starts], np.r_[turns, count - 1 - turns]
-    taken = turns[:, None] < np.arange(count + 1)[:, None]
-    shares = []
-    for chunk in np.array_split(targets, 1 + len(targets) * taken[..., 0].size // _ROWS_PER_CALL):
-        if len(chunk):
-            walks = view.predict(np.where(taken, chunk[:, None, None], starts[:, None]))
-            changes = np.take_along_axis(np.diff(walks), turns[None], axis=2)
-            shares.append(np.concatenate([changes, walks[..., :1]], axis=2).mean(axis=1))
+    shares = _shapley(view, view.encode(rows), starts)
     index = rows.index if isinstance(rows, pd.DataFrame) else None
-    return pd.DataFrame(np.concatenate(shares), index, [*view.names, "(baseline)"])
+    return pd.DataFrame(shares, index, [*view.names, "(baseline)"])
 
 
 def importance(model: Any, table: Any, *, output: int = -1) -> pd.Series:
@@ -95,9 +87,25 @@ def importance(model: Any, table: Any, *, output: int = -1) -> pd.Series:
     It is the mean absolute deviation of the feature's contributions, on up to 128 rows.
     """
     view = _View(model, output)
-    rows = view.model.encoder.wrap(_sample(view.encode(table), 128))
-    shares = contributions(view.model, rows, rows, output=view.column, samples=32).iloc[:, :-1]
+    rows = _sample(view.encode(table), 128)
+    starts = rows[: max(4, min(32, 1024 // len(view.names)))]
+    shares = pd.DataFrame(_shapley(view, rows, starts)[:, :-1], columns=view.names)
     return (shares - shares.mean()).abs().mean().sort_values(ascending=False)
+
+
+def _shapley(view: _View, targets: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The `(rows, features + 1)` mean changes along walks from each start, and the mean start."""
+    count = len(view.names)
+    turns = np.random.default_rng(0).permuted(np.tile(np.arange(count), (len(starts), 1)), axis=1)
+    totals = np.zeros((len(targets), count + 1))
+    rows_per_call = max(1, _NUMBERS_PER_CALL // (count * (count + 1)))
+    for start, turn in zip(np.r_[starts, starts], np.r_[turns, count - 1 - turns], strict=True):
+        taken = turn < np.arange(count + 1)[:, None]
+        for at in range(0, len(targets), rows_per_call):
+            rows = slice(at, at + rows_per_call)
+            walks = view.predict(np.where(taken, targets[rows, None], start))
+            totals[rows] += np.c_[np.diff(walks)[:, turn], walks[:, 0]]
+    return totals / (2 * len(starts))
 
 
 class _View:
@@ -109,10 +117,14 @@ class _View:
         self.features, self.names = self.model.encoder.features, list(self.model.encoder.names)
         # An estimator may list its classes in another order than its model, or flip a logit.
         arrange = model.arrange_outputs if self._estimator else np.asarray
-        picks = arrange(np.eye(self.model.units, dtype="float32"))
         units = self.model.units
-        self._pick = picks[:, check_choice("output", "explain", output, range(-units, units))]
-        self.column = int(abs(self._pick).argmax())
+        picks = arrange(np.eye(units, dtype="float32")).astype(float)
+        if self.model.num_classes:  # Logits say something only beside one another.
+            picks -= 1 / units
+        elif len(getattr(model, "classes_", ())) == 2:
+            picks = np.c_[-picks, picks]
+        count = picks.shape[1]
+        self._pick = picks[:, check_choice("output", "explain", output, range(-count, count))]
 
     def encode(self, table: Any) -> np.ndarray:
         table = self._estimator.model_inputs(table) if self._estimator else table

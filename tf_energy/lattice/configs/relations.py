@@ -16,6 +16,7 @@ class TrustConfig(Config):
         trust_type: With `"edgeworth"`, the trusted feature's slope grows with this feature. With
             `"trapezoid"`, the range of outputs that it spans widens at both ends.
         direction: `"positive"` (1) if larger values mean more trust, else `"negative"` (-1).
+            It is about calibrated values, so on a decreasing feature it is the other way round.
     """
 
     feature_name: str

@@ -85,6 +85,7 @@ class CannedEstimator(estimator.Estimator):
         self._model_config: Any = model_config.copy()
         if feature_columns is not None:
             self._model_config = with_columns(model_config, list(feature_columns), owner)
+        self._configured = [feature.name for feature in model_config.feature_configs or ()]
         self._analysis_input, self._prefitting_input = (
             feature_analysis_input_fn,
             prefitting_input_fn,
@@ -132,6 +133,10 @@ class CannedEstimator(estimator.Estimator):
 
     def _resolve(self, analysis: Table, prefitting: Table | None, training: Table) -> Any:
         """Returns the config of the model that suits the data."""
+        if isinstance(analysis.features, Mapping):
+            # `feature_columns` may leave a configured feature out, but not a misspelled one.
+            for name in self._configured:
+                check_choice("feature_configs", "the model", name, list(analysis.features))
         columns, weights = self._columns(analysis), None
         if self._analysis_weight is not None:
             names = list(analysis.features)

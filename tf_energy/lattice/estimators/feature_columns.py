@@ -28,6 +28,7 @@ def with_columns(config: ModelConfig, columns: Iterable[Any], owner: str) -> Any
         feature = copied.feature_config_by_name(getattr(column, "key", column))
         if hasattr(column, "vocabulary_list") and feature.vocabulary_list is None:
             feature.vocabulary_list = list(column.vocabulary_list)
+            feature.num_buckets = 0
         elif hasattr(column, "number_buckets"):
             feature.num_buckets = feature.num_buckets or column.number_buckets
         elif getattr(column, "normalizer_fn", False) is None and feature.default_value is None:

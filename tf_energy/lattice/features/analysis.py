@@ -15,10 +15,12 @@ from tf_energy.lattice.features.keypoints import compute_keypoints
 from tf_energy.lattice.features.schema import is_categorical
 from tf_energy.lattice.shapes import Monotonicity
 
-# Amounts and dates as spreadsheets show them, such as "1,200", "$5", "12 %" or "31/12/2020".
+# Amounts and dates as spreadsheets show them: "1,200", "USD 5", "12 kg", "2020-01", "1-Feb-2020".
 _FORMATTED_NUMBER = re.compile(
-    r"[\s$€£¥(+\-−]*\d[\d.,'\s]*[%$€£¥)\s]*|\d{1,4}([-/])\d\d?\1\d{1,4}([T\s].*)?"  # noqa: RUF001
+    r"(?:USD|EUR|GBP|CHF|JPY)?[\s$€£¥(+\-−]*\d[\d.,'\s]*(?:[%$€£¥)\s]*| [A-Za-z]{1,3})"  # noqa: RUF001
+    r"|\d{4}-[01]\d|\d{1,4}([-/ ])(?:\d\d?|[A-Za-z]{3,9})\1\d{1,4}(?:[T\s].*)?"
 )
+_FEWEST_NUMERIC_ROWS = 0.9
 
 
 def resolve_feature(config: FeatureConfig, column: Any, weights: Any = None) -> None:
@@ -32,11 +34,12 @@ def resolve_feature(config: FeatureConfig, column: Any, weights: Any = None) -> 
     if values.dtype.kind in "OUS" or declared:
         distinct = pd.unique(values.astype(object))
         distinct = distinct[~is_gap(distinct)]
+        distinct = distinct[distinct != config.default_value]
         has_text = any(isinstance(value, str | bytes) for value in distinct)
         if is_categorical(config):
             if has_text:
                 _set_vocabulary(config, distinct, dtype)
-        elif declared or _is_text(config.name, distinct):
+        elif declared or _is_text(config, values, distinct):
             _set_vocabulary(config, distinct, dtype)
     if not is_categorical(config):
         config.pwl_calibration_input_keypoints = keypoints_of(config, values, weights).tolist()
@@ -62,16 +65,20 @@ def keypoints_of(
     )
 
 
-def _is_text(name: str, distinct: np.ndarray) -> bool:
-    """Whether a column holds words. If most look like numbers, it could be either."""
+def _is_text(config: FeatureConfig, values: np.ndarray, distinct: np.ndarray) -> bool:
+    """Whether a column holds words. If it is mostly like numbers, it could be either."""
     _, unread = parse_numbers(distinct)
-    words = sum(not _FORMATTED_NUMBER.fullmatch(str(entry)) for entry in unread)
-    if len(unread) and 2 * words < len(distinct):
+    words = [entry for entry in unread if not _FORMATTED_NUMBER.fullmatch(str(entry))]
+    numeric_rows = pd.Series(values).isin(set(distinct) - set(words)).mean()
+    if len(unread) and (2 * len(words) < len(distinct) or numeric_rows > _FEWEST_NUMERIC_ROWS):
         allowed = (
             "numbers, dates or words (convert these entries or replace them with NaN; if they are"
             ' categories, say so with `astype("category")` or a `vocabulary_list`)'
         )
-        raise invalid(name, "the input", allowed, unread.tolist())
+        raise invalid(config.name, "the input", allowed, unread.tolist())
+    if isinstance(config.default_value, str) and not len(unread):
+        allowed = "a number, as its column holds numbers (replace that text with NaN)"
+        raise invalid("default_value", f"feature {config.name!r}", allowed, config.default_value)
     return bool(len(unread))
 
 
@@ -82,17 +89,16 @@ def _set_vocabulary(config: FeatureConfig, distinct: np.ndarray, dtype: Any) -> 
     if len({isinstance(value, str) for value in found}) > 1:
         raise invalid(config.name, "the input", "all text or all numbers", list(found))
     if getattr(dtype, "ordered", False):
-        config.vocabulary_list = category_names(dtype)
+        config.vocabulary_list = [c for c in category_names(dtype) if c != config.default_value]
         return
-    vocabulary = sorted(found)
-    if vocabulary and isinstance(vocabulary[0], str):
-        if isinstance(config.monotonicity, list):
-            # A category that the order names may be absent from one sample of the data, but an
-            # order that the data never meets is misspelled.
-            named = set(np.ravel(np.array(config.monotonicity, object)))
-            if all(isinstance(category, str) for category in named) and len(named & found) > 1:
-                vocabulary = sorted(found | named)
-        elif Monotonicity.parse("monotonicity", owner, config.monotonicity):
-            allowed = "a list of its categories from lowest to highest, as its column holds text"
-            raise invalid("monotonicity", owner, allowed, config.monotonicity)
-    config.vocabulary_list = vocabulary or [""]
+    is_text = any(isinstance(value, str) for value in found)
+    if isinstance(config.monotonicity, list):
+        named = set(np.ravel(np.array(config.monotonicity, object))) - {config.default_value}
+        # A category that the order names may be absent from one sample of the data. Beside one
+        # that the order leaves out, it is more likely misspelled, and the model refuses it.
+        if found <= named:
+            found = named
+    elif is_text and Monotonicity.parse("monotonicity", owner, config.monotonicity):
+        allowed = "a list of its categories from lowest to highest, as its column holds text"
+        raise invalid("monotonicity", owner, allowed, config.monotonicity)
+    config.vocabulary_list = sorted(found) or [""]

@@ -64,6 +64,8 @@ def as_column(name: str, column: Any) -> np.ndarray:
     """Returns a `(rows,)` or `(rows, 1)` column as a flat array. Times stay NumPy times."""
     if isinstance(getattr(column, "dtype", None), pd.DatetimeTZDtype):
         column = pd.DatetimeIndex(column).tz_convert(None)
+    elif isinstance(getattr(column, "dtype", None), pd.PeriodDtype):
+        column = pd.PeriodIndex(column).to_timestamp()
     elif isinstance(getattr(column, "dtype", None), pd.CategoricalDtype):
         column = pd.Categorical(column).rename_categories(category_names(column.dtype))
     # NumPy would spell a NaN among strings as the text "nan".

@@ -21,6 +21,7 @@ from tf_energy.lattice.shapes import Convexity, Monotonicity, Unimodality
 
 MAX_BUCKETS = 1_000_000
 MAX_KEYPOINTS = 10_000
+MAX_ORDERED = 500
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,6 +108,10 @@ def parse_features(owner: str, configs: Sequence[FeatureConfig] | None) -> list[
     features = [_parse(config) for config in configs]
     flags = dict.fromkeys(feature.missing_flag for feature in features if feature.missing_flag)
     names = {feature.name for feature in features}
+    for feature in features:
+        # A flag also switches another feature off, which no rule on the flag could bind.
+        if feature.name in flags and (feature.monotone or feature.direction or feature.convexity):
+            raise invalid("is_missing_name", owner, "a column without shape rules", feature.name)
     return features + [Feature(flag, np.array([0.0, 1.0])) for flag in flags if flag not in names]
 
 
@@ -191,18 +196,30 @@ def _categorical(config: FeatureConfig, owner: str) -> Feature:
     buckets = config.num_buckets or len(vocabulary)
     if check_integer("num_buckets", owner, buckets, max(1, len(vocabulary))) > MAX_BUCKETS:
         raise invalid("num_buckets", owner, f"at most {MAX_BUCKETS:,}", buckets)
+    if config.num_buckets and not is_text and vocabulary != tuple(range(len(vocabulary))):
+        allowed = "unset if the column holds the numbers of `vocabulary_list` (or drop that list)"
+        raise invalid("num_buckets", owner, allowed, config.num_buckets)
     pairs = _ordered_pairs(config, owner, vocabulary, buckets)
+    if (ordered := len(np.unique(pairs))) > MAX_ORDERED:
+        allowed = f"about at most {MAX_ORDERED} categories (give more as a numeric feature)"
+        raise invalid("monotonicity", owner, allowed, ordered)
     has_default_bucket = config.num_buckets and config.default_value is not None
     return Feature(
         config.name,
         np.arange(buckets, dtype=float),
         categorical=True,
         vocabulary=vocabulary,
-        takes_codes=bool(config.num_buckets) and not any(str(c).isdecimal() for c in vocabulary),
+        takes_codes=_takes_codes(config, vocabulary),
         fallback_bucket=buckets - 1 if has_default_bucket else np.nan,
         monotone=bool(pairs),
         pairs=tuple(pairs),
     )
+
+
+def _takes_codes(config: FeatureConfig, vocabulary: tuple[Any, ...]) -> bool:
+    """Whether bucket codes may stand in for categories, because neither could be the other."""
+    words = all(isinstance(category, str) and not category.isdecimal() for category in vocabulary)
+    return bool(config.num_buckets) and words
 
 
 def _ordered_pairs(
@@ -218,7 +235,7 @@ def _ordered_pairs(
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in monotonicity):
         raise invalid("monotonicity", owner, "a list of (low, high) pairs", monotonicity)
     codes = {category: code for code, category in enumerate(vocabulary)}
-    if all(isinstance(category, str) for category in vocabulary):
+    if not vocabulary or _takes_codes(config, vocabulary):
         codes |= {code: code for code in range(buckets)}
     if config.num_buckets and config.default_value is not None:
         codes.setdefault(config.default_value, buckets - 1)

@@ -42,10 +42,13 @@ class LinearBody(keras.layers.Layer):
         self.features, self.relations, self.design = tuple(features), relations, design
         count, units = len(design.lattices[0]), design.units
         uses = [units * (column < count) for column in range(len(features))]
-        # Weights rank features only if their calibrators share a finite range.
+        # Weights rank features only if their calibrators share a finite range. Clamps need one too.
         ranked = {column for pair in relations.dominances for column in pair}
         finite = np.where(np.isfinite(design.bounds), design.bounds, (-0.5, 0.5))
-        bounds = [tuple(finite) if c in ranked else design.bounds for c in range(len(features))]
+        bounds = [
+            tuple(np.where(np.logical_or(c in ranked, feature.clamps), finite, design.bounds))
+            for c, feature in enumerate(features)
+        ]
         initial = [
             initial_outputs(f, n, tuple(np.where(f.clamps, finite, (-0.5, 0.5))), random)
             for f, n in zip(features, uses, strict=True)

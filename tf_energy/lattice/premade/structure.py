@@ -8,7 +8,9 @@ from tf_energy._checks import brief, check_choice, check_integer, invalid
 from tf_energy.lattice.arrangement import random_arrangement, rtl_arrangement
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig
 
-MAX_LATTICES = 100_000
+# The last two compare all pairs of lattices, and Crystals trains on all pairs of features.
+MAX_LATTICES = {"random": 100_000, "rtl_layer": 5000, "crystals": 1000}
+MAX_CRYSTALS_FEATURES = 300
 
 
 def resolve_lattices(
@@ -35,8 +37,11 @@ def ensemble_shape(config: CalibratedLatticeEnsembleConfig, features: int) -> tu
     owner = type(config).__name__
     count = check_integer("num_lattices", owner, config.num_lattices)
     rank = check_integer("lattice_rank", owner, config.lattice_rank)
-    if count > MAX_LATTICES:
-        raise invalid("num_lattices", owner, f"at most {MAX_LATTICES:,}", count)
+    if count > (most := MAX_LATTICES[str(config.lattices)]):
+        raise invalid("num_lattices", owner, f"at most {most:,} for {config.lattices!r}", count)
+    if config.lattices == "crystals" and features > MAX_CRYSTALS_FEATURES:
+        allowed = f"'random' for more than {MAX_CRYSTALS_FEATURES} features"
+        raise invalid("lattices", owner, allowed, config.lattices)
     if count * rank < features:
         allowed = f"at least the number of features ({features}), so that each is used"
         raise invalid("num_lattices * lattice_rank", owner, allowed, count * rank)

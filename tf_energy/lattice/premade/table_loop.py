@@ -28,23 +28,31 @@ class Batches:
         arrays: Packed features, labels and perhaps weights.
         batch_size: By default 32.
         seed: Seeds the shuffling. Without one, rows come in order.
+        most: Ends each pass after this many batches.
 
     Attributes:
         steps: The batches in one pass.
     """
 
-    def __init__(self, owner: str, arrays: Any, batch_size: int | None, seed: int | None) -> None:
+    def __init__(
+        self,
+        owner: str,
+        arrays: Any,
+        batch_size: int | None,
+        seed: int | None,
+        most: int | None = None,
+    ) -> None:
         self.arrays = keras.tree.map_structure(np.ascontiguousarray, arrays)
         self._rows, self._seed = count_rows(owner, arrays), seed
         self.size = 32 if batch_size is None else check_integer("batch_size", owner, batch_size)
-        self.steps = math.ceil(self._rows / self.size)
+        self.steps = min(math.ceil(self._rows / self.size), most or self._rows)
 
-    def rows(self, steps_per_epoch: int) -> Iterator[np.ndarray]:
-        """Yields without end. Unshuffled rows start over with each epoch, as validation needs."""
+    def rows(self) -> Iterator[np.ndarray]:
+        """Yields without end."""
         random = np.random.default_rng(self._seed)
         while True:
             order = np.arange(self._rows) if self._seed is None else random.permutation(self._rows)
-            starts = range(0, self._rows, self.size)[:steps_per_epoch]
+            starts = range(0, self._rows, self.size)[: self.steps]
             yield from (order[start : start + self.size] for start in starts)
 
 
@@ -62,7 +70,7 @@ class TableLoop:
 
     def paced(self, per_call: int, limit: int, batches: Batches) -> Callable[[Any], Any]:
         """Returns the function for epochs of `limit` steps."""
-        stream = batches.rows(limit)
+        stream = batches.rows()
         counts = itertools.cycle(min(per_call, limit - at) for at in range(0, limit, per_call))
         width = sum(array[0].size for array in keras.tree.flatten(batches.arrays))
         capacity = max(1, min(per_call, _NUMBERS_PER_BLOCK // (batches.size * width)))

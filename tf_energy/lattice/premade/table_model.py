@@ -126,9 +126,10 @@ class TableModel(keras.Model):
                 given["shuffle"] = False
             if held_out:
                 size = given.pop("validation_batch_size", None) or size
-                tested = Batches("validation_data", held_out, size, None)
-                steps = min(given.get("validation_steps") or tested.steps, tested.steps)
-                given |= {"validation_data": _placeholders()["x"], "validation_steps": steps}
+                tested = Batches(
+                    "validation_data", held_out, size, None, given.get("validation_steps")
+                )
+                given |= {"validation_data": _placeholders()["x"], "validation_steps": tested.steps}
         train, test = (
             (given.get("steps_per_epoch"), trained),
             (given.get("validation_steps"), tested),
@@ -146,8 +147,8 @@ class TableModel(keras.Model):
             return super().evaluate(**given, **from_fit)
         arrays, tested = self._arrays_in(given, "evaluate"), None
         if arrays and self.compiled and self._uses_xla():
-            tested = Batches("evaluate", arrays, given.get("batch_size"), None)
-            given |= _placeholders(steps=min(given.get("steps") or tested.steps, tested.steps))
+            tested = Batches("evaluate", arrays, given.get("batch_size"), None, given.get("steps"))
+            given |= _placeholders(steps=tested.steps)
         with self._many_steps(given.get("callbacks"), (None, None), (given.get("steps"), tested)):
             return super().evaluate(**given)
 

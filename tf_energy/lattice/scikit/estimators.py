@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from tf_energy import estimator
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.estimator.distribution import Distribution
+from tf_energy.estimator.features import layer_name
 from tf_energy.lattice.configs import FeatureConfig, ModelConfig
 from tf_energy.lattice.features.columns import check_finite, select_columns
 from tf_energy.lattice.scikit import inputs, search
@@ -98,6 +99,9 @@ class LatticeEstimator(base.BaseEstimator):
             model, loss = search.fit_config(problem, config)
         else:
             model, loss = search.search(problem, declared)
+        if "classes_" in learned:  # Certificates show the name, and need it to tell the direction.
+            order = learned["classes_"][learned["_ranks"].argsort()]
+            model.name = layer_name(f"logits_from_{order[0]}_to_{order[-1]}")
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(
             learned, model_=model, validation_loss_=loss, n_features_in_=len(names)
@@ -126,7 +130,8 @@ class LatticeEstimator(base.BaseEstimator):
         """Returns the columns of `X` under the names by which `model_` knows them."""
         check_is_fitted(self)
         if hasattr(self, "feature_names_in_") and (isinstance(X, dict) or inputs.own_names(X)):
-            columns = select_columns(X, self._names)
+            named = X.rename(columns=str) if isinstance(X, pd.DataFrame) else X
+            columns = select_columns(named, self._names)
         elif len(columns := inputs.as_columns(X)) != len(self._names):
             raise ValueError(
                 f"X has {len(columns)} features, but {type(self).__name__} is expecting "

@@ -15,13 +15,15 @@ from tf_energy.lattice.features.columns import column_names
 
 
 def own_names(table: Any) -> list[str] | None:
-    """Returns the table's column names, if it has text for them."""
+    """Returns the table's column names, as text, unless they are just positions."""
     names = column_names(table) if isinstance(table, pd.DataFrame) else None
-    if not names or not any(isinstance(name, str) for name in names):
+    if names is None and isinstance(table, pd.DataFrame):
+        names = list(table.columns)
+    if not names or names == list(range(len(names))):
         return None
-    if not all(isinstance(name, str) for name in names):
+    if len({isinstance(name, str) for name in names}) > 1:
         raise invalid("columns", "X", "all text or all numbers", names)
-    return names
+    return list(map(str, names))
 
 
 def as_columns(table: Any) -> list[Any]:
@@ -56,12 +58,16 @@ def feature_configs(
     configs = {config.name: config.copy() for config in given or ()}
     if unknown := [name for name in configs if name not in names]:
         raise invalid("feature_configs", owner, f"about the columns {brief(names)}", unknown[0])
+    if isinstance(monotonicity, pd.Series):
+        monotonicity = monotonicity.to_dict()
     if monotonicity is not None and not isinstance(monotonicity, Mapping):
         if isinstance(monotonicity, str) or len(monotonicity) != len(names):
             allowed = f"a dict by column, or one direction for each of the {len(names)} columns"
             raise invalid("monotonicity", owner, allowed, monotonicity)
-        monotonicity = dict(enumerate(monotonicity))
+        monotonicity = dict(zip(names, monotonicity, strict=True))
     for key, rule in (monotonicity or {}).items():
+        # Where the columns are labelled by numbers, a number is a label and not a position.
+        key = str(key) if all(name.isdecimal() for name in names) else key
         if key not in names and key not in range(len(names)):
             raise invalid("monotonicity", owner, f"about the columns {brief(names)}", key)
         name = key if isinstance(key, str) else names[key]

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from tf_energy._checks import invalid
 from tf_energy.lattice.arrangement import random_arrangement
 from tf_energy.lattice.configs import (
     CalibratedLatticeEnsembleConfig,
@@ -83,13 +84,23 @@ class Recipes:
     """
 
     def __init__(self, problem: Problem, declared: Sequence[FeatureConfig]) -> None:
+        for config in declared:
+            for option in ("pwl_calibration_convexity", "unimodality"):
+                if getattr(config, option) not in (None, 0, "none"):
+                    allowed = (
+                        "in a `model_config` that keeps it (a linear model for convexity, one"
+                        " lattice for unimodality), since a sum of many lattices would not"
+                    )
+                    raise invalid(
+                        option, f"feature {config.name!r}", allowed, getattr(config, option)
+                    )
         self._problem = problem
         self._own_keypoints = {config.name for config in declared if _sets_keypoints(config)}
         own_vocabulary = {config.name for config in declared if is_categorical(config)}
-        config = CalibratedLatticeEnsembleConfig([each.copy() for each in declared])
+        whole = CalibratedLatticeEnsembleConfig([each.copy() for each in declared])
         for name in {each.name for each in declared} - self._own_keypoints:
-            config.feature_config_by_name(name).pwl_calibration_num_keypoints = _FINEST_KEYPOINTS
-        resolved = resolve_features(config, problem.columns, problem.labels)
+            whole.feature_config_by_name(name).pwl_calibration_num_keypoints = _FINEST_KEYPOINTS
+        resolved = resolve_features(whole, problem.columns, problem.labels)
         self.finest: list[FeatureConfig] = resolved.feature_configs
         for feature in self.finest:
             is_ordered = feature.monotonicity not in (None, 0, "none")
@@ -116,7 +127,9 @@ class Recipes:
 
     def _lattices(self, part: Part, seed: int) -> list[list[str]]:
         usable = [
-            f for f in self.finest if len(f.vocabulary_list or ()) <= _MAX_INTERACTING_CATEGORIES
+            f
+            for f in self.finest
+            if (f.num_buckets or len(f.vocabulary_list or ())) <= _MAX_INTERACTING_CATEGORIES
         ]
         if part.rank == 1 or not usable:
             return [[feature.name] for feature in self.finest]
@@ -161,5 +174,6 @@ def _frequent(feature: FeatureConfig, column: object) -> list[object]:
     """The vocabulary less its rare entries, whose rows then teach the output for unseen ones."""
     vocabulary = list(feature.vocabulary_list or ())
     counts = pd.Series(as_column(feature.name, column)).value_counts()
-    frequent = set(counts.index[counts > 1][:_MAX_CATEGORIES])
+    commonest = counts.index[counts > 1][:_MAX_CATEGORIES]
+    frequent = {entry.decode() if isinstance(entry, bytes) else entry for entry in commonest}
     return [category for category in vocabulary if category in frequent] or vocabulary[:1]

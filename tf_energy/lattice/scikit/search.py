@@ -10,6 +10,7 @@ import numpy as np
 from scipy import optimize
 
 from tf_energy import estimator
+from tf_energy._checks import invalid
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.lattice.configs import FeatureConfig, ModelConfig
 from tf_energy.lattice.features.schema import parse_features
@@ -19,6 +20,7 @@ from tf_energy.lattice.scikit.folds import CHECKS, FOLDS, FoldHead, FoldModel, P
 from tf_energy.lattice.scikit.merging import merge
 from tf_energy.lattice.scikit.problem import Problem
 from tf_energy.lattice.scikit.recipes import CANDIDATES, Recipes
+from tf_energy.lattice.shapes import parse_bounds
 
 _MAX_JUDGED_ROWS = 40_000
 # Lattices start nearly flat, so that training starts from the best constant.
@@ -77,6 +79,10 @@ def fit_config(problem: Problem, config: ModelConfig) -> tuple[PremadeModel, flo
     _, _, scale = _standardize(problem)
     # Bounded logits start in the part of [-2, 2] that the bounds allow.
     is_bounded = (config.output_min, config.output_max) != (None, None)
+    bounds = parse_bounds(type(config).__name__, config.output_min, config.output_max)
+    if problem.classes and not bounds[0] < 0 < bounds[1]:
+        allowed = "on either side of 0, or unset: they bound a classifier's logit"
+        raise invalid("output_min` and `output_max", "model_config", allowed, bounds)
     with Distribution.resolve().scope():
         model = from_data(
             config,

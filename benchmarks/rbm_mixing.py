@@ -13,17 +13,18 @@ import tensorflow_probability as tfp
 from tf_energy import rbm
 
 CLUSTER_SHARES = [0.5, 0.25, 0.15, 0.1]
-PIXELS, HIDDEN, NOISE, UPDATES = 100, 8, 0.05, 1000
-CHAINS, DRAWS, STEPS = 16, 2000, 5
+NOISES = [0.1, 0.08, 0.065, 0.05]  # Less noise makes higher barriers.
+PIXELS, HIDDEN, UPDATES = 100, 8, 1000
+CHAINS, DRAWS, STEPS = 16, 2000, 10
 EXACT_SAMPLES = 400_000
 
 
-def clustered() -> tuple[rbm.RBM, list[rbm.RBM], np.ndarray]:
+def clustered(noise: float) -> tuple[rbm.RBM, list[rbm.RBM], np.ndarray]:
     """A model trained on noisy copies of four patterns, its checkpoints, and the patterns."""
     rng = np.random.default_rng(0)
     patterns = rng.integers(0, 2, (len(CLUSTER_SHARES), PIXELS))
     data = patterns[rng.choice(len(patterns), 2000, p=CLUSTER_SHARES)]
-    data ^= rng.uniform(size=data.shape) < NOISE
+    data ^= rng.uniform(size=data.shape) < noise
     model, history = rbm.initialize(rbm.BinaryRBM(PIXELS, HIDDEN), data, seed=0), rbm.History()
     optimizer, variables = keras.optimizers.Adam(0.01), model.trainable_variables
     law, rows = rbm.RBMDistribution(model), tf.constant(data, tf.float32)
@@ -70,11 +71,9 @@ def mixing(model: rbm.RBM, checkpoints: list[rbm.RBM], patterns: np.ndarray) -> 
     )
     print(f"|---|---|---|---|---|---|---|\n| exact | {exact.round(3)} | | | | | |")
     for name, sampler in samplers.items():
-        times = []
-        for _ in range(2):
-            start = time.perf_counter()
-            result = sampler()
-            times.append(time.perf_counter() - start)
+        start = time.perf_counter()
+        result = sampler()
+        took = time.perf_counter() - start
         visits = modes(getattr(result, "samples", result))
         # A mode that no chain ever enters or leaves gives NaN, which counts as no samples.
         sizes = tfp.mcmc.effective_sample_size(visits, cross_chain_dims=1)
@@ -82,7 +81,7 @@ def mixing(model: rbm.RBM, checkpoints: list[rbm.RBM], patterns: np.ndarray) -> 
         print(
             f"| {name} | {visits.mean((0, 1)).round(3)} "
             f"| {np.max(tfp.mcmc.potential_scale_reduction(visits)):.3f} | {effective:,.0f} "
-            f"| {times[1]:.1f} (first call {times[0]:.1f}) | {effective / times[1]:,.0f} "
+            f"| {took:.1f} | {effective / took:,.0f} "
             f"| {np.sum(getattr(result, 'round_trips', 0)):,} |",
             flush=True,
         )
@@ -129,8 +128,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100, help="for each row of the coverage table")
     options = parser.parse_args()
-    model, checkpoints, patterns = clustered()
-    mixing(model, checkpoints, patterns)
+    for noise in NOISES:
+        print(f"\nNoise {noise}\n")
+        model, checkpoints, patterns = clustered(noise)
+        mixing(model, checkpoints, patterns)
     if options.runs:
         coverage(model, options.runs)
 

@@ -122,7 +122,7 @@ def plot_contact_map(
         axes.scatter(i, j, 0.6 * area, _BLUE, lw=0, label=f"top {len(best)}")
     else:
         pairs = _pairs(contacts, sites)
-        axes.scatter(*pairs.T, area, "0.82", marker="s", lw=0, label="contact")
+        axes.scatter(pairs[:, 0], pairs[:, 1], area, "0.82", marker="s", lw=0, label="contact")
         hit = np.isin(i * sites + j, pairs @ [sites, 1])
         axes.scatter(i[hit], j[hit], 0.5 * area, _BLUE, lw=0, label="predicted, true")
         axes.scatter(i[~hit], j[~hit], 0.4 * area, _RED, marker="x", label="predicted, false")

@@ -175,8 +175,8 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             )
         assert state is not None
         if fresh:
-            vars(self).pop("feature_names_in_", None)
-            vars(self).update(vars(notes))
+            self.__dict__.pop("feature_names_in_", None)
+            self.__dict__.update(vars(notes))
         self.model_: RBM = model
         self.random_state_: np.random.RandomState = rng
         self._state = state

@@ -41,7 +41,8 @@ class TemperedSamples:
         positions: Where the rungs lie on the path, from 0 to 1, `(rungs,)`.
         swap_rates: How often each rung swapped with the next, `(rungs - 1,)`.
         round_trips: How many replicas went from independent units to the model and back during
-            the draws, `(chains,)`. Each brings the model a fresh start.
+            the draws, `(chains,)`. Many are needed, but they do not prove that every mode was
+            found.
     """
 
     samples: tf.Tensor = dataclasses.field(repr=False)

@@ -116,8 +116,8 @@ class Alignment:
         owner, colors = "Alignment.frequencies", len(self.alphabet)
         weights = sequence_weights(self, sample_weight, owner)
         counts = np.array([np.bincount(site, weights, colors) for site in self.codes.T])
-        counts += check_number("pseudocount", owner, pseudocount, 0) / colors
-        return counts / counts.sum(1, keepdims=True)
+        prior = check_number("pseudocount", owner, pseudocount, 0) / colors
+        return (counts + prior) / (counts + prior).sum(1, keepdims=True)
 
     def nearest_identity(self, other: Alignment) -> np.ndarray:
         """Returns the identity of each sequence with the closest one in `other`, `(n,)`."""

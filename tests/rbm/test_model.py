@@ -230,7 +230,7 @@ def test_bad_arguments():
     for call, message in [
         (lambda: rbm.RBM(3, 2), "a layer"),
         (lambda: rbm.RBM(layer, layer), "other than"),
-        (lambda: rbm.RBM(layer, rbm.Binary(np.zeros(2))), "dtype="),
+        (lambda: rbm.RBM(rbm.Binary(np.zeros(2, "float32")), rbm.Binary(np.zeros(2))), "dtype="),
         (lambda: rbm.BinaryRBM(3, 2, np.zeros((2, 3))), r"\(3, 2\)"),
         (lambda: rbm.BinaryStandardizedRBM(3, 2, scale_v=0), "positive"),
         (lambda: model.free_energy(np.zeros((3, 2))), r"`v`.*\(3,\)"),
@@ -241,3 +241,8 @@ def test_bad_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_layer_made_from_a_shape_follows_the_dtype_of_the_other():
+    model = rbm.RBM(rbm.Binary(theta=np.zeros(6)), rbm.Gaussian(shape=(3,)))
+    assert model.free_energy(np.ones(6)).dtype == model.hidden.gamma.dtype == "float64"

@@ -235,7 +235,7 @@ def without_decay_of_fields():
         lambda: keras.optimizers.RMSprop(
             keras.optimizers.schedules.CosineDecay(0.1, 3), global_clipnorm=0.1
         ),
-        lambda: SGD(0.1, momentum=0.9, gradient_accumulation_steps=2, use_ema=True),
+        lambda: SGD(0.1, momentum=0.9, gradient_accumulation_steps=2),
         lambda: keras.optimizers.Muon(0.1),
         lambda: SGD(Halving()),
         lambda: Scaled(0.3),
@@ -375,3 +375,20 @@ def test_bad_input_is_an_error_before_any_update(unit, data, options, message):
             model, data(tf.data.Dataset.from_tensor_slices) if callable(data) else data, **options
         )
     assert oracles.unchanged(model, before)
+
+
+def test_a_resumed_run_takes_a_new_learning_rate(tmp_path):
+    train(binary(), BITS, iters=2, optimizer=SGD(0.5), checkpoint=tmp_path / "run.h5")
+    state = train(binary(), BITS, iters=3, optimizer=SGD(0.125), checkpoint=tmp_path / "run.h5")
+    assert (state.iteration, float(state.optimizer.learning_rate.numpy())) == (3, 0.125)
+
+
+def test_an_averaging_optimizer_is_refused_rather_than_ignored():
+    with pytest.raises(ValueError, match="use_ema"):
+        train(binary(), BITS, optimizer=SGD(use_ema=True))
+
+
+def test_hidden_units_differ_even_if_the_first_call_took_no_step():
+    model = rbm.BinaryRBM(3, 2)
+    train(model, BITS, iters=2, state=train(model, BITS, iters=0))
+    assert not np.allclose(model.w[:, 0], model.w[:, 1])

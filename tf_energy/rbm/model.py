@@ -46,6 +46,8 @@ class RBM(Parametrized):
                 raise invalid(argument, owner, "a layer, such as Binary(shape=(100,))", layer)
         if hidden is visible:
             raise invalid("hidden", owner, "a layer other than `visible`", hidden)
+        visible.settle_dtype(hidden)
+        hidden.settle_dtype(visible)
         if hidden.dtype != visible.dtype:
             allowed = f"{visible.dtype.name} like `visible` (layers take `dtype=`)"
             raise invalid("hidden", owner, allowed, hidden.dtype.name)

@@ -44,6 +44,7 @@ class Layer(Parametrized):
     domain: ClassVar[str] = "finite numbers"
 
     theta: Any
+    _dtype_is_open = False
 
     def __init__(self, *values: Any, shape: Any = None, dtype: Any = None, **named: Any) -> None:
         super().__init__()
@@ -58,11 +59,19 @@ class Layer(Parametrized):
             shape = max((np.shape(value) for value in given.values()), key=len)
         sizes = shape if np.iterable(shape) else [shape]
         shape = tuple(check_integer("shape", owner, size) for size in sizes)
+        self._dtype_is_open = not given and dtype is None
         dtype = arrays.float_dtype(list(given.values()), dtype, owner)
         for name, default in self.parameters.items():
             value = arrays.finite_array(name, owner, given.get(name, default), shape, dtype)
             setattr(self, name, self._variable(name, value))
         self.check_parameters()
+
+    def settle_dtype(self, partner: Layer) -> None:
+        """Lets a layer made from a shape alone take the float64 of its first model's other one."""
+        if self._dtype_is_open and partner.dtype == tf.float64:
+            for name in self.parameters:
+                setattr(self, name, self._variable(name, tf.cast(getattr(self, name), tf.float64)))
+        self._dtype_is_open = False
 
     # What a unit type defines. Arguments are tensors of the layer's dtype.
 

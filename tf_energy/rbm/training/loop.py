@@ -78,7 +78,8 @@ def pcd(
         seed: The same seed gives the same run. A `state` brings its own.
         state: What an earlier call returned, to go on exactly as if it had not stopped.
         chains: The number of chains [`batch_size`], or their first visible states.
-        moments: Visible moments to match, `(slots, *visible.shape)` [those of all data].
+        moments: Visible moments to match, `(slots, *visible.shape)` [those of all data]. Like
+            the data and its weights, they are not kept in `state`.
         l2_fields: The penalty on half the squared visible fields [0].
         l1_weights: The penalty on the absolute weights [0].
         l2_weights: The penalty on half the squared weights [0].
@@ -130,6 +131,8 @@ def pcd(
         first, state = start.begin(model, rows, chains, optimizer, settings, seed, learning)
     else:
         first = model
+        if iters * settings.steps > 0 and not state.iteration:
+            first = start.with_distinct_units(model.snapshot(), rows, state.seed)
         optimizer = state.optimizer if optimizer is None else optimizers.built(optimizer, model)
         optimizers.hand_over(state.optimizer, optimizer)
         state.optimizer, state.settings = optimizer, settings

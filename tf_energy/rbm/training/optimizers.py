@@ -45,6 +45,9 @@ def built(optimizer: Any, model: RBM) -> keras.optimizers.Optimizer:
         optimizer = beside(None, lambda: keras.optimizers.get(name) or default_optimizer())
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise invalid("optimizer", "pcd", "a Keras optimizer or its name", optimizer)
+    if optimizer.use_ema:
+        allowed = "without `use_ema`: gauge moves between updates make such an average meaningless"
+        raise invalid("optimizer", "pcd", allowed, optimizer)
     if not optimizer.built:
         # Keras wants both made in one scope. Its slots only store values here, so a copy will do.
         home = optimizer.variables[0].value

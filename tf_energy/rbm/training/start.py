@@ -46,12 +46,16 @@ def begin(
     return first, beside(None, lambda: TrainingState(states, built, run_seed, settings))
 
 
+def with_distinct_units(model: RBM, data: Data, seed: Seed) -> RBM:
+    """Draws all-zero weights anew: equal hidden units get equal gradients, and never come apart."""
+    return model if tf.reduce_any(model.w != 0) else with_random_weights(model, data, seed)
+
+
 def _prepared(model: RBM, data: Data, settings: Settings, streams: Streams, learning: bool) -> RBM:
     """Returns a view of the model in the gauge of the run."""
     model = model.snapshot()
-    if learning and not tf.reduce_any(model.w != 0):
-        # Hidden units with equal weights get equal gradients, and would never come apart.
-        model = with_random_weights(model, data, streams)
+    if learning:
+        model = with_distinct_units(model, data, streams)
     if model.offset_v is not None:
         packed, weights = next(data.windows())
         stride = math.ceil(len(weights) / _ROWS_FOR_OFFSETS)

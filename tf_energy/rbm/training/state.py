@@ -26,6 +26,7 @@ class TrainingState(tf.Module):
 
     Attributes:
         optimizer: The Keras optimizer.
+        given_rate: Its constant learning rate before any callback changed it; 0 for a schedule.
         settings: The options of the last call, which are the defaults of the next.
     """
 
@@ -34,6 +35,7 @@ class TrainingState(tf.Module):
     ) -> None:
         super().__init__()
         self.optimizer, self.settings = optimizer, settings
+        self.given_rate = _constant_rate(optimizer)
         self.feed: Feed | None = None  # Kept for a dataset, whose own order may not repeat.
         self._visible = tf.Variable(chains.visible, trainable=False, name="visible")
         self._hidden = tf.Variable(chains.hidden, trainable=False, name="hidden")
@@ -91,6 +93,7 @@ def write_checkpoint(path: files.Path, model: RBM, state: TrainingState) -> None
         group = file.create_group(_GROUP)
         group["format_version"] = FORMAT_VERSION
         group["optimizer_type"] = type(state.optimizer).__name__
+        group.attrs["given_rate"] = state.given_rate
         for name, variable in state.named_variables().items():
             files.write_array(group, name, variable.numpy())
 
@@ -109,6 +112,7 @@ def read_checkpoint(path: files.Path, model: RBM, state: TrainingState) -> RBM:
         names = set(group) - {"format_version", "optimizer_type"}
         if kind != type(state.optimizer).__name__ or names != set(variables):
             raise invalid("optimizer", "pcd", f"set up like the stored {kind}", state.optimizer)
+        rate_is_new = group.attrs.get("given_rate", state.given_rate) != state.given_rate
         values = {name: files.read_array(group, name) for name in variables}
         for name, value in values.items():
             if value.shape != variables[name].shape:
@@ -116,9 +120,16 @@ def read_checkpoint(path: files.Path, model: RBM, state: TrainingState) -> RBM:
                 raise invalid(name, "the stored state", allowed, value.shape)
     for name, value in values.items():
         variables[name].assign(value)
+    if rate_is_new and state.given_rate:  # As after the advice of a `DivergenceError`.
+        state.optimizer.learning_rate = state.given_rate
     return stored
 
 
 def _description(model: RBM) -> tuple[Any, ...]:
     layers = type(model.visible), type(model.hidden)
     return layers, model.dtype, [tuple(leaf.shape) for leaf in model.leaves()]
+
+
+def _constant_rate(optimizer: keras.optimizers.Optimizer) -> float:
+    rates = (float(v.numpy()) for v in optimizer.variables if v.name == "learning_rate")
+    return next(rates, 0.0)

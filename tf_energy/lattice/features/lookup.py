@@ -24,12 +24,15 @@ def look_up(values: tf.Tensor, vocabularies: Sequence[Sequence[Any]]) -> tf.Tens
         words = tf.constant(np.array(padded, values.dtype.as_numpy_dtype), values.dtype)
         keys = _key(words).numpy()
     codes = np.argsort(keys, axis=1, kind="stable").astype(np.int32)
-    found = tf.searchsorted(np.take_along_axis(keys, codes, axis=1), _key(values))
-    code = tf.gather(codes, tf.minimum(found, width - 1), batch_dims=1)
-    return tf.where(tf.equal(tf.gather(words.numpy(), code, batch_dims=1), values), code, -1)
+    ordered, wanted = np.take_along_axis(keys, codes, axis=1), _key(values)
+    offsets = width * np.arange(len(padded), dtype=np.int32)[:, None]
+    found = tf.minimum(tf.searchsorted(ordered, wanted), width - 1) + offsets
+    matches = tf.equal(tf.gather(ordered.ravel(), found), wanted)
+    return tf.where(matches, tf.gather(codes.ravel(), found), -1)
 
 
 def _key(values: tf.Tensor) -> tf.Tensor:
+    # A 63-bit fingerprint stands for a string: comparing the strings too would double the time.
     if values.dtype == tf.string:
         return tf.strings.to_hash_bucket_fast(values, 2**63 - 1)
     return values

@@ -175,9 +175,12 @@ class TableModel(keras.Model):
         """As `keras.Model.predict`. For a table, the model picks the batch size that is fastest."""
         if not _is_table(x):
             return super().predict(x, batch_size, verbose, steps, callbacks)
+        if not self._uses_xla() and not (steps or callbacks or self._is_distributed):
+            ((key, rows),) = self.encoder.pack(x).items()
+            starts = range(0, max(1, rows.shape[0]), size := batch_size or _PLAIN_PREDICT_BATCH)
+            return np.concatenate([self({key: rows[start : start + size]}) for start in starts])
         if steps or callbacks or not self._uses_xla():
-            size = batch_size or (None if steps else _PLAIN_PREDICT_BATCH)
-            return super().predict(self.encoder.pack(x), size, verbose, steps, callbacks)
+            return super().predict(self.encoder.pack(x), batch_size, verbose, steps, callbacks)
         if "predict" not in self._plan.traced:
             self._plan.traced["predict"] = Predictor(self.compute_outputs, self.row_cost)
         return self._plan.traced["predict"](

@@ -25,7 +25,8 @@ def layer_and_inputs(unit, dtype="float64", batch=()):
 
 def test_every_unit_type_is_under_test():
     exported = {getattr(rbm, each) for each in rbm.__all__}
-    assert {x for x in exported if getattr(x, "parameters", None)} == set(UNITS)
+    layers = {x for x in exported if isinstance(x, type) and issubclass(x, rbm.Layer)}
+    assert {x for x in layers if getattr(x, "parameters", None)} == set(UNITS)
 
 
 @every_unit

@@ -1,6 +1,7 @@
 """Settings and fixtures shared by all tests."""
 
 import pickle
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _same_weights_in_every_run():
+    """Keras draws the seeds of its initializers from Python's generator."""
+    random.seed(0)
 
 
 class FreshGraph:

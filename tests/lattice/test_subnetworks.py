@@ -9,6 +9,7 @@ from tf_energy import adanet, estimator, lattice
 @pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict")
 def test_a_grown_ensemble_is_proved_monotone_until_a_mixture_weight_turns_negative(tmp_path):
     table, labels = credit()
+    table = table.astype({"age": float})  # It is swept through fractions below.
     search = adanet.Estimator(
         estimator.RegressionHead(),
         lattice.subnetworks.Generator(credit_config(), table, labels),

@@ -83,7 +83,11 @@ def test_tampering_is_found_with_its_place_and_size():
         lambda: curve(),
         lambda: layers.Lattice([3], monotonicities=[1]),
         lambda: layers.KroneckerFactoredLattice(3, 1, 1, [1]),
-        lambda: layers.CategoricalCalibration(3, monotonicities=[(0, 1)]),
+        lambda: layers.CategoricalCalibration(
+            3,
+            monotonicities=[(0, 1)],
+            kernel_initializer=keras.initializers.Constant([[0.0], [1.0], [2.0]]),
+        ),
         lambda: layers.Linear(1, monotonicities=-1),
         lambda: layers.CDF(2, input_scaling_type="learned_shared"),
         lambda: layers.RTL(2, 1, **UNIT),

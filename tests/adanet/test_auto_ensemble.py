@@ -66,3 +66,55 @@ def test_a_pool_must_hold_models():
     for pool in ({}, {"a": "dense"}, level()):
         with pytest.raises(ValueError, match="`candidate_pool`"):
             adanet.AutoEnsembleEstimator(estimator.RegressionHead(), pool, 1)
+
+
+class Probability(keras.Model):
+    def call(self, features):
+        return keras.ops.sigmoid(features["x"][:, :1])
+
+
+def only_member(model, head, data, steps=1):
+    fitted = adanet.AutoEnsembleEstimator(head, [model], steps, max_iterations=1, config=PLAIN)
+    return fitted.train(data.repeat()).subnetworks[0].model
+
+
+def squashed(bias, *last, width=1, activation="sigmoid"):
+    start = keras.initializers.Constant(bias)
+    dense = keras.layers.Dense(
+        width, activation, kernel_initializer="zeros", bias_initializer=start
+    )
+    return keras.Sequential([keras.Input((4,)), dense, *last])
+
+
+def test_a_sigmoid_is_undone_only_for_heads_with_classes():
+    features, labels = classification(8)
+    member = only_member(squashed(0.0), estimator.RegressionHead(), batches(features, labels))
+    np.testing.assert_allclose(member(features), 0.5, atol=0.01)
+    heads = [estimator.RegressionHead(name="r"), estimator.BinaryClassHead(name="c")]
+    data = batches(features, {"r": labels, "c": labels})
+    member = only_member(squashed(0.0, width=2), estimator.MultiHead(heads), data)
+    np.testing.assert_allclose(member(features), [[0.5, 0]] * 8, atol=0.02)
+
+
+def test_the_compiled_loss_tells_that_outputs_are_probabilities():
+    features, labels = classification(8)
+    model = Probability()
+    model.compile("adam", "binary_crossentropy")
+    member = only_member(model, estimator.BinaryClassHead(), batches(features, labels))
+    np.testing.assert_allclose(member(features), features["x"][:, :1], atol=1e-4)
+
+
+def test_a_saturated_sigmoid_still_trains():
+    features, labels = classification(8)
+    model = squashed(30.0, keras.layers.Flatten())
+    member = only_member(model, estimator.BinaryClassHead(), batches(features, 0 * labels))
+    assert member({"x": np.zeros((1, 4), "float32")}).numpy() == pytest.approx(29.999, abs=1e-4)
+
+
+def test_class_ids_suit_categorical_crossentropy():
+    features = {"x": np.zeros((8, 4), "float32")}
+    model = squashed(0.0, width=3, activation="softmax")
+    model.compile(keras.optimizers.SGD(1.0), "categorical_crossentropy")
+    member = only_member(model, estimator.MultiClassHead(3), batches(features, np.full(8, 2)))
+    logits = member(features).numpy()[0]
+    np.testing.assert_allclose(logits - logits[0], [0, 0, 1], atol=1e-5)

@@ -87,3 +87,14 @@ def test_a_tf_estimator_folder_is_refused(tmp_path):
     (tmp_path / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-9"')
     with pytest.raises(estimator.DifferentModelError, match="another library"):
         trainer(tmp_path).train(batches(*classification()))
+
+
+def test_another_estimators_checkpoint_is_taken_up_or_left_alone(tmp_path):
+    data = batches(*classification()).repeat()
+    early, other = trainer(tmp_path), trainer(tmp_path)
+    assert early.global_step == 0
+    other.train(data, steps=3)
+    assert early.train(data, steps=1).global_step == 4
+    with pytest.raises(ValueError, match="Another estimator"):
+        other.train(data, steps=2)
+    assert trainer(tmp_path).global_step == 4

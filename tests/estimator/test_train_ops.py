@@ -42,3 +42,10 @@ def test_averaged_weights_obey_their_constraints():
     trainer = estimator.Estimator(model, estimator.RegressionHead(), optimizer)
     trainer.train(estimator.Arrays(x, -x[:, 0]), steps=30)
     assert dense.kernel.numpy().min() == 0
+
+
+def test_an_optimizer_whose_copy_would_decay_other_weights_is_refused():
+    optimizer, weight = keras.optimizers.AdamW(), keras.Variable(1.0)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    with pytest.raises(ValueError, match="a function that makes it"):
+        estimator.minimize(optimizer, lambda: weight * 2, [weight])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from tf_energy.adanet.ensemble import Ensembler, Strategy
 from tf_energy.adanet.estimator import Estimator
 from tf_energy.adanet.selection import Evaluator
 from tf_energy.adanet.subnetwork import Builder, Generator, Subnetwork
-from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize
+from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize, squashing
 from tf_energy.estimator.arguments import call_with_declared
 from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.features import arrange_for
@@ -63,7 +64,7 @@ class AutoEnsembleEstimator(Estimator):
         ensemblers: As for `Estimator`.
         ensemble_strategies: As for `Estimator`.
         logits_fn: Maps a model's symbolic outputs to logits. By default they are the outputs, or
-            the output named `logits`; a final sigmoid or softmax is undone.
+            the output named `logits`; for a head with classes, probabilities become logits.
         last_layer_fn: Maps a model's outputs to its last layer. By default the logits.
         evaluator: As for `Estimator`.
         metric_fn: As for `Estimator`.
@@ -89,7 +90,7 @@ class AutoEnsembleEstimator(Estimator):
     ) -> None:
         super().__init__(
             head,
-            _PoolGenerator(candidate_pool, logits_fn, last_layer_fn),
+            _PoolGenerator(candidate_pool, head, logits_fn, last_layer_fn),
             max_iteration_steps,
             ensemblers,
             ensemble_strategies,
@@ -101,10 +102,10 @@ class AutoEnsembleEstimator(Estimator):
 
 
 class _PoolGenerator(Generator):
-    def __init__(self, pool: Any, logits_fn: Any, last_layer_fn: Any) -> None:
+    def __init__(self, pool: Any, head: Head, logits_fn: Any, last_layer_fn: Any) -> None:
         is_function = callable(pool) and not isinstance(pool, keras.Model)
         self._pool = pool if is_function else _named(pool)
-        self._readers = logits_fn, last_layer_fn
+        self._readers = head, logits_fn, last_layer_fn
 
     def generate_candidates(  # type: ignore[override]
         self, iteration_number: int, config: RunConfig
@@ -131,20 +132,27 @@ def _named(pool: Any) -> dict[str, AutoEnsembleSubestimator]:
 
 class _ModelBuilder(Builder):
     def __init__(
-        self, name: str, member: AutoEnsembleSubestimator, logits_fn: Any, last_layer_fn: Any
+        self,
+        name: str,
+        member: AutoEnsembleSubestimator,
+        head: Head,
+        logits_fn: Any,
+        last_layer_fn: Any,
     ) -> None:
-        self.name, self._member = name, member
+        self.name, self._member, self._head = name, member, head
         self.train_input_fn = None if member.prediction_only else member.train_input_fn
         self._logits_fn, self._last_layer_fn = logits_fn, last_layer_fn
 
     def build_subnetwork(self, features: Any) -> Subnetwork:  # type: ignore[override]
         member, original = self._member, self._member.estimator
-        model = model_copies.copy_layers(original)
+        keeps_outputs = self._logits_fn or getattr(original, "loss", None)
+        linear = [] if keeps_outputs else _needless_squashings(original, self._head)
+        model = model_copies.copy_layers(original, linear)
         outputs = model(arrange_for(model, features))
         model_copies.copy_weights(original, model, member.prediction_only or member.warm_start)
         if isinstance(outputs, list | tuple) and len(outputs) == 1:
             (outputs,) = outputs
-        logits = (self._logits_fn or _default_logits(model))(outputs)
+        logits = (self._logits_fn or _default_logits(model, original, self._head))(outputs)
         last_layer = self._last_layer_fn(outputs) if self._last_layer_fn else logits
         return Subnetwork(last_layer, logits, 0.0, shared={"model": model, "outputs": outputs})
 
@@ -167,31 +175,76 @@ class _ModelBuilder(Builder):
         return minimize(optimizer, own_loss, var_list)
 
 
-def _default_logits(model: keras.Model) -> Callable[[Any], Any]:
-    """Reads logits from a model's outputs, undoing a final sigmoid or softmax."""
+def _needless_squashings(model: keras.Model, head: Head) -> list[Any]:
+    """The final sigmoids and softmaxes to leave out. Undone instead, saturated ones never train."""
+    finals = squashing.final_operations(model)
+    return [
+        operation
+        for output, operation in finals.items()
+        if "logits" not in finals
+        and squashing.squashing_of(operation)
+        and {own.classes is not None for own in squashing.heads_reading(head, output)} == {True}
+        and not isinstance(operation, keras.layers.RNN)
+        and not squashing.feeds_other_layers(model, operation)
+    ]
 
-    def undo(output: Any, source: Any) -> Any:
-        squashing = model_copies.final_activation(source)
-        if squashing not in ("sigmoid", "softmax"):
+
+def _default_logits(model: keras.Model, original: keras.Model, head: Head) -> Callable[[Any], Any]:
+    """Reads logits from the outputs of a copy, undoing probabilities for heads with classes."""
+    finals = squashing.final_operations(model)
+
+    def undo(output: Any, key: str | None) -> Any:
+        heads = squashing.heads_reading(head, key)
+        kind = squashing.squashing_of(finals.get(key)) or _squashing_in_loss(original, key)
+        if not kind or tf.nest.is_nested(output) or all(own.classes is None for own in heads):
             return output
         safe = keras.ops.clip(output, 1e-7, 1 - 1e-7)
-        return keras.ops.log(safe / (1 - safe) if squashing == "sigmoid" else safe)
+        logits = keras.ops.log(safe / (1 - safe) if kind == "sigmoid" else safe)
+        if all(own.classes is not None for own in heads):
+            return logits
+        sources = [output if own.classes is None else logits for own in heads]
+        ends = [0, *itertools.accumulate(own.logits_dimension for own in heads)]
+        parts = [source[:, ends[i] : ends[i + 1]] for i, source in enumerate(sources)]
+        return keras.ops.concatenate(parts, axis=1)
 
     def read(outputs: Any) -> Any:
-        if isinstance(outputs, Mapping) and "logits" in outputs:
+        if not isinstance(outputs, Mapping):
+            return undo(outputs, None)
+        if "logits" in outputs:
             return outputs["logits"]
-        flat = tf.nest.flatten(outputs)
-        sources = getattr(model, "outputs", None) or [None] * len(flat)
-        return tf.nest.pack_sequence_as(outputs, list(map(undo, flat, sources)))
+        return {key: undo(output, key) for key, output in outputs.items()}
 
     return read
+
+
+def _squashing_in_loss(model: keras.Model, output: str | None) -> str | None:
+    """Returns what makes the probabilities that an output's compiled cross-entropy takes."""
+    loss = _losses_of(model)
+    loss = loss.get(output) if isinstance(loss, Mapping) else loss
+    loss = keras.losses.get(loss or None)
+    name = _loss_name(loss)
+    if not name.endswith("crossentropy") or getattr(loss, "from_logits", False):
+        return None
+    return "sigmoid" if name.startswith("binary") else "softmax"
+
+
+def _losses_of(model: keras.Model) -> Any:
+    loss = getattr(model, "loss", None)
+    return loss[0] if isinstance(loss, list | tuple) else loss
+
+
+def _loss_name(loss: Any) -> str:
+    """Returns the name of the function behind one of Keras's own losses, else nothing."""
+    function = getattr(loss, "fn", loss)
+    name = getattr(function, "__name__", "")
+    return name if getattr(keras.losses, name, None) is function else ""
 
 
 def _compiled_loss(model: keras.Model) -> Callable[[Any, Any], tf.Tensor]:
     """Returns `(outputs, targets)` -> the `(batch,)` weighted losses that `model` trains on."""
     factors = (model.get_compile_config() or {}).get("loss_weights")
     factors = factors if isinstance(factors, Mapping) else {}
-    losses = model.loss[0] if isinstance(model.loss, list | tuple) else model.loss
+    losses = _losses_of(model)
 
     def row_losses(outputs: Any, targets: Any) -> tf.Tensor:
         outputs = outputs if isinstance(outputs, Mapping) else {"logits": outputs}
@@ -202,8 +255,11 @@ def _compiled_loss(model: keras.Model) -> Callable[[Any, Any], tf.Tensor]:
         for key, function in chosen.items():
             own = targets[key] if isinstance(targets, Mapping) else targets
             function = keras.losses.get(function)
+            labels, width = own.labels, outputs[key].shape[-1]
+            if _loss_name(function).startswith("categorical") and labels.shape[-1] == 1 < width:
+                labels = tf.one_hot(tf.cast(labels[:, 0], tf.int32), width)
             function = function.call if isinstance(function, keras.Loss) else function
-            rows = function(tf.cast(own.labels, outputs[key].dtype), outputs[key])
+            rows = function(tf.cast(labels, outputs[key].dtype), outputs[key])
             rows = tf.reduce_mean(rows, axis=list(range(1, rows.shape.rank)))
             total += factors.get(key, 1.0) * rows * tf.cast(own.weights, rows.dtype)
         return total

@@ -196,6 +196,9 @@ class Estimator(BaseEstimator):
         single_pass = training.last_step is None and self._max_iterations is None
         if self._evaluator:  # Bad data should fail now, not after an iteration of training.
             self._evaluator.check_input(self._distribution)
+            if self._metric_fn is None:  # Its names are known only once it has run on a model.
+                sample = training.stream.sample_blocks()
+                self._evaluator.check_metric(self.head, sample, self._distribution)
         while not self._is_done(training.last_step) or (self._current and training.is_resumed):
             seen = self._steps_taken() - training.first_step
             if single_pass and not self._current and self._is_spent(training.stream, seen):
@@ -262,6 +265,7 @@ class Estimator(BaseEstimator):
                 self._frozen_in_training_mode,
                 frozen_in_step=self._distribution.replicas > 1,
             )
+        search.check_layers([*iteration.members, *iteration.entries])
         self._current = iteration, Loop(iteration, self.config, self._distribution, self._compiler)
         return self._current
 

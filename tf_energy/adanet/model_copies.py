@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import keras
 
-from tf_energy.estimator import graphs
 
+def copy_layers(model: keras.Model, linear: Collection[Any] = ()) -> keras.Model:
+    """Returns a model of the same structure with new weights, which may not be built yet.
 
-def copy_layers(model: keras.Model) -> keras.Model:
-    """Returns a model of the same structure with new weights, which may not be built yet."""
+    The copies of the layers and operations in `linear` lose their activation.
+    """
     if not isinstance(model, keras.Sequential | keras.Function):
         return type(model).from_config(model.get_config())
-    copied = keras.models.clone_model(model, clone_function=_copy_layer)
+    copied = keras.models.clone_model(model, clone_function=lambda own: _copy_layer(own, linear))
     if not model.trainable:
         copied.trainable = False
     return copied
@@ -27,21 +29,14 @@ def copy_weights(original: keras.Model, copied: keras.Model, trainable_too: bool
                 target.assign(source.numpy())
 
 
-def final_activation(output: keras.KerasTensor | None) -> str | None:
-    """Returns the name of the activation that made a symbolic output, if it is known."""
-    if output is None:
-        return None
-    node = graphs.node_of(output)
-    operation = node.operation
-    if inner := getattr(operation, "outputs", None):
-        return final_activation(inner[[id(own) for own in node.outputs].index(id(output))])
-    activation = getattr(operation, "activation", type(operation))
-    return getattr(activation, "__name__", "").lower()
-
-
-def _copy_layer(layer: Any) -> Any:
+def _copy_layer(layer: Any, linear: Collection[Any]) -> Any:
     if isinstance(layer, keras.Model):
-        return copy_layers(layer)
+        return copy_layers(layer, linear)
+    if layer in linear:
+        if not hasattr(layer, "activation"):
+            return keras.layers.Activation("linear", name=layer.name)
+        if "activation" in (config := layer.get_config()):
+            return type(layer).from_config(config | {"activation": "linear"})
     # These hold what `adapt` found, or a Python function, and never train. So they are shared.
     layers = keras.layers
     fixed = layers.Lambda | layers.Normalization | layers.Discretization | layers.TextVectorization

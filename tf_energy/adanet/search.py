@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tf_energy._checks import invalid
 from tf_energy.adanet.proposal import Entry, Member, Part, Proposal, SearchSpace
 from tf_energy.adanet.subnetwork import MaterializedReport
 from tf_energy.estimator import checkpoints, graphs
+
+# For each layer whose weights a search has frozen, the token of that search.
+_FROZEN_BY: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
 class Search:
@@ -28,6 +33,7 @@ class Search:
         self.reports: list[MaterializedReport] = []
         self._records: list[dict[str, Any]] = []
         self._needed: list[Member] = []
+        self._token = object()
 
     @property
     def iterations(self) -> int:
@@ -47,6 +53,17 @@ class Search:
     def propose(self) -> Proposal:
         """Returns the search space of the next iteration."""
         return Proposal(self.space, self.iterations, self.incumbent, self.reports)
+
+    def check_layers(self, parts: Sequence[Part]) -> None:
+        """Refuses layers that another search has frozen. Thawing them would change its model."""
+        for part in parts:
+            for layer in part.layers:
+                if not layer.trainable and _FROZEN_BY.get(layer, self._token) is not self._token:
+                    allowed = (
+                        "new, not trained and frozen by another estimator (make them in "
+                        "`build_subnetwork`, or make a new builder)"
+                    )
+                    raise invalid("layers", repr(part.name), allowed, layer.name)
 
     def close(
         self,
@@ -94,6 +111,8 @@ class Search:
         for part in _new_parts(proposal, winner):
             part.summary.close()
             for layer in part.layers:
+                if layer.trainable_variables or layer in _FROZEN_BY:
+                    _FROZEN_BY[layer] = self._token
                 layer.trainable = False
         # A pruned member stays if one that is kept reads its tensors.
         candidates = [*self._needed, *proposal.members.values()]

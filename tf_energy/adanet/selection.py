@@ -7,9 +7,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy.adanet.proposal import Entry, Member, SearchSpace
-from tf_energy.estimator import Arrays, evaluation, graphs, inputs
+from tf_energy.estimator import Arrays, Head, evaluation, graphs, inputs
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.hooks import sign_of
@@ -54,6 +57,18 @@ class Evaluator:
         data = inputs.open_input(self.input_fn, distribution)
         if self.steps is None and not isinstance(data, Arrays) and inputs.is_endless(data):
             raise inputs.endless_error("Evaluator", ", or give it `steps`")
+
+    def check_metric(self, head: Head, tables: Iterable[Table], distribution: Distribution) -> None:
+        """Refuses a metric that the head does not give, by scoring zero logits on `tables`."""
+        if self.metric_name == "adanet_loss":
+            return
+
+        def zeros(features: Any) -> dict[str, Outputs]:
+            rows, widths = Table(features).rows, head.logits_dimension
+            return {"": Outputs(tf.nest.map_structure(lambda n: np.zeros((rows, n)), widths), {})}
+
+        known = with_adanet_loss(evaluation.evaluate(zeros, head, tables, distribution)[""])
+        check_choice("metric_name", "Evaluator", self.metric_name, known)
 
 
 class Scorer:

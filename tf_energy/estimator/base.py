@@ -105,6 +105,7 @@ class BaseEstimator(abc.ABC):
         self._metric_fn = metric_fn
         self._seed = random.getrandbits(31) if seed is None else int(seed)
         self._is_open = False
+        self._stamp: list[int] | None = None
         self._unfinished: dict[str, Any] | None = None
         self._stream: Stream | None = None
         self._input: dict[str, Any] = {"fingerprint": None, "position": 0, "is_partway": False}
@@ -155,6 +156,7 @@ class BaseEstimator(abc.ABC):
         last_step = max_steps if steps is None else first_step + steps
         if not resumed and self._is_done(last_step):
             return self
+        self._distribution.on_chief(lambda: checkpoints.check_unchanged(self._folder, self._stamp))
         stream = self._open_stream(input_fn, resumed)
         training = Training(stream, list(hooks or ()), first_step, last_step, resumed)
         if stream.is_endless and last_step is None and not self._ends_by_itself(training):
@@ -316,9 +318,15 @@ class BaseEstimator(abc.ABC):
 
     def _open(self) -> None:
         """Takes up the checkpoint, if there is one. Only the chief needs to see the folder."""
-        if self._is_open:
-            return
         folder = self._folder
+        # Opening is collective, so several workers do it only once.
+        may_reopen = self._stream is None and self._distribution.workers == 1
+        if self._is_open and (self._steps_taken() or not may_reopen):
+            return
+        stamp = checkpoints.stamp(folder) if self._distribution.is_chief else None
+        if self._is_open and stamp == self._stamp:
+            return
+        self._is_open = False
         state, self._seed = self._distribution.on_chief(
             lambda: (checkpoints.load(folder) if folder else None, self._seed)
         )
@@ -328,7 +336,7 @@ class BaseEstimator(abc.ABC):
             self._seed = state["seed"]
             self._set_state(state["state"])
             self._unfinished, self._input = state["unfinished"], state["input"]
-        self._is_open = True
+        self._is_open, self._stamp = True, stamp
 
     def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
         """Opens the input where an interrupted call, or the last one on the same rows, left it."""
@@ -370,7 +378,9 @@ class BaseEstimator(abc.ABC):
                 "input": self._input_state(),
                 "state": self._get_state(),
             }
+            checkpoints.check_unchanged(self._folder, self._stamp)
             checkpoints.save(self._folder, state)
+            self._stamp = checkpoints.stamp(self._folder)
         self._saved_at = time.monotonic()
 
 

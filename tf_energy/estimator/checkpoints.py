@@ -49,6 +49,27 @@ def save(folder: Path, state: Mapping[str, Any]) -> None:
         records.write(file, {"format": FORMAT, "format_version": FORMAT_VERSION, **state})
 
 
+def stamp(folder: Path | None) -> list[int] | None:
+    """Returns the checksums that tell one checkpoint from another, or `None` if there is none."""
+    if folder is None or not (folder / FILE_NAME).exists():
+        return None
+    try:
+        with zipfile.ZipFile(folder / FILE_NAME) as archive:
+            return [part.CRC for part in archive.infolist()]
+    except zipfile.BadZipFile:
+        return []
+
+
+def check_unchanged(folder: Path | None, known: list[int] | None) -> None:
+    """Refuses to go on if saving would replace a checkpoint other than the `known` one."""
+    if stamp(folder) not in (None, known):
+        raise ValueError(
+            f"Another estimator has written the checkpoint in {folder} since this one last read "
+            "or wrote it. It was not changed. Make a new estimator to go on from it, or use "
+            "another `model_dir`."
+        )
+
+
 def load(folder: Path) -> dict[str, Any] | None:
     """Returns the stored state, or `None` if training has not started in `folder`."""
     path = folder / FILE_NAME

@@ -76,13 +76,8 @@ def as_tensor(column: Any) -> tf.Tensor:
 def conform(features: Any, wanted: Any, name: str = "features") -> Any:
     """Returns the features that the `keras.Input`s in `wanted` stand for, in their dtypes."""
     if isinstance(wanted, Mapping):
-        present = features if isinstance(features, Mapping) else {}
-        if absent := [key for key in wanted if key not in present]:
-            raise ValueError(
-                f"The input has no column for the features {brief(absent)}. "
-                f"Its columns are {brief(list(present))}."
-            )
-        return {key: conform(features[key], part, key) for key, part in wanted.items()}
+        columns = _select(features, wanted)
+        return {key: conform(columns[key], part, key) for key, part in wanted.items()}
     if isinstance(wanted, list | tuple):
         if not isinstance(features, list | tuple) or len(features) != len(wanted):
             raise invalid(name, "the input", f"a list of {len(wanted)} arrays", type(features))
@@ -97,32 +92,56 @@ def conform(features: Any, wanted: Any, name: str = "features") -> Any:
         raise invalid(name, "the input", f"of shape {wanted.shape}", (None, *shape))
     if dtype == wanted.dtype:
         return column
+    is_known = isinstance(column, tf.Tensor) and not tf.is_symbolic_tensor(column)
+    values = column.numpy() if is_known else None
     if "string" in (dtype.name, wanted.dtype):
+        # pandas reads a text column that has only gaps as floats.
+        if values is not None and dtype.is_floating and np.isnan(values).all():
+            return tf.fill(values.shape, "")
         raise invalid(name, "the input", f"of dtype {wanted.dtype}", dtype.name)
-    return keras.ops.cast(column, wanted.dtype)
+    cast = keras.ops.cast(column, wanted.dtype)
+    if values is None or tf.as_dtype(wanted.dtype).is_floating:
+        return cast
+    if (changed := values[cast.numpy() != values]).size:
+        allowed = f"values that fit {wanted.dtype}, its dtype in the model (else train on floats)"
+        raise invalid(name, "the input", allowed, changed[0].item())
+    return cast
 
 
-def arrange_for(model: keras.Model, features: Any) -> Any:
+def _select(features: Any, names: Collection[str]) -> dict[str, Any]:
+    present = features if isinstance(features, Mapping) else {}
+    if absent := [name for name in names if name not in present]:
+        raise ValueError(
+            f"The input has no column for the features {brief(absent)}. "
+            f"Its columns are {brief(list(present))}."
+        )
+    return {name: present[name] for name in names}
+
+
+def arrange_for(model: keras.Model, features: Any, names: Collection[str] = ()) -> Any:
     """Returns the features as `model` takes them.
 
     Named inputs get the columns of those names. A lone input with another name, and a
-    `Sequential` model without one, get all columns side by side, in order of name.
+    `Sequential` model without one, get columns side by side, in order of name: those in `names`,
+    or by default all.
     """
     known = getattr(model, "inputs", None)
     if not known:
-        return _side_by_side(features) if isinstance(model, keras.Sequential) else features
+        return _side_by_side(features, names) if isinstance(model, keras.Sequential) else features
     wanted = known[0] if isinstance(model, keras.Sequential) else model.input
     if isinstance(features, Mapping) and not isinstance(wanted, Mapping):
         if len(known) > 1 or known[0].name in features:
             columns = conform(features, {tensor.name: tensor for tensor in known})
             return keras.tree.pack_sequence_as(wanted, list(columns.values()))
-        features = _side_by_side(features)
+        features = _side_by_side(features, names)
     if len(known) == 1 and not tf.nest.is_nested(features):
         features = keras.tree.pack_sequence_as(wanted, [features])
     return conform(features, wanted)
 
 
-def _side_by_side(features: Any) -> Any:
+def _side_by_side(features: Any, names: Collection[str]) -> Any:
+    if names and isinstance(features, Mapping):
+        features = _select(features, names)
     columns = tf.nest.flatten(features)
     columns = [c if keras.backend.is_keras_tensor(c) else as_tensor(c) for c in columns]
     if len(columns) == 1:

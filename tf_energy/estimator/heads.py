@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy.estimator import metrics
-from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.inputs import FrameColumns, Table
 
 LossFunction = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
@@ -55,6 +55,11 @@ class Head(abc.ABC):
         """The features that are example weights."""
         return set() if self.weight_column is None else {self.weight_column}
 
+    @property
+    def has_cross_entropy(self) -> bool:
+        """Whether its loss is the built-in cross-entropy, which takes logits."""
+        return self.classes is not None and self._loss_fn is None
+
     def describe(self) -> dict[str, Any]:
         """Returns what must be equal for a checkpoint to suit this head."""
         classes = self.classes and [str(label) for label in self.classes]
@@ -69,11 +74,14 @@ class Head(abc.ABC):
 
     def targets(self, table: Table) -> Any:
         """Returns a table's labels and weights as numbers, refusing any that do not fit."""
-        if table.labels is None or tf.nest.is_nested(table.labels):
+        labels, weights = (
+            np.column_stack(list(part.values())) if isinstance(part, FrameColumns) else part
+            for part in (table.labels, table.weights)
+        )
+        if labels is None or tf.nest.is_nested(labels):
             allowed = "one array, second in each (features, labels) batch"
-            raise invalid("labels", self._owner, allowed, type(table.labels).__name__)
-        labels = self._encode_labels(np.asarray(table.labels).reshape(table.rows, -1))
-        weights = table.weights
+            raise invalid("labels", self._owner, allowed, type(labels).__name__)
+        labels = self._encode_labels(np.asarray(labels).reshape(table.rows, -1))
         if self.weight_column is not None:
             columns = table.features if isinstance(table.features, Mapping) else {}
             if self.weight_column not in columns:

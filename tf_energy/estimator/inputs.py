@@ -75,6 +75,10 @@ class Table:
             yield from (self.take(slice(at, at + size)) for at in range(0, self.rows, size))
 
 
+class FrameColumns(dict[Any, np.ndarray]):
+    """A DataFrame's labels or weights. A `MultiHead` reads them by name, any other in order."""
+
+
 class Arrays:
     """Input that is already in memory. The fastest kind: batches are drawn inside the loop.
 
@@ -83,7 +87,7 @@ class Arrays:
 
     Args:
         features: A DataFrame, or an array, list or dict of `(rows, ...)` arrays.
-        labels: `(rows, ...)`, or a dict of such arrays for a `MultiHead`.
+        labels: `(rows, ...)` or a DataFrame, or a dict of such arrays for a `MultiHead`.
         weights: `(rows,)` example weights.
         batch_size: Rows in a training step, on all replicas together.
         epochs: Passes over the rows before training input ends; `None` for no end.
@@ -106,7 +110,7 @@ class Arrays:
             features = [np.asarray(column) for column in features]
         else:
             features = _as_arrays(features)
-        self.table = Table(features, _as_arrays(labels), _as_arrays(weights))
+        self.table = Table(features, _as_targets(labels), _as_targets(weights))
         if not self.table.rows:
             raise invalid("features", "Arrays", "at least one row", 0)
         self.batch_size = min(check_integer("batch_size", "Arrays", batch_size), self.table.rows)
@@ -125,6 +129,12 @@ def _as_arrays(value: Any) -> Any:
     if named or isinstance(value, dict):
         return {name: np.asarray(column) for name, column in value.items()}
     return None if value is None else np.asarray(value)
+
+
+def _as_targets(value: Any) -> Any:
+    arrays = _as_arrays(value)
+    is_named_frame = isinstance(value, pd.DataFrame) and isinstance(arrays, dict)
+    return FrameColumns(arrays) if is_named_frame else arrays
 
 
 def open_input(source: Input, distribution: Distribution) -> tf.data.Dataset | Arrays:
@@ -162,7 +172,7 @@ def endless_error(owner: str, remedy: str) -> ValueError:
     """Returns the error for input that repeats for ever."""
     return ValueError(
         f"The input of {owner} never ends, so {owner} would never return. Make it finite "
-        f"(`.repeat(count)` or `.take(batches)`){remedy}."
+        f"(`.repeat(count)`, `.take(batches)` or `Arrays(..., epochs=n)`){remedy}."
     )
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_energy import serving
 from tf_energy._checks import invalid
-from tf_energy.estimator import checkpoints, features, graphs
+from tf_energy.estimator import checkpoints, features, graphs, squashing
 from tf_energy.estimator.base import BaseEstimator, DivergedError, NotTrainedError, Training
 from tf_energy.estimator.config import RunConfig
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
@@ -92,13 +92,17 @@ class Estimator(BaseEstimator):
         strategy = self._distribution.strategy
         with self._distribution.scope(), seeded(self._seed):
             model = self._build(blueprint)
+            squashing.refuse_probabilities(model, self.head)
             if strategy and not all(
                 strategy.extended.variable_created_in_scope(v.value) for v in model.weights
             ):
                 allowed = "made inside `strategy.scope()`, or a function that makes it"
                 raise invalid("model", "Estimator", allowed, model)
             summary = self._summary("train")
-            program = KerasProgram(model, self.head, self.optimizer, summary, self._metric_fn)
+            names = list((blueprint or {}).get("dict", ()))
+            program = KerasProgram(
+                model, self.head, self.optimizer, summary, self._metric_fn, names
+            )
         self._blueprint, self._program = blueprint, program
         self._loop = Loop(program, self.config, self._distribution, self._compiler)
         return self._loop

@@ -39,7 +39,9 @@ class KerasProgram:
         optimizer: keras.optimizers.Optimizer,
         summary: Summary,
         metric_fn: MetricFunction | None,
+        column_names: Collection[str] = (),
     ) -> None:
+        self._column_names = column_names
         self.model, self.head, self._metric_fn = model, head, metric_fn
         self.counter = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._loss = Loss()
@@ -59,7 +61,7 @@ class KerasProgram:
         """Maps raw features to what the core reads."""
         raw = features.without(raw, self.head.weight_columns)
         if self._pack is None:
-            raw = features.arrange_for(self.model, raw)
+            raw = features.arrange_for(self.model, raw, self._column_names)
             raw = tf.nest.map_structure(features.as_tensor, raw)
         elif not all(map(tf.is_tensor, tf.nest.flatten(raw))):
             return tf.nest.map_structure(tf.convert_to_tensor, self._pack(raw))

@@ -18,6 +18,7 @@ from tf_energy.estimator.heads import Head
 OptimizerLike: TypeAlias = (
     str | keras.optimizers.Optimizer | Callable[[], keras.optimizers.Optimizer]
 )
+_NOT_IN_CONFIG = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,10 +131,12 @@ def new_optimizer(optimizer: OptimizerLike, owner: str) -> keras.optimizers.Opti
     if isinstance(optimizer, str):
         made = keras.optimizers.get(optimizer)
     elif isinstance(optimizer, keras.optimizers.Optimizer):
+        allowed = "a function that makes it, as this one cannot be copied from its config"
+        if any(getattr(optimizer, name, None) for name in _NOT_IN_CONFIG):
+            raise invalid("optimizer", owner, f"{allowed} (`exclude_from_weight_decay`)", optimizer)
         try:
             made = type(optimizer).from_config(optimizer.get_config())
         except (NotImplementedError, TypeError, ValueError) as error:
-            allowed = "a function that makes it, as this one cannot be copied from its config"
             raise invalid("optimizer", owner, allowed, optimizer) from error
     elif callable(optimizer):
         made = optimizer()

@@ -175,6 +175,8 @@ class ComplexityRegularizedEnsembler(Ensembler):
         The search's `Loss` already includes the penalty. Any other function given as `loss` is
         taken for the head's loss, and the penalty is added to it.
         """
+        if not callable(loss):
+            raise invalid("loss", _OWNER, "a function that computes the loss", loss)
         if self.optimizer is None:
             return TrainOpSpec(None)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import tensorflow as tf
 
 hypothesis.settings.register_profile(
     "quick",
@@ -24,6 +25,9 @@ hypothesis.settings.load_profile("quick")
 def _same_weights_in_every_run():
     """Keras draws the seeds of its initializers from Python's generator."""
     random.seed(0)
+    # A global seed left by another test would make this process shuffle unlike a fresh one.
+    if tf.compat.v1.get_seed(None) != (None, None):
+        tf.random.set_seed(None)
 
 
 class FreshGraph:

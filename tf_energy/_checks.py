@@ -49,3 +49,10 @@ def check_number(
         within = "" if unbounded else f" in [{minimum:g}, {maximum:g}]"
         raise invalid(argument, owner, f"a finite number{within}", value)
     return float(value)
+
+
+def check_format_version(owner: str, version: object, current: int) -> None:
+    """Refuses a stored Keras config of another version than `current`."""
+    if version != current:
+        allowed = f"{current} (if the file is newer, upgrade tf_energy)"
+        raise invalid("format_version", owner, allowed, version)

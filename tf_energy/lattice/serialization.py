@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import keras
 import numpy as np
 
-from tf_energy._checks import invalid
+from tf_energy._checks import check_format_version
 
 FORMAT_VERSION = 1
 
@@ -59,9 +59,7 @@ class Configurable:
         """Returns a new object with the arguments that `get_config` gave."""
         arguments = dict(config)
         version = arguments.pop("format_version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
-            allowed = f"{FORMAT_VERSION} (a newer tf_energy wrote this model: upgrade to open it)"
-            raise invalid("format_version", cls.__name__, allowed, version)
+        check_format_version(cls.__name__, version, FORMAT_VERSION)
         return cls(**arguments)
 
     def _argument(self, name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from tf_energy._checks import check_choice, invalid
+from tf_energy._checks import check_choice, check_format_version, invalid
 from tf_energy.rbm import files
 from tf_energy.rbm.layers import Layer, Potts
 from tf_energy.rbm.model import RBM, check_model
@@ -88,9 +88,7 @@ class KerasLayer(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         options, owner = dict(config), "a stored KerasLayer"
-        if (version := options.pop("format_version", None)) != FORMAT_VERSION:
-            allowed = f"{FORMAT_VERSION} (if the file is newer, upgrade tf_energy)"
-            raise invalid("format_version", owner, allowed, version)
+        check_format_version(owner, options.pop("format_version", None), FORMAT_VERSION)
         kinds = {kind.__name__: kind for kind in files.KINDS}
         kind = kinds[check_choice("kind", owner, options.pop("kind"), kinds)]
         visible, hidden = (_blank(**options.pop(side)) for side in ("visible", "hidden"))

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy._checks import check_choice, check_format_version, check_integer, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.certificate.certify import certificate_assets
 from tf_energy.lattice.configs import ModelConfig
@@ -143,9 +143,7 @@ class PremadeModel(TableModel):
         """Returns an untrained model with the arguments that `get_config` gave."""
         arguments = dict(config)
         version = arguments.pop("format_version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
-            allowed = f"{FORMAT_VERSION} (a newer tf_energy wrote this model: upgrade to open it)"
-            raise invalid("format_version", cls.__name__, allowed, version)
+        check_format_version(cls.__name__, version, FORMAT_VERSION)
         described = arguments.pop("model_config")
         return cls(cls.config_class.from_config(described, custom_objects), **arguments)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -49,6 +49,14 @@ def check_number(
         within = "" if unbounded else f" in [{minimum:g}, {maximum:g}]"
         raise invalid(argument, owner, f"a finite number{within}", value)
     return float(value)
+
+
+def check_list(argument: str, owner: str, values: Any) -> list[Any]:
+    """Returns some objects as a list, and `None` as an empty one. Classes are refused."""
+    items = list(values) if isinstance(values, Iterable) else []
+    if not isinstance(values, Iterable | None) or any(isinstance(item, type) for item in items):
+        raise invalid(argument, owner, "a list of instances", values)
+    return items
 
 
 def check_format_version(owner: str, version: object, current: int) -> None:

@@ -1,4 +1,6 @@
 import dataclasses
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import pytest
@@ -98,3 +100,14 @@ def test_another_estimators_checkpoint_is_taken_up_or_left_alone(tmp_path):
     with pytest.raises(ValueError, match="Another estimator"):
         other.train(data, steps=2)
     assert trainer(tmp_path).global_step == 4
+
+
+def test_of_two_saves_at_once_one_is_whole_and_the_other_is_refused(tmp_path, monkeypatch):
+    write = records.write
+    monkeypatch.setattr(records, "write", lambda *given: (time.sleep(0.2), write(*given)))
+    with ThreadPoolExecutor(2) as pool:
+        saves = [pool.submit(checkpoints.save, tmp_path, {"by": by}, None) for by in range(2)]
+    winner = checkpoints.load(tmp_path)["by"]
+    assert saves[winner].result() == checkpoints.stamp(tmp_path)
+    with pytest.raises(ValueError, match="Another estimator"):
+        saves[1 - winner].result()

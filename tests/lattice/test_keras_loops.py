@@ -1,9 +1,13 @@
+import re
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.lattice.tables import credit, credit_model, scramble
+from tf_energy import export, lattice
 
 TABLE, LABELS = credit()
 COLUMNS = {name: column.to_numpy() for name, column in TABLE.fillna({"city": ""}).items()}
@@ -77,23 +81,56 @@ def test_short_unshuffled_epochs_go_on_through_the_table(model):
     assert second > 100 * first
 
 
-def test_a_loss_that_xla_cannot_run_still_trains_on_a_table():
+def test_short_epochs_go_on_through_a_dataset_of_known_length(model):
+    labels = np.repeat([0.0, 1e3], [224, 32])
+    history = model.fit(batches(labels), epochs=4, steps_per_epoch=2, shuffle=False, verbose=0)
+    model.set_weights(credit_model().get_weights())
+    assert history.history["loss"][3] > 100 * max(history.history["loss"][:3])
+
+
+@pytest.mark.parametrize("source", ["table", "dataset of unknown length"])
+def test_the_progress_bar_counts_the_steps_that_were_taken(model, source, capsys):
+    data = (TABLE, LABELS) if source == "table" else (batches().filter(lambda *_: True),)
+    model.fit(*data, epochs=2, shuffle=False, verbose=1)
+    model.evaluate(*data, verbose=1)
+    assert set(re.findall(r"(\d+)/(?:8|Unknown)", capsys.readouterr().out)) == {"8"}
+
+
+def test_generators_and_single_batches_report_the_loss_of_the_predictions(model):
+    errors = model.predict(TABLE)[:, 0] - LABELS
+    tensors = {name: tf.constant(column) for name, column in COLUMNS.items()}
+    parts = (
+        ({name: column[rows] for name, column in tensors.items()}, LABELS[rows])
+        for rows in (slice(32), slice(32, 256))
+    )
+    assert model.evaluate(parts, verbose=0)[0] == pytest.approx(np.mean(errors**2), rel=1e-4)
+    weights = np.linspace(0, 2, 256)
+    for step in (model.test_on_batch, model.train_on_batch):
+        logs = step(TABLE, LABELS, weights, return_dict=True)
+        assert logs["loss"] == pytest.approx(np.mean(weights * errors**2), rel=1e-4)
+    assert not np.allclose(model.predict(TABLE)[:, 0] - LABELS, errors)
+
+
+def test_a_loss_that_xla_cannot_run_still_trains():
     def loss(labels, outputs):
         weight = tf.numpy_function(lambda: np.float32(2), [], tf.float32)
         return tf.reshape(weight, []) * tf.square(outputs - labels)
 
     model = credit_model()
     model.compile("adam", loss)
-    first, second = model.fit(TABLE, LABELS, epochs=2, verbose=0).history["loss"]
-    assert second < first
+    (first,) = model.fit(batches(), shuffle=False, verbose=0).history["loss"]
+    (second,) = model.fit(TABLE, LABELS, verbose=0).history["loss"]
+    assert model.train_on_batch(TABLE, LABELS) < second < first
+    assert model.optimizer.iterations == 17
 
 
 def test_a_nan_label_is_an_error_that_never_reaches_the_weights(model):
     before, spoiled = model.get_weights(), np.where(np.arange(256) == 5, np.nan, LABELS)
     with pytest.raises(ValueError, match=r"labels.*row 5"):
         model.fit(TABLE, spoiled, verbose=0)
-    with pytest.raises(ValueError, match="NaN or infinite label"):
-        model.fit(batches(spoiled), shuffle=False, verbose=0)
+    for each in (model, compiled(jit_compile=False)):
+        with pytest.raises(ValueError, match="NaN or infinite label"):
+            each.fit(batches(spoiled), shuffle=False, verbose=0)
     for old, new in zip(before, model.get_weights(), strict=True):
         np.testing.assert_array_equal(old, new)
 
@@ -107,7 +144,16 @@ def test_predict_agrees_for_any_number_of_rows_and_for_datasets():
     np.testing.assert_allclose(model.predict(batches(), verbose=0), model(TABLE), atol=1e-5)
 
 
-def test_it_nests_in_a_functional_model(tmp_path):
+def test_kerass_other_formats_work_or_say_what_does(tmp_path):
+    model = scramble(credit_model(), 0.2)
+    model.save(path := tmp_path / "legacy.h5")
+    loaded = keras.saving.load_model(path, lattice.premade.get_custom_objects())
+    np.testing.assert_array_equal(loaded(TABLE), model(TABLE))
+    with pytest.raises(ValueError, match=r"tf_energy\.export"):
+        model.export(tmp_path / "saved")
+
+
+def test_it_nests_in_a_functional_model(tmp_path, monkeypatch):
     inner = scramble(credit_model(), 0.2)
     specs = inner.encoder.input_specs()
     inputs = {
@@ -117,3 +163,10 @@ def test_it_nests_in_a_functional_model(tmp_path):
     outer = keras.saving.load_model(tmp_path / "outer.keras")
     tensors = {name: tf.constant(column[:, None]) for name, column in COLUMNS.items()}
     np.testing.assert_allclose(outer(tensors), tf.sigmoid(inner(TABLE)), atol=1e-6)
+
+    proofs, facts = [], lattice.premade.proofs.facts
+    monkeypatch.setattr(
+        lattice.premade.proofs, "facts", lambda *given: proofs.append(given) or facts(*given)
+    )
+    assert Path(export(outer, tmp_path), "assets.extra", "certificate.json").exists()
+    assert len(proofs) == 1

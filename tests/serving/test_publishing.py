@@ -94,6 +94,9 @@ def test_bad_arguments(scorer, tmp_path):
         tf_energy.export("model.keras", tmp_path)
     with pytest.raises(ValueError, match="local folder"):
         tf_energy.export(scorer(), "ram://models")
+    for not_a_folder in (None, __file__):
+        with pytest.raises(ValueError, match="path of a folder"):
+            tf_energy.export(scorer(), not_a_folder)
     with pytest.raises(ValueError, match="pattern"):
         tf_energy.export(scorer(), tmp_path / "run[1]")
 

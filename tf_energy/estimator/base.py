@@ -16,13 +16,15 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy import serving
-from tf_energy._checks import check_integer, invalid
+from tf_energy._checks import check_integer, check_list, invalid
 from tf_energy._progress import progress_bar
 from tf_energy.estimator import checkpoints, evaluation, inputs
+from tf_energy.estimator.bookmark import Bookmark
 from tf_energy.estimator.compiler import Compiler
 from tf_energy.estimator.config import RunConfig
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
+from tf_energy.estimator.head_serving import with_head
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.inputs import Input
 from tf_energy.estimator.streams import Stream
@@ -107,8 +109,7 @@ class BaseEstimator(abc.ABC):
         self._is_open = False
         self._stamp: list[int] | None = None
         self._unfinished: dict[str, Any] | None = None
-        self._stream: Stream | None = None
-        self._input: dict[str, Any] = {"fingerprint": None, "position": 0, "is_partway": False}
+        self._bookmark = Bookmark(self._distribution, self._sample_rows)
         self._saved_at = time.monotonic()
 
     @property
@@ -149,6 +150,7 @@ class BaseEstimator(abc.ABC):
             raise invalid("max_steps", "train", "None when `steps` is given", max_steps)
         limits = {"steps": steps, "max_steps": max_steps}
         request = [v if v is None else check_integer(k, "train", v) for k, v in limits.items()]
+        hooks = check_list("hooks", "train", hooks)
         first_step = self.global_step
         resumed = self._unfinished is not None and self._unfinished["request"] == request
         if resumed and self._unfinished:
@@ -158,10 +160,11 @@ class BaseEstimator(abc.ABC):
             return self
         self._distribution.on_chief(lambda: checkpoints.check_unchanged(self._folder, self._stamp))
         stream = self._open_stream(input_fn, resumed)
-        training = Training(stream, list(hooks or ()), first_step, last_step, resumed)
+        training = Training(stream, hooks, first_step, last_step, resumed)
         if stream.is_endless and last_step is None and not self._ends_by_itself(training):
             raise inputs.endless_error("train", ", or set a limit such as `max_steps`")
-        self._stream, self._unfinished = stream, {"request": request, "first_step": first_step}
+        self._bookmark.stream = stream
+        self._unfinished = {"request": request, "first_step": first_step}
         total = self._expected_steps(training)
         with progress_bar("train", total, self._shows_progress) as self._bar:
             self._bar.update(self._steps_taken() - first_step)
@@ -238,19 +241,11 @@ class BaseEstimator(abc.ABC):
         self._open()
         spec, layout = self._logits_spec()
 
-        def predict(columns: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-            logits, extras = tf.nest.pack_sequence_as(layout, list(spec.predict(columns).values()))
-            predictions = Outputs(logits, extras).predictions(self.head)
-            return {_served_name(key): value for key, value in predictions.items()}
+        def predictions(outputs: dict[str, tf.Tensor]) -> dict[Any, Any]:
+            logits, extras = tf.nest.pack_sequence_as(layout, list(outputs.values()))
+            return Outputs(logits, extras).predictions(self.head)
 
-        scores, value = self.head.class_scores(), self.head.regression_value()
-        return dataclasses.replace(
-            spec,
-            predict=predict,
-            regress=value and (lambda outputs: outputs[_served_name(value)]),
-            classify=(lambda outputs: outputs[_served_name(scores[0])]) if scores else None,
-            classes=scores[1] if scores else None,
-        )
+        return with_head(spec, self.head, predictions)
 
     @abc.abstractmethod
     def _steps_taken(self) -> int:
@@ -320,7 +315,7 @@ class BaseEstimator(abc.ABC):
         """Takes up the checkpoint, if there is one. Only the chief needs to see the folder."""
         folder = self._folder
         # Opening is collective, so several workers do it only once.
-        may_reopen = self._stream is None and self._distribution.workers == 1
+        may_reopen = self._bookmark.stream is None and self._distribution.workers == 1
         if self._is_open and (self._steps_taken() or not may_reopen):
             return
         stamp = checkpoints.stamp(folder) if self._distribution.is_chief else None
@@ -335,29 +330,11 @@ class BaseEstimator(abc.ABC):
             checkpoints.check_same("head", state["head"], self.head.describe())
             self._seed = state["seed"]
             self._set_state(state["state"])
-            self._unfinished, self._input = state["unfinished"], state["input"]
+            self._unfinished, self._bookmark.stored = state["unfinished"], state["input"]
         self._is_open, self._stamp = True, stamp
 
     def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
-        """Opens the input where an interrupted call, or the last one on the same rows, left it."""
-        live = self._stream
-        if live and live.source is input_fn and not callable(input_fn) and not resumed:
-            return live
-        stream = Stream(input_fn, self._distribution, self._sample_rows)
-        earlier = self._input_state()
-        is_same = self._distribution.on_chief(lambda: stream.fingerprint == earlier["fingerprint"])
-        if is_same and earlier["is_partway"] and live and live.source is input_fn and not resumed:
-            return live
-        if resumed or (is_same and earlier["is_partway"]):
-            stream.seek(earlier["position"])
-        return stream
-
-    def _input_state(self) -> dict[str, Any]:
-        if (stream := self._stream) is None:
-            return self._input
-        is_partway = stream.length is None or stream.position % stream.length > 0
-        position, fingerprint = stream.position, stream.fingerprint
-        return {"fingerprint": fingerprint, "position": position, "is_partway": is_partway}
+        return self._bookmark.open(input_fn, resumed)
 
     def _report(self, steps: int) -> None:
         """Shows progress, and writes a checkpoint if one is due."""
@@ -375,14 +352,8 @@ class BaseEstimator(abc.ABC):
                 "head": self.head.describe(),
                 "seed": self._seed,
                 "unfinished": self._unfinished,
-                "input": self._input_state(),
+                "input": self._bookmark.get_state(),
                 "state": self._get_state(),
             }
-            checkpoints.check_unchanged(self._folder, self._stamp)
-            checkpoints.save(self._folder, state)
-            self._stamp = checkpoints.stamp(self._folder)
+            self._stamp = checkpoints.save(self._folder, state, self._stamp)
         self._saved_at = time.monotonic()
-
-
-def _served_name(key: Any) -> str:
-    return "/".join(key) if isinstance(key, tuple) else key

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from tf_energy._checks import brief, invalid
 from tf_energy._files import atomic_path
@@ -19,6 +20,7 @@ from tf_energy.estimator import records
 FILE_NAME = "tf_energy.ckpt"
 FORMAT = "tf_energy.estimator"
 FORMAT_VERSION = 1
+_LOCK_NAME = ".tf_energy.lock"
 _OTHER_LIBRARIES_FILES = ("checkpoint", "graph.pbtxt", "saved_model.pb")
 
 
@@ -40,13 +42,19 @@ def local_folder(model_dir: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def save(folder: Path, state: Mapping[str, Any]) -> None:
-    """Replaces the checkpoint. A crash at any moment leaves the old one or the new one."""
+def save(folder: Path, state: Mapping[str, Any], known: list[int] | None) -> list[int] | None:
+    """Replaces the checkpoint that has the stamp `known`, and returns the new stamp.
+
+    A crash at any moment leaves the old one or the new one. Of two that save at once, one raises.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    for leftover in folder.glob(f".partial-*/{FILE_NAME}"):
-        shutil.rmtree(leftover.parent)
-    with atomic_path(folder / FILE_NAME) as path, path.open("wb") as file:
-        records.write(file, {"format": FORMAT, "format_version": FORMAT_VERSION, **state})
+    with FileLock(folder / _LOCK_NAME):
+        check_unchanged(folder, known)
+        for leftover in folder.glob(f".partial-*/{FILE_NAME}"):
+            shutil.rmtree(leftover.parent)
+        with atomic_path(folder / FILE_NAME) as path, path.open("wb") as file:
+            records.write(file, {"format": FORMAT, "format_version": FORMAT_VERSION, **state})
+        return stamp(folder)
 
 
 def stamp(folder: Path | None) -> list[int] | None:

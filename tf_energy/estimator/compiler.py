@@ -1,4 +1,4 @@
-"""XLA compilation that equal graphs share.
+"""XLA compilation that falls back on a plain graph, and that equal graphs share.
 
 TensorFlow never frees what XLA compiles, tens of megabytes each time. A search that proposes the
 same candidates again must not pay that again, so a graph is known by its structure, and the
@@ -19,27 +19,81 @@ _KEPT_FUNCTIONS = 3
 _NAMING_ATTRIBUTES = {"_class", "_gradient_op_type", "_user_specified_name"}
 
 
+class Compiled:
+    """A function that is traced once, and runs under XLA unless XLA refuses it.
+
+    Args:
+        function: What to trace. No gradient flows through it.
+        signature: The specs of its arguments.
+        compiler: Shares executables between equal graphs.
+
+    Attributes:
+        graph: The concrete function, without XLA.
+        can_compile: False once XLA has refused.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Sequence[Any],
+        compiler: Compiler | None = None,
+    ) -> None:
+        self.graph = tf.function(function, autograph=False).get_concrete_function(*signature)
+        self.can_compile = all(spec.dtype != tf.string for spec in tf.nest.flatten(signature))
+        self._signature, self._compiler = signature, compiler or Compiler()
+
+    def __call__(self, *arguments: Any, xla: bool = True) -> Any:
+        """Runs the function on nested tensors."""
+        if xla and self.can_compile:
+            executable = self._executable
+            try:
+                return executable(*arguments)
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+                # XLA refuses before it changes anything. A real fault shows again below.
+                self.can_compile = False
+        return self.graph(*arguments)
+
+    @functools.cached_property
+    def _executable(self) -> Callable[..., Any]:
+        return self._compiler.compile(self.graph, self._signature)
+
+
 class Compiler:
     """Compiles traced graphs, and remembers the latest few."""
 
     def __init__(self) -> None:
-        self._kept: dict[str, tuple[Any, list[int]]] = {}
+        self._kept: list[_Executable] = []
 
     def compile(self, graph: Any, signature: Sequence[Any]) -> Callable[..., Any]:
         """Returns the concrete function `graph`, which takes `signature`, under XLA."""
-        key = repr(signature) + structure_of(graph)
-        function, order = self._kept.pop(key) if key in self._kept else _wrap(graph, signature)
-        self._kept = dict([*self._kept.items(), (key, (function, order))][-_KEPT_FUNCTIONS:])
-        captures = [graph.captured_inputs[index] for index in order]
+        new = _Executable(graph, signature)
+        used = next(filter(new.is_like, self._kept), new)
+        self._kept = [*(each for each in self._kept if each is not used), used][-_KEPT_FUNCTIONS:]
+        (function, order), captured = used.compiled, graph.captured_inputs
+        captures = [captured[index] for index in order]
         return lambda *arguments: function.call_with_captures(arguments, {}, captures)
 
 
-def _wrap(graph: Any, signature: Sequence[Any]) -> tuple[Any, list[int]]:
-    """The compiled function, and which of the graph's captured tensors it takes."""
-    wrapper = tf.function(lambda *arguments: graph(*arguments), jit_compile=True, autograph=False)
-    concrete = wrapper.get_concrete_function(*signature)
-    place = {id(tensor): index for index, tensor in enumerate(graph.captured_inputs)}
-    return concrete.inference_fn, [place[id(tensor)] for tensor in concrete.captured_inputs]
+class _Executable:
+    def __init__(self, graph: Any, signature: Sequence[Any]) -> None:
+        self.graph, self.signature = graph, signature
+        self.outline = repr(signature), len(graph.captured_inputs)
+
+    def is_like(self, other: _Executable) -> bool:
+        return self.outline == other.outline and self.structure == other.structure
+
+    @functools.cached_property
+    def structure(self) -> str:
+        return structure_of(self.graph)
+
+    @functools.cached_property
+    def compiled(self) -> tuple[Any, list[int]]:
+        """The function, and which of the graph's captured tensors it takes."""
+        graph = self.graph
+        wrapper = tf.function(lambda *given: graph(*given), jit_compile=True, autograph=False)
+        concrete = wrapper.get_concrete_function(*self.signature)
+        place = {id(tensor): index for index, tensor in enumerate(graph.captured_inputs)}
+        return concrete.inference_fn, [place[id(tensor)] for tensor in concrete.captured_inputs]
 
 
 def structure_of(graph: Any) -> str:

@@ -59,6 +59,17 @@ def walk(
     return list(nodes), list(sources.values())
 
 
+def in_order(model: keras.Model) -> list[Node]:
+    """Returns the calls in a model's graph, inputs first."""
+    by_depth = keras.Function(model.inputs, model.outputs)._nodes_by_depth
+    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """Returns the layers that a layer holds directly."""
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
 def variables_of(nodes: Iterable[Node]) -> list[Any]:
     """Returns the variables of the layers that were called, and those given as arguments."""
     found = [

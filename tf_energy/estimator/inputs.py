@@ -111,6 +111,8 @@ class Arrays:
         else:
             features = _as_arrays(features)
         self.table = Table(features, _as_targets(labels), _as_targets(weights))
+        if len(set(lengths := [column.shape[:1] for column in self.table.columns])) > 1:
+            raise invalid("features`, `labels` and `weights", "Arrays", "equally long", lengths)
         if not self.table.rows:
             raise invalid("features", "Arrays", "at least one row", 0)
         self.batch_size = min(check_integer("batch_size", "Arrays", batch_size), self.table.rows)

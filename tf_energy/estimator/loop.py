@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -20,6 +19,7 @@ from tf_energy.estimator.config import RunConfig
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.hooks import HookRunner, RunContext
 from tf_energy.estimator.program import MAIN_STREAM, Program, Task
+from tf_energy.estimator.slots import Slots
 from tf_energy.estimator.steps import Steps
 from tf_energy.estimator.streams import MAX_STEPS_PER_CALL, Batches, Stream
 from tf_energy.estimator.train_ops import Minimize
@@ -92,11 +92,7 @@ class Loop:
         self._hook_states: list[Any] = []
         self._steps_per_call = 16
         self._summarized, self._next_summary_at = 0, 0.0
-        # Optimizers' variables are known only once a step is traced. Their values wait till then.
-        self._slots: list[Any] | None = None
-        self._slot_values: list[np.ndarray] | None = None
-        self._first_slot_values: list[np.ndarray] = []
-        self._given_rates: list[float] = []
+        self._slots = Slots()
 
     @property
     def has_diverged(self) -> bool:
@@ -106,7 +102,6 @@ class Loop:
     def get_state(self) -> dict[str, Any]:
         """Returns all that a later `run` depends on, except the input's position."""
         hooks = [[hook.name, hook.mark, hook.call("get_state")] for hook in self._hooks]
-        slots = self._slot_values if self._slots is None else checkpoints.values_of(self._slots)
         return {
             "step": self.step,
             "ended": dict(self.ended),
@@ -115,8 +110,7 @@ class Loop:
             "loss_totals": self._loss_totals,
             "compiled_shapes": list(self._compiled_shapes),
             "weights": [checkpoints.values_of(task.variables) for task in self._tasks.values()],
-            "slots": slots,
-            "given_rates": self._given_rates,
+            **self._slots.get_state(),
             "hooks": hooks or self._hook_states,
         }
 
@@ -129,12 +123,8 @@ class Loop:
         self.ended, self._ending = dict(state["ended"]), state["ending"]
         self.recent, self._loss_totals = dict(state["recent"]), state["loss_totals"]
         self._compiled_shapes = list(state["compiled_shapes"])
-        self._hooks, self._hook_states, self._slot_values = [], state["hooks"], state["slots"]
-        if self._slots is None:
-            self._given_rates = state["given_rates"]
-        else:
-            values = self._slot_values or self._first_slot_values
-            checkpoints.assign("the optimizers' state", self._slots, values)
+        self._hooks, self._hook_states = [], state["hooks"]
+        self._slots.set_state(state)
 
     def restart(self) -> None:
         """Lets a run that has ended go on, with hooks that start afresh."""
@@ -235,7 +225,7 @@ class Loop:
 
     def _train(self, batches: Mapping[str, Batches], count: int, run: Run) -> None:
         tables = {name: self._prepare(name, each) for name, each in batches.items()}
-        if self._slots is None:
+        if self._slots.variables is None:
             self._find_slots(tables, run)
         steps = self._trace(self._active(), tables, run)
         indices = {name: each.indices for name, each in batches.items()}
@@ -288,19 +278,7 @@ class Loop:
         found = [v for op in ops if isinstance(op, Minimize) for v in op.optimizer.variables]
         found += self._trace(list(self._tasks), tables, run).variables()
         known = [*self._variables(None), *self.program.constants, self.program.counter]
-        excluded = {id(_bare(variable)) for variable in known}
-        slots = [v for key, v in {id(_bare(v)): v for v in found}.items() if key not in excluded]
-        self._first_slot_values = checkpoints.values_of(slots)
-        rates = [variable for variable in slots if variable.name == "learning_rate"]
-        given = [float(rate.numpy()) for rate in rates]
-        if self._slot_values is not None:
-            checkpoints.assign("the optimizers' state", slots, self._slot_values)
-            # A rate that a hook set is restored, unless the program now asks for another.
-            for rate, now, before in zip(rates, given, self._given_rates, strict=True):
-                if now != before:
-                    rate.assign(now)
-        self._given_rates = given
-        self._slots, self._slot_values = slots, None
+        self._slots.find(found, known)
 
     def _run_hooks(
         self, hooks: Sequence[HookRunner], method: Callable[..., None], run: Run
@@ -371,7 +349,3 @@ class Loop:
     def _variables(self, task: str | None) -> list[Any]:
         tasks = self._tasks.values() if task is None else [self._tasks[task]]
         return [variable for each in tasks for variable in each.variables]
-
-
-def _bare(variable: Any) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.estimator.compiler import Compiler
+from tf_energy.estimator.compiler import Compiled, Compiler
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.streams import MAX_STEPS_PER_CALL, most_steps
 from tf_energy.estimator.train_ops import Batch
@@ -40,31 +40,29 @@ class Steps:
         distribution: Distribution,
         compiler: Compiler,
     ) -> None:
-        self._compiler = compiler
         self._step, self._width, self._counter = step, width, counter
         self._own_shards, self._distribution = own_shards, distribution
         specs = tf.nest.map_structure(
             lambda column: tf.TensorSpec([None, *column.shape[1:]], column.dtype), tables
         )
         indices = dict.fromkeys(tables, tf.TensorSpec([None, None], tf.int32))
-        self._signature = specs, indices, tf.TensorSpec([], tf.int32)
         # One trace serves every batch size, with and without XLA.
-        self._graph = tf.function(self._loop, autograph=False).get_concrete_function(
-            *self._signature
-        )
-        self._compiled: Any = None
-        has_text = any(spec.dtype == tf.string for spec in tf.nest.flatten(specs))
-        self.can_compile = distribution.strategy is None and not has_text
+        self._run = Compiled(self._loop, (specs, indices, tf.TensorSpec([], tf.int32)), compiler)
+
+    @property
+    def can_compile(self) -> bool:
+        """Whether XLA may run these steps."""
+        return self._distribution.strategy is None and self._run.can_compile
 
     def variables(self) -> list[tf.Variable]:
         """Returns every variable that the steps use, in order of first use."""
         strategy = self._distribution.strategy or tf.distribute.get_strategy()
         by_handle = {
             id(part.handle): strategy.extended.value_container(part)
-            for variable in self._graph.variables
+            for variable in self._run.graph.variables
             for part in strategy.experimental_local_results(variable)
         }
-        captured = map(id, self._graph.captured_inputs)
+        captured = map(id, self._run.graph.captured_inputs)
         return [by_handle[handle] for handle in captured if handle in by_handle]
 
     def __call__(
@@ -76,15 +74,7 @@ class Steps:
             padded[name] = np.zeros((most_steps(rows.shape[1]), rows.shape[1]), np.int32)
             padded[name][:count] = rows[:count]
         arguments = tables, tf.nest.map_structure(tf.constant, padded), tf.constant(count)
-        if xla and self.can_compile:
-            if self._compiled is None:
-                self._compiled = self._compiler.compile(self._graph, self._signature)
-            try:
-                return self._compiled(*arguments).numpy()[:count]
-            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-                # XLA refuses before it changes anything. A real fault shows again below.
-                self.can_compile = False
-        return self._graph(*arguments).numpy()[:count]
+        return self._run(*arguments, xla=xla and self.can_compile).numpy()[:count]
 
     def _loop(self, tables: Any, indices: Any, count: tf.Tensor) -> tf.Tensor:
         strategy = self._distribution.strategy

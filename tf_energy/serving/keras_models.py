@@ -36,10 +36,12 @@ def serving_spec(model: keras.Model) -> ServingSpec:
 
     def check() -> None:
         for part in parts:
-            if isinstance(part, Servable) and (nested_check := part.serving_spec().check):
+            is_unaudited = isinstance(part, Servable) and not hasattr(part, "export_audit")
+            if is_unaudited and (nested_check := part.serving_spec().check):
                 nested_check()
 
-    # A layer's `export_audit(model)` raises, or returns files to publish. Equal ones run once.
+    # A layer's `export_audit(model)` checks the whole model, and returns files to publish. It
+    # stands for the layer's own check, and equal ones run once.
     audits = dict.fromkeys(
         getattr(p, "export_audit", None) for p in parts if isinstance(p, keras.Layer)
     )

@@ -11,6 +11,8 @@ from tf_energy._checks import invalid
 
 def local_folder(base_dir: str | os.PathLike[str]) -> Path:
     """Returns `base_dir` as a path, if versions can be published in it and loaded from it."""
+    if not isinstance(base_dir, str | os.PathLike) or os.path.isfile(base_dir):
+        raise invalid("base_dir", "export", "the path of a folder", base_dir)
     path = os.fspath(base_dir)
     if "://" in path:  # Object stores cannot rename a folder atomically.
         raise invalid("base_dir", "export", "a local folder (copy the version afterwards)", path)

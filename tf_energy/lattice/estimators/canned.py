@@ -105,7 +105,7 @@ class CannedEstimator(estimator.Estimator):
     def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
         # Reading a shuffled dataset advances its seed. So every worker reads these, and so does
         # a resumed run, for the training input to come out the same.
-        if self._loop is None or (resumed and self._stream is None):
+        if self._loop is None or (resumed and self._bookmark.stream is None):
             source = self._analysis_input
             if source is None and _has_known_length(input_fn):
                 source = input_fn

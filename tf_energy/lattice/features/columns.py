@@ -35,8 +35,12 @@ def select_columns(table: Any, names: Sequence[str]) -> list[Any]:
             names = [f"tfl_input_{name}" for name in names]  # TensorFlow Lattice's input names.
         if absent := [name for name in names if name not in table]:
             unused = [name for name in present if name not in names]
-            hint = f" Its other columns are {brief(unused)}." if unused else ""
-            raise ValueError(f"The input has no column for the features {brief(absent)}.{hint}")
+            which = (
+                f"other columns are {brief(unused)}" if unused else f"columns are {brief(present)}"
+            )
+            raise ValueError(
+                f"The input has no column for the features {brief(absent)}. Its {which}."
+            )
         return [table[name] for name in names]
     if isinstance(table, list | tuple):
         if len(table) != len(names):
@@ -83,7 +87,8 @@ def category_names(dtype: pd.CategoricalDtype) -> list[Any]:
 def check_column_shape(name: str, shape: Sequence[int | None]) -> None:
     """Refuses a column with more than one value a row."""
     if not len(shape) or tuple(shape[1:]) not in ((), (1,), (None,)):
-        raise invalid(name, "the input", "of shape (rows,) or (rows, 1)", tuple(shape))
+        hint = "" if len(shape) else " (batch a dataset, and give one row as lists of one value)"
+        raise invalid(name, "the input", f"of shape (rows,) or (rows, 1){hint}", tuple(shape))
 
 
 def parse_numbers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -152,7 +152,8 @@ def _encode_column(feature: Feature, column: Any) -> np.ndarray:
             return values
     else:
         values = table_columns.as_column(feature.name, column)
-        if values.dtype.kind not in "US" and pd.api.types.infer_dtype(values) in _NUMBERS:
+        starts_with_text = len(values) and isinstance(values[0], str | bytes)
+        if not starts_with_text and pd.api.types.infer_dtype(values) in _NUMBERS:
             numbers = table_columns.as_numbers(feature.name, values)
             if np.isnan(numbers).all() or not _is_looked_up(feature, column_is_text=False):
                 return numbers

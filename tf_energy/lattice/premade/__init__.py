@@ -7,6 +7,7 @@ from tf_energy.lattice.premade.base import PremadeModel
 from tf_energy.lattice.premade.from_data import from_data
 from tf_energy.lattice.premade.from_tfl import from_tfl
 from tf_energy.lattice.premade.models import (
+    MODELS,
     AggregateFunction,
     CalibratedLattice,
     CalibratedLatticeEnsemble,
@@ -26,5 +27,5 @@ __all__ = [
 
 
 def get_custom_objects(custom_objects: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Returns `custom_objects` as a dict. Importing tf_energy already registers its own classes."""
-    return dict(custom_objects or {})
+    """Returns the premade classes beside `custom_objects`. Only legacy `.h5` files need them."""
+    return {model.__name__: model for model in MODELS.values()} | dict(custom_objects or {})

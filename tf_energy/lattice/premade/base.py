@@ -126,6 +126,13 @@ class PremadeModel(TableModel):
             assets=certificate_assets(self),
         )
 
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.export`, given an `input_signature`. `tf_energy.export` needs none."""
+        if len(args) < 4 and kwargs.get("input_signature") is None:
+            allowed = "given. For a SavedModel, `tf_energy.export(model, base_dir)` needs none"
+            raise invalid("input_signature", f"{type(self).__name__}.export", allowed, None)
+        super().export(*args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         """Returns the JSON-safe arguments of this model."""
         return {

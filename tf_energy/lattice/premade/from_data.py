@@ -131,6 +131,9 @@ def _default_features(config: ModelConfig, table: Any) -> list[FeatureConfig]:
     declared = {n for f in config.feature_configs or () for n in (f.name, f.is_missing_name)}
     names = table_columns.column_names(table)
     if names is None:
+        if not isinstance(table, list | tuple) and not np.ndim(table):
+            allowed = "a DataFrame, a dict or list of columns, or a matrix"
+            raise invalid("features", "from_data", allowed, table)
         width = len(table) if isinstance(table, list | tuple) else np.shape(table)[-1]
         names = [] if declared else [f"x{index}" for index in range(width)]
     if not isinstance(lattices := getattr(config, "lattices", ""), str):

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -15,19 +14,24 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy._progress import progress_bar
 from tf_energy._weights import apply_constraints
 from tf_energy.lattice.features.columns import check_finite
-from tf_energy.lattice.features.encoder import Encoder
-from tf_energy.lattice.premade.dataset_loop import DatasetLoop, steps_per_call
-from tf_energy.lattice.premade.predictor import Predictor
-from tf_energy.lattice.premade.table_loop import Batches, TableLoop, split_off, with_class_weights
-
-# The steps of an epoch if they are limited, and its batches if they come from a table.
-_Source = tuple[int | None, Batches | None]
-_PLAIN_PREDICT_BATCH = 4096
-_BAD_LABELS = (
-    "`y` and `sample_weight` must be finite; a batch has a NaN or infinite label or weight."
+from tf_energy.lattice.features.encoder import ENCODED, Encoder, is_packed
+from tf_energy.lattice.premade.batches import (
+    BAD_LABELS,
+    DatasetBatches,
+    TableBatches,
+    split_off,
+    with_class_weights,
 )
+from tf_energy.lattice.premade.predictor import Predictor
+from tf_energy.lattice.premade.step_loop import Epochs, StepLoop, StepsBar, steps_per_call
+
+T = TypeVar("T")
+
+_PLAIN_PREDICT_BATCH = 4096
+_PREDICTED_BATCHES = 1024
 
 
 class TableModel(keras.Model):
@@ -44,9 +48,6 @@ class TableModel(keras.Model):
 
     row_cost: int
     units: int
-    steps_per_execution: int
-    train_function: Any
-    test_function: Any
 
     def __init__(self, encoder: Encoder, **kwargs: Any) -> None:
         # Without autocast, float64 columns reach the encoder intact.
@@ -70,10 +71,13 @@ class TableModel(keras.Model):
         encoded = self.encoder.encode(inputs)
         if not tf.executing_eagerly():
             return self.compute_outputs(encoded)
-        if "eager" not in self._plan.traced:
-            graph = tf.function(self.compute_outputs, autograph=False)
-            self._plan.traced["eager"] = graph.get_concrete_function(self.encoder.encoded_spec)
-        return self._plan.traced["eager"](tf.identity(encoded))
+        graph = self._plan.kept(
+            "eager",
+            lambda: tf.function(self.compute_outputs, autograph=False).get_concrete_function(
+                self.encoder.encoded_spec
+            ),
+        )
+        return graph(tf.identity(encoded))
 
     def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
         """Returns the symbolic output."""
@@ -111,7 +115,9 @@ class TableModel(keras.Model):
             held_out = self._arrays("validation_data", *given["validation_data"])
             given["validation_data"] = held_out
         trained = tested = None
-        if self.compiled and self._uses_xla():
+        # Keras counts whole calls toward the end of a dataset, and would start it over too soon.
+        dividing = given.get("steps_per_epoch") if _has_length(given.get("x")) else None
+        if self._runs_own_loop():
             size = given.get("batch_size")
             if training and given.get("validation_split") and given.get("validation_data") is None:
                 training, held_out = split_off(training, given.pop("validation_split"))
@@ -119,22 +125,20 @@ class TableModel(keras.Model):
                 if class_weight := given.pop("class_weight", None):
                     training = with_class_weights(training, class_weight)
                 seed = int(self.optimizer.iterations) if given.get("shuffle", True) else None
-                trained = Batches("fit", training, size, seed)
+                trained = TableBatches("fit", training, size, seed)
                 given |= _placeholders(
                     steps_per_epoch=given.get("steps_per_epoch") or trained.steps
                 )
                 given["shuffle"] = False
             if held_out:
                 size = given.pop("validation_batch_size", None) or size
-                tested = Batches(
+                tested = TableBatches(
                     "validation_data", held_out, size, None, given.get("validation_steps")
                 )
                 given |= {"validation_data": _placeholders()["x"], "validation_steps": tested.steps}
-        train, test = (
-            (given.get("steps_per_epoch"), trained),
-            (given.get("validation_steps"), tested),
-        )
-        with self._many_steps(given.get("callbacks"), train, test):
+        train = given.get("steps_per_epoch"), trained
+        test = given.get("validation_steps"), tested
+        with self._many_steps(given, dividing, train=train, test=test):
             history = super().fit(**given)
         if self.optimizer.use_ema:
             apply_constraints(self.trainable_variables)
@@ -146,23 +150,29 @@ class TableModel(keras.Model):
         if from_fit := given.pop("kwargs", None):
             return super().evaluate(**given, **from_fit)
         arrays, tested = self._arrays_in(given, "evaluate"), None
-        if arrays and self.compiled and self._uses_xla():
-            tested = Batches("evaluate", arrays, given.get("batch_size"), None, given.get("steps"))
+        if arrays and self._runs_own_loop():
+            tested = TableBatches(
+                "evaluate", arrays, given.get("batch_size"), None, given.get("steps")
+            )
             given |= _placeholders(steps=tested.steps)
-        with self._many_steps(given.get("callbacks"), (None, None), (given.get("steps"), tested)):
+        with self._many_steps(given, None, test=(given.get("steps"), tested)):
             return super().evaluate(**given)
 
-    def train_on_batch(self, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
+    def train_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         """As `keras.Model.train_on_batch`, for a table."""
-        batch = self._arrays("train_on_batch", x, y)
-        with _clear_label_errors():
-            return super().train_on_batch(*batch, *args, **kwargs)
+        batch = *self._arrays("train_on_batch", x, y, sample_weight), None
+        with self._keras_uses(train_function=self._loop("train").run_one):
+            return super().train_on_batch(*batch[:3], *args, **kwargs)
 
-    def test_on_batch(self, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         """As `keras.Model.test_on_batch`, for a table."""
-        batch = self._arrays("test_on_batch", x, y)
-        with _clear_label_errors():
-            return super().test_on_batch(*batch, *args, **kwargs)
+        batch = *self._arrays("test_on_batch", x, y, sample_weight), None
+        with self._keras_uses(test_function=self._loop("test").run_one):
+            return super().test_on_batch(*batch[:3], *args, **kwargs)
 
     def predict(
         self,
@@ -173,19 +183,22 @@ class TableModel(keras.Model):
         callbacks: Any = None,
     ) -> np.ndarray:
         """As `keras.Model.predict`. For a table, the model picks the batch size that is fastest."""
+        is_free = not (steps or callbacks or self._is_distributed)
+        if is_free and self._uses_xla():
+            predictor = self._plan.kept(
+                "predict", lambda: Predictor(self.compute_outputs, self.row_cost)
+            )
+            if _is_table(x):
+                return predictor(np.asarray(self.encoder.encode(x)), progress=verbose != 0)
+            if isinstance(x, tf.data.Dataset):
+                return self._predict_dataset(predictor, x, progress=verbose != 0)
         if not _is_table(x):
             return super().predict(x, batch_size, verbose, steps, callbacks)
-        if not self._uses_xla() and not (steps or callbacks or self._is_distributed):
-            ((key, rows),) = self.encoder.pack(x).items()
-            starts = range(0, max(1, rows.shape[0]), size := batch_size or _PLAIN_PREDICT_BATCH)
-            return np.concatenate([self({key: rows[start : start + size]}) for start in starts])
-        if steps or callbacks or not self._uses_xla():
+        if not is_free:
             return super().predict(self.encoder.pack(x), batch_size, verbose, steps, callbacks)
-        if "predict" not in self._plan.traced:
-            self._plan.traced["predict"] = Predictor(self.compute_outputs, self.row_cost)
-        return self._plan.traced["predict"](
-            np.asarray(self.encoder.encode(x)), progress=verbose != 0
-        )
+        rows = self.encoder.pack(x)[ENCODED]
+        starts = range(0, max(1, rows.shape[0]), size := batch_size or _PLAIN_PREDICT_BATCH)
+        return np.concatenate([self({ENCODED: rows[start : start + size]}) for start in starts])
 
     def predict_on_batch(self, x: Any) -> np.ndarray:
         """As `keras.Model.predict_on_batch`, for a table."""
@@ -193,21 +206,33 @@ class TableModel(keras.Model):
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
-        """Encodes and checks a batch, then runs the compiled Keras step."""
+        """Encodes and checks a batch, then runs the Keras step."""
         if not self.optimizer.built:  # Variables made inside the step would have it traced twice.
             with tf.init_scope():
                 self.optimizer.build(self.trainable_variables)
-        return self._compiled_step("train", super().train_step, data)
+        return self._checked_step(super().train_step, data)
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
-        """Encodes and checks a batch, then runs the compiled Keras step."""
-        return self._compiled_step("test", super().test_step, data)
+        """Encodes and checks a batch, then runs the Keras step."""
+        return self._checked_step(super().test_step, data)
 
     def _uses_xla(self) -> bool:
         distributed = self._is_distributed or tf.distribute.has_strategy()
         wanted = self._plan.jit_compile and self.supports_jit
         return bool(wanted) and not self.run_eagerly and not distributed
+
+    def _runs_own_loop(self) -> bool:
+        return self.compiled and self._uses_xla()
+
+    def _predict_dataset(self, predictor: Predictor, x: tf.data.Dataset, progress: bool) -> Any:
+        read = self._plan.kept("features", lambda: DatasetBatches(self.encoder.pack, False))
+        outputs, iterator = [np.zeros((0, self.units), self.dtype)], iter(x)
+        with progress_bar("predict", None, progress, "row") as bar:
+            while (batches := read(iterator, _PREDICTED_BATCHES)).rows:
+                outputs.append(predictor(self.encoder.encode(batches.arrays[0]), progress=False))
+                bar.update(len(outputs[-1]))
+        return np.concatenate(outputs)
 
     def _arrays_in(self, given: dict[str, Any], owner: str) -> tuple[Any, ...] | None:
         """Checks and packs a table with its labels and weights, in a Keras method's arguments."""
@@ -227,55 +252,58 @@ class TableModel(keras.Model):
             targets.append(check_finite("sample_weight", owner, weights))
         return self.encoder.pack(x), *(target.astype(self.dtype) for target in targets)
 
-    def _compiled_step(self, kind: str, step: Callable[[Any], Any], data: Any) -> Any:
-        if self._plan.is_in_table_loop:
-            return step(data)
+    def _checked_step(self, step: Callable[[Any], Any], data: Any) -> Any:
         x, *targets = keras.utils.unpack_x_y_sample_weight(data)
-        floats = [t for t in keras.tree.flatten(targets) if tf.is_tensor(t) and t.dtype.is_floating]
-        if floats:
-            finite = functools.reduce(
-                tf.logical_and, [tf.reduce_all(tf.math.is_finite(t)) for t in floats]
-            )
-            checks = [tf.raw_ops.Assert(condition=finite, data=[_BAD_LABELS])]
-        if self._uses_xla():
-            step = self._plan.traced.setdefault(
-                kind, tf.function(step, jit_compile=True, autograph=False)
-            )
-        with tf.control_dependencies(checks if floats else []):
+        if is_packed(x):  # Whatever packed it has checked its labels.
+            return step(data)
+        checks = [
+            tf.raw_ops.Assert(condition=tf.reduce_all(tf.math.is_finite(target)), data=[BAD_LABELS])
+            for target in keras.tree.flatten(targets)
+            if tf.is_tensor(target) and target.dtype.is_floating
+        ]
+        with tf.control_dependencies(checks):
             return step((self.encoder.pack(x), *targets))
 
+    def _loop(self, kind: str) -> StepLoop:
+        step = getattr(self, f"{kind}_step")
+        return self._plan.kept(kind, lambda: StepLoop(step, self.get_metrics_result))
+
+    def _many_steps(
+        self,
+        given: dict[str, Any],
+        dividing: int | None,
+        **phases: tuple[int | None, TableBatches | None],
+    ) -> contextlib.AbstractContextManager[None]:
+        """Has Keras run as many steps a call as it can without anyone seeing a difference.
+
+        Args:
+            given: The arguments for Keras. A progress bar is added to their callbacks.
+            dividing: What the steps in a call must divide, if anything.
+            **phases: For `train` and `test`, the steps of an epoch if they are limited, and its
+                batches if they come from a table.
+        """
+        if not self._runs_own_loop():
+            return _clear_label_errors()
+        callbacks = given.get("callbacks")
+        steps = self._plan.steps_per_execution or steps_per_call(callbacks, dividing)
+        if steps > 1 and given.get("verbose") != 0 and isinstance(callbacks, list | tuple | None):
+            given["callbacks"] = [*(callbacks or ()), StepsBar()]
+        read = self._plan.kept("batches", lambda: DatasetBatches(self.encoder.pack))
+        functions = {
+            f"{kind}_function": Epochs(self._loop(kind), table or read, steps, limit)
+            for kind, (limit, table) in phases.items()
+        }
+        return self._keras_uses(steps_per_execution=steps, **functions)
+
     @contextlib.contextmanager
-    def _many_steps(self, callbacks: Any, train: _Source, test: _Source) -> Iterator[None]:
-        """Has Keras run as many steps a call as it can without anyone seeing a difference."""
-        outer = getattr(self, "steps_per_execution", 1), self.train_function, self.test_function
-        if fast := self.compiled and self._uses_xla():
-            steps = self._plan.steps_per_execution or steps_per_call(callbacks)
-            self.steps_per_execution = steps
-            self.train_function = self._paced(self.train_step, steps, *train)
-            self.test_function = self._paced(self.test_step, steps, *test)
+    def _keras_uses(self, **attributes: Any) -> Iterator[None]:
+        """Replaces some of Keras's attributes for a while, unless Keras runs its own loop."""
+        outer = {name: getattr(self, name) for name in attributes if self._runs_own_loop()}
+        vars(self).update({name: attributes[name] for name in outer})
         try:
-            with _clear_label_errors():
-                yield
+            yield
         finally:
-            if fast:
-                self.steps_per_execution, self.train_function, self.test_function = outer
-
-    def _paced(self, step: Any, per_call: int, limit: Any, batches: Batches | None) -> Any:
-        loops, results = self._plan.traced, self.get_metrics_result
-        if batches is None:
-            return loops.setdefault((step, "dataset"), DatasetLoop(step, results)).paced(
-                per_call, limit
-            )
-
-        def checked_step(data: Any) -> Any:
-            self._plan.is_in_table_loop = True
-            try:
-                return step(data)
-            finally:
-                self._plan.is_in_table_loop = False
-
-        loop = loops.setdefault((step, "table"), TableLoop(checked_step, results))
-        return loop.paced(per_call, limit, batches)
+            vars(self).update(outer)
 
 
 @dataclasses.dataclass
@@ -284,13 +312,17 @@ class _Plan:
 
     jit_compile: bool | str = "auto"
     steps_per_execution: int | None = None
-    # Whether the step being traced gets checked, encoded batches, and is compiled from outside.
-    is_in_table_loop: bool = False
-    traced: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    traced: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def kept(self, name: str, make: Callable[[], T]) -> T:
+        """Returns what `make` gave when `name` was first asked for."""
+        if name not in self.traced:
+            self.traced[name] = make()
+        return self.traced[name]
 
 
 def _placeholders(**steps: int) -> dict[str, Any]:
-    """The arguments that have Keras count steps while a `TableLoop` supplies the data."""
+    """The arguments that have Keras count steps while `TableBatches` supply the data."""
     ticks = tf.data.Dataset.from_tensors((0.0, 0.0)).repeat()
     return {"x": ticks, "y": None, "sample_weight": None, "batch_size": None, **steps}
 
@@ -299,13 +331,18 @@ def _is_table(x: Any) -> bool:
     return isinstance(x, Mapping | list | tuple | np.ndarray | pd.DataFrame | pd.Series | tf.Tensor)
 
 
+def _has_length(x: Any) -> bool:
+    """Whether Keras knows how many batches a dataset has."""
+    if isinstance(x, tf.data.Dataset):
+        return bool(x.cardinality() > 0)
+    return not _is_table(x) and not isinstance(x, Iterator)
+
+
 @contextlib.contextmanager
 def _clear_label_errors() -> Iterator[None]:
     try:
         yield
     except tf.errors.InvalidArgumentError as error:
-        if _BAD_LABELS in error.message:
-            raise ValueError(_BAD_LABELS) from None
-        if "unsupported operations" in error.message:
-            error.add_note("XLA cannot run this loss or metric: compile with `jit_compile=False`.")
+        if BAD_LABELS in error.message:
+            raise ValueError(BAD_LABELS) from None
         raise

@@ -28,3 +28,23 @@ def test_a_mistyped_metric_fails_before_training():
 def test_an_ensemblers_loss_must_be_a_function():
     with pytest.raises(ValueError, match="`loss`"):
         adanet.ensemble.ComplexityRegularizedEnsembler("sgd").build_train_op(None, 1.0, [])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ensemblers": adanet.ensemble.MeanEnsembler()},
+        {"ensemble_strategies": [adanet.ensemble.GrowStrategy]},
+        {"adanet_loss_decay": 7},
+    ],
+)
+def test_a_bad_argument_is_named(options):
+    with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
+        search([Constant("one", 1.0)], **options)
+
+
+def test_a_loss_decay_of_ones_own_is_said_to_have_no_effect(caplog):
+    search([Constant("one", 1.0)])
+    assert not caplog.text
+    search([Constant("one", 1.0)], adanet_loss_decay=0.99)
+    assert "no effect" in caplog.text

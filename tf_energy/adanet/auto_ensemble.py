@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 from tf_energy.adanet import model_copies
 from tf_energy.adanet.ensemble import Ensembler, Strategy
-from tf_energy.adanet.estimator import Estimator
+from tf_energy.adanet.estimator import LOSS_DECAY, Estimator
 from tf_energy.adanet.selection import Evaluator
 from tf_energy.adanet.subnetwork import Builder, Generator, Subnetwork
 from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize, squashing
@@ -69,7 +69,7 @@ class AutoEnsembleEstimator(Estimator):
         evaluator: As for `Estimator`.
         metric_fn: As for `Estimator`.
         force_grow: As for `Estimator`.
-        adanet_loss_decay: Unused.
+        adanet_loss_decay: Has no effect, as in `Estimator`.
         **options: The keyword arguments of `Estimator`, such as `max_iterations` and `model_dir`.
     """
 
@@ -85,7 +85,7 @@ class AutoEnsembleEstimator(Estimator):
         evaluator: Evaluator | None = None,
         metric_fn: MetricFunction | None = None,
         force_grow: bool = False,
-        adanet_loss_decay: float = 0.9,
+        adanet_loss_decay: float = LOSS_DECAY,
         **options: Any,
     ) -> None:
         super().__init__(
@@ -97,6 +97,7 @@ class AutoEnsembleEstimator(Estimator):
             evaluator,
             metric_fn=metric_fn,
             force_grow=force_grow,
+            adanet_loss_decay=adanet_loss_decay,
             **options,
         )
 

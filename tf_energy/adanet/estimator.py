@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -13,7 +14,7 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy import serving
-from tf_energy._checks import check_integer, invalid
+from tf_energy._checks import check_integer, check_list, check_number, invalid
 from tf_energy.adanet import replay, selection
 from tf_energy.adanet.bagging import Bagging
 from tf_energy.adanet.ensemble import (
@@ -25,7 +26,8 @@ from tf_energy.adanet.ensemble import (
 )
 from tf_energy.adanet.export import logits_spec
 from tf_energy.adanet.iteration import Iteration
-from tf_energy.adanet.materializing import ReportMaterializer, materialize
+from tf_energy.adanet.jury import Jury, winner_of
+from tf_energy.adanet.materializing import ReportMaterializer
 from tf_energy.adanet.proposal import Entry, SearchSpace, check_names
 from tf_energy.adanet.search import Search, check_candidates, describe
 from tf_energy.adanet.selection import Evaluator, Scorer
@@ -38,7 +40,6 @@ from tf_energy.estimator import (
     checkpoints,
     features,
     graphs,
-    inputs,
 )
 from tf_energy.estimator.base import BaseEstimator, DivergedError, NotTrainedError, Training
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
@@ -48,6 +49,10 @@ from tf_energy.estimator.streams import Stream
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_logger = logging.getLogger(__name__)
+
+LOSS_DECAY = 0.9
 
 
 class Estimator(BaseEstimator):
@@ -70,7 +75,8 @@ class Estimator(BaseEstimator):
             metrics by name: Keras metrics updated on those rows, or values to average.
         force_grow: Whether a new ensemble must win even if the previous one scores better.
         replicate_ensemble_in_training: Whether frozen members keep their dropout in training.
-        adanet_loss_decay: Unused: no moving average takes part in selection.
+        adanet_loss_decay: Has no effect, and another value logs a warning: no moving average
+            takes part in selection.
         model_dir: The folder for the checkpoint and summaries. `None` keeps nothing on disk.
         config: How to run.
         seed: Seeds the generator, the first weights and dropout.
@@ -96,7 +102,7 @@ class Estimator(BaseEstimator):
         metric_fn: MetricFunction | None = None,
         force_grow: bool = False,
         replicate_ensemble_in_training: bool = False,
-        adanet_loss_decay: float = 0.9,
+        adanet_loss_decay: float = LOSS_DECAY,
         *,
         model_dir: str | os.PathLike[str] | None = None,
         config: RunConfig | None = None,
@@ -121,11 +127,25 @@ class Estimator(BaseEstimator):
             for name, limit in limits.items()
         )
         self._generator = subnetwork_generator
-        self._ensemblers = list(ensemblers or [ComplexityRegularizedEnsembler()])
+        ensemblers = check_list("ensemblers", owner, ensemblers)
+        self._ensemblers = ensemblers or [ComplexityRegularizedEnsembler()]
         check_names("ensemblers", owner, [getattr(e, "name", None) for e in self._ensemblers])
-        self._strategies = list(ensemble_strategies or [GrowStrategy()])
-        self._evaluator, self._materializer = evaluator, report_materializer
-        self._force_grow, self._replay = force_grow, replay_config or replay.Config()
+        strategies = check_list("ensemble_strategies", owner, ensemble_strategies)
+        self._strategies = strategies or [GrowStrategy()]
+        if check_number("adanet_loss_decay", owner, adanet_loss_decay, 0, 1) != LOSS_DECAY:
+            _logger.warning(
+                "`adanet_loss_decay` has no effect: all candidates are scored on the same rows, "
+                "with no moving average. To choose those rows, pass an `adanet.Evaluator`."
+            )
+        self._jury = Jury(
+            head,
+            self._distribution,
+            evaluator,
+            report_materializer,
+            metric_fn,
+            force_grow,
+            replay_config or replay.Config(),
+        )
         self._frozen_in_training_mode = replicate_ensemble_in_training
         self._summarized = {
             "ensemble": enable_ensemble_summaries,
@@ -188,17 +208,13 @@ class Estimator(BaseEstimator):
         """Draws the history beside the members' mixture weights. Needs Matplotlib."""
         from tf_energy.adanet import plots
 
-        metric = self._evaluator.metric_name if self._evaluator else "adanet_loss"
+        metric = self._jury.metric_name
         return plots.plot_search(self.history, metric, self.architecture, self.mixture_weights)
 
     def _train(self, training: Training) -> None:
         search = self._search_for(training.stream)
         single_pass = training.last_step is None and self._max_iterations is None
-        if self._evaluator:  # Bad data should fail now, not after an iteration of training.
-            self._evaluator.check_input(self._distribution)
-            if self._metric_fn is None:  # Its names are known only once it has run on a model.
-                sample = training.stream.sample_blocks()
-                self._evaluator.check_metric(self.head, sample, self._distribution)
+        self._jury.check(training.stream)
         while not self._is_done(training.last_step) or (self._current and training.is_resumed):
             seen = self._steps_taken() - training.first_step
             if single_pass and not self._current and self._is_spent(training.stream, seen):
@@ -224,7 +240,10 @@ class Estimator(BaseEstimator):
             if ending == Ending.LIMIT and loop.step < (self._max_iteration_steps or math.inf):
                 self._standings = rows
                 return
-            self._close(search, iteration, loop, rows, training.stream)
+            winner = winner_of(iteration, rows)
+            reports = self._jury.reports(iteration, winner, training.stream)
+            search.close(iteration.proposal, winner, loop.step, rows, reports)
+            self._current = None
             if ending == Ending.SEARCH or not loop.step or self._is_done(training.last_step):
                 return
             self._save()
@@ -273,57 +292,19 @@ class Estimator(BaseEstimator):
         return any(self._distribution.gather(stream.peek(seen) is None))
 
     def _judge(self, iteration: Iteration, stream: Stream) -> list[dict[str, Any]]:
-        """Scores the field on the same rows. If all new entries diverged, drops the iteration."""
-        proposal, field = iteration.proposal, _field(iteration)
-        scorer = Scorer(field, proposal.space, traced=self._evaluator is not None)
-        tables = self._tables(self._evaluator, "Evaluator", stream)
-        metric_fn = self._metric_fn if self._evaluator else None
-        results = scorer.metrics(tables, self._distribution, metric_fn)
-        fixed = self._replay.get_best_ensemble_index(proposal.number)
-        rows = selection.judge(
-            proposal.number, field, results, self._evaluator, self._force_grow, fixed
-        )
+        """Returns the iteration's rows of the history. If all new entries diverged, drops it."""
+        proposal = iteration.proposal
+        rows = self._jury.judge(iteration, stream, self._steps_taken())
         if not any(row["outcome"] == "won" for row in rows):
             self._current, self._unfinished, self._standings = None, None, rows
             self._save()
             kept = "The ensemble of the earlier iterations is kept." if proposal.incumbent else ""
             raise DivergedError(f"Every candidate of iteration {proposal.number} has", kept)
-        for entry in iteration.entries:
-            entry.summary.write(self._steps_taken(), results[entry.name], prefix="selection/")
-            entry.summary.close()
         return rows
-
-    def _tables(self, source: Any, owner: str, stream: Stream) -> Iterable[inputs.Table]:
-        """The rows of an Evaluator or a ReportMaterializer, or else the first training rows."""
-        if source is not None:
-            return inputs.read_blocks(source.input_fn, owner, source.steps, self._distribution)
-        return stream.sample_blocks()
-
-    def _close(
-        self,
-        search: Search,
-        iteration: Iteration,
-        loop: Loop,
-        rows: Sequence[dict[str, Any]],
-        stream: Stream,
-    ) -> None:
-        winner = _winner(iteration, rows)
-        materialized = [
-            materialize(
-                member,
-                member in winner.members,
-                self.head,
-                self._tables(self._materializer, "ReportMaterializer", stream),
-                self._distribution,
-            )
-            for member in iteration.members
-        ]
-        search.close(iteration.proposal, winner, loop.step, rows, list(filter(None, materialized)))
-        self._current = None
 
     def _best(self) -> Entry:
         if self._current and self._standings:
-            return _winner(self._current[0], self._standings)
+            return winner_of(self._current[0], self._standings)
         if self._search and self._search.incumbent:
             return self._search.incumbent
         if self._current and self._current[1].step:  # Interrupted in the first iteration.
@@ -413,12 +394,3 @@ class Estimator(BaseEstimator):
             loop.set_state(current["loop"])
         self._standings = state["standings"]
         self._bagging.set_state(state["own_inputs"])
-
-
-def _field(iteration: Iteration) -> list[Entry]:
-    incumbent = iteration.proposal.incumbent
-    return [incumbent, *iteration.entries] if incumbent else iteration.entries
-
-
-def _winner(iteration: Iteration, rows: Sequence[Mapping[str, Any]]) -> Entry:
-    return _field(iteration)[[row["outcome"] for row in rows].index("won")]

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +44,25 @@ def test_imports_run_one_way(package):
 def test_nothing_private_or_deprecated_is_imported():
     banned = ("keras.src", "tensorflow.python", "tensorflow.compat", "tf_keras", "pickle")
     assert [pair for pair in imports(ROOT) if pair[1].startswith(banned)] == []
+
+
+def test_private_attributes_of_other_libraries_are_read_in_few_places():
+    nodes = [
+        (path, node)
+        for path in ROOT.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+    ]
+    attributes = [(path, node) for path, node in nodes if isinstance(node, ast.Attribute)]
+    ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {node.id for _, node in nodes if isinstance(node, ast.Name)}
+    readers = {
+        path.relative_to(ROOT).as_posix()
+        for path, node in attributes
+        if re.match("_[a-z]", node.attr)
+        and node.attr not in ours | {"_replace", "_asdict"}
+        and ast.unparse(node.value) not in ("self", "cls")
+    }
+    assert readers <= {"estimator/graphs.py", "estimator/inputs.py", "lattice/premade/from_tfl.py"}
 
 
 def test_importing_loads_no_optional_library_and_changes_no_global_state():

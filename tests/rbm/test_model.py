@@ -230,6 +230,10 @@ def test_bad_arguments():
     for call, message in [
         (lambda: rbm.RBM(3, 2), "a layer"),
         (lambda: rbm.RBM(layer, layer), "other than"),
+        (lambda: rbm.metropolis([0, 1, 0], model), "`model` of metropolis"),
+        (lambda: rbm.cold_metropolis([0, 1, 0], model), "`model` of cold_metropolis"),
+        (lambda: rbm.potts_to_gumbel(layer), "an RBM"),
+        (lambda: rbm.regularize(model, model), "`gradient`"),
         (lambda: rbm.RBM(rbm.Binary(np.zeros(2, "float32")), rbm.Binary(np.zeros(2))), "dtype="),
         (lambda: rbm.BinaryRBM(3, 2, np.zeros((2, 3))), r"\(3, 2\)"),
         (lambda: rbm.BinaryStandardizedRBM(3, 2, scale_v=0), "positive"),
@@ -241,6 +245,33 @@ def test_bad_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+    with pytest.raises(TypeError, match=r"\.theta\.assign"):
+        model.visible.theta = np.ones(3)
+
+
+def test_a_model_stands_for_its_layers_and_weights():
+    plain, v, h = rbm.BinaryRBM((2, 3), 2, np.ones((2, 3, 2))), np.ones((2, 3)), np.ones(2)
+    centered, scaled = rbm.CenteredRBM(plain, 0.5, 0.25), rbm.StandardizedRBM(plain, scale_h=4)
+    plain.w.assign(2 * plain.w)
+    models = plain, rbm.StandardizedRBM(plain), rbm.RBM(centered), centered, scaled
+    assert [float(model.energy(v, h)) for model in models] == [-24, -24, -24, -9, -6]
+
+
+def test_gradients_pass_through_a_padded_batch_but_not_through_samples():
+    model, v = rbm.BinaryRBM(3, 2, np.ones((3, 2))), tf.ones((3, 3), tf.float64)
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(v)
+        energy, drawn = model.free_energy(v), model.sample_h_from_v(v)
+    assert_allclose(tape.gradient(energy, v), np.full((3, 3), -2 / (1 + np.exp(-3))))
+    assert tape.gradient(drawn, [v, model.w]) == [None, None]
+
+
+def test_a_subclass_of_binary_units_keeps_its_own_cgf():
+    class Doubled(rbm.Binary):
+        def _cgfs(self, inputs):
+            return 2 * super()._cgfs(inputs)
+
+    assert_allclose(Doubled(shape=3).cgf(), 6 * np.log(2), rtol=1e-6)
 
 
 def test_a_layer_made_from_a_shape_follows_the_dtype_of_the_other():

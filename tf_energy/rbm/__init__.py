@@ -57,9 +57,9 @@ from tf_energy.rbm.layers import (
     pReLU,
     xReLU,
 )
+from tf_energy.rbm.metropolis_chains import cold_metropolis, metropolis, metropolis_trajectory
 from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM, mirror
 from tf_energy.rbm.onehot import onehot_decode, onehot_encode
-from tf_energy.rbm.sampling import cold_metropolis, metropolis, metropolis_trajectory
 from tf_energy.rbm.sequences import (
     Alignment,
     SimulatedFamily,

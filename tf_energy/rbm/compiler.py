@@ -23,17 +23,28 @@ def run(function: Callable[..., Any], *arguments: Any, **static: Hashable) -> An
 
     Arguments are layers, models and tensors. Layers and models arrive as views.
     """
+    return _run(function, arguments, static, differentiable=True)
+
+
+def _run(
+    function: Callable[..., Any], arguments: Sequence[Any], static: Any, differentiable: bool
+) -> Any:
     if not tf.executing_eagerly() or tf.config.functions_run_eagerly():
-        views = [x.snapshot() if isinstance(x, Parametrized) else x for x in arguments]
+        read = tf.convert_to_tensor if differentiable else tf.stop_gradient
+        views = [x.map(read) if isinstance(x, Parametrized) else read(x) for x in arguments]
         return function(*views, **static)
-    structures = tuple(x.structure() if isinstance(x, Parametrized) else None for x in arguments)
+    structures = tuple([x.structure() if isinstance(x, Parametrized) else None for x in arguments])
     tensors = [
-        tf.convert_to_tensor(leaf)
+        leaf if isinstance(leaf, tf.Tensor) else tf.convert_to_tensor(leaf)
         for x in arguments
         for leaf in (x.leaves() if isinstance(x, Parametrized) else [x])
     ]
-    specs = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
-    return _compile(function, structures, specs, tuple(static.items()))(*tensors)
+    specs = tuple([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
+    compiled = _compile(function, structures, specs, tuple(static.items()))
+    # The bare function spares binding the arguments, which takes longer than a small batch.
+    return (
+        compiled(*tensors) if differentiable else compiled.inference_fn.call_preflattened(tensors)
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -87,14 +98,13 @@ def map_rows(
     def call(rows: tf.Tensor, first: int) -> Any:
         if streams is None:
             return run(function, model, rows, *arguments, **static)
-        shared = map(_without_gradient, (model, rows, *arguments))
-        start = tf.constant(first, tf.int64)
-        return run(_with_streams, streams.keys, start, *shared, random=function, **static)
+        given = streams.keys, tf.constant(first, tf.int64), model, rows, *arguments
+        return _run(_with_streams, given, {"random": function, **static}, differentiable=False)
 
     if tf.executing_eagerly():
         block = block or block_rows(model.visible.size + model.hidden.size)
         parts = [
-            _call_padded(call, as_float(x if len(x) <= block else x[i : i + block], model.dtype), i)
+            _call_padded(call, x if len(x) <= block else x[i : i + block], model.dtype, i)
             for i in range(0, max(len(x), 1), block)
         ]
         result = parts[0] if len(parts) == 1 else tf.nest.map_structure(_concatenate, *parts)
@@ -103,6 +113,14 @@ def map_rows(
     if flat:
         return result
     return tf.nest.map_structure(lambda y: from_rows(y, batch, tuple(y.shape[1:])), result)
+
+
+def sum_rows(function: Callable[..., Any], model: Any, x: tf.Tensor, weights: tf.Tensor) -> Any:
+    """Returns `function(model, x, weights)`, which is a sum over rows with `(rows,)` weights."""
+    if tf.executing_eagerly() and len(x) and (missing := _padded_size(len(x)) - len(x)):
+        x = tf.gather(x, np.arange(len(x) + missing, dtype=np.int32) % len(x))
+        weights = tf.concat([weights, tf.zeros(missing, weights.dtype)], 0)
+    return run(function, model, x, weights)
 
 
 def repeat(count: Any, step: Callable[[tf.Tensor, Any], Any], state: Any, first: Any = 0) -> Any:
@@ -122,20 +140,24 @@ def _with_streams(
     return function(model, rows, *arguments, streams=streams, **static)
 
 
-def _without_gradient(x: Any) -> Any:
-    return x.map(tf.stop_gradient) if isinstance(x, Parametrized) else tf.stop_gradient(x)
+def _call_padded(call: Callable[[tf.Tensor, int], Any], x: Any, dtype: tf.DType, first: int) -> Any:
+    count = len(x)
+    if not (missing := _padded_size(count) - count):
+        return call(as_float(x, dtype), first)
+    if tf.is_tensor(x):
+        rows = tf.concat([as_float(x, dtype), tf.zeros((missing, *x.shape[1:]), dtype)], 0)
+    else:
+        padded = np.zeros((count + missing, *x.shape[1:]), dtype.as_numpy_dtype)
+        padded[:count] = x
+        rows = tf.constant(padded)
+    return tf.nest.map_structure(lambda y: tf.split(y, [count, missing])[0], call(rows, first))
 
 
-def _call_padded(call: Callable[[tf.Tensor, int], Any], rows: tf.Tensor, first: int) -> Any:
+def _padded_size(count: int) -> int:
     """XLA compiles for each batch size, so sizes are rounded up to a few in each octave."""
-    count = len(rows)
     unit = 1 << max(count - 1, 0).bit_length()
     unit = unit if unit <= 64 else unit // 8
-    missing = max(1, math.ceil(count / unit)) * unit - count
-    if not missing:
-        return call(rows, first)
-    padded = tf.pad(rows, [(0, missing)] + [(0, 0)] * (len(rows.shape) - 1))
-    return tf.nest.map_structure(lambda y: y[:count], call(padded, first))
+    return max(1, math.ceil(count / unit)) * unit
 
 
 def _concatenate(*parts: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Models with names of their own, and changes of unit type.
 
-In each constructor the dtype is float64 if any array is, and otherwise float32.
+An integer, or a tuple of them, in place of fields is the shape of that layer. The dtype is float64
+if any array is, and otherwise float32.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import numpy as np
 
 from tf_energy.rbm.arrays import float_dtype
 from tf_energy.rbm.layers import Binary, Gaussian, Layer, Potts, PottsGumbel, Spin
-from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM
+from tf_energy.rbm.layers.base import looks_like_shape
+from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM, check_model
 
 Model = TypeVar("Model", bound=RBM)
 
@@ -84,6 +86,7 @@ def gumbel_to_potts(model: Model) -> Model:
 
 
 def _with_potts_as(kind: type[Potts], model: Model) -> Model:
+    check_model(model, "a conversion")
     layers = {"visible": model.visible, "hidden": model.hidden}
     changed = {k: kind.view(theta=x.theta) for k, x in layers.items() if isinstance(x, Potts)}
     return model.replace(**changed).copy()
@@ -93,7 +96,7 @@ def _layers(kind: type[Layer], a: Any, b: Any, w: Any, dtype: Any) -> tuple[Laye
     dtype = float_dtype([a, b, w], dtype)
 
     def layer(x: Any) -> Layer:
-        sized = isinstance(x, numbers.Integral)
+        sized = isinstance(x, numbers.Integral) or looks_like_shape(x)
         return kind(shape=x, dtype=dtype) if sized else kind(theta=x, dtype=dtype)
 
     return layer(a), layer(b)

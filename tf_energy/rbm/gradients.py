@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_energy._checks import check_number
+from tf_energy._checks import check_number, invalid
 from tf_energy.rbm import arrays
 
 if TYPE_CHECKING:
@@ -77,6 +77,8 @@ class Penalties:
 
 def regularize(gradient: Gradient, model: RBM, **penalties: Any) -> Gradient:
     """Returns `gradient` plus that of the penalties, which take the names that `pcd` gives them."""
+    if not isinstance(gradient, Gradient):
+        raise invalid("gradient", "regularize", "a Gradient", gradient)
     chosen = Penalties(**penalties)
     strengths = chosen.strengths("regularize")
     return add_penalties(gradient, model.snapshot(), strengths, chosen.regularize_unstandardized)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.rbm import arrays, likelihood, pseudolikelihood, sampling, serving
-from tf_energy.rbm.compiler import map_rows
+from tf_energy.rbm.compiler import map_rows, sum_rows
 from tf_energy.rbm.gradients import Gradient, summed_free_energy_gradient
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.module import Parametrized
@@ -20,11 +22,26 @@ if TYPE_CHECKING:
 MeanVar = tuple[tf.Tensor, tf.Tensor]
 
 
+def _or_from_model(initializer: Callable[..., None]) -> Callable[..., None]:
+    """Lets a model stand for the first three arguments, `visible`, `hidden` and `w`."""
+
+    @functools.wraps(initializer)
+    def initialize(self: RBM, *args: Any, **kwargs: Any) -> None:
+        if args and isinstance(model := args[0], RBM):
+            args = model.visible, model.hidden, model.w, *args[1:]
+        initializer(self, *args, **kwargs)
+
+    return initialize
+
+
 class RBM(Parametrized):
     """A restricted Boltzmann machine: `E(v, h) = U(v) + U(h) - v w h`.
 
     `v` has shape `(*batch, *visible.shape)` and `h` has shape `(*batch, *hidden.shape)`, as arrays
     or tensors of any numeric dtype. Results are tensors of the model's dtype.
+
+    In each kind of model, another model may stand for the first three arguments, as in
+    `CenteredRBM(model, offset_v, offset_h)`. The two then share their layers and weights.
 
     Args:
         visible: The visible layer. The model holds it, not a copy.
@@ -38,6 +55,7 @@ class RBM(Parametrized):
     scale_v: Any = None
     scale_h: Any = None
 
+    @_or_from_model
     def __init__(self, visible: Layer, hidden: Layer, w: Any = None) -> None:
         super().__init__()
         owner = type(self).__name__
@@ -117,7 +135,7 @@ class RBM(Parametrized):
         v = arrays.as_float(self._v(v), self.dtype)
         weights = self.visible.batch_weights(v, sample_weight)
         v = tf.reshape(v, (-1, *self.visible.shape))
-        return summed_free_energy_gradient(self, v, self.inputs_h_from_v(v), weights)
+        return sum_rows(_free_energy_gradient, self, v, weights)
 
     def delta_energy(self) -> tf.Tensor:
         """Returns the constant by which the energy exceeds that of the equivalent plain model."""
@@ -318,6 +336,7 @@ class CenteredRBM(RBM):
     The offsets are taken as they are. To keep the distribution of a model, use `center`.
     """
 
+    @_or_from_model
     def __init__(
         self, visible: Layer, hidden: Layer, w: Any = None, offset_v: Any = 0.0, offset_h: Any = 0.0
     ) -> None:
@@ -335,6 +354,7 @@ class StandardizedRBM(RBM):
     These are taken as they are. To keep the distribution of a model, use `standardize`.
     """
 
+    @_or_from_model
     def __init__(
         self,
         visible: Layer,
@@ -380,6 +400,10 @@ def _standardized(x: tf.Tensor, offset: Any, scale: Any) -> tf.Tensor:
 
 def _free_energy(model: RBM, v: tf.Tensor) -> tf.Tensor:
     return model.free_energy_from_inputs(v, model.inputs_h_from_v(v))
+
+
+def _free_energy_gradient(model: RBM, v: tf.Tensor, weights: tf.Tensor) -> Gradient:
+    return summed_free_energy_gradient(model, v, model.inputs_h_from_v(v), weights)
 
 
 def _hidden_statistic(model: RBM, v: tf.Tensor, method: str) -> tf.Tensor:

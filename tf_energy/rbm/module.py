@@ -97,6 +97,11 @@ class Parametrized(tf.Module):
             variable.assign(value, read_value=False)
         return self
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), tf.Variable) and not isinstance(value, tf.Variable):
+            raise TypeError(f"`{name}` of {self!r} is a variable: use `.{name}.assign(values)`.")
+        super().__setattr__(name, value)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.copy()
 

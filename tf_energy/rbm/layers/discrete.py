@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.rbm.arrays import Shape, sum_last
-from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments
+from tf_energy.rbm.layers.base import Layer, Moments
+from tf_energy.rbm.layers.exponential import ExponentialFamily
 from tf_energy.rbm.streams import Noise
 
 MAX_COLLECTED_ENTRIES = 2**28
@@ -94,7 +95,17 @@ class Binary(_Fields):
     values = (0.0, 1.0)
     domain = "0 or 1"
 
+    def cgf(self, inputs: Any = 0.0) -> tf.Tensor:
+        if type(self)._cgfs is not Binary._cgfs:
+            return super().cgf(inputs)
+        field = self.theta + self._inputs(inputs)
+        # A plain logarithm is much quicker than `log1p`, and in a sum as good.
+        rest = tf.math.log(1 + tf.exp(tf.where(field > 0, -field, field)))
+        return sum_last(tf.nn.relu(field) + rest, len(self.shape))
+
     def cgf_above(self, inputs: tf.Tensor, other: Self, other_inputs: tf.Tensor) -> tf.Tensor:
+        if type(self)._cgfs is not Binary._cgfs:
+            return super().cgf_above(inputs, other, other_inputs)
         gains = _softplus_difference(self.theta + inputs, other.theta + other_inputs)
         return sum_last(gains, len(self.shape))
 

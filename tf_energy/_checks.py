@@ -59,6 +59,18 @@ def check_list(argument: str, owner: str, values: Any) -> list[Any]:
     return items
 
 
+def check_columns(names: Collection[Any], present: Collection[Any]) -> None:
+    """Refuses a table that lacks some of the columns `names`."""
+    if absent := [name for name in names if name not in present]:
+        unused = [name for name in present if name not in names]
+        others = (
+            f"other columns are {brief(unused)}"
+            if unused
+            else f"columns are {brief(list(present))}"
+        )
+        raise ValueError(f"The input has no column for the features {brief(absent)}. Its {others}.")
+
+
 def check_format_version(owner: str, version: object, current: int) -> None:
     """Refuses a stored Keras config of another version than `current`."""
     if version != current:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tests.lattice.tables import credit, credit_model, scramble
 from tf_energy import export, lattice
+from tf_energy.lattice.premade.step_loop import steps_per_call
 
 TABLE, LABELS = credit()
 COLUMNS = {name: column.to_numpy() for name, column in TABLE.fillna({"city": ""}).items()}
@@ -109,6 +110,26 @@ def test_generators_and_single_batches_report_the_loss_of_the_predictions(model)
         logs = step(TABLE, LABELS, weights, return_dict=True)
         assert logs["loss"] == pytest.approx(np.mean(weights * errors**2), rel=1e-4)
     assert not np.allclose(model.predict(TABLE)[:, 0] - LABELS, errors)
+
+
+def test_ordinary_slips_are_named(model):
+    unlabelled = batches().map(lambda x, _: x)
+    lone = lattice.configs.CalibratedLatticeConfig(lattice.configs.FeatureConfig("age"))
+    for call, message in [
+        (lambda: model.evaluate(unlabelled), "`y` of the dataset"),
+        (lambda: model.evaluate(batches().unbatch()), "batch a dataset"),
+        (lambda: model.evaluate(batches().map(lambda x, y: (x, y[:2]))), "equally long"),
+        (lambda: model.train_on_batch(TABLE, LABELS[:5]), "equally long"),
+        (lambda: lattice.premade.from_data(lone, TABLE, LABELS), "a list of FeatureConfig"),
+        (lambda: lattice.premade.from_data(type(lone)(), "table.csv", LABELS), "a DataFrame"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_only_checkpoints_between_batches_slow_the_loop_down():
+    savers = [keras.callbacks.ModelCheckpoint("m.keras", save_freq=each) for each in ("epoch", 5)]
+    assert [steps_per_call([saver]) for saver in savers] == [64, 1]
 
 
 def test_a_loss_that_xla_cannot_run_still_trains():

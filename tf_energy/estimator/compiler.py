@@ -7,6 +7,7 @@ variables of the new one are passed to the old executable.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -44,14 +45,15 @@ class Compiled:
 
     def __call__(self, *arguments: Any, xla: bool = True) -> Any:
         """Runs the function on nested tensors."""
-        if xla and self.can_compile:
-            executable = self._executable
-            try:
-                return executable(*arguments)
-            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-                # XLA refuses before it changes anything. A real fault shows again below.
-                self.can_compile = False
-        return self.graph(*arguments)
+        if not (xla and self.can_compile):
+            return self.graph(*arguments)
+        executable = self._executable
+        with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+            return executable(*arguments)
+        # XLA refuses before it changes anything. A real fault shows again, and leaves XLA on.
+        results = self.graph(*arguments)
+        self.can_compile = False
+        return results
 
     @functools.cached_property
     def _executable(self) -> Callable[..., Any]:

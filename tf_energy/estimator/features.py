@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from tf_energy._checks import brief, invalid
+from tf_energy._checks import check_columns, invalid
 from tf_energy.estimator.inputs import Table
 
 
@@ -110,11 +110,7 @@ def conform(features: Any, wanted: Any, name: str = "features") -> Any:
 
 def _select(features: Any, names: Collection[str]) -> dict[str, Any]:
     present = features if isinstance(features, Mapping) else {}
-    if absent := [name for name in names if name not in present]:
-        raise ValueError(
-            f"The input has no column for the features {brief(absent)}. "
-            f"Its columns are {brief(list(present))}."
-        )
+    check_columns(names, present)
     return {name: present[name] for name in names}
 
 

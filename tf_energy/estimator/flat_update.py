@@ -14,6 +14,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_energy._weights import apply_constraints
+
 _ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "RMSprop", "SGD")
 _PER_VARIABLE_OPTIONS = ("clipnorm", "weight_decay", "use_ema", "gradient_accumulation_steps")
 # Beyond this many numbers, copying them in each step would cost more than is saved.
@@ -58,9 +60,7 @@ class FlatVariables:
         pieces = tf.split(self.variable.value, self._sizes)
         for variable, piece in zip(self._variables, pieces, strict=True):
             variable.value.assign(tf.reshape(piece, variable.shape))
-        for variable in self._variables:
-            if variable.constraint is not None:
-                variable.assign(variable.constraint(variable))
+        apply_constraints(self._variables)
 
 
 def _joined(values: Sequence[Any]) -> tf.Tensor:

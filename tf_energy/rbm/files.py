@@ -7,7 +7,6 @@ for a layer, and the mirrored model's order for the weights.
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -45,9 +44,7 @@ def save(model: RBM, path: Path, overwrite: bool = False) -> None:
         ValueError: A parameter is out of range, so that the file could not be loaded.
     """
     check_model(model, "save")
-    if not overwrite and os.path.lexists(path):
-        raise FileExistsError(errno.EEXIST, "Pass overwrite=True to replace", os.fspath(path))
-    with writing(path) as file:
+    with writing(path, overwrite) as file:
         write_model(file, model)
 
 
@@ -66,9 +63,9 @@ def load(path: Path, layer_types: Iterable[type[Layer]] = ()) -> RBM:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[h5py.File]:
+def writing(path: Path, overwrite: bool = True) -> Iterator[h5py.File]:
     """Yields an empty file that replaces `path` once it is complete."""
-    with atomic_path(path) as partial, h5py.File(partial, "w") as file:
+    with atomic_path(path, overwrite) as partial, h5py.File(partial, "w") as file:
         yield file
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Self
 
+from tf_energy._checks import invalid
 from tf_energy.lattice.configs.feature import FeatureConfig
 from tf_energy.lattice.configs.regularizer import RegularizedConfig, RegularizerConfig
 
@@ -33,6 +35,18 @@ class ModelConfig(RegularizedConfig):
     output_calibration_num_keypoints: int
     output_initialization: str | Sequence[float]
     output_calibration_input_keypoints_type: str
+
+    def copy(self) -> Self:
+        """Returns a deep copy, with NumPy values turned into plain ones."""
+        copied = super().copy()
+        features = copied.feature_configs or []
+        if not isinstance(features, list) or not all(
+            isinstance(f, FeatureConfig) for f in features
+        ):
+            raise invalid(
+                "feature_configs", type(self).__name__, "a list of FeatureConfig", features
+            )
+        return copied
 
     def feature_config_by_name(self, feature_name: str) -> FeatureConfig:
         """Returns the feature with that name, adding a default one if there is none."""

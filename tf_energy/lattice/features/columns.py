@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from tf_energy._checks import brief, invalid
+from tf_energy._checks import brief, check_columns, invalid
 
 
 def column_names(table: Any) -> list[Any] | None:
@@ -33,14 +33,7 @@ def select_columns(table: Any, names: Sequence[str]) -> list[Any]:
     if (present := column_names(table)) is not None:
         if names[0] not in table and all(f"tfl_input_{name}" in table for name in names):
             names = [f"tfl_input_{name}" for name in names]  # TensorFlow Lattice's input names.
-        if absent := [name for name in names if name not in table]:
-            unused = [name for name in present if name not in names]
-            which = (
-                f"other columns are {brief(unused)}" if unused else f"columns are {brief(present)}"
-            )
-            raise ValueError(
-                f"The input has no column for the features {brief(absent)}. Its {which}."
-            )
+        check_columns(names, dict.fromkeys(present))
         return [table[name] for name in names]
     if isinstance(table, list | tuple):
         if len(table) != len(names):

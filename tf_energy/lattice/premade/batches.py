@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -77,26 +76,34 @@ class DatasetBatches:
 
     def __init__(self, pack: Callable[[Any], Any], with_targets: bool = True) -> None:
         self._pack, self._with_targets = pack, with_targets
-        # As a partial, it is not blamed for the traces of other models in retracing warnings.
-        self._read = tf.function(
-            functools.partial(self._read_batches), autograph=False, reduce_retracing=True
-        )
+        self._readers: dict[tf.TypeSpec, Any] = {}
 
     def __call__(self, iterator: tf.data.Iterator, count: int) -> Batches:
         """Returns up to `count` batches, and none only at the end of the data."""
-        arrays, sizes = tf.nest.map_structure(np.asarray, self._read(iterator, tf.constant(count)))
+        if (spec := tf.data.IteratorSpec(iterator.element_spec)) not in self._readers:
+            reader = tf.function(self._read_batches, autograph=False)
+            self._readers[spec] = reader.get_concrete_function(spec, tf.TensorSpec([], tf.int32))
+        read = self._readers[spec](iterator, tf.constant(count))
+        arrays, sizes = tf.nest.map_structure(np.asarray, read)
         if not all(np.isfinite(target).all() for target in tf.nest.flatten(arrays[1:])):
             raise ValueError(BAD_LABELS)
         if any(each.tolist() != sizes[0].tolist() for each in sizes):
             allowed = "equally long in every batch"
-            raise invalid("x`, `y` and `sample_weight", "the dataset", allowed, sizes)
+            raise invalid(
+                "x`, `y` and `sample_weight", "the dataset", allowed, np.transpose(sizes).tolist()
+            )
         ends = np.cumsum(sizes[0])
         return Batches(arrays, list(map(np.arange, ends - sizes[0], ends)))
 
     def _encode(self, batch: Any) -> tuple[Any, ...]:
         x, *targets = keras.utils.unpack_x_y_sample_weight(batch)
+        if not self._with_targets:
+            return (self._pack(x),)
         given = [t for t in targets if not isinstance(t, tf.experimental.Optional | None)]
-        return self._pack(x), *given * self._with_targets
+        if not given or any(each.dtype == tf.string for each in tf.nest.flatten(given)):
+            found = [each.dtype.name for each in tf.nest.flatten(given)]
+            raise invalid("y", "the dataset", "numbers, second in each (x, y) batch", found or None)
+        return self._pack(x), *given
 
     def _read_batches(self, iterator: tf.data.Iterator, count: tf.Tensor) -> tuple[Any, Any]:
         encode = tf.function(self._encode, autograph=False).get_concrete_function(

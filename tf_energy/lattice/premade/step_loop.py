@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy.estimator.compiler import Compiled
-from tf_energy.lattice.premade.batches import NUMBERS_PER_CALL, Batches
+from tf_energy.lattice.premade.batches import NUMBERS_PER_CALL, Batches, count_rows
 
 STEPS_PER_CALL = 64
+# Their batch hooks do nothing while they save once an epoch.
+_SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 _BATCH_HOOKS = [
     f"on_{phase}batch_{end}" for phase in ("", "train_", "test_") for end in ("begin", "end")
 ]
@@ -31,6 +34,7 @@ def steps_per_call(callbacks: Any, dividing: int | None = None) -> int:
         getattr(getattr(callback, hook), "__func__", None)
         is not getattr(keras.callbacks.Callback, hook)
         for callback in keras.tree.flatten(callbacks or [])
+        if type(callback) not in _SAVERS or callback.save_freq != "epoch"
         for hook in _BATCH_HOOKS
     )
     most = 1 if watched else STEPS_PER_CALL
@@ -65,6 +69,7 @@ class StepLoop:
     def run_one(self, iterator: Any) -> Any:
         """The function that `train_on_batch` and `test_on_batch` call."""
         batch = tuple(part for part in next(iterator) if part is not None)
+        count_rows("a batch", batch)
         return self._run_block(tf.nest.map_structure(lambda x: np.asarray(x)[None], batch), 1)
 
     def _run_block(self, block: Any, count: int) -> Any:
@@ -103,20 +108,30 @@ class Epochs:
     ) -> None:
         self._loop, self._read, self._per_call, self._limit = loop, read, per_call, limit
         self._position = self._usual_size = self.shortfall = 0
+        self._source, self._ready = None, Batches((), [])
 
     def __call__(self, iterator: Any) -> Any:
         """Takes the next steps, and returns the metrics."""
-        wanted = min(self._per_call, self._limit - self._position if self._limit else np.inf)
-        done = 0
-        while done < wanted and (batches := self._read(iterator, int(wanted - done))).rows:
+        left = self._limit - self._position if self._limit else sys.maxsize
+        wanted, done = min(self._per_call, left), 0
+        while done < wanted and (batches := self._take(iterator, wanted - done, left - done)).rows:
             self._usual_size = max(self._usual_size, *map(len, batches.rows))
             logs = self._loop.run(batches, self._usual_size, self._per_call)
             done += len(batches.rows)
-        self._position = (self._position + int(wanted)) % self._limit if done and self._limit else 0
+        self._position = (self._position + wanted) % self._limit if done and self._limit else 0
         if not done:
             raise StopIteration
         self.shortfall = self._per_call - done
         return logs
+
+    def _take(self, iterator: Any, count: int, left: int) -> Batches:
+        """Up to `count` batches. It reads ahead, but not past the `left` of this epoch."""
+        if iterator is not self._source or not self._ready.rows:
+            ahead = min(max(count, STEPS_PER_CALL), left)
+            self._source, self._ready = iterator, self._read(iterator, ahead)
+        arrays, rows = self._ready
+        self._ready = Batches(arrays, rows[count:])
+        return Batches(arrays, rows[:count])
 
 
 class StepsBar(keras.callbacks.ProgbarLogger):

@@ -299,11 +299,11 @@ class TableModel(keras.Model):
     def _keras_uses(self, **attributes: Any) -> Iterator[None]:
         """Replaces some of Keras's attributes for a while, unless Keras runs its own loop."""
         outer = {name: getattr(self, name) for name in attributes if self._runs_own_loop()}
-        vars(self).update({name: attributes[name] for name in outer})
+        self.__dict__.update({name: attributes[name] for name in outer})
         try:
             yield
         finally:
-            vars(self).update(outer)
+            self.__dict__.update(outer)
 
 
 @dataclasses.dataclass

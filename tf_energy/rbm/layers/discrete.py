@@ -98,16 +98,15 @@ class Binary(_Fields):
     def cgf(self, inputs: Any = 0.0) -> tf.Tensor:
         if type(self)._cgfs is not Binary._cgfs:
             return super().cgf(inputs)
-        field = self.theta + self._inputs(inputs)
-        # A plain logarithm is much quicker than `log1p`, and in a sum as good.
-        rest = tf.math.log(1 + tf.exp(tf.where(field > 0, -field, field)))
-        return sum_last(tf.nn.relu(field) + rest, len(self.shape))
+        rectified, factor = _softplus_parts(self.theta + self._inputs(inputs))
+        return sum_last(rectified + tf.math.log(factor), len(self.shape))
 
     def cgf_above(self, inputs: tf.Tensor, other: Self, other_inputs: tf.Tensor) -> tf.Tensor:
         if type(self)._cgfs is not Binary._cgfs:
             return super().cgf_above(inputs, other, other_inputs)
-        gains = _softplus_difference(self.theta + inputs, other.theta + other_inputs)
-        return sum_last(gains, len(self.shape))
+        own, factor = _softplus_parts(self.theta + inputs)
+        theirs, divisor = _softplus_parts(other.theta + other_inputs)
+        return sum_last(own - theirs + tf.math.log(factor / divisor), len(self.shape))
 
     def _cgfs(self, inputs: tf.Tensor) -> tf.Tensor:
         return tf.nn.softplus(self.theta + inputs)
@@ -218,10 +217,10 @@ class PottsGumbel(Potts):
         return self._mode(inputs - tf.math.log(-tf.math.log(noise.uniform(self.colors))))
 
 
-def _softplus_difference(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """With one plain logarithm in place of two `log1p`, which cost most of a step of AIS."""
-    up_a, up_b = tf.nn.relu(a), tf.nn.relu(b)
-    return up_a - up_b + tf.math.log((1 + tf.exp(a - 2 * up_a)) / (1 + tf.exp(b - 2 * up_b)))
+def _softplus_parts(field: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """`softplus` is the first plus the log of the second. In a sum, `log1p` would only be slow."""
+    rectified = tf.nn.relu(field)
+    return rectified, 1 + tf.exp(field - 2 * rectified)
 
 
 def _logistic_variance(field: tf.Tensor) -> tf.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import gzip
 import os
 from collections.abc import Iterable, Mapping
@@ -141,11 +140,12 @@ class Alignment:
 
     def write_fasta(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes aligned FASTA, whole or not at all, and gzipped if `path` ends in ".gz"."""
-        if not overwrite and os.path.lexists(path):
-            raise FileExistsError(errno.EEXIST, "Pass overwrite=True to replace", os.fspath(path))
         headers = map(" ".join, zip(self.names, self.descriptions, strict=True))
         opener: Any = gzip.open if os.fspath(path).endswith(".gz") else open
-        with atomic_path(path) as partial, opener(partial, "wt", encoding="utf-8") as file:
+        with (
+            atomic_path(path, overwrite) as partial,
+            opener(partial, "wt", encoding="utf-8") as file,
+        ):
             for header, sequence in zip(headers, self.sequences(), strict=True):
                 # A line break in a name would start a record of its own.
                 file.write(f">{' '.join(header.splitlines()).rstrip()}\n{sequence}\n")

@@ -167,6 +167,8 @@ CASES = {
     "Aggregation": Case(aggregation, (16, 4), 2),
     "cdf_fn": Case(conditional_cdf, (8,)),
     "pwl_calibration_fn": Case(conditional_curve, (8,)),
+    # The floor: what the call and the optimizer cost without any of these layers.
+    "One bare weight": Case(lambda _, framework: framework.layers.Dense(1, use_bias=False), (1,)),
 }
 
 

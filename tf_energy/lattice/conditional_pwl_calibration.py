@@ -103,11 +103,11 @@ def pwl_calibration_fn(
     if increasing:
         heights = (high - low) * _shares(logits)
         heights = _with_zero_first(heights) if clamp_min else heights
-        heights = heights if clamp_max else heights[..., :-1]
+        heights = heights if clamp_max else _without_last(heights)
     else:
         levels = (high - low) * tf.sigmoid(logits)
         levels = tf.concat([levels, levels[..., :1]], axis=2) if is_cyclic else levels
-        heights = levels - _with_zero_first(levels[..., :-1])
+        heights = levels - _with_zero_first(_without_last(levels))
     if low:
         heights += tf.constant(low * np.eye(1, heights.shape[2]), x.dtype)
 
@@ -186,6 +186,11 @@ def _per_unit(argument: str, parameters: tf.Tensor, units: int) -> tf.Tensor:
 
 def _with_zero_first(values: tf.Tensor) -> tf.Tensor:
     return tf.pad(values, [[0, 0], [0, 0], [1, 0]])
+
+
+def _without_last(values: tf.Tensor) -> tf.Tensor:
+    # The gradient of a split is several times cheaper than that of a slice.
+    return tf.split(values, [-1, 1], axis=2)[0]
 
 
 def _shares(logits: tf.Tensor) -> tf.Tensor:

@@ -13,6 +13,8 @@ from scipy import optimize
 from tests.lattice import oracles
 from tf_energy.lattice import constraints
 from tf_energy.lattice.constraints import CurveRules, LatticeRules, LinearRules
+from tf_energy.lattice.constraints.inequalities import as_matrix
+from tf_energy.lattice.constraints.products import multiplier, on_diagonals
 from tf_energy.lattice.maths.isotonic import pool_grid
 
 seeds = st.integers(0, 2**32 - 1)
@@ -150,6 +152,51 @@ def test_heights_hold(seed, scale):
         assert_feasible(np.cumsum(column, dtype=float), *system)
 
 
+def assert_nearest(found, given, rows, floors):
+    assert_feasible(found, rows, floors)
+    least = oracles.least_loss(np.eye(len(given)), given, rows, floors)
+    assert np.mean((found - given) ** 2) == pytest.approx(least, rel=1e-4, abs=1e-12)
+
+
+@given(seeds, st.sampled_from([2, 7, 150]))
+def test_monotone_heights_go_to_the_nearest_feasible_ones(seed, length):
+    random = np.random.default_rng(seed)
+    arguments = {"monotonicity": int(random.choice([-1, 1])), **random_bounds(random)}
+    for end in ("min", "max"):
+        arguments[f"clamp_{end}"] = f"output_{end}" in arguments and bool(random.integers(2))
+    heights, keypoints = random.normal(0, 1, (length, 1)), np.arange(length)
+    project = constraints.heights_projection(CurveRules.parse("a test", keypoints, **arguments))
+    rows, floors = oracles.curve_rows(keypoints, **arguments)
+    found = project(tf.constant(heights)).numpy()
+    assert_nearest(found[:, 0], heights[:, 0], rows @ np.tri(length), floors)
+
+
+@given(seeds)
+def test_ranked_averages_go_to_the_nearest_feasible_ones(seed):
+    signs = np.array([1, 1, 1, -1])
+    rules = LinearRules.parse("a test", 4, signs.tolist(), [(0, 1), (1, 2)], normalization_order=1)
+    weights = np.random.default_rng(seed).normal(0, 0.5, (4, 1))
+    rows = np.r_[[[1, -1, 0, 0], [0, 1, -1, 0]], np.diag(signs), [signs, -signs]]
+    found = constraints.linear_projection([rules], effort=30)(tf.constant(weights)).numpy()
+    assert_nearest(found[:, 0], weights[:, 0], rows, np.r_[np.zeros(6), 1, -1])
+
+
+def test_products_by_diagonals_and_by_columns_are_those_of_the_matrices():
+    random, sizes = np.random.default_rng(0), [5, 4, 4, 5]
+    rules = LatticeRules.parse(
+        "a test", sizes, [1, 1, 1, 0], [0, 0, 0, 1], [(0, 2, 1)], [(1, 3, -1)], [(0, 1)], [(0, 2)]
+    )
+    plain, _ = as_matrix(rules.inequalities(), 400)
+    moves = on_diagonals(plain)
+    assert moves.shape[0] > moves.shape[1] and moves.sum(axis=1).max() == 1
+    for matrices in ([moves @ plain], [(moves @ plain).T], [plain, -plain[:99]], [plain[:9]]):
+        x = random.normal(size=(matrices[0].shape[1], 2))
+        found = multiplier(matrices)(tf.constant(x)).numpy()
+        for column, matrix in enumerate((matrices * 2)[:2]):
+            expected = matrix @ x[:, column]
+            np.testing.assert_allclose(found[: len(expected), column], expected, atol=1e-12)
+
+
 @given(seeds, scales, st.sampled_from([None, 1, 2, np.inf]))
 def test_linear_weights_hold(seed, scale, order):
     ranked = LinearRules.parse(
@@ -166,7 +213,7 @@ def test_linear_weights_hold(seed, scale, order):
         np.testing.assert_allclose(np.linalg.norm([w, other], order, axis=1), 1)
 
 
-@given(seeds, st.integers(2, 20))
+@given(seeds, st.integers(2, 50))
 def test_pooling_a_line_is_isotonic_regression(seed, size):
     values = np.random.default_rng(seed).normal(size=(size, 1))
     pooled = pool_grid(tf.constant(values), [size], np.ones((1, 1), bool))

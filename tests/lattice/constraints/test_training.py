@@ -93,7 +93,7 @@ def train(layer, optimizer, x, y, steps):
     @tf.function(jit_compile=True, autograph=False)
     def step():
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.square(layer(x, training=True) - y))
+            loss = tf.reduce_mean(tf.square(layer(x, training=True) - y)) + sum(layer.losses)
         optimizer.apply(tape.gradient(loss, layer.trainable_weights), layer.trainable_weights)
         return tf.convert_to_tensor(layer.kernel)
 
@@ -115,6 +115,22 @@ def test_training_stays_feasible_and_reaches_the_optimum(name, method):
     best = oracles.least_loss(design, y, rows, floors)
     assert best > 1.05 * np.mean((design @ np.linalg.lstsq(design, y)[0] - y) ** 2)
     assert np.mean((design @ kernels[-1] - y) ** 2) < 1.01 * best
+
+
+@pytest.mark.parametrize("rules", [UNIT, {"convexity": 1}, {"monotonicity": 1, **UNIT}])
+def test_adam_reaches_the_optimum_of_a_long_penalized_curve(rules):
+    random, keypoints, l2 = np.random.default_rng(0), np.linspace(0, 1, 40), 0.05
+    x = random.random(1000)
+    y = 1.4 * x - 0.1 + 0.4 * np.sin(14 * x) + random.normal(0, 0.05, 1000)
+    layer = layers.PWLCalibration(keypoints, kernel_regularizer=("hessian", 0, l2), **rules)
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 800))
+    outputs = np.cumsum(train(layer, optimizer, x[:, None], y, 800)[-1])
+    # The penalty is further rows of the least-squares problem.
+    hats = np.transpose([np.interp(x, keypoints, one) for one in np.eye(40)])
+    design = np.r_[hats, np.sqrt(l2 * len(x)) * np.diff(np.eye(40), 2, axis=0)]
+    y = np.r_[y, np.zeros(38)]
+    best = oracles.least_loss(design, y, *oracles.curve_rows(keypoints, **rules))
+    assert np.mean((design @ outputs - y) ** 2) < 1.01 * best
 
 
 def test_a_large_lattice_with_every_rule_holds_after_each_large_step_and_still_learns():

@@ -17,11 +17,10 @@ from tf_energy.lattice.constraints import parsing, solver
 from tf_energy.lattice.constraints.inequalities import (
     Inequalities,
     Measurement,
-    as_matrix,
     bound_inequalities,
     measure,
 )
-from tf_energy.lattice.constraints.solver import DEFAULT_EFFORT, Solver, Transform
+from tf_energy.lattice.constraints.solver import DEFAULT_EFFORT, Transform, approach_on_members
 from tf_energy.lattice.maths.envelopes import monotone_pairs
 from tf_energy.lattice.maths.partial_order import close_order
 from tf_energy.lattice.shapes import parse_bounds
@@ -75,14 +74,17 @@ def category_projection(rules: CategoryRules, effort: int = DEFAULT_EFFORT) -> T
     """Returns a function that makes `(categories, units)` outputs obey `rules`."""
     if not rules.pairs:
         return lambda outputs: solver.clip(outputs, rules.output_min, rules.output_max)
-    members = np.unique(rules.pairs)
-    matrix, floors = as_matrix(rules.inequalities(), rules.num_buckets)
-    approach = solver.in_float64(Solver([(matrix[:, members], floors)], effort=effort))
+    members, approach = np.unique(rules.pairs), order_approach(np.array(rules.pairs), effort)
     implied = np.searchsorted(members, close_order("", "", rules.pairs))
 
     def project(outputs: tf.Tensor) -> tf.Tensor:
-        ordered = monotone_pairs(approach(tf.gather(outputs, members)), implied)
+        ordered = monotone_pairs(tf.gather(approach(outputs), members), implied)
         outputs = tf.tensor_scatter_nd_update(outputs, members[:, None], ordered)
         return solver.clip(outputs, rules.output_min, rules.output_max)
 
     return project
+
+
+def order_approach(pairs: np.ndarray, effort: int = DEFAULT_EFFORT) -> Transform:
+    """Returns a function that moves rows towards the nearest ones with each pair in order."""
+    return approach_on_members([Inequalities("monotonicity", (), "", pairs, [-1, 1])], effort)

@@ -4,6 +4,9 @@ Adam rescales each weight's gradient on its own. When a rule presses two weights
 then push equally hard however unequal their gradients are, and projected steps come to rest away
 from the optimum. Removing the part of the gradient that the rules block cures this: what is left
 vanishes exactly at the optimum, under any rescaling.
+
+It also frees a projection to measure distance in whichever coordinates make it cheap, such as a
+curve's outputs or its rises, provided that the blocked part is found in the same ones.
 """
 
 from __future__ import annotations
@@ -12,39 +15,46 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_energy.lattice.constraints.solver import Transform, compiled
+from tf_energy.lattice.constraints.products import Transform
+
+# Maps `(weights, columns)` and their gradient to the part of it that the rules block.
+Blocked = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 # A rule blocks a gradient if it lies within a step of this share of the weights' spread.
 _REACH = 3e-3
 
 
-def steering(project: Transform, offset_rows: int = 0) -> Transform:
-    """Returns an identity on `(weights, columns)` whose gradient omits what `project` would undo.
-
-    It is for training alone: its gradient is compiled by XLA.
+def blocked_by(project: Transform, offset_rows: int = 0, least_spread: float = 1e-12) -> Blocked:
+    """Returns the function that finds how much of a small step `project` would undo.
 
     Args:
-        project: A projection of such weights.
+        project: A projection, which need not be exact.
         offset_rows: Leading rows that hold a level, not a shape, and so say nothing of the spread.
+        least_spread: Added to the spread. Weights of a known scale can say what counts as flat.
     """
 
-    @compiled
     def blocked(weights: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
         shape = weights[offset_rows:]
         spread = tf.reduce_max(shape, axis=0) - tf.reduce_min(shape, axis=0)
-        spread += 0.01 * tf.reduce_max(tf.abs(weights), axis=0) + 1e-12
+        spread += 0.01 * tf.reduce_max(tf.abs(weights), axis=0) + least_spread
         per_step = tf.reduce_max(tf.abs(gradient), axis=0) / (_REACH * spread)
         stepped = weights - tf.math.divide_no_nan(gradient, per_step)
         # No projection removes more than the whole gradient, unless the weights start infeasible.
         limit = tf.norm(gradient, axis=0)
         return tf.clip_by_value((project(stepped) - stepped) * per_step, -limit, limit)
 
+    return blocked
+
+
+def steered(weights: tf.Tensor, blocked: Blocked) -> tf.Tensor:
+    """Returns `weights`, with a gradient that omits its `blocked` part."""
+
     @tf.custom_gradient
-    def steer(weights: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    def steer(weights: tf.Tensor) -> tuple[tf.Tensor, Transform]:
         def gradient(upstream: tf.Tensor) -> tf.Tensor:
             upstream = tf.convert_to_tensor(upstream)
             return upstream - blocked(tf.stop_gradient(weights), tf.stop_gradient(upstream))
 
         return tf.identity(weights), gradient
 
-    return steer
+    return steer(weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,12 +13,19 @@ from tf_energy.lattice.constraints import solver
 from tf_energy.lattice.constraints.inequalities import as_matrix
 from tf_energy.lattice.constraints.interior import TIGHT, interior_point, nearest_solution
 from tf_energy.lattice.constraints.lattice_rules import LatticeRules
-from tf_energy.lattice.constraints.solver import DEFAULT_EFFORT, Transform
+from tf_energy.lattice.constraints.products import (
+    Transform,
+    column_peaks,
+    column_sums,
+    multiplier,
+    on_diagonals,
+)
+from tf_energy.lattice.constraints.solver import DEFAULT_EFFORT
 from tf_energy.lattice.maths.isotonic import pool_grid
 
 # The last step inwards may be this share of the worst violation, which is about an optimizer step.
 _HARMLESS = 0.05
-_PUSHES = 30
+_PUSHES, _MOMENTUM = 30, 0.7
 
 
 def lattice_projection(
@@ -40,8 +48,8 @@ def lattice_projection(
     solve = None
     if any(mixed):
         chosen = [rule for rule in rules if not rule.only_monotone]
-        whole = _MixedProjection(chosen, effort)
-        solve = solver.on_columns(mixed, solver.in_float64(whole if exact else whole.approach))
+        whole = _mixed_projection(tuple(chosen), effort)
+        solve = solver.on_columns(mixed, whole if exact else whole.approach)
 
     def project(kernel: tf.Tensor) -> tf.Tensor:
         if solve:
@@ -64,54 +72,82 @@ class _MixedProjection:
         rules = rules[:1] if len(set(rules)) == 1 else rules
         systems, ties, points, depths = {}, {}, {}, {}
         for rule in set(rules):
-            matrix, floors = systems[rule] = as_matrix(rule.inequalities(), math.prod(rule.sizes))
+            matrix, _ = as_matrix(rule.inequalities(), math.prod(rule.sizes))
+            if len(rules) == 1:
+                matrix = on_diagonals(matrix) @ matrix
+            systems[rule] = matrix, np.zeros(matrix.shape[0])
             point = interior_point(rule).ravel()
             strict = matrix @ point > TIGHT
             ties[rule] = nearest_solution(matrix[~strict])
             points[rule] = ties[rule] @ (point - point.mean())
-            depths[rule] = np.where(strict, matrix @ points[rule], floors)
+            depths[rule] = np.where(strict, matrix @ points[rule], 0)
         low, high = np.array([(r.output_min, r.output_max) for r in rules]).T
         self.approach = solver.Solver([systems[r] for r in rules], low, high, effort)
         self._pushes = _PUSHES * effort
         self._tie: Transform = tf.identity
         if any(matrix.nnz != matrix.shape[0] for matrix in ties.values()):
-            self._tie = solver.multiplier([ties[rule] for rule in rules])
+            self._tie = multiplier([ties[rule] for rule in rules])
         self._inwards = solver.side_by_side([points[rule] for rule in rules])
-        depth = solver.side_by_side([depths[rule] for rule in rules])
-        self._per_depth = (depth > 0) / np.maximum(depth, TIGHT)
+        self._depth = solver.side_by_side([depths[rule] for rule in rules])
+        self._per_depth = (self._depth > 0) / np.maximum(self._depth, TIGHT)
 
     def __call__(self, kernel: tf.Tensor) -> tf.Tensor:
-        harmless = _HARMLESS * tf.reduce_max(tf.nn.relu(-self.approach.apply(kernel)), axis=0)
+        dtype, broken = kernel.dtype, -self.approach.apply(self.approach.clip(kernel))
+        harmless = _HARMLESS * column_peaks(broken)
         # What rounding leaves is not worth an iteration.
-        harmless += 1e-7 * tf.reduce_max(tf.abs(kernel), axis=0)
-        kernel, shortfall = self._enter(self._tie(self.approach(kernel)), harmless)
-        moved = kernel + shortfall * self._inwards
+        harmless += 1e-7 * tf.reduce_max(tf.abs(kernel), axis=0) + 1e-30
+        kernel = self._tie(tf.cast(self.approach(kernel), tf.float64))
+        unit = tf.cast(harmless, tf.float64)
+        change = self._enter(tf.cast(self.approach.apply(kernel) / unit, dtype))
+        kernel = self._tie(kernel + unit * tf.cast(change, tf.float64))
+        moved = kernel + self._shortfall(self.approach.apply(kernel)) * self._inwards
         # An increasing affine map keeps every rule. This one restores the range, within bounds.
         least, most = tf.reduce_min(moved, axis=0), tf.reduce_max(moved, axis=0)
         bottom, top = (
             self.approach.clip(end(kernel, axis=0)) for end in (tf.reduce_min, tf.reduce_max)
         )
-        return bottom + (moved - least) * tf.math.divide_no_nan(top - bottom, most - least)
+        stretch = tf.math.divide_no_nan(top - bottom, most - least)
+        return tf.cast(bottom + (moved - least) * stretch, dtype)
 
-    def _enter(self, kernel: tf.Tensor, harmless: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Pushes on the broken rules, with momentum, until the step inwards would be harmless.
+    def _shortfall(self, slack: tf.Tensor) -> tf.Tensor:
+        """The least step inwards that mends every rule."""
+        return column_peaks(slack * -self._per_depth)
 
-        The ascent closes in from outside, and slowly; this overshoots a little, and soon arrives.
+    def _enter(self, slack: tf.Tensor) -> tf.Tensor:
+        """Returns a change after which the shortfall is at most 1.
+
+        The ascent closes in from outside, and slowly. This aims at a margin inside the rules,
+        with Polyak's step length and momentum, and soon arrives.
         """
+        steps = self.approach.steps * (self._depth > 0)
+        per_step = np.divide(1, steps, out=np.zeros_like(steps), where=steps > 0)
 
-        def shortfall(slack: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_max(tf.nn.relu(-slack) * self._per_depth, axis=0)
+        def aim(slack: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+            pushes = steps * tf.nn.relu(self._depth - slack)
+            # The pushes include the margin, which is 1.
+            shortfall = column_peaks(pushes * (per_step * self._per_depth)) - 1
+            return pushes, self.approach.transposed(pushes), shortfall
 
-        def push(count, last, ahead, slack, _):  # type: ignore[no-untyped-def]
-            point = self._tie(self.approach.clip(ahead + self.approach.correction(slack)))
-            ahead = point + count / (count + 3) * (point - last)
-            slack = self.approach.apply(ahead)
-            return count + 1, point, ahead, slack, shortfall(slack)
+        def push(count, change, velocity, pushes, direction, shortfall):  # type: ignore[no-untyped-def]
+            direction = self._tie(direction)
+            length = tf.math.divide_no_nan(
+                column_sums(pushes * pushes * per_step), column_sums(direction * direction)
+            )
+            velocity = _MOMENTUM * velocity + length * direction
+            change += velocity * tf.cast(shortfall > 1, slack.dtype)
+            return count + 1, change, velocity, *aim(slack + self.approach.apply(change))
 
-        slack = self.approach.apply(kernel)
-        _, _, kernel, _, remaining = tf.while_loop(
-            lambda count, *state: (count < self._pushes) & tf.reduce_any(state[-1] > harmless),
+        # The first round only aims.
+        zeros = tf.zeros([len(self._inwards), slack.shape[1]], slack.dtype)
+        before = self._shortfall(slack)
+        _, change, *_, after = tf.while_loop(
+            lambda count, *state: (count <= self._pushes) & tf.reduce_any(state[-1] > 1),
             push,
-            (tf.zeros([], tf.float64), kernel, kernel, slack, shortfall(slack)),
+            (0, zeros, zeros, tf.zeros_like(slack), zeros, before),
         )
-        return kernel, remaining
+        # Nothing proves that momentum converges here, so a change that did harm is dropped.
+        return tf.where(after <= before, change, zeros)
+
+
+# The projection and its steering share the analysis of the rules.
+_mixed_projection = functools.lru_cache(maxsize=1)(_MixedProjection)

@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
-from scipy import sparse
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.lattice.constraints import parsing, solver
@@ -23,7 +22,13 @@ from tf_energy.lattice.constraints.inequalities import (
     measure,
     rounding_tolerance,
 )
-from tf_energy.lattice.constraints.solver import DEFAULT_EFFORT, Solver, Transform
+from tf_energy.lattice.constraints.solver import (
+    DEFAULT_EFFORT,
+    Solver,
+    Transform,
+    approach_on_members,
+)
+from tf_energy.lattice.maths.budget import levy
 from tf_energy.lattice.maths.envelopes import monotone_pairs
 from tf_energy.lattice.maths.partial_order import close_order
 from tf_energy.lattice.shapes import Monotonicity
@@ -92,6 +97,11 @@ class LinearRules:
         return rules
 
     @property
+    def coupled(self) -> bool:
+        """Whether a rule joins several weights."""
+        return bool(self.monotonic_dominances or self.range_dominances or self.normalization_order)
+
+    @property
     def scales(self) -> np.ndarray:
         """What each weight is multiplied by before dominances compare it."""
         ranged = np.isin(np.arange(len(self.monotonicities)), self.range_dominances)
@@ -146,17 +156,15 @@ def linear_projection(rules: Sequence[LinearRules], effort: int = DEFAULT_EFFORT
     rules = rules[:1] if len(set(rules)) == 1 else rules
     (order,) = {rule.normalization_order for rule in rules}
     signs = np.array([rule.monotonicities for rule in rules], float).T
-    low, high = np.where(signs > 0, 0, -np.inf), np.where(signs < 0, 0, np.inf)
     scales = np.stack([rule.scales for rule in rules], axis=1)
-    systems = [_coupled(rule) for rule in rules]
-    approach = Solver(systems, low, high, effort) if any(len(b) for _, b in systems) else None
+    approach = _approach(rules, signs, effort)
     ranks = [r.monotonic_dominances + r.range_dominances for r in rules]
     pairs = np.concatenate(
         [close_order("", "", ranked)[:, ::-1] * len(rules) + i for i, ranked in enumerate(ranks)]
     )
 
     def project(weights: tf.Tensor) -> tf.Tensor:
-        weights = approach(weights) if approach else solver.clip(weights, low, high)
+        weights = approach(weights)
         if len(pairs):
             effects = tf.reshape(weights * scales, [signs.size, -1])
             weights = tf.reshape(monotone_pairs(effects, pairs), weights.shape) / scales
@@ -170,14 +178,37 @@ def linear_projection(rules: Sequence[LinearRules], effort: int = DEFAULT_EFFORT
     return solver.in_float64(project)
 
 
-def _coupled(rules: LinearRules) -> tuple[sparse.csr_array, np.ndarray]:
-    """The rules that join weights. A 1-norm of weights with known signs is linear too."""
-    signs = np.array(rules.monotonicities, float)
+def _approach(rules: Sequence[LinearRules], signs: np.ndarray, effort: int) -> Transform:
+    """Moves weights with these `(inputs, sums)` signs towards the nearest feasible ones."""
+    low, high = np.where(signs > 0, 0, -np.inf), np.where(signs < 0, 0, np.inf)
+    # A 1-norm of weights with known signs is a linear rule too.
+    averages = [all(rule.monotonicities) and rule.normalization_order == 1 for rule in rules]
+    if len(rules) > 1 or (averages[0] and rules[0].range_dominances):
+        systems = [
+            as_matrix(_coupled(*pair), len(signs)) for pair in zip(rules, averages, strict=True)
+        ]
+        if any(len(floors) for _, floors in systems):
+            return Solver(systems, low, high, effort)
+    order = approach_on_members(_coupled(rules[0], False), effort)
+
+    # Neither taking the same from all weights nor a clip at 0 disturbs their order.
+    def project(weights: tf.Tensor) -> tf.Tensor:
+        weights = order(weights)
+        if averages[0]:
+            weights -= signs * levy(signs * weights, 1.0)
+        return solver.clip(weights, low, high)
+
+    return project
+
+
+def _coupled(rules: LinearRules, average: bool) -> list[Inequalities]:
+    """The rules that join weights."""
     coupled = [rule for rule in rules.inequalities() if len(rule.axes) > 1]
-    if rules.normalization_order == 1 and signs.all():
+    if average:
+        signs = np.array(rules.monotonicities, float)
         every = np.arange(len(signs))[None]
         coupled += [Inequalities("normalization", (), "", every, s * signs, s) for s in (1, -1)]
-    return as_matrix(coupled, len(signs))
+    return coupled
 
 
 def _limit(argument: str, owner: str, value: Any) -> float:

@@ -16,12 +16,24 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-Transform = Callable[[tf.Tensor], tf.Tensor]
+from tf_energy.lattice.constraints.dense_solver import DenseSolver
+from tf_energy.lattice.constraints.inequalities import Inequalities, as_matrix
+from tf_energy.lattice.constraints.products import (
+    Transform,
+    column_peaks,
+    column_sums,
+    multiplier,
+    taller,
+)
 
 DEFAULT_EFFORT = 10
-_MAX_UNROLLED = 4
-# A unit of effort buys about this many multiplications, and at least this many iterations.
-_WORK, _FEWEST = 50_000, 2
+_MAX_DENSE_ROWS = 64
+# A unit of effort buys about this many multiplications, within these limits on iterations.
+_WORK, _FEWEST, _MOST = 50_000, 2, 30
+# The iteration stops when its moves have shrunk by this factor.
+_ACCURACY = 1e-3
+# In a run this short, watching for its end or for a time to restart costs more than it saves.
+_MAX_UNWATCHED = 30
 
 
 class Solver:
@@ -32,8 +44,11 @@ class Solver:
         low: Broadcasts to `(weights, columns)`.
         high: Likewise.
         effort: Scales the limit on iterations.
-        accuracy: The iteration stops when its moves have shrunk by this factor.
-        most: The most iterations for a unit of effort.
+
+    Attributes:
+        apply: The product with `A`.
+        transposed: The product with its transpose.
+        steps: `(rows, columns or 1)` step sizes that are stable together.
     """
 
     def __init__(
@@ -42,52 +57,66 @@ class Solver:
         low: ArrayLike = -np.inf,
         high: ArrayLike = np.inf,
         effort: int = DEFAULT_EFFORT,
-        accuracy: float = 1e-3,
-        most: int = 30,
     ) -> None:
-        self._accuracy = accuracy
         matrices = [matrix for matrix, _ in systems]
         self.apply = multiplier(matrices)
-        self._steps = side_by_side([_step_sizes(matrix) for matrix in matrices])
+        self.steps = side_by_side([_step_sizes(matrix) for matrix in matrices])
         self._floors = side_by_side([floors for _, floors in systems])
-        self._transposed = multiplier([_taller(m, len(self._floors)).T for m in matrices])
+        self.transposed = multiplier([taller(m, len(self._floors)).T for m in matrices])
         self._low, self._high = np.asarray(low, float), np.asarray(high, float)
         work = sum(matrix.nnz for matrix in matrices)
-        self._iterations = effort * int(np.clip(_WORK // max(work, 1), _FEWEST, most))
+        self._iterations = effort * int(np.clip(_WORK // max(work, 1), _FEWEST, _MOST))
 
     def __call__(self, weights: tf.Tensor) -> tf.Tensor:
-        """Maps float64 `(weights, columns)` to the same."""
+        """Maps `(weights, columns)` to the same."""
+        # The unknown is the change, whose rounding is far finer than that of the weights.
+        start = self.clip(weights)
+        outside, deficit = weights - start, self._floors - self.apply(start)
+        least, most = self._low - start, self._high - start
 
-        def primal(multipliers: tf.Tensor) -> tf.Tensor:
-            return self.clip(weights + self._transposed(multipliers))
+        def change_for(multipliers: tf.Tensor) -> tf.Tensor:
+            change = outside + self.transposed(multipliers)
+            change = tf.maximum(change, least) if np.isfinite(self._low).any() else change
+            return tf.minimum(change, most) if np.isfinite(self._high).any() else change
 
-        def ascend(point: tf.Tensor, multipliers: tf.Tensor) -> tf.Tensor:
-            return tf.nn.relu(multipliers + self._steps * (self._floors - self.apply(point)))
-
-        def iterate(count, current, ahead, age, _):  # type: ignore[no-untyped-def]
-            following = ascend(primal(ahead), ahead)
+        # As a loop variable the change is stored. Otherwise XLA computes it anew for each reader.
+        def iterate(count, current, ahead, change, age, going):  # type: ignore[no-untyped-def]
+            following = tf.nn.relu(ahead + self.steps * (deficit - self.apply(change)))
             move, travel = following - ahead, following - current
-            # Momentum starts anew when it has carried the multipliers uphill.
-            age = tf.where(tf.reduce_sum(move * travel, axis=0) < 0, tf.zeros_like(age), age + 1)
-            ahead = following + age / (age + 3) * travel
-            return count + 1, following, ahead, age, tf.reduce_any(tf.abs(move) > enough)
+            ahead = following + (age + 0.5) / (age + 3.5) * travel
+            age += 1
+            if self._iterations > _MAX_UNWATCHED:
+                # Momentum starts anew when it has carried the multipliers uphill.
+                age *= tf.cast(column_sums(move * travel) >= 0, age.dtype)
+                going = tf.reduce_any(column_peaks(tf.abs(move)) > enough)
+            return count + 1, following, ahead, change_for(ahead), age, going
 
-        first = ascend(self.clip(weights), tf.zeros([], tf.float64))
-        enough = self._accuracy * tf.reduce_max(first, axis=0)
-        _, multipliers, *_ = tf.while_loop(
-            lambda count, *state: state[-1] & (count < self._iterations),
-            iterate,
-            (0, first, first, tf.zeros_like(enough), tf.reduce_any(enough > 0)),
+        enough, zeros = _ACCURACY * column_peaks(self.steps * deficit), tf.zeros_like(deficit)
+        first = zeros, zeros, tf.zeros_like(start), tf.zeros_like(enough), tf.reduce_any(enough > 0)
+        _, _, _, change, _, _ = tf.while_loop(
+            lambda count, *state: state[-1] & (count < self._iterations), iterate, (0, *first)
         )
-        return primal(multipliers)
-
-    def correction(self, slack: tf.Tensor) -> tf.Tensor:
-        """Returns one step of the weights towards the rows whose `slack` is negative."""
-        return self._transposed(self._steps * tf.nn.relu(-slack))
+        return self.clip(start + change)
 
     def clip(self, weights: tf.Tensor) -> tf.Tensor:
         """Returns `weights` inside `[low, high]`."""
         return clip(weights, self._low, self._high)
+
+
+def approach_on_members(rules: Sequence[Inequalities], effort: int = DEFAULT_EFFORT) -> Transform:
+    """Returns a solver that works on just the rows which `rules` name, and keeps the others."""
+    if not rules:
+        return tf.identity
+    members = np.unique(np.concatenate([rule.index.ravel() for rule in rules]))
+    matrix, floors = as_matrix(rules, members[-1] + 1)
+    solve: Transform
+    if len(floors) <= _MAX_DENSE_ROWS:
+        solve = DenseSolver([(matrix[:, members].toarray(), floors, floors + np.inf)], effort)
+    else:
+        solve = Solver([(matrix[:, members], floors)], effort=effort)
+    return lambda weights: tf.tensor_scatter_nd_update(
+        weights, members[:, None], solve(tf.gather(weights, members))
+    )
 
 
 def clip(values: tf.Tensor, low: ArrayLike, high: ArrayLike) -> tf.Tensor:
@@ -103,34 +132,6 @@ def side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
     """Returns vectors as the columns of a matrix, padded with zeros."""
     rows = max(map(len, columns))
     return np.stack([np.pad(column, (0, rows - len(column))) for column in columns], axis=1)
-
-
-def multiplier(matrices: Sequence[sparse.sparray]) -> Transform:
-    """Returns the function that multiplies each column by its matrix, or all by the only one.
-
-    It uses gathers alone, which XLA fuses into one loop; it has no sparse product.
-    """
-    rows = max(matrix.shape[0] for matrix in matrices)
-    if len(matrices) > 1:
-        whole = multiplier([sparse.block_diag([_taller(matrix, rows) for matrix in matrices])])
-        return lambda x: tf.transpose(
-            tf.reshape(whole(tf.reshape(tf.transpose(x), [-1, 1])), [len(matrices), rows])
-        )
-    matrix = sparse.csr_array(matrices[0])
-    lengths = np.diff(matrix.indptr)
-    width = max(1, lengths.max(initial=0))
-    if 4 * width > matrix.shape[1]:
-        dense = matrix.toarray()
-        return lambda x: tf.matmul(dense, x)
-    filled = np.arange(width) < lengths[:, None]
-    index, values = np.zeros((rows, width), np.int32), np.zeros((rows, width))
-    index[filled], values[filled] = matrix.indices, matrix.data
-    if width > _MAX_UNROLLED:
-        # Ending in a reduction stops XLA from computing this again for each of its readers.
-        return lambda x: tf.reduce_sum(tf.gather(x, index) * values[..., None], axis=1)
-    return lambda x: tf.add_n(
-        [tf.gather(x, index[:, k]) * values[:, k, None] for k in range(width)]
-    )
 
 
 def on_columns(chosen: Sequence[bool], transform: Transform) -> Transform:
@@ -154,11 +155,6 @@ def compiled(function: Callable[..., tf.Tensor]) -> Any:
 def in_float64(transform: Transform) -> Transform:
     """Returns `transform` with the only rounding to the weights' own dtype at its end."""
     return lambda x: tf.cast(transform(tf.cast(x, tf.float64)), x.dtype)
-
-
-def _taller(matrix: sparse.sparray, rows: int) -> sparse.csr_array:
-    padding = sparse.csr_array((rows - matrix.shape[0], matrix.shape[1]))
-    return sparse.vstack([matrix, padding], format="csr")
 
 
 def _step_sizes(matrix: sparse.csr_array) -> np.ndarray:

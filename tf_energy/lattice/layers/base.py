@@ -29,6 +29,7 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
         # Half precision could not keep the rules, so a mixed policy computes as it stores.
         if self.compute_dtype != self.variable_dtype:
             self.dtype_policy = self.variable_dtype
+        self._was_training = False
 
     def measure(self) -> list[Measurement]:
         """Returns the worst violation of each declared rule by the present weights."""
@@ -76,13 +77,22 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
         def holds(values: np.ndarray) -> bool:
             return not any(m.violation for m in worst_of_units(measure, values.T))
 
+        # Like all of `losses`, the penalty belongs to the last call, and is steered if that was.
+        def penalty(weight: Any) -> tf.Tensor:
+            return total_of(regularizers)(enforcer.read(weight, self._was_training))
+
         return self.add_weight(
             name=name,
             shape=tuple(shape),
             initializer=feasible_start(initializer, holds, enforcer),
-            regularizer=total_of(regularizers),
+            regularizer=penalty if regularizers else None,
             constraint=enforcer,
         )
+
+    def _read(self, enforcer: Enforcer, kernel: Any, training: bool | None) -> tf.Tensor:
+        """The value of a kernel for a call; in training, with its gradient steered."""
+        self._was_training = bool(training)
+        return enforcer.read(kernel, training)
 
     def _entries(self, names: Sequence[str] | None = None) -> list[Entry]:
         entries = [Entry.measured(m, self.name, names, Scope.END_TO_END) for m in self.measure()]

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.constraints import CategoryRules, Measurement
-from tf_energy.lattice.layers import base, enforcement, wiring
+from tf_energy.lattice.layers import base, enforcement, passes, wiring
 from tf_energy.lattice.layers.regularizers import parse_regularizers
 from tf_energy.lattice.serialization import register
 
@@ -101,7 +101,7 @@ class CategoricalCalibration(base.ConstrainedLayer):
         self.compute_output_shape(inputs.shape)
         ids = inputs if inputs.dtype.is_floating else tf.cast(inputs, tf.int64)
         known = (ids > -1) & (ids < self.num_buckets)
-        ids, table = tf.cast(ids, tf.int32), self._enforcer.read(self.kernel, training)
+        ids, table = tf.cast(ids, tf.int32), self._read(self._enforcer, self.kernel, training)
         if self.default_input_value is None:
             table = tf.concat([table, np.full((1, self.units), np.nan, self.dtype)], axis=0)
         elif 0 <= self.default_input_value < self.num_buckets:
@@ -112,7 +112,9 @@ class CategoricalCalibration(base.ConstrainedLayer):
             outputs = tf.gather(tf.reshape(table, [-1, self.units]), rows[:, 0])
         else:
             outputs = tf.gather(tf.reshape(table, [-1]), rows * self.units + tf.range(self.units))
-        return base.unit_outputs(outputs, self.split_outputs)
+        return base.unit_outputs(
+            passes.guarded(outputs) if training else outputs, self.split_outputs
+        )
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         """Returns `(batch, units)`, or a list of `(batch, 1)`."""

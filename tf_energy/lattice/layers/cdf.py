@@ -13,7 +13,7 @@ from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.conditional_cdf import check_inputs, check_options
 from tf_energy.lattice.constraints import Measurement
 from tf_energy.lattice.constraints.inequalities import Inequalities, measure
-from tf_energy.lattice.layers import enforcement, wiring
+from tf_energy.lattice.layers import enforcement, passes, wiring
 from tf_energy.lattice.layers.base import ConstrainedLayer
 from tf_energy.lattice.maths.cdf import cdf
 from tf_energy.lattice.serialization import register
@@ -108,20 +108,21 @@ class CDF(ConstrainedLayer):
                 else None,
             )
 
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         """Returns the means."""
         scales, locations = (
             tf.reshape(self.input_scaling, [1, -1, 1, 1]),
             tf.convert_to_tensor(self.kernel),
         )
-        return cdf(
+        return passes.evaluate(
+            cdf,
             self._floats(inputs),
-            locations,
-            scales,
-            self.activation,
-            self.reduction,
-            self.sparsity_factor,
-            _EPSILON,
+            [locations, scales],
+            training,
+            activation=self.activation,
+            reduction=self.reduction,
+            sparsity_factor=self.sparsity_factor,
+            epsilon=_EPSILON,
         )
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import tensorflow as tf
 
 from tf_energy.lattice import constraints
 from tf_energy.lattice.constraints import CategoryRules, CurveRules, LatticeRules, LinearRules
-from tf_energy.lattice.constraints.gradients import steering
+from tf_energy.lattice.constraints.gradients import Blocked, blocked_by, steered
 from tf_energy.lattice.constraints.solver import Transform, clip, compiled
 from tf_energy.lattice.maths.projection import Projection
 
@@ -26,25 +25,18 @@ class Enforcer(Projection):
 
     Args:
         project: Maps `(weights, units)` to feasible ones.
-        coupled: Whether a rule joins several weights. A mere clip needs neither XLA nor steering.
-        approach: What `steering` uses in place of `project`.
-        offset_rows: As in `steering`.
+        blocked: What training leaves out of their gradient, if a rule joins several weights. A
+            mere clip needs neither that nor XLA.
     """
 
-    def __init__(
-        self,
-        project: Transform,
-        coupled: bool,
-        approach: Transform | None = None,
-        offset_rows: int = 0,
-    ) -> None:
-        super().__init__(compiled(project) if coupled else project)
-        self._steer = steering(approach or project, offset_rows) if coupled else None
+    def __init__(self, project: Transform, blocked: Blocked | None = None) -> None:
+        super().__init__(compiled(project) if blocked else project)
+        self._blocked = blocked and compiled(blocked)
 
     def read(self, weight: Any, training: bool | None) -> tf.Tensor:
         """Returns the value of `weight`; in training, with its gradient steered."""
         value = tf.convert_to_tensor(weight)
-        return self._steer(value) if training and self._steer else value
+        return steered(value, self._blocked) if training and self._blocked else value
 
 
 def feasible_start(
@@ -62,7 +54,7 @@ def feasible_start(
 
 def for_bounds(low: float, high: float) -> Enforcer:
     """Returns the enforcer of elementwise bounds."""
-    return Enforcer(lambda weights: clip(weights, low, high), coupled=False)
+    return Enforcer(lambda weights: clip(weights, low, high))
 
 
 @_shared
@@ -70,7 +62,7 @@ def for_lattices(rules: tuple[LatticeRules, ...], effort: int) -> Enforcer:
     """Returns the enforcer of a kernel with one of `rules` a unit, or one for all."""
     coupled = any(any(rule.monotonicities) or not rule.only_monotone for rule in rules)
     project, approach = (constraints.lattice_projection(rules, effort, e) for e in (True, False))
-    return Enforcer(project, coupled, approach)
+    return Enforcer(project, blocked_by(approach) if coupled else None)
 
 
 def for_curve(rules: CurveRules, effort: int) -> Enforcer:
@@ -82,23 +74,20 @@ def for_curve(rules: CurveRules, effort: int) -> Enforcer:
 
 @_shared
 def _for_curve(rules: CurveRules, effort: int) -> Enforcer:
-    # A bound at the start of a monotone curve is a bound on the first row alone.
-    far = [rules.output_min] * (rules.monotonicity <= 0) + [rules.output_max] * (
-        rules.monotonicity >= 0
+    return Enforcer(
+        constraints.heights_projection(rules, effort), constraints.heights_steering(rules, effort)
     )
-    coupled = bool(rules.convexity) or any(map(math.isfinite, far))
-    project, approach = (constraints.heights_projection(rules, effort, e) for e in (True, False))
-    return Enforcer(project, coupled, approach, offset_rows=1)
 
 
 @_shared
 def for_categories(rules: CategoryRules) -> Enforcer:
     """Returns the enforcer of a table of outputs."""
-    return Enforcer(constraints.category_projection(rules), bool(rules.pairs))
+    project = constraints.category_projection(rules)
+    return Enforcer(project, blocked_by(project) if rules.pairs else None)
 
 
 @_shared
 def for_linear(rules: LinearRules) -> Enforcer:
     """Returns the enforcer of the weights of a sum."""
-    coupled = rules.monotonic_dominances or rules.range_dominances or rules.normalization_order
-    return Enforcer(constraints.linear_projection([rules]), bool(coupled))
+    project = constraints.linear_projection([rules])
+    return Enforcer(project, blocked_by(project) if rules.coupled else None)

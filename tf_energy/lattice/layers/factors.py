@@ -20,6 +20,7 @@ from tf_energy.lattice.layers.base import worst_of_units
 from tf_energy.lattice.layers.initializers import BiasInitializer
 from tf_energy.lattice.maths import kronecker
 from tf_energy.lattice.maths.interpolation import count_vertices
+from tf_energy.lattice.maths.layout import transposed
 from tf_energy.lattice.maths.projection import Projection
 
 
@@ -113,13 +114,19 @@ class Factors:
         return np.transpose([self.rules.limits(*unit) for unit in self.units()])
 
 
-def evaluate(groups: Sequence[Factors], x: tf.Tensor, edge: points.Edge) -> tf.Tensor:
-    """Maps `(inputs, units, points)` coordinates of all the groups' units to `(units, points)`."""
-    scale = tf.concat([tf.convert_to_tensor(group.scale) for group in groups], 0)
-    bias = tf.concat([tf.convert_to_tensor(group.bias) for group in groups], 0)
-    kernel = tf.concat([tf.convert_to_tensor(group.kernel) for group in groups], 2)
+def joined(groups: Sequence[Factors]) -> list[tf.Tensor]:
+    """Returns the scale, bias and kernel of all the groups' units."""
+    return [
+        tf.concat([tf.convert_to_tensor(getattr(group, name)) for group in groups], axis)
+        for name, axis in (("scale", 0), ("bias", 0), ("kernel", 2))
+    ]
+
+
+def evaluate(weights: Sequence[tf.Tensor], x: tf.Tensor, edge: points.Edge) -> tf.Tensor:
+    """Maps `(inputs, units, points)` coordinates to `(units, points)`, given `joined` weights."""
+    scale, bias, kernel = weights
     interpolate = functools.partial(
-        kronecker.kronecker, _as_factors(kernel, scale), tf.transpose(scale)
+        kronecker.kronecker, _as_factors(kernel, scale), transposed(scale)
     )
     return bias[:, None] + points.within_grid(interpolate, x, [kernel.shape[1]], edge)
 
@@ -140,4 +147,4 @@ def kernel_projection(rules: KroneckerRules) -> Any:
 
 def _as_factors(kernel: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
     units, terms = scale.shape
-    return tf.transpose(tf.reshape(kernel, [kernel.shape[1], units, -1, terms]), [0, 2, 3, 1])
+    return transposed(tf.reshape(kernel, [kernel.shape[1], units, -1, terms]), [0, 2, 3, 1])

@@ -12,10 +12,11 @@ import tensorflow as tf
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.constraints import KroneckerRules, Measurement, parsing
-from tf_energy.lattice.layers import factors, points, wiring
+from tf_energy.lattice.layers import factors, passes, points, wiring
 from tf_energy.lattice.layers.base import ConstrainedLayer
 from tf_energy.lattice.layers.initializers import factor_initializer, scale_initializer_for
 from tf_energy.lattice.layers.lattice import vertex_frame
+from tf_energy.lattice.maths.layout import transposed
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.shapes import parse_bounds, parse_increasing
 
@@ -85,14 +86,16 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         )
         self.scale, self.bias, self.kernel = made.scale, made.bias, made.kernel
 
-    def call(self, inputs: Any) -> tf.Tensor:
+    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
         """Returns the interpolated outputs."""
         layout, x = (
             self._layout(points.shapes_of(inputs)),
             points.joined(inputs, self.compute_dtype),
         )
         edge = points.edge_of(self.clip_inputs, [self.lattice_sizes])
-        return layout.restore(factors.evaluate([self._factors], layout.coordinates(x), edge), x)
+        weights = factors.joined([self._factors])
+        outputs = passes.evaluate(_outputs, layout.flatten(x), weights, training, edge=edge)
+        return layout.restore(outputs, x)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         """Returns `(batch, ..., units)`."""
@@ -130,3 +133,8 @@ class KroneckerFactoredLattice(ConstrainedLayer):
 
     def _layout(self, shapes: Any) -> points.Layout:
         return points.Layout.of(type(self).__name__, shapes, self.units, self._rank)
+
+
+def _outputs(flat: tf.Tensor, *weights: tf.Tensor, edge: points.Edge) -> tf.Tensor:
+    x = points.coordinates(flat, units=weights[0].shape[0])
+    return transposed(factors.evaluate(weights, x, edge))

@@ -12,11 +12,12 @@ import tensorflow as tf
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.constraints import LatticeRules, Measurement
-from tf_energy.lattice.layers import enforcement, points, wiring
+from tf_energy.lattice.layers import enforcement, passes, points, wiring
 from tf_energy.lattice.layers.base import ConstrainedLayer, worst_of_units
 from tf_energy.lattice.layers.initializers import lattice_initializer
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
 from tf_energy.lattice.maths.interpolation import INTERPOLATIONS, count_vertices
+from tf_energy.lattice.maths.layout import transposed
 from tf_energy.lattice.serialization import register
 
 
@@ -134,12 +135,16 @@ class Lattice(ConstrainedLayer):
             self._layout(points.shapes_of(inputs)),
             points.joined(inputs, self.compute_dtype),
         )
-        outputs = interpolate(
-            self._enforcer.read(self.kernel, training),
-            layout.coordinates(x),
-            self.rules.sizes,
-            self.interpolation,
-            points.edge_of(self.clip_inputs, self.rules.sizes, isinstance(inputs, list | tuple)),
+        outputs = passes.evaluate(
+            _outputs,
+            layout.flatten(x),
+            [self._read(self._enforcer, self.kernel, training)],
+            training,
+            sizes=self.rules.sizes,
+            method=self.interpolation,
+            edge=points.edge_of(
+                self.clip_inputs, self.rules.sizes, isinstance(inputs, list | tuple)
+            ),
         )
         return layout.restore(outputs, x)
 
@@ -194,6 +199,10 @@ def interpolate(
     return points.within_grid(
         lambda point: INTERPOLATIONS[method](kernel, point, sizes), x, sizes, edge
     )
+
+
+def _outputs(flat: tf.Tensor, kernel: tf.Tensor, **options: Any) -> tf.Tensor:
+    return transposed(interpolate(kernel, points.coordinates(flat, kernel.shape[1]), **options))
 
 
 def vertex_frame(grid: np.ndarray, names: Sequence[str] | None) -> pd.DataFrame:

@@ -15,8 +15,9 @@ from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.certificate.intervals import affine_limits
 from tf_energy.lattice.constraints import LinearRules, Measurement
 from tf_energy.lattice.constraints.solver import clip
-from tf_energy.lattice.layers import base, enforcement, points, wiring
+from tf_energy.lattice.layers import base, enforcement, passes, points, wiring
 from tf_energy.lattice.layers.regularizers import parse_regularizers
+from tf_energy.lattice.maths.layout import transposed
 from tf_energy.lattice.serialization import register
 
 
@@ -111,17 +112,12 @@ class Linear(base.ConstrainedLayer):
     def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
         """Returns the sums."""
         layout = self._layout(points.shapes_of(inputs))
-        x = clip(
-            points.joined(inputs, self.compute_dtype), self.rules.input_min, self.rules.input_max
-        )
-        kernel = self._enforcer.read(self.kernel, training)
-        if layout.per_unit:
-            outputs = tf.reduce_sum(x * tf.transpose(kernel), axis=-1)
-        else:
-            outputs = tf.matmul(
-                x if x.shape.rank == len(layout.output_shape) else x[..., 0, :], kernel
-            )
-        return outputs + self.bias if self.use_bias else outputs
+        x = points.joined(inputs, self.compute_dtype)
+        weights = [self._read(self._enforcer, self.kernel, training)]
+        weights += [tf.convert_to_tensor(self.bias)] if self.use_bias else []
+        limits = self.rules.input_min, self.rules.input_max
+        outputs = passes.evaluate(_sums, layout.flatten(x), weights, training, limits=limits)
+        return layout.restore(outputs, x)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         """Returns `(batch, ..., units)`."""
@@ -166,3 +162,11 @@ class Linear(base.ConstrainedLayer):
 
     def _layout(self, shapes: Any) -> points.Layout:
         return points.Layout.of(type(self).__name__, shapes, self.units, self.num_input_dims)
+
+
+def _sums(
+    flat: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None, *, limits: Any
+) -> tf.Tensor:
+    x = clip(flat, *limits)
+    outputs = tf.reduce_sum(x * transposed(kernel), -1) if x.shape.rank == 3 else x @ kernel
+    return outputs if bias is None else outputs + bias

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.lattice.layers.base import is_one_shape
+from tf_energy.lattice.maths.layout import transposed
 
 # Outside its grid a lattice stays flat, falls to 0 within one step, or continues its outer cells.
 Edge = Literal["clip", "fade", "extrapolate"]
@@ -62,21 +63,17 @@ class Layout:
         """`(*leading, units)`."""
         return (*self.leading, self.units)
 
-    def coordinates(self, inputs: tf.Tensor) -> tf.Tensor:
-        """Returns joined inputs as `(rank, units, points)`."""
-        if self.per_unit:
-            # Transposing a matrix is several times faster than reversing three axes.
-            columns = tf.transpose(tf.reshape(inputs, [-1, self.units * self.rank]))
-            return tf.transpose(tf.reshape(columns, [self.units, self.rank, -1]), [1, 0, 2])
-        shared = tf.transpose(tf.reshape(inputs, [-1, self.rank]))[:, None]
-        return tf.tile(shared, [1, self.units, 1]) if self.units > 1 else shared
+    def flatten(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Returns joined inputs as `(points, units, rank)`, or `(points, rank)` if shared."""
+        shape = [self.units, self.rank] if self.per_unit else [self.rank]
+        return inputs if inputs.shape[1:] == shape else tf.reshape(inputs, [-1, *shape])
 
     def restore(self, outputs: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
-        """Returns `(units, points)` outputs in the `output_shape` for these joined inputs."""
+        """Returns `(points, units)` outputs in the `output_shape` for these joined inputs."""
         if len(self.leading) == 1:
-            return tf.reshape(tf.transpose(outputs), [-1, self.units])
+            return outputs
         shape = tf.concat([tf.shape(inputs)[: len(self.leading)], [self.units]], 0)
-        return tf.ensure_shape(tf.reshape(tf.transpose(outputs), shape), self.output_shape)
+        return tf.ensure_shape(tf.reshape(outputs, shape), self.output_shape)
 
     def slots(self, tensors: int) -> np.ndarray:
         """Returns `(outputs, rank)`: the inputs of each output, numbered as in `Facts`."""
@@ -86,6 +83,17 @@ class Layout:
         numbers = np.arange(points * self.rank)
         slots = numbers.reshape(self.rank, points).T if tensors > 1 else numbers.reshape(points, -1)
         return slots if self.per_unit else np.repeat(slots, self.units, axis=0)
+
+
+def coordinates(flat: tf.Tensor, units: int) -> tf.Tensor:
+    """Returns the result of `Layout.flatten` as `(rank, units, points)`."""
+    rank = flat.shape[-1]
+    if flat.shape.rank == 3:
+        # Transposing a matrix is several times faster than reversing three axes.
+        columns = transposed(tf.reshape(flat, [-1, units * rank]))
+        return transposed(tf.reshape(columns, [units, rank, -1]), [1, 0, 2])
+    shared = transposed(flat)[:, None]
+    return tf.tile(shared, [1, units, 1]) if units > 1 else shared
 
 
 def shapes_of(inputs: Any) -> Any:

@@ -19,10 +19,10 @@ from tf_energy.lattice.constraints.inequalities import (
     measure,
     rounding_tolerance,
 )
-from tf_energy.lattice.layers import base, enforcement, points, wiring
+from tf_energy.lattice.layers import base, enforcement, passes, points, wiring
 from tf_energy.lattice.layers.initializers import UniformOutputInitializer
 from tf_energy.lattice.layers.regularizers import curve_regularizers
-from tf_energy.lattice.maths.curves import is_missing, piecewise_linear
+from tf_energy.lattice.maths.curves import is_missing, moving_curve, piecewise_linear, spaced
 from tf_energy.lattice.serialization import register
 
 
@@ -162,23 +162,19 @@ class PWLCalibration(base.ConstrainedLayer):
         """Returns the calibrated values."""
         self._check_shape(points.shapes_of(inputs))
         x, *mask = map(self._floats, keras.tree.flatten(inputs))
-        heights = self._enforcer.read(self.kernel, training)
-        if self.is_cyclic:
-            heights = tf.concat([heights, -tf.reduce_sum(heights[1:], 0, keepdims=True)], 0)
         if not self.impute_missing:
-            return base.unit_outputs(
-                piecewise_linear(x, self._keypoints(), heights), self.split_outputs
-            )
+            return base.unit_outputs(self._curves(x, training), self.split_outputs)
         # An explicit mask replaces the sentinel.
         missing = is_missing(x, None if mask else self.missing_input_value)
-        outputs = piecewise_linear(
-            tf.where(missing, tf.zeros_like(x), x), self._keypoints(), heights
-        )
+        outputs = self._curves(tf.where(missing, tf.zeros_like(x), x), training)
         imputed = tf.convert_to_tensor(self.missing_output)
         if mask:
             share = tf.clip_by_value(mask[0], 0, 1)
             outputs = share * imputed + (1 - share) * outputs
-        return base.unit_outputs(tf.where(missing, imputed, outputs), self.split_outputs)
+        outputs = tf.where(missing, imputed, outputs)
+        return base.unit_outputs(
+            passes.guarded(outputs) if training else outputs, self.split_outputs
+        )
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         """Returns `(batch, units)`, or a list of `(batch, 1)`."""
@@ -186,8 +182,10 @@ class PWLCalibration(base.ConstrainedLayer):
 
     def keypoints_inputs(self) -> tf.Tensor:
         """Returns the inputs at the keypoints, `(keypoints, units)`."""
-        keypoints = tf.transpose(tf.convert_to_tensor(self._keypoints(), self.dtype))
-        return tf.broadcast_to(keypoints, [len(self.input_keypoints), self.units])
+        keypoints = tf.constant([self.input_keypoints], self.dtype)
+        if self.input_keypoints_type != "fixed":
+            keypoints = spaced(keypoints, tf.convert_to_tensor(self.interpolation_logits))
+        return tf.broadcast_to(tf.transpose(keypoints), [len(self.input_keypoints), self.units])
 
     def keypoints_outputs(self) -> tf.Tensor:
         """Returns the outputs at the keypoints, `(keypoints, units)`."""
@@ -246,15 +244,17 @@ class PWLCalibration(base.ConstrainedLayer):
             sentinels=dict.fromkeys(range(width), self.missing_input_value) if watched else {},
         )
 
-    def _keypoints(self) -> Any:
-        """`(1, keypoints)` constants, or a learned `(units, keypoints)` tensor."""
-        given = np.array([self.input_keypoints], self.dtype)
-        if self.input_keypoints_type == "fixed":
-            return given
-        first, last = given[0, 0], given[0, -1]
-        shares = tf.cumsum(tf.nn.softmax(self.interpolation_logits), axis=1, exclusive=True)
-        starts = tf.minimum(first + (last - first) * shares, last)
-        return tf.concat([starts, np.full((self.units, 1), last)], axis=1)
+    def _curves(self, x: tf.Tensor, training: bool | None) -> tf.Tensor:
+        heights = self._read(self._enforcer, self.kernel, training)
+        if self.is_cyclic:
+            heights = tf.concat([heights, -tf.reduce_sum(heights[1:], 0, keepdims=True)], 0)
+        keypoints = tf.constant([self.input_keypoints], x.dtype)
+        if self.input_keypoints_type != "fixed":
+            weights = [heights, tf.convert_to_tensor(self.interpolation_logits)]
+            return passes.evaluate(moving_curve, x, weights, training, [keypoints], columnwise=True)
+        if training and self.units == 1:  # Its few operations cost less than calls into XLA.
+            return passes.skipping_nan(lambda x: piecewise_linear(x, heights, keypoints), x, True)
+        return passes.evaluate(piecewise_linear, x, [heights], training, [keypoints], True)
 
     def _measure_unit(self, heights: np.ndarray) -> list[Measurement]:
         outputs = np.cumsum(heights, dtype=float)

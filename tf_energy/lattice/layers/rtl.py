@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,10 +15,19 @@ from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.arrangement import rtl_arrangement
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.constraints import KroneckerRules, LatticeRules, Measurement
-from tf_energy.lattice.layers import base, enforcement, factors, initializers, points, wiring
+from tf_energy.lattice.layers import (
+    base,
+    enforcement,
+    factors,
+    initializers,
+    passes,
+    points,
+    wiring,
+)
 from tf_energy.lattice.layers.lattice import interpolate, vertex_frame
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
 from tf_energy.lattice.maths.interpolation import INTERPOLATIONS, count_vertices
+from tf_energy.lattice.maths.layout import transposed
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.shapes import parse_bounds
 
@@ -136,27 +145,25 @@ class RTL(base.ConstrainedLayer):
                 f"as wide as at the first call, {self._widths}",
                 _widths(shapes),
             )
-        columns = tf.transpose(points.joined(x, self.compute_dtype))
-        if self.clip_inputs:  # Before the columns are repeated.
-            columns = points.onto_grid(columns, [self.lattice_size])
-        point = tf.gather(columns, self.lattices.T)
-        edge: points.Edge = (
-            "extrapolate" if self.clip_inputs else points.edge_of(False, self._sizes)
-        )
         if self._factored:
-            outputs = factors.evaluate(self._groups, point, edge)
+            weights = factors.joined(self._groups)
         else:
             kernel = tf.concat([tf.convert_to_tensor(group.kernel) for group in self._groups], 1)
-            outputs = interpolate(
-                self._enforcer.read(kernel, training), point, self._sizes, self.interpolation, edge
-            )
-        if self.average_outputs:
-            return tf.reduce_mean(outputs, axis=0)[:, None]
+            weights = [self._read(self._enforcer, kernel, training)]
+        outputs = passes.evaluate(
+            _outputs,
+            points.joined(x, self.compute_dtype),
+            weights,
+            training,
+            [tf.constant(self.lattices.T)],
+            sizes=self._sizes,
+            method="factored" if self._factored else self.interpolation,
+            clip=bool(self.clip_inputs),
+            average=bool(self.average_outputs),
+        )
         if self.separate_outputs:
-            return {
-                kind: tf.transpose(outputs[rows]) for kind, rows in _split(self._increasing).items()
-            }
-        return tf.transpose(outputs)
+            return {kind: outputs[:, part] for kind, part in _split(self._increasing).items()}
+        return outputs
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         """Returns the shape of the output, or a dict of them."""
@@ -316,6 +323,23 @@ class _Vertices:
 
     def limits(self) -> np.ndarray:
         return np.array([self.kernel.numpy().min(axis=0), self.kernel.numpy().max(axis=0)])
+
+
+def _outputs(
+    x: tf.Tensor, *tensors: tf.Tensor, sizes: Sequence[int], method: str, clip: bool, average: bool
+) -> tf.Tensor:
+    """Takes the weights, then the `(rank, lattices)` columns that the lattices read."""
+    *weights, wires = tensors
+    columns = transposed(x)
+    if clip:  # Before the columns are repeated.
+        columns = points.onto_grid(columns, sizes[:1])
+    point = tf.gather(columns, wires)
+    edge: points.Edge = "extrapolate" if clip else points.edge_of(False, sizes)
+    if method == "factored":
+        outputs = factors.evaluate(weights, point, edge)
+    else:
+        outputs = interpolate(weights[0], point, sizes, method, edge)
+    return tf.reduce_mean(outputs, axis=0)[:, None] if average else transposed(outputs)
 
 
 def _by_kind(shapes: Any) -> dict[str, tuple[list[Any], bool]]:

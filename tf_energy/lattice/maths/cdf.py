@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
 import tensorflow as tf
 
 # Each step with its height.
 ACTIVATIONS = {"relu6": (tf.nn.relu6, 6), "sigmoid": (tf.sigmoid, 1)}
 REDUCTIONS = ("mean", "geometric_mean", "none")
+_MAX_SUMMED_BY_PRODUCT = 32
 
 
 def cdf(
@@ -45,7 +47,11 @@ def cdf(
         levels = step((x - starts) * scales[..., 0])
     if reduction == "mean":
         totals = tf.reduce_sum(tf.reshape(levels, [-1, groups, steps * units]), axis=1)
-        totals = tf.reduce_sum(tf.reshape(totals, [-1, steps, width]), axis=1)
+        if width > _MAX_SUMMED_BY_PRODUCT:
+            totals = tf.reduce_sum(tf.reshape(totals, [-1, steps, width]), axis=1)
+        else:  # XLA would fuse the gradient of a second sum into a loop that it cannot vectorize.
+            adder = tf.constant(np.tile(np.eye(width), (steps, 1)), totals.dtype)
+            totals = tf.matmul(tf.reshape(totals, [-1, steps * width]), adder)
         return tf.reshape(totals, [-1, units]) / (groups * steps * height)
     totals = tf.reduce_sum(tf.reshape(levels, [-1, steps, width]), axis=1)
     shares = tf.reshape(totals, [-1, groups, units]) / (steps * height)

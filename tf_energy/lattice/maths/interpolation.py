@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy.lattice.maths.layout import transposed
 
 MAX_VERTICES = 2**26
 # Looking up a corner costs about as much as multiplying by this many vertices.
@@ -44,7 +45,7 @@ def hypercube(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int
     if math.prod(sizes) > _VERTICES_PER_CORNER * 2 ** len(sizes) or max(sizes) > _MAX_DENSE_SIZE:
         return _from_corners(kernel, point, sizes)
     half = len(sizes) // 2
-    matrix = tf.reshape(tf.transpose(kernel), [kernel.shape[1], math.prod(sizes[:half]), -1])
+    matrix = tf.reshape(transposed(kernel), [kernel.shape[1], math.prod(sizes[:half]), -1])
 
     # Written out, the gradient takes half the time of the derived one under XLA.
     @tf.custom_gradient
@@ -108,17 +109,6 @@ def simplex(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int])
 
 
 INTERPOLATIONS = {"hypercube": hypercube, "simplex": simplex}
-
-
-def hat_weights(x: tf.Tensor, size: int) -> tf.Tensor:
-    """Returns the weight of each vertex of one axis, `(lattices, size, batch)`."""
-    vertices = tf.range(size, dtype=x.dtype)[:, None]
-    cell = _cell(x, size)
-    offset, above = (x - cell)[:, None], vertices - cell[:, None]
-    return (
-        tf.cast(tf.equal(above, 0), x.dtype) * (1 - offset)
-        + tf.cast(tf.equal(above, 1), x.dtype) * offset
-    )
 
 
 def _locate(x: tf.Tensor, sizes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor, np.ndarray]:

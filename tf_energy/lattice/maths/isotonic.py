@@ -1,6 +1,6 @@
 """Isotonic regression in closed form.
 
-The nearest non-decreasing sequence is `max over i <= k of min over j >= k of mean(values[i..j])`.
+The nearest non-decreasing sequence is `min over j >= k of max over i <= j of mean(values[i..j])`.
 Raising a value never lowers that result, so pooling one axis of a grid keeps the order along the
 others, and one pass over the axes is enough. Unlike an envelope it pools values at their mean,
 which lets training settle at the constrained optimum.
@@ -16,9 +16,9 @@ import tensorflow as tf
 
 from tf_energy.lattice.maths.envelopes import monotone_grid, running_max
 
-# Pooling a line takes memory for the square of its length. Past this, an envelope stands in.
-_MAX_MEANS = 2**22
-_MAX_UNROLLED = 6
+# Pooling a line takes time for the square of its length. Past this, an envelope stands in.
+_MAX_MEANS = 2**24
+_MAX_UNROLLED, _MAX_WINDOWS = 6, 32
 
 
 def pool_grid(kernel: tf.Tensor, sizes: Sequence[int], increasing: np.ndarray) -> tf.Tensor:
@@ -38,10 +38,11 @@ def pool_grid(kernel: tf.Tensor, sizes: Sequence[int], increasing: np.ndarray) -
     return tf.reshape(kernel, shape)
 
 
-def max_min(means: tf.Tensor) -> tf.Tensor:
-    """Returns `max over i <= k of min over j >= k of means[i, j]`; `(n, n, ...)` to `(n, ...)`."""
-    least = -tf.reverse(running_max(-tf.reverse(means, [1])), [1])
-    return tf.reduce_max(tf.where(_upper_triangle(means), least, -np.inf), axis=0)
+def min_max(means: tf.Tensor) -> tf.Tensor:
+    """Returns `min over j >= k of max over i <= j of means[i, j]`; `(n, n, m)` to `(n, m)`."""
+    upper = np.tri(means.shape[0], dtype=bool).T[..., None]
+    most = tf.reduce_max(tf.where(upper, means, -np.inf), axis=0)
+    return tf.reduce_min(tf.where(upper.swapaxes(0, 1), most[:, None], np.inf), axis=0)
 
 
 def _pool(lines: tf.Tensor) -> tf.Tensor:
@@ -49,25 +50,36 @@ def _pool(lines: tf.Tensor) -> tf.Tensor:
     size = lines.shape[1]
     if size <= _MAX_UNROLLED:
         return tf.concat(_pool_short(tf.split(lines, size, axis=1)), axis=1)
-    values = tf.transpose(lines, [1, 0, 2, 3])
+    turned = tf.transpose(lines, [1, 0, 2, 3])
+    values = tf.reshape(turned, [size, -1])
     if size * lines.shape.num_elements() > _MAX_MEANS:
-        pooled = monotone_grid(tf.reshape(values, [size, -1]), [size], np.ones((1, 1), bool))
+        pooled = monotone_grid(values, [size], np.ones((1, 1), bool))
     else:
-        # Sums, not differences of running sums: rounding then keeps the order of two lines.
-        sums = tf.broadcast_to(
-            tf.reshape(tf.cast(values, tf.float64), [size, -1]),
-            [size, size, values.shape[1:].num_elements()],
-        )
-        sums = tf.where(_upper_triangle(sums), sums, tf.zeros_like(sums))
-        for shift in 2 ** np.arange(math.ceil(math.log2(size))):
-            sums += tf.pad(sums[:, :-shift], [[0, 0], [shift, 0], [0, 0]])
-        counts = abs(np.subtract.outer(np.arange(size), np.arange(size))) + 1.0
-        pooled = tf.cast(max_min(sums / counts[..., None]), lines.dtype)
-    return tf.transpose(tf.reshape(pooled, values.shape), [1, 0, 2, 3])
+        most = tf.cast(_greatest_means(tf.cast(values, tf.float64)), lines.dtype)
+        pooled = -tf.reverse(running_max(-tf.reverse(most, [0])[None])[0], [0])
+    return tf.transpose(tf.reshape(pooled, turned.shape), [1, 0, 2, 3])
+
+
+def _greatest_means(values: tf.Tensor) -> tf.Tensor:
+    """For each row, the greatest mean of a window of rows that ends there."""
+    size = values.shape[0]
+    padded = tf.concat([tf.fill(values.shape, tf.constant(-np.inf, values.dtype)), values], 0)
+
+    # Sums, not differences of running sums: rounding then keeps the order of two lines.
+    def widen(width, total, most):  # type: ignore[no-untyped-def]
+        total += tf.slice(padded, [size - width, 0], values.shape)
+        return width + 1, total, tf.maximum(most, total / tf.cast(width + 1, total.dtype))
+
+    state = 1, values, values
+    if size > _MAX_WINDOWS:
+        return tf.while_loop(lambda width, *_: width < size, widen, state)[2]
+    for _ in range(size - 1):
+        state = widen(*state)
+    return state[2]
 
 
 def _pool_short(values: list[tf.Tensor]) -> list[tf.Tensor]:
-    """The same formula, written out so that it fuses into one elementwise loop."""
+    """The same with min and max swapped, written out so that it fuses into one elementwise loop."""
     pooled: list[tf.Tensor] = []
     for start in range(len(values)):
         means, total = [values[start]], values[start]
@@ -78,8 +90,3 @@ def _pool_short(values: list[tf.Tensor]) -> list[tf.Tensor]:
             means[end] = tf.minimum(means[end], means[end + 1])
         pooled[start:] = map(tf.maximum, pooled[start:], means) if start else means
     return pooled
-
-
-def _upper_triangle(square: tf.Tensor) -> np.ndarray:
-    size = square.shape[0]
-    return np.tri(size, dtype=bool).T.reshape(size, size, *[1] * (square.shape.rank - 2))

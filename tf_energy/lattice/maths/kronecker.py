@@ -6,16 +6,14 @@ in `interpolation`. The caller adds the bias, which is `fixed_bias` if the outpu
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.maths.interpolation import hat_weights
 from tf_energy.lattice.maths.isotonic import pool_grid
+from tf_energy.lattice.maths.layout import transposed
 
 Bounds = tuple[float, float]
 
@@ -23,21 +21,18 @@ Bounds = tuple[float, float]
 def kronecker(factors: tf.Tensor, scale: tf.Tensor, point: Sequence[tf.Tensor]) -> tf.Tensor:
     """Returns the outputs without their bias, `(lattices, batch)`."""
     size, _, terms, _ = factors.shape
+    x = tf.stack(point)
     if size == 2:
-        starts, rises = (
-            tf.unstack(factors[0, ..., None]),
-            tf.unstack((factors[1] - factors[0])[..., None]),
-        )
-        values = [start + rise * x for start, rise, x in zip(starts, rises, point, strict=True)]
-        return tf.reduce_sum(
-            functools.reduce(operator.mul, values, scale[..., None] / terms), axis=0
-        )
-    tables = tf.unstack(tf.transpose(factors, [1, 3, 2, 0]))
-    values = [
-        tf.matmul(table, hat_weights(x, size)) for table, x in zip(tables, point, strict=True)
-    ]
-    shares = tf.transpose(scale)[..., None] / terms
-    return tf.reduce_sum(functools.reduce(operator.mul, values, shares), axis=1)
+        starts, ends = tf.unstack(factors[..., None])
+        products = _product(starts + (ends - starts) * x[:, None])
+        return tf.reduce_sum(products * (scale[..., None] / terms), axis=0)
+    tables = transposed(factors, [1, 3, 2, 0])
+    # At a tie the first argument gets the gradient, so a vertex has the slope of the cell above.
+    tops = tf.constant([[1]] * (size - 2) + [[np.inf]], factors.dtype)
+    into = x[:, :, None] - tf.range(size - 1, dtype=factors.dtype)[:, None]
+    ramps = tf.minimum(tops, tf.maximum(into, 0))
+    products = _product(tables[..., :1] + tf.matmul(tables[..., 1:] - tables[..., :-1], ramps))
+    return tf.reduce_sum(products * (transposed(scale)[..., None] / terms), axis=1)
 
 
 def fixed_bias(bounds: Bounds) -> float:
@@ -86,3 +81,12 @@ def project_factors(
         shrink = tf.exp(-excess) * (1 - np.finfo(factors.dtype.as_numpy_dtype).eps.astype(float))
         factors = tf.cast(tf.where(excess > 0, wide * shrink, wide), factors.dtype)
     return factors
+
+
+def _product(values: tf.Tensor) -> tf.Tensor:
+    """The product over axis 0, by halves: XLA would repeat a chain for each factor's gradient."""
+    while values.shape[0] > 1:
+        count = values.shape[0]
+        first, second, *odd = tf.split(values, [count // 2] * 2 + [1] * (count % 2))
+        values = tf.concat([first * second, *odd], axis=0)
+    return tf.squeeze(values, 0)

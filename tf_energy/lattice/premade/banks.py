@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tf_energy.lattice.constraints import CurveRules, curve_projection
+from tf_energy.lattice.constraints import CurveRules, curve_projection, curve_steering, steered
 from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.maths.penalties import CURVE_ORDERS, curve_penalty
 from tf_energy.lattice.premade.regularization import Amounts
@@ -38,6 +38,7 @@ class Bank:
         features: Sequence[Feature],
         places: Sequence[np.ndarray],
         rules: Sequence[Any],
+        steers_all: bool,
     ) -> None:
         self.columns = np.array(columns)
         self._features = [features[column] for column in columns]
@@ -57,7 +58,9 @@ class Bank:
             rule if isinstance(rule, CurveRules) else CurveRules((0, 1), 0, 0, False, False, *ends)
             for rule, ends in zip(own, bounds.tolist(), strict=True)
         ]
-        self._project_curves = curve_projection([rule for rule in curves for _ in range(uses)])
+        each = [rule for rule in curves for _ in range(uses)]
+        self._project_curves = curve_projection(each)
+        self._blocked = curve_steering(each, steers_all)
 
     def __call__(self, view: tf.Tensor, inputs: tf.Tensor, logits: tf.Tensor | None) -> tf.Tensor:
         """Returns `(features * uses, batch)` outputs for `(features, batch)` inputs.
@@ -67,7 +70,7 @@ class Bank:
             inputs: Raw numbers or bucket codes.
             logits: The same view of the weights that place learned keypoints, if there are any.
         """
-        offset, outputs = tf.split(view, [1, -1], axis=2)
+        offset, outputs = self._parts(view)
         table = tf.concat([self._mean(outputs) + offset, outputs], axis=2)
         x, missing = self._read(inputs)
         if _kind(self._features[0]) == "table":
@@ -95,7 +98,7 @@ class Bank:
         def each(name: str) -> np.ndarray:
             return amounts.of(name)[:, self.columns, None] * self._real_uses
 
-        offset, outputs = tf.split(view, [1, -1], axis=2)
+        offset, outputs = self._parts(view)
         spread = offset
         if self._categorical.any():
             counted = self._real_outputs & self._categorical[..., None]
@@ -106,6 +109,14 @@ class Bank:
             l1, l2 = (each(name) * ~self._categorical).reshape(2, -1)
             total += curve_penalty(self._as_curves(outputs), order, l1, l2, lengths)
         return total
+
+    def _parts(self, view: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The offsets, and the outputs with their gradient steered."""
+        offset, outputs = tf.split(view, [1, -1], axis=2)
+        if self._blocked:
+            curves = steered(self._as_curves(outputs), self._blocked)
+            outputs = tf.reshape(tf.transpose(curves), outputs.shape)
+        return offset, outputs
 
     def _as_curves(self, values: tf.Tensor) -> tf.Tensor:
         return tf.transpose(tf.reshape(values, [self._real_uses.size, -1]))
@@ -176,7 +187,10 @@ class Bank:
 
 
 def plan_banks(
-    features: Sequence[Feature], places: Sequence[np.ndarray], rules: Sequence[Any]
+    features: Sequence[Feature],
+    places: Sequence[np.ndarray],
+    rules: Sequence[Any],
+    steers_all: bool,
 ) -> list[Bank]:
     """Groups the features in use into few banks, so that padding at most doubles the work.
 
@@ -184,6 +198,7 @@ def plan_banks(
         features: The model's features.
         places: For each, the `(uses, 1 + keypoints)` kernel positions of its calibrators.
         rules: For each, what they obey.
+        steers_all: Whether monotone curves have their gradients steered, as convex ones do.
     """
     kinds = [_kind(feature) for feature in features]
     groups: list[list[int]] = []
@@ -195,7 +210,7 @@ def plan_banks(
                 groups[-1].append(column)
                 continue
         groups.append([column])
-    return [Bank(sorted(group), features, places, rules) for group in groups]
+    return [Bank(sorted(group), features, places, rules, steers_all) for group in groups]
 
 
 def _kind(feature: Feature) -> str:

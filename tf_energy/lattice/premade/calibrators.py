@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from scipy.special import softmax
 
+from tf_energy.lattice.constraints import blocked_by, order_approach, steered
 from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.maths.envelopes import monotone_pairs
 from tf_energy.lattice.maths.partial_order import close_order
@@ -44,6 +45,8 @@ class Calibrators(keras.layers.Layer):
         bounds: The range of each one's outputs.
         initial: Each one's first `(uses, keypoints)` outputs.
         amounts: Their penalties.
+        steers_all: Whether the gradients of monotone curves and ordered categories are steered. By
+            default they are unless a feature has several calibrators, as in an ensemble.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Calibrators(keras.layers.Layer):
         bounds: Sequence[Range],
         initial: Sequence[np.ndarray],
         amounts: Amounts,
+        steers_all: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(autocast=False, **kwargs)
@@ -64,7 +68,8 @@ class Calibrators(keras.layers.Layer):
             each.reshape(-1, 1 + len(f.keypoints))
             for f, each in zip(features, positions, strict=True)
         )
-        self._banks = tuple(plan_banks(features, self.places, self.rules))
+        steers_all = max(uses) == 1 if steers_all is None else steers_all
+        self._banks = tuple(plan_banks(features, self.places, self.rules, steers_all))
         self._padded = np.concatenate([bank.index.ravel() for bank in self._banks])
         weights, logits, orders = np.zeros(sum(sizes)), np.zeros(sum(sizes)), []
         for feature, place, outputs in zip(features, self.places, initial, strict=True):
@@ -73,6 +78,9 @@ class Calibrators(keras.layers.Layer):
             pairs = close_order("monotonicity", f"feature {feature.name!r}", feature.pairs)
             orders.append(place[:, 1:][:, pairs].reshape(-1, 2))
         self._order = np.concatenate(orders)
+        self._blocked = None
+        if steers_all and len(self._order):
+            self._blocked = blocked_by(order_approach(self._order))
         self.kernel = self.add_weight(
             name="kernel",
             shape=weights.shape,
@@ -109,7 +117,7 @@ class Calibrators(keras.layers.Layer):
             inputs = tf.where(
                 flagged & (tf.abs(flags) > 0), tf.constant(np.nan, inputs.dtype), inputs
             )
-        views = self._views(self.kernel)
+        views = self._views(self._steered(self.kernel))
         moving = self.keypoint_logits is not None
         logits = self._views(self.keypoint_logits) if moving else [None] * len(views)
         return tf.concat(
@@ -161,6 +169,10 @@ class Calibrators(keras.layers.Layer):
             with_gap = np.append(curve.outputs, curve.missing)
             yield from bounded(with_gap, (rules.output_min, rules.output_max), part)
 
+    def _steered(self, kernel: Any) -> tf.Tensor:
+        flat = tf.convert_to_tensor(kernel)
+        return flat if self._blocked is None else steered(flat[:, None], self._blocked)[:, 0]
+
     def _views(self, flat: Any) -> list[tf.Tensor]:
         padded = rearrange(tf.convert_to_tensor(flat), self._padded)
         return cut(padded, [bank.index.shape for bank in self._banks])
@@ -173,7 +185,7 @@ class Calibrators(keras.layers.Layer):
         return tf.gather(padded, np.unique(self._padded, return_index=True)[1].astype(np.int32))
 
     def _penalty(self, kernel: Any) -> tf.Tensor:
-        views = zip(self._banks, self._views(kernel), strict=True)
+        views = zip(self._banks, self._views(self._steered(kernel)), strict=True)
         return tf.add_n([bank.penalty(view, self._amounts) for bank, view in views])
 
 

@@ -9,7 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.constraints import LatticeRules, Measurement, lattice_projection
+from tf_energy.lattice.constraints import (
+    LatticeRules,
+    Measurement,
+    blocked_by,
+    lattice_projection,
+    steered,
+)
 from tf_energy.lattice.maths import penalties
 from tf_energy.lattice.maths.interpolation import INTERPOLATIONS, count_vertices
 from tf_energy.lattice.maths.projection import Projection
@@ -46,6 +52,11 @@ class LatticeGroup(keras.layers.Layer):
         self._torsions = (amounts.of("torsion")[:, 0], amounts.of("pair_torsion")[:, columns])
         count_vertices("the model", self.sizes, len(rules))
         project = lattice_projection(rules)
+        # An ensemble that is merely monotone is spared the cost of steering.
+        alone = (columns == columns[:, :1]).all() and any(rules[0].monotonicities)
+        self._blocked = None
+        if alone or not all(rule.only_monotone for rule in rules):
+            self._blocked = blocked_by(lattice_projection(rules, exact=False), least_spread=0.1)
         initial = np.clip(_ramps(rules, random), rules[0].output_min, rules[0].output_max)
         if any(rule.links for rule in rules):
             with tf.init_scope():
@@ -62,7 +73,7 @@ class LatticeGroup(keras.layers.Layer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         """Maps `(axes, lattices, batch)` coordinates to `(lattices, batch)`."""
-        return self._interpolate(tf.convert_to_tensor(self.kernel), tf.unstack(inputs), self.sizes)
+        return self._interpolate(self._steered(self.kernel), tf.unstack(inputs), self.sizes)
 
     def grids(self) -> Iterator[np.ndarray]:
         """Yields the vertex values of each lattice."""
@@ -72,8 +83,12 @@ class LatticeGroup(keras.layers.Layer):
         """Yields how well each lattice obeys its rules."""
         return (rule.measure(grid) for rule, grid in zip(self.rules, self.grids(), strict=True))
 
+    def _steered(self, kernel: Any) -> tf.Tensor:
+        vertices = tf.convert_to_tensor(kernel)
+        return steered(vertices, self._blocked) if self._blocked else vertices
+
     def _penalty(self, kernel: Any) -> tf.Tensor:
-        vertices = self._scale * tf.convert_to_tensor(kernel)
+        vertices = self._scale * self._steered(kernel)
         twists = [penalties.torsion(vertices, self.sizes, *each) for each in self._torsions]
         return tf.add_n([penalties.laplacian(vertices, self.sizes, *self._laplacian), *twists])
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.lattice.constraints import LinearRules, linear_projection
+from tf_energy.lattice.constraints import LinearRules, blocked_by, linear_projection, steered
 from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.maths.projection import Projection
 from tf_energy.lattice.premade.calibrators import Calibrators, initial_outputs
@@ -54,7 +54,9 @@ class LinearBody(keras.layers.Layer):
             for f, n in zip(features, uses, strict=True)
         ]
         penalties = amounts.under("calib_").scaled(design.scale)
-        self.calibrators = Calibrators(features, uses, bounds, initial, penalties, dtype=self.dtype)
+        self.calibrators = Calibrators(
+            features, uses, bounds, initial, penalties, steers_all=True, dtype=self.dtype
+        )
         self._route = self.calibrators.rows(*np.indices((count, units))).ravel().astype(np.int32)
         average = bool(np.isfinite(design.bounds).any())
         self.rules = LinearRules.parse(
@@ -64,11 +66,13 @@ class LinearBody(keras.layers.Layer):
             relations.dominances,
             normalization_order=1 if average else None,
         )
+        project = linear_projection([self.rules] * units)
+        self._blocked = blocked_by(project) if self.rules.coupled else None
         self.kernel = self.add_weight(
             name="kernel",
             shape=(count, units),
             initializer=keras.initializers.Constant(1 / count),
-            constraint=Projection(linear_projection([self.rules] * units)),
+            constraint=Projection(project),
         )
         self.bias = None
         if design.use_bias and not average:
@@ -79,7 +83,9 @@ class LinearBody(keras.layers.Layer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         """Maps `(features, batch)` to `(units, batch)`."""
         calibrated = rearrange(self.calibrators(inputs), self._route)
-        terms = tf.reshape(calibrated, [*self.kernel.shape, -1]) * tf.expand_dims(self.kernel, 2)
+        kernel = tf.convert_to_tensor(self.kernel)
+        kernel = steered(kernel, self._blocked) if self._blocked else kernel
+        terms = tf.reshape(calibrated, [*kernel.shape, -1]) * kernel[..., None]
         outputs = tf.reduce_sum(terms, axis=0)
         return outputs if self.bias is None else outputs + self.bias
 

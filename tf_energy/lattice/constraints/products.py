@@ -1,0 +1,138 @@
+"""Products with constant sparse matrices, which XLA lacks, from operations that it fuses."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+from scipy import sparse
+
+Transform = Callable[[tf.Tensor], tf.Tensor]
+
+_MAX_UNROLLED, _MAX_REDUCED = 48, 2048
+# From this many weights on, a diagonal that is this full is faster to slice than to gather.
+_MIN_SLICED, _MIN_FILL = 256, 0.25
+
+
+def multiplier(matrices: Sequence[sparse.sparray]) -> Transform:
+    """Returns the function that multiplies each column by its matrix, or all by the only one."""
+    rows = max(matrix.shape[0] for matrix in matrices)
+    if len(matrices) > 1:
+        whole = multiplier([_interleaved([taller(matrix, rows) for matrix in matrices])])
+        return lambda x: tf.reshape(whole(tf.reshape(x, [-1, 1])), [rows, len(matrices)])
+    matrix = sparse.csr_array(matrices[0])
+    size = min(matrix.shape)
+    if size < _MIN_SLICED or rows > size * _MAX_UNROLLED or _is_dense(matrix):
+        return _by_gathers(matrix)
+    blocks = [_by_diagonals(matrix[start : start + size]) for start in range(0, rows, size)]
+    return lambda x: tf.concat([block(x) for block in blocks], axis=0)
+
+
+def on_diagonals(matrix: sparse.csr_array) -> sparse.csr_array:
+    """Returns the `(new rows, rows)` matrix that rearranges rows to suit `multiplier`.
+
+    Rows that repeat one stencil all over a grid move to a square block of their own, each to the
+    place of its first column, which lines their entries up on a few diagonals.
+    """
+    rows, size = matrix.shape
+    if size < _MIN_SLICED:
+        return sparse.eye_array(rows, format="csr")
+    index, values = _padded(matrix.sorted_indices())
+    first = index[:, 0]
+    stencils = pd.DataFrame(np.where(values != 0, index - first[:, None], -1))
+    # Rows with the same stencil in the same place need separate blocks.
+    stencils["copy"] = stencils.groupby([*stencils, first]).cumcount()
+    group = stencils.groupby(list(stencils)).ngroup().to_numpy()
+    common = np.bincount(group) >= _MIN_FILL * size
+    places = (np.cumsum(common) - 1)[group] * size + first
+    rare = ~common[group]
+    places[rare] = common.sum() * size + np.arange(rare.sum())
+    shape = common.sum() * size + rare.sum(), rows
+    return sparse.csr_array((np.ones(rows), (places, np.arange(rows))), shape)
+
+
+def column_sums(values: tf.Tensor) -> tf.Tensor:
+    """Returns the sum of each column."""
+    return tf.reduce_sum(_folded(values, tf.add), axis=0)
+
+
+def column_peaks(values: tf.Tensor) -> tf.Tensor:
+    """Returns the greatest value of each column, or 0 if that is more."""
+    return tf.nn.relu(tf.reduce_max(_folded(values, tf.maximum), axis=0))
+
+
+def taller(matrix: sparse.sparray, rows: int) -> sparse.csr_array:
+    """Returns `matrix` with zeros below it."""
+    padding = sparse.csr_array((rows - matrix.shape[0], matrix.shape[1]))
+    return sparse.vstack([matrix, padding], format="csr")
+
+
+def _interleaved(matrices: Sequence[sparse.csr_array]) -> sparse.csr_array:
+    """The one matrix that does their work on flattened columns."""
+    down, across = (
+        np.arange(size * len(matrices)).reshape(-1, size).T.ravel() for size in matrices[0].shape
+    )
+    return sparse.block_diag(matrices, format="csr")[down][:, across]
+
+
+def _is_dense(matrix: sparse.csr_array) -> bool:
+    return 4 * np.diff(matrix.indptr).max(initial=1) > matrix.shape[1]
+
+
+def _padded(matrix: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """The `(rows, width)` columns and values of each row's entries, then zeros."""
+    lengths = np.diff(matrix.indptr)
+    filled = np.arange(lengths.max(initial=1)) < lengths[:, None]
+    index, values = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
+    index[filled], values[filled] = matrix.indices, matrix.data
+    return index, values
+
+
+def _by_gathers(matrix: sparse.csr_array) -> Transform:
+    if _is_dense(matrix):
+        dense = matrix.toarray()
+        return lambda x: tf.matmul(tf.constant(dense, x.dtype), x)
+    index, values = _padded(matrix)
+    if index.shape[1] > _MAX_UNROLLED:
+        return lambda x: tf.reduce_sum(tf.gather(x, index) * values[..., None], axis=1)
+    return lambda x: tf.add_n(
+        [tf.gather(x, at) * value[:, None] for at, value in zip(index.T, values.T, strict=True)]
+    )
+
+
+def _by_diagonals(matrix: sparse.csr_array) -> Transform:
+    (rows, columns), entries = matrix.shape, matrix.tocoo()
+    offsets, which, counts = np.unique(
+        entries.col - entries.row, return_inverse=True, return_counts=True
+    )
+    full = counts >= _MIN_FILL * rows
+    if not full.any():
+        return _by_gathers(matrix)
+    diagonals = {int(at): np.zeros((rows, 1)) for at in offsets[full]}
+    for at, values in diagonals.items():
+        own = offsets[which] == at
+        values[entries.row[own], 0] = entries.data[own]
+    entries.data = entries.data * ~full[which]
+    entries.eliminate_zeros()
+    rest = [_by_gathers(sparse.csr_array(entries))] if entries.nnz else []
+    before, after = max(0, -min(diagonals)), max(0, max(diagonals) + rows - columns)
+
+    def multiply(x: tf.Tensor) -> tf.Tensor:
+        padded = tf.pad(x, [[before, after], [0, 0]])
+        terms = [padded[before + at :][:rows] * values for at, values in diagonals.items()]
+        return tf.add_n(terms + [part(x) for part in rest])
+
+    return multiply
+
+
+def _folded(values: tf.Tensor, combine: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Combines blocks of rows. XLA wakes other threads for a long reduction, which costs more."""
+    blocks = math.ceil(values.shape.num_elements() / _MAX_REDUCED)
+    if not 1 < blocks <= _MAX_UNROLLED:
+        return values
+    padded = tf.pad(values, [[0, -values.shape[0] % blocks], [0, 0]])
+    return functools.reduce(combine, tf.split(padded, blocks))

@@ -132,7 +132,7 @@ def test_numbered_columns_go_by_label_and_the_certificate_names_the_order_of_cla
     table = pd.DataFrame(np.random.default_rng(0).random((60, 2)), columns=[1, 2])
     labels = pd.Series(pd.Categorical.from_codes(1 * (table[1] > 0.5), ["good", "bad"], True))
     model = lattice.LatticeClassifier({1: "increasing"}, **QUICK).fit(table, labels)
-    assert "from_good_to_bad: increasing in 1: holds" in str(lattice.certify(model))
+    assert "log_odds_of_bad_against_good: increasing in 1: holds" in str(lattice.certify(model))
     assert model.score(table[[2, 1]], labels) > 0.9
     assert lattice.explain.partial_dependence(model, table, "1", output=0).is_monotonic_increasing
 

@@ -122,6 +122,10 @@ class LatticeBody(keras.layers.Layer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         """Maps `(features, batch)` to `(units, batch)`."""
+        return self.combination(self.lattice_outputs(inputs))
+
+    def lattice_outputs(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Maps `(features, batch)` to `(units, lattices, batch)`, in the order of `members`."""
         gather = rearrange if self.design.separate_calibrators else tf.gather
         points = cut(gather(self.calibrators(inputs), self._route), list(self._route_shapes))
         units, batch = self.design.units, tf.shape(inputs)[1]
@@ -129,7 +133,7 @@ class LatticeBody(keras.layers.Layer):
             tf.reshape(group(point), [units, point.shape[1] // units, batch])
             for group, point in zip(self.groups, points, strict=True)
         ]
-        return self.combination(tf.concat(outputs, axis=1))
+        return tf.concat(outputs, axis=1)
 
     def grids(self) -> Iterator[tuple[Member, np.ndarray]]:
         """Yields each lattice with its vertex values."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self
@@ -19,6 +18,7 @@ from tf_energy import estimator
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.features import layer_name
+from tf_energy.estimator.head_serving import with_head
 from tf_energy.lattice.configs import FeatureConfig, ModelConfig
 from tf_energy.lattice.features.columns import check_finite, select_columns
 from tf_energy.lattice.scikit import inputs, search
@@ -37,7 +37,7 @@ class LatticeEstimator(base.BaseEstimator):
             categories from lowest to highest. Or one of 1, -1 and 0 for each column.
         feature_configs: Further rules and options for some features.
         model_config: A premade model to train as it is, instead of the default search.
-        max_steps: The most optimizer steps. By default 1,200 to 5,000, by the number of rows.
+        max_steps: The most optimizer steps. By default 1,500 to 6,000, by the number of rows.
         learning_rate: Of Adam.
         random_state: Seeds the folds, the structure and the batches.
         verbose: Whether `fit` shows a progress bar.
@@ -57,7 +57,7 @@ class LatticeEstimator(base.BaseEstimator):
         feature_configs: Sequence[FeatureConfig] | None = None,
         model_config: ModelConfig | None = None,
         max_steps: int | None = None,
-        learning_rate: float = 0.02,
+        learning_rate: float = 0.04,
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
@@ -101,7 +101,7 @@ class LatticeEstimator(base.BaseEstimator):
             model, loss = search.search(problem, declared)
         if "classes_" in learned:  # Certificates show the name, and need it to tell the direction.
             order = learned["classes_"][learned["_ranks"].argsort()]
-            model.name = layer_name(f"logits_from_{order[0]}_to_{order[-1]}")
+            model.name = layer_name(f"log_odds_of_{order[-1]}_against_{order[0]}")
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(
             learned, model_=model, validation_loss_=loss, n_features_in_=len(names)
@@ -114,16 +114,11 @@ class LatticeEstimator(base.BaseEstimator):
     def serving_spec(self) -> ServingSpec:
         """Tells `tf_energy.export` to serve this estimator's predictions from raw columns."""
         check_is_fitted(self)
-        head, spec = self._head(), self.model_.serving_spec()
-        scores, value = head.class_scores(), head.regression_value()
-        return dataclasses.replace(
-            spec,
-            predict=lambda columns: head.predictions(
-                self.arrange_outputs(spec.predict(columns)["output"])
-            ),
-            regress=value and (lambda outputs: outputs[value]),
-            classify=(lambda outputs: outputs[scores[0]]) if scores else None,
-            classes=scores[1] if scores else None,
+        head = self._head()
+        return with_head(
+            self.model_.serving_spec(),
+            head,
+            lambda outputs: head.predictions(self.arrange_outputs(outputs["output"])),
         )
 
     def model_inputs(self, X: Any) -> dict[str, Any]:
@@ -178,6 +173,7 @@ class LatticeEstimator(base.BaseEstimator):
         if not kept.all():
             columns = {name: column[kept] for name, column in columns.items()}
         seed = int(check_random_state(self.random_state).randint(2**30))
+        distribution = Distribution.resolve()
         return Problem(
             columns,
             labels[kept],
@@ -185,8 +181,9 @@ class LatticeEstimator(base.BaseEstimator):
             len(learned.get("classes_", ())),
             None if self.max_steps is None else check_integer("max_steps", owner, self.max_steps),
             check_number("learning_rate", owner, self.learning_rate, 1e-12),
-            Distribution.resolve().on_chief(lambda: seed),
+            distribution.on_chief(lambda: seed),
             bool(self.verbose),
+            distribution,
         )
 
     def _outputs(self, X: Any) -> np.ndarray:

@@ -1,13 +1,13 @@
-"""Training every candidate on every fold at once, along a path of ever weaker penalties.
+"""Every candidate on every fold as one model, so that the whole search is one compiled loop.
 
-Each part is one premade model with an output for each fold, so the whole search is one compiled
-loop. The rows that a fold leaves out say where on the path each candidate is best.
+Each part of a candidate sees its own copy of the features, with its own keypoints and priors, and
+each fold draws its own lattices. All of them share one body.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,66 +15,121 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy import estimator
-from tf_energy._weights import apply_constraints
 from tf_energy.estimator.heads import Targets
-from tf_energy.lattice.premade import PremadeModel
+from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
+from tf_energy.lattice.features.encoder import Encoder
+from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
 from tf_energy.lattice.premade.output_stage import ordered_logits
+from tf_energy.lattice.premade.regularization import Amounts, feature_amounts
+from tf_energy.lattice.premade.relations import Relations
+from tf_energy.lattice.scikit.merging import Term
+from tf_energy.lattice.scikit.problem import Problem
+from tf_energy.lattice.scikit.recipes import CANDIDATES
+from tf_energy.lattice.scikit.survey import Survey
 
 FOLDS = 5
-CHECKS = 16
-_STRONGEST, _WEAKEST = 10.0, 0.05
-_PATIENCE = 4
-_BLOCK_ROWS = 1024
+_PARTS = [(candidate, part) for candidate, parts in enumerate(CANDIDATES) for part in parts]
+_MODELS = len(CANDIDATES) * FOLDS
+# The priors' strength at the ends of the path, for classes and for a regression with this noise.
+_STRONGEST, _WEAKEST, _USUAL_NOISE = 15.0, 0.02, 0.65
+# Lattices start nearly flat, so that training starts near the best constant.
+_INITIAL_SLOPE = 0.5
+# The shape of the gamma distribution of a curve's first steps. Unlike curves learn unlike things.
+_EVENNESS = 1 / 3
 
 
 class FoldModel(keras.Model):
     """Maps a table to the logits of each candidate on each fold, flattened.
 
     Args:
-        candidates: For each, the parts whose outputs add up. They have `FOLDS * functions` units.
-        offsets: `(functions,)`, the best constant outputs.
-        width: Logits in one prediction. If there is one more than `functions`, classes are ordered.
-        optimizer: Its step count places training on the path.
-        steps: The length of the path.
+        problem: The data.
+        configs: The features, with every keypoint that a part may use.
+        features: The same, parsed.
+        fixed: The features that keep all their keypoints in every part.
+        offsets: `(functions,)`, the best constant outputs. Ordered classes have one fewer.
+        optimizer: Its step count places training on the path of ever weaker penalties.
     """
 
     def __init__(
         self,
-        candidates: Sequence[Sequence[PremadeModel]],
+        problem: Problem,
+        configs: Sequence[FeatureConfig],
+        features: Sequence[Feature],
+        fixed: Collection[str],
         offsets: np.ndarray,
-        width: int,
         optimizer: keras.optimizers.Optimizer,
-        steps: int,
     ) -> None:
         super().__init__(autocast=False)
-        self.candidates = [list(parts) for parts in candidates]
-        # The additive part of the first candidate has the finest keypoints.
-        self.encoder = candidates[0][0].encoder
-        self._offsets, self._width = offsets.astype("float32"), width
-        self._progress = lambda: tf.cast(optimizer.iterations, tf.float32) / steps
+        self.encoder = Encoder(features, "float32")
+        self._offsets, self._width = offsets.astype("float32"), problem.head().logits_dimension
+        survey = Survey(problem, features[: len(configs)])
+        # Precise labels need weaker priors. Not in proportion: their details are smaller too.
+        noise = 1 if problem.classes else max(survey.noise / _USUAL_NOISE, 1e-4) ** 0.7
+        self._strength = lambda: noise * _strength(optimizer.iterations, problem.steps)
+
+        copies, amounts = _copy_features(problem, survey, configs, features, fixed)
+        relations = _copy_relations(Relations.parse(configs, features), len(features))
+        random = np.random.default_rng(problem.seed)
+        lattices, sums = [], []
+        for (copy, (candidate, part)), fold in itertools.product(enumerate(_PARTS), range(FOLDS)):
+            for lattice in part.draw(survey, len(offsets), random):
+                lattices.append(relations.complete([copy * len(features) + c for c in lattice]))
+                sums.append(part.unit * (np.arange(_MODELS) == candidate * FOLDS + fold))
+        design = Design(lattices, len(offsets), (-np.inf, np.inf), scale=1.0)
+        self.body = LatticeBody(copies, relations, design, amounts, random, dtype="float32")
+        self._sums = np.array(sums, "float32")
+        self._scatter_weights(random)
         self.built = True
 
     @property
     def losses(self) -> list[tf.Tensor]:
-        """The parts' penalties, at their strength on this point of the path."""
-        strength = _STRONGEST * (_WEAKEST / _STRONGEST) ** self._progress()
-        return [strength * penalty for penalty in super().losses]
+        """The penalties, at their strength on this point of the path."""
+        return [self._strength() * tf.add_n(super().losses)]
 
     def call(self, inputs: Any) -> tf.Tensor:
         """Returns `(batch, candidates * FOLDS * width)`."""
-        encoded, count = self.encoder.encode(inputs), len(self.candidates) * FOLDS
-        sums = [tf.add_n([p.compute_outputs(encoded) for p in parts]) for parts in self.candidates]
-        logits = tf.reshape(tf.concat(sums, 1), [-1, count, len(self._offsets)]) + self._offsets
+        columns = tf.tile(tf.transpose(self.encoder.encode(inputs)), [len(_PARTS), 1])
+        order = [member.index for member in self.body.members if not member.unit]
+        sums = tf.matmul(self._sums[order].T, self.body.lattice_outputs(columns))
+        logits = tf.transpose(sums) + self._offsets
         logits = logits if len(self._offsets) == self._width else ordered_logits(logits)
-        return tf.reshape(logits, [-1, count * self._width])
+        return tf.reshape(logits, [-1, _MODELS * self._width])
+
+    def terms(self, candidate: int, weight: float) -> Iterator[Term]:
+        """Yields the lattices that add up to `weight` times a candidate's mean over folds."""
+        curves = self.body.calibrators.read()
+        shares = self._sums[:, candidate * FOLDS : (candidate + 1) * FOLDS].mean(
+            axis=1, dtype=float
+        )
+        for member, grid in self.body.grids():
+            if share := shares[member.index]:
+                names = [self.body.features[column].name for column in member.columns]
+                own = [curves[pair] for pair in zip(member.columns, member.uses, strict=True)]
+                yield Term(member.unit, names, own, weight * share * grid.astype(float))
+
+    def _scatter_weights(self, random: np.random.Generator) -> None:
+        for group in self.body.groups:
+            group.kernel.assign(_INITIAL_SLOPE * group.kernel.numpy())
+        calibrators = self.body.calibrators
+        kernel = calibrators.kernel.numpy()
+        for column, place in enumerate(calibrators.places):
+            if (
+                _PARTS[column // len(self.encoder.names)][1].lattices
+                and not calibrators.features[column].categorical
+            ):
+                first, last = kernel[place[:, 1:2]], kernel[place[:, -1:]]
+                rises = np.cumsum(1e-9 + random.gamma(_EVENNESS, size=place[:, 2:].shape), axis=1)
+                kernel[place[:, 2:]] = first + (last - first) * rises / rises[:, -1:]
+        calibrators.kernel.assign(kernel)
 
 
 class FoldHead(estimator.Head):
     """Sums another head's loss over all models that train on a row. Labels are `(label, fold)`."""
 
-    def __init__(self, head: estimator.Head, candidates: int) -> None:
-        super().__init__(candidates * FOLDS * head.logits_dimension)
-        self._head, self._folds = head, np.tile(np.arange(FOLDS, dtype="float32"), candidates)
+    def __init__(self, head: estimator.Head) -> None:
+        super().__init__(_MODELS * head.logits_dimension)
+        self._head, self._folds = head, np.arange(_MODELS, dtype="float32") % FOLDS
 
     def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
         """Returns the logits."""
@@ -93,78 +148,41 @@ class FoldHead(estimator.Head):
         return tf.reduce_sum(tf.reshape(losses, [-1, count]) * trains, 1) * FOLDS / (FOLDS - 1)
 
 
-class PathWatcher(estimator.Hook):
-    """Keeps each candidate's best weights, and stops once none has improved for a while.
-
-    Args:
-        model: What trains.
-        optimizer: It holds the moving averages that are judged and kept.
-        head: The task.
-        held_out: Packed rows, their labels, their weights and the fold that leaves each out.
-        steps: The length of the path.
-
-    Attributes:
-        logits: `(candidates, rows, width)` predictions for rows left out, at each one's best.
-    """
-
-    def __init__(
-        self,
-        model: FoldModel,
-        optimizer: keras.optimizers.Optimizer,
-        head: estimator.Head,
-        held_out: tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, np.ndarray],
-        steps: int,
-    ) -> None:
-        self.every_n_steps = math.ceil(steps / CHECKS)
-        self._model, self._optimizer, self._head = model, optimizer, head
-        self._packed, self._labels, self._weights, self._folds = held_out
-        spec = {key: tf.TensorSpec([None, m.shape[1]], m.dtype) for key, m in self._packed.items()}
-        self._predict = tf.function(model.call, autograph=False).get_concrete_function(spec)
-        count = len(model.candidates)
-        self.logits = np.zeros((count, len(self._labels), head.logits_dimension))
-        self._losses, self._waits = np.full(count, np.inf), np.zeros(count, int)
-        self._best = [[part.get_weights() for part in parts] for parts in model.candidates]
-
-    def after_run(self, run_context: estimator.RunContext, run_values: Any) -> None:
-        """Judges the averaged weights, then goes on from the current ones."""
-        current = self._model.get_weights()
-        self._optimizer.finalize_variable_values(self._model.trainable_variables)
-        for index, logits in enumerate(self._held_out_logits()):
-            self._waits[index] += 1
-            if (loss := self.loss(logits)) < self._losses[index]:
-                self._losses[index], self._waits[index], self.logits[index] = loss, 0, logits
-                self._best[index] = [part.get_weights() for part in self._model.candidates[index]]
-        self._model.set_weights(current)
-        if self._waits.min() >= _PATIENCE:
-            run_context.request_stop()
-
-    def restore(self) -> None:
-        """Gives each candidate its best weights."""
-        for parts, best in zip(self._model.candidates, self._best, strict=True):
-            for part, weights in zip(parts, best, strict=True):
-                part.set_weights(weights)
-                apply_constraints(part.weights)
-
-    def loss(self, logits: np.ndarray) -> float:
-        """Returns the mean loss of `(rows, width)` logits on the held-out rows."""
-        losses = row_losses(self._head, tf.constant(logits, tf.float64), self._labels)
-        return float(np.average(losses, weights=self._weights))
-
-    def _held_out_logits(self) -> np.ndarray:
-        rows = len(self._labels)
-        blocks = [
-            self._predict(
-                tf.nest.map_structure(
-                    lambda m, at=start: tf.constant(m[at : at + _BLOCK_ROWS]), self._packed
-                )
-            )
-            for start in range(0, rows, _BLOCK_ROWS)
-        ]
-        logits = np.concatenate(blocks).reshape(rows, len(self._losses), FOLDS, -1)
-        return logits[np.arange(rows), :, self._folds].swapaxes(0, 1)
-
-
 def row_losses(head: estimator.Head, logits: tf.Tensor, labels: Any) -> tf.Tensor:
     """Returns the unweighted loss of `(rows, width)` logits on `(rows,)` labels."""
     dtype = tf.int32 if head.logits_dimension > 1 else logits.dtype
     return head.row_losses(logits, Targets(tf.cast(labels, dtype)[:, None], 1.0))
+
+
+def _strength(step: Any, steps: int) -> tf.Tensor:
+    return _STRONGEST * (_WEAKEST / _STRONGEST) ** (tf.cast(step, tf.float32) / steps)
+
+
+def _copy_features(
+    problem: Problem,
+    survey: Survey,
+    configs: Sequence[FeatureConfig],
+    features: Sequence[Feature],
+    fixed: Collection[str],
+) -> tuple[list[Feature], Amounts]:
+    """Each part's features, and their priors on top of the user's own penalties."""
+    own = feature_amounts(CalibratedLatticeEnsembleConfig(list(configs)), features)
+    by_name = {name: np.tile(amounts, len(_PARTS)) for name, amounts in own.by_name.items()}
+    copies, rows = list(features) * len(_PARTS), problem.rows * (FOLDS - 1) / FOLDS
+    for (copy, (_, part)), column in itertools.product(enumerate(_PARTS), range(len(configs))):
+        at = copy * len(features) + column
+        if copies[at].name not in fixed:
+            copies[at] = part.adapt(survey, column, copies[at])
+        for name, l2 in part.priors(survey, column, copies[at], rows).items():
+            by_name.setdefault(name, np.zeros((2, len(copies))))[1, at] += l2
+    return copies, Amounts(by_name, len(copies))
+
+
+def _copy_relations(relations: Relations, features: int) -> Relations:
+    starts = range(0, len(_PARTS) * features, features)
+    return Relations(
+        *(
+            tuple((a + start, b + start, *rest) for start in starts for a, b, *rest in rules)  # type: ignore[arg-type]
+            for rules in (relations.edgeworth, relations.trapezoid, relations.dominances)
+        )
+    )

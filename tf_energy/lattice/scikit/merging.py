@@ -1,57 +1,72 @@
-"""Adding up trained ensembles into one, which is as fused, monotone and certifiable as they are."""
+"""Adding up trained lattices into one ensemble, as monotone and certifiable as they are."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
-from tf_energy.lattice.premade import CalibratedLatticeEnsemble, PremadeModel
+from tf_energy.lattice.features.schema import is_categorical
+from tf_energy.lattice.premade import CalibratedLatticeEnsemble
+from tf_energy.lattice.premade.calibrators import Curve
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """One lattice of one function: each axis's feature and calibrator, and the vertex values."""
+
+    function: int
+    names: list[str]
+    curves: list[Curve]
+    grid: np.ndarray
 
 
 def merge(
-    terms: Sequence[tuple[float, PremadeModel]],
+    terms: Sequence[Term],
     features: Sequence[FeatureConfig],
     offsets: np.ndarray,
     scale: float,
     **options: Any,
 ) -> CalibratedLatticeEnsemble:
-    """Returns one model for `offsets + scale * sum(weight * model)`, averaged over folds.
+    """Returns one model for `offsets` plus the sum of each function's terms.
 
     Args:
-        terms: Non-negative weights, and ensembles whose units are `(folds, functions)`.
-        features: The same features, with all the keypoints that any of the models has.
+        terms: With axes in stored order. All functions have lattices on the same features.
+        features: The features. The model keeps only the keypoints that some term has.
         offsets: `(functions,)`.
-        scale: Positive.
+        scale: The usual size of the output.
         **options: For the model's constructor.
     """
-    lattices: list[list[str]] = []
-    grids, curves = {}, {}
-    for weight, model in terms:
-        folds, count = model.units // len(offsets), len(model.model_config.lattices)
-        learned, stage = model.body.calibrators.read(), model.output_stage
-        for member, grid in model.body.grids():
-            fold, function = divmod(member.unit, len(offsets))
-            key = function, len(lattices) + fold * count + member.index
-            grids[key] = (
-                weight * (stage.center + stage.scale * grid.astype(float)) / (folds * count)
-            )
-            curves[key] = [learned[pair] for pair in zip(member.columns, member.uses, strict=True)]
-        lattices += model.model_config.lattices * folds
-    center = float(offsets.mean())
+    table = [[term for term in terms if term.function == unit] for unit in range(len(offsets))]
+    keypoints = defaultdict(list)
+    for term in table[0]:
+        for name, curve in zip(term.names, term.curves, strict=True):
+            keypoints[name].append(curve.keypoints)
+    features = [feature.copy() for feature in features]
+    for each in features:
+        if not is_categorical(each) and each.pwl_calibration_input_keypoints_type == "fixed":
+            each.pwl_calibration_input_keypoints = np.unique(
+                np.hstack(keypoints[each.name])
+            ).tolist()
+    center, lattices = float(offsets.mean()), [term.names for term in table[0]]
     config = CalibratedLatticeEnsembleConfig(
         features, lattices, output_initialization=[center - scale / 2, center + scale / 2]
     )
     merged = CalibratedLatticeEnsemble(config, **options)
-    shifts = (offsets - center) / scale
-    merged.body.set_grids(lambda m: shifts[m.unit] + len(lattices) * grids[m.unit, m.index])
+    merged.body.set_grids(
+        lambda m: (offsets[m.unit] - center + len(lattices) * table[m.unit][m.index].grid) / scale
+    )
     merged.body.calibrators.write(
         {
             (column, use): curve
             for m in merged.body.members
-            for column, use, curve in zip(m.columns, m.uses, curves[m.unit, m.index], strict=True)
+            for column, use, curve in zip(
+                m.columns, m.uses, table[m.unit][m.index].curves, strict=True
+            )
         }
     )
     return merged

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tf_energy import estimator
+from tf_energy.estimator.distribution import Distribution
 
 # With fewer steps than this, compiling costs more than it saves.
 _STEPS_WORTH_COMPILING = 200
@@ -27,6 +28,7 @@ class Problem:
         learning_rate: Of Adam.
         seed: Seeds all choices.
         progress: Whether to show a bar.
+        distribution: The workers that train.
     """
 
     columns: Mapping[str, Any]
@@ -37,6 +39,7 @@ class Problem:
     learning_rate: float
     seed: int
     progress: bool
+    distribution: Distribution
 
     @property
     def rows(self) -> int:
@@ -51,7 +54,7 @@ class Problem:
     @property
     def steps(self) -> int:
         """The most steps to take."""
-        return self.max_steps or int(np.clip(self.rows // 6, 1200, 5000))
+        return self.max_steps or int(np.clip(self.rows // 5, 1500, 6000))
 
     @property
     def run_config(self) -> estimator.RunConfig:

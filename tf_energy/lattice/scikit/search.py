@@ -8,46 +8,41 @@ from typing import Any
 import keras
 import numpy as np
 from scipy import optimize
+from scipy.special import softmax
 
 from tf_energy import estimator
 from tf_energy._checks import invalid
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.lattice.configs import FeatureConfig, ModelConfig
 from tf_energy.lattice.features.schema import parse_features
-from tf_energy.lattice.premade import CalibratedLatticeEnsemble, PremadeModel, from_data
+from tf_energy.lattice.premade import PremadeModel, from_data
 from tf_energy.lattice.premade.base import count_functions
-from tf_energy.lattice.scikit.folds import CHECKS, FOLDS, FoldHead, FoldModel, PathWatcher
-from tf_energy.lattice.scikit.merging import merge
+from tf_energy.lattice.scikit.finest import finest_features, sets_keypoints
+from tf_energy.lattice.scikit.folds import FOLDS, FoldHead, FoldModel
+from tf_energy.lattice.scikit.merging import Term, merge
+from tf_energy.lattice.scikit.path import CHECKS, PathWatcher
 from tf_energy.lattice.scikit.problem import Problem
-from tf_energy.lattice.scikit.recipes import CANDIDATES, Recipes
 from tf_energy.lattice.shapes import parse_bounds
 
 _MAX_JUDGED_ROWS = 40_000
-# Lattices start nearly flat, so that training starts from the best constant.
-_INITIAL_SLOPE = 0.1
-# A candidate with less weight is not worth its share of the prediction time.
-_LEAST_SHARE = 0.05
 
 
 def search(problem: Problem, declared: Sequence[FeatureConfig]) -> tuple[PremadeModel, float]:
-    """Returns the best blend of the candidates, averaged over folds, and its held-out loss."""
-    recipes, head, steps = Recipes(problem, declared), problem.head(), problem.steps
+    """Returns a blend of the candidates, averaged over folds, and its held-out loss."""
+    head, steps = problem.head(), problem.steps
+    configs = finest_features(problem, declared)
+    features = parse_features("the model", configs)
     num_classes = problem.classes if problem.classes > 2 else None
-    functions = count_functions(parse_features("the model", recipes.finest), 1, num_classes)
     labels, center, scale = _standardize(problem)
-    offsets = _best_constant(problem, functions)
-    with Distribution.resolve().scope():
-        candidates = [
-            [_build(recipes, part, problem, functions, seed) for part in parts]
-            for seed, parts in enumerate(CANDIDATES, problem.seed)
-        ]
+    offsets = _best_constant(problem, count_functions(features, 1, num_classes))
+    fixed = {config.name for config in declared if sets_keypoints(config)}
+    with problem.distribution.scope():
         momentum = max(0.0, 1 - 1.25 * CHECKS / steps)
         optimizer = keras.optimizers.Adam(
             problem.learning_rate, epsilon=1e-9, use_ema=True, ema_momentum=momentum
         )
-        model = FoldModel(candidates, offsets, head.logits_dimension, optimizer, steps)
+        model = FoldModel(problem, configs, features, fixed, offsets, optimizer)
     trainer = estimator.Estimator(
-        model, FoldHead(head, len(candidates)), lambda: optimizer, config=problem.run_config
+        model, FoldHead(head), lambda: optimizer, config=problem.run_config
     )
     packed, folds = model.encoder.pack(problem.columns), problem.folds(FOLDS)
     judged = np.random.default_rng(problem.seed).permutation(problem.rows)[:_MAX_JUDGED_ROWS]
@@ -57,20 +52,13 @@ def search(problem: Problem, declared: Sequence[FeatureConfig]) -> tuple[Premade
     trainer.train(
         batches, [watcher], steps=watcher.every_n_steps * (steps // watcher.every_n_steps)
     )
-    watcher.restore()
 
-    shares = _blend(watcher)
-    terms = [
-        (share, part) for share, parts in zip(shares, candidates, strict=True) for part in parts
-    ]
-    merged = merge(
-        [term for term in terms if term[0]],
-        recipes.finest,
-        center + scale * offsets,
-        scale,
-        dtype=_dtype_for(problem),
-        num_classes=num_classes,
-    )
+    shares, terms = _blend(watcher), list[Term]()
+    for candidate, share in enumerate(shares):
+        watcher.restore(candidate)
+        terms += model.terms(candidate, scale * share)
+    options = {"dtype": _dtype_for(problem), "num_classes": num_classes}
+    merged = merge(terms, configs, center + scale * offsets, scale, **options)
     return merged, scale**2 * watcher.loss(np.tensordot(shares, watcher.logits, 1))
 
 
@@ -83,7 +71,7 @@ def fit_config(problem: Problem, config: ModelConfig) -> tuple[PremadeModel, flo
     if problem.classes and not bounds[0] < 0 < bounds[1]:
         allowed = "on either side of 0, or unset: they bound a classifier's logit"
         raise invalid("output_min` and `output_max", "model_config", allowed, bounds)
-    with Distribution.resolve().scope():
+    with problem.distribution.scope():
         model = from_data(
             config,
             problem.columns,
@@ -103,16 +91,6 @@ def fit_config(problem: Problem, config: ModelConfig) -> tuple[PremadeModel, flo
     trainer = estimator.Estimator(model, problem.head(), optimizer, config=problem.run_config)
     trainer.train(_batches(problem, *_take(table, ~held_out)), [stopping], steps=problem.steps)
     return model, stopping.best_value
-
-
-def _build(
-    recipes: Recipes, part: Any, problem: Problem, functions: int, seed: int
-) -> PremadeModel:
-    config = recipes.config(part, problem.rows * (FOLDS - 1) / FOLDS, seed)
-    model = CalibratedLatticeEnsemble(config, units=FOLDS * functions)
-    for group in model.body.groups:
-        group.kernel.assign(_INITIAL_SLOPE * group.kernel.numpy())
-    return model
 
 
 def _standardize(problem: Problem) -> tuple[np.ndarray, float, float]:
@@ -139,15 +117,15 @@ def _best_constant(problem: Problem, functions: int) -> np.ndarray:
 
 
 def _blend(watcher: PathWatcher) -> np.ndarray:
-    """The two candidates' shares, with the least loss on rows that they did not train on."""
-    first, second = watcher.logits
-    share = optimize.minimize_scalar(
-        lambda share: watcher.loss(share * first + (1 - share) * second),
-        bounds=(0, 1),
-        options={"xatol": 0.01},
-    ).x
-    share = share if _LEAST_SHARE < share < 1 - _LEAST_SHARE else round(share)
-    return np.array([share, 1 - share], float)
+    """The candidates' shares: halfway from equal to those with the least held-out loss."""
+    even = np.zeros(len(watcher.logits))
+
+    def loss(scores: np.ndarray) -> float:
+        return watcher.loss(np.tensordot(softmax(scores), watcher.logits, 1))
+
+    unit = 1e-3 * loss(even) or 1
+    best = optimize.minimize(lambda scores: loss(scores) / unit, even, tol=1e-2).x
+    return (softmax(best) + softmax(even)) / 2
 
 
 def _take(arrays: Any, rows: np.ndarray) -> Any:

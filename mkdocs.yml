@@ -65,6 +65,7 @@ nav:
       - benchmarks/rbm.md
       - benchmarks/rbm_families.md
       - benchmarks/adanet.md
+      - benchmarks/interfaces.md
   - API reference:
       - reference/lattice.md
       - reference/rbm.md

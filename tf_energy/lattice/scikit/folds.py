@@ -25,11 +25,10 @@ from tf_energy.lattice.premade.regularization import Amounts, feature_amounts
 from tf_energy.lattice.premade.relations import Relations
 from tf_energy.lattice.scikit.merging import Term
 from tf_energy.lattice.scikit.problem import Problem
-from tf_energy.lattice.scikit.recipes import CANDIDATES
+from tf_energy.lattice.scikit.recipes import CANDIDATES, parts_for
 from tf_energy.lattice.scikit.survey import Survey
 
 FOLDS = 5
-_PARTS = [(candidate, part) for candidate, parts in enumerate(CANDIDATES) for part in parts]
 _MODELS = len(CANDIDATES) * FOLDS
 # The priors' strength at the ends of the path, for classes and for a regression with this noise.
 _STRONGEST, _WEAKEST, _USUAL_NOISE = 15.0, 0.02, 0.65
@@ -63,16 +62,19 @@ class FoldModel(keras.Model):
         super().__init__(autocast=False)
         self.encoder = Encoder(features, "float32")
         self._offsets, self._width = offsets.astype("float32"), problem.head().logits_dimension
+        self._parts = parts_for(problem)
         survey = Survey(problem, features[: len(configs)])
         # Precise labels need weaker priors. Not in proportion: their details are smaller too.
         noise = 1 if problem.classes else max(survey.noise / _USUAL_NOISE, 1e-4) ** 0.7
         self._strength = lambda: noise * _strength(optimizer.iterations, problem.steps)
 
         copies, amounts = _copy_features(problem, survey, configs, features, fixed)
-        relations = _copy_relations(Relations.parse(configs, features), len(features))
+        relations = _copy_relations(Relations.parse(configs, features), len(features), len(copies))
         random = np.random.default_rng(problem.seed)
         lattices, sums = [], []
-        for (copy, (candidate, part)), fold in itertools.product(enumerate(_PARTS), range(FOLDS)):
+        for (copy, (candidate, part)), fold in itertools.product(
+            enumerate(self._parts), range(FOLDS)
+        ):
             for lattice in part.draw(survey, len(offsets), random):
                 lattices.append(relations.complete([copy * len(features) + c for c in lattice]))
                 sums.append(part.unit * (np.arange(_MODELS) == candidate * FOLDS + fold))
@@ -89,7 +91,7 @@ class FoldModel(keras.Model):
 
     def call(self, inputs: Any) -> tf.Tensor:
         """Returns `(batch, candidates * FOLDS * width)`."""
-        columns = tf.tile(tf.transpose(self.encoder.encode(inputs)), [len(_PARTS), 1])
+        columns = tf.tile(tf.transpose(self.encoder.encode(inputs)), [len(self._parts), 1])
         order = [member.index for member in self.body.members if not member.unit]
         sums = tf.matmul(self._sums[order].T, self.body.lattice_outputs(columns))
         logits = tf.transpose(sums) + self._offsets
@@ -115,7 +117,7 @@ class FoldModel(keras.Model):
         kernel = calibrators.kernel.numpy()
         for column, place in enumerate(calibrators.places):
             if (
-                _PARTS[column // len(self.encoder.names)][1].lattices
+                self._parts[column // len(self.encoder.names)][1].lattices
                 and not calibrators.features[column].categorical
             ):
                 first, last = kernel[place[:, 1:2]], kernel[place[:, -1:]]
@@ -166,10 +168,11 @@ def _copy_features(
     fixed: Collection[str],
 ) -> tuple[list[Feature], Amounts]:
     """Each part's features, and their priors on top of the user's own penalties."""
+    parts = parts_for(problem)
     own = feature_amounts(CalibratedLatticeEnsembleConfig(list(configs)), features)
-    by_name = {name: np.tile(amounts, len(_PARTS)) for name, amounts in own.by_name.items()}
-    copies, rows = list(features) * len(_PARTS), problem.rows * (FOLDS - 1) / FOLDS
-    for (copy, (_, part)), column in itertools.product(enumerate(_PARTS), range(len(configs))):
+    by_name = {name: np.tile(amounts, len(parts)) for name, amounts in own.by_name.items()}
+    copies, rows = list(features) * len(parts), problem.rows * (FOLDS - 1) / FOLDS
+    for (copy, (_, part)), column in itertools.product(enumerate(parts), range(len(configs))):
         at = copy * len(features) + column
         if copies[at].name not in fixed:
             copies[at] = part.adapt(survey, column, copies[at])
@@ -178,8 +181,8 @@ def _copy_features(
     return copies, Amounts(by_name, len(copies))
 
 
-def _copy_relations(relations: Relations, features: int) -> Relations:
-    starts = range(0, len(_PARTS) * features, features)
+def _copy_relations(relations: Relations, features: int, copies: int) -> Relations:
+    starts = range(0, copies, features)
     return Relations(
         *(
             tuple((a + start, b + start, *rest) for start in starts for a, b, *rest in rules)  # type: ignore[arg-type]

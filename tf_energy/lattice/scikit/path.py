@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_energy import estimator
 from tf_energy._weights import apply_constraints
 from tf_energy.lattice.scikit.folds import FOLDS, FoldModel, row_losses
+from tf_energy.lattice.scikit.problem import Problem
 from tf_energy.lattice.scikit.recipes import CANDIDATES
 
 CHECKS = 20
@@ -22,15 +23,11 @@ _BLOCK_ROWS = 1024
 class PathWatcher(estimator.Hook):
     """Keeps each candidate's best weights, and stops once none has improved for a while.
 
-    The weights are those of one check after the least held-out loss. That loss is a single fold's,
-    and the mean of the folds has less variance, so it is best with weaker penalties.
-
     Args:
         model: What trains.
         optimizer: It holds the moving averages that are judged and kept.
-        head: The task.
         held_out: Packed rows, their labels, their weights and the fold that leaves each out.
-        steps: The length of the path.
+        problem: It has the task and the length of the path.
 
     Attributes:
         logits: `(candidates, rows, width)` predictions for rows left out, at each one's best.
@@ -40,15 +37,18 @@ class PathWatcher(estimator.Hook):
         self,
         model: FoldModel,
         optimizer: keras.optimizers.Optimizer,
-        head: estimator.Head,
         held_out: tuple[dict[str, np.ndarray], np.ndarray, np.ndarray, np.ndarray],
-        steps: int,
+        problem: Problem,
     ) -> None:
-        self.every_n_steps = math.ceil(steps / CHECKS)
+        head = problem.head()
+        self.every_n_steps = math.ceil(problem.steps / CHECKS)
         self._model, self._optimizer, self._head = model, optimizer, head
         self._packed, self._labels, self._weights, self._folds = held_out
         spec = {key: tf.TensorSpec([None, m.shape[1]], m.dtype) for key, m in self._packed.items()}
         self._predict = tf.function(model.call, autograph=False).get_concrete_function(spec)
+        # The held-out loss is a single fold's. The mean of the folds has less variance, so it is
+        # best a check later, with weaker penalties.
+        self._delay = 0 if problem.is_small else 1
         count = len(CANDIDATES)
         self.logits = np.zeros((count, len(self._labels), head.logits_dimension))
         self._losses, self._waits = np.full(count, np.inf), np.zeros(count, int)
@@ -63,7 +63,7 @@ class PathWatcher(estimator.Hook):
             self._waits[index] += 1
             if (loss := self.loss(logits)) < self._losses[index]:
                 self._losses[index], self._waits[index], self.logits[index] = loss, 0, logits
-            if self._waits[index] <= 1:
+            if self._waits[index] <= self._delay:
                 self._best[index] = averaged
         self._model.set_weights(current)
         if self._waits.min() >= _PATIENCE:

@@ -13,6 +13,7 @@ from tf_energy.estimator.distribution import Distribution
 
 # With fewer steps than this, compiling costs more than it saves.
 _STEPS_WORTH_COMPILING = 200
+_FEW_ROWS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Problem:
     def rows(self) -> int:
         """The number of rows."""
         return len(self.labels)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether there are so few rows that overfitting costs more than missing a detail."""
+        return self.rows < _FEW_ROWS
 
     @property
     def batch_size(self) -> int:

@@ -12,6 +12,7 @@ import math
 import numpy as np
 
 from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.scikit.problem import Problem
 from tf_energy.lattice.scikit.survey import Survey
 
 _RANK = 6
@@ -102,3 +103,14 @@ CANDIDATES = (
         Part(24, 20, density=1, pairing=0.6, slope=2, twist=5, bend=0.005),
     ),
 )
+# It stands in for the first on a small table, where much of what the trees find is chance.
+_UNGUIDED = (
+    Part(0, 16, density=0, guidance=0, unit=1.5, slope=0.5, roughness=0.1, bend=0.01),
+    Part(24, 8, density=0, guidance=0, slope=4, twist=2, roughness=0.02, bend=0.004),
+)
+
+
+def parts_for(problem: Problem) -> list[tuple[int, Part]]:
+    """Returns each part after the number of its candidate."""
+    candidates = (_UNGUIDED, *CANDIDATES[1:]) if problem.is_small else CANDIDATES
+    return [(number, part) for number, parts in enumerate(candidates) for part in parts]

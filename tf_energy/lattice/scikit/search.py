@@ -47,7 +47,7 @@ def search(problem: Problem, declared: Sequence[FeatureConfig]) -> tuple[Premade
     packed, folds = model.encoder.pack(problem.columns), problem.folds(FOLDS)
     judged = np.random.default_rng(problem.seed).permutation(problem.rows)[:_MAX_JUDGED_ROWS]
     held_out = _take(packed, judged), labels[judged], problem.weights[judged], folds[judged]
-    watcher = PathWatcher(model, optimizer, head, held_out, steps)
+    watcher = PathWatcher(model, optimizer, held_out, problem)
     batches = _batches(problem, packed, np.c_[labels, folds].astype("float32"), problem.weights)
     trainer.train(
         batches, [watcher], steps=watcher.every_n_steps * (steps // watcher.every_n_steps)

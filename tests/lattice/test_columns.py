@@ -150,6 +150,10 @@ def test_numbers_and_dates_in_text_never_become_categories_unasked(column):
         one_feature(column)
 
 
+def test_numbered_labels_are_categories():
+    assert one_feature(["2. No", "1. Yes"]).encoder.features[0].vocabulary == ("1. Yes", "2. No")
+
+
 def test_from_data_leaves_its_config_alone():
     config = credit_config()
     from_data(config, *credit())

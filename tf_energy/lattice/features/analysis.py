@@ -17,7 +17,7 @@ from tf_energy.lattice.shapes import Monotonicity
 
 # Amounts and dates as spreadsheets show them: "1,200", "USD 5", "12 kg", "2020-01", "1-Feb-2020".
 _FORMATTED_NUMBER = re.compile(
-    r"(?:USD|EUR|GBP|CHF|JPY)?[\s$€£¥(+\-−]*\d[\d.,'\s]*(?:[%$€£¥)\s]*| [A-Za-z]{1,3})"  # noqa: RUF001
+    r"(?:USD|EUR|GBP|CHF|JPY)?[\s$€£¥(+\-−]*\d[\d.,'\s]*(?:[%$€£¥)\s]*|(?<!\.) [A-Za-z]{1,3})"  # noqa: RUF001
     r"|\d{4}-[01]\d|\d{1,4}([-/ ])(?:\d\d?|[A-Za-z]{3,9})\1\d{1,4}(?:[T\s].*)?"
 )
 _FEWEST_NUMERIC_ROWS = 0.9

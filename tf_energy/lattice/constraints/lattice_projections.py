@@ -25,6 +25,8 @@ from tf_energy.lattice.maths.isotonic import pool_grid
 
 # The last step inwards may be this share of the worst violation, which is about an optimizer step.
 _HARMLESS = 0.05
+# Steering needs less accuracy than the projection, whose errors would hide which rules are active.
+_ROUGH = 1e-2
 _PUSHES, _MOMENTUM = 30, 0.7
 
 
@@ -39,7 +41,7 @@ def lattice_projection(
     Args:
         rules: One for each lattice, all of one shape, or a single one for all.
         effort: How hard to look for the nearest feasible kernel. Any value gives a feasible one.
-        exact: False leaves out the final repair, which `steering` is better off without.
+        exact: False leaves out the final repair, which steering is better off without.
     """
     rules = rules[:1] if len(set(rules)) == 1 else rules
     mixed = [not rule.only_monotone for rule in rules]
@@ -49,7 +51,8 @@ def lattice_projection(
     if any(mixed):
         chosen = [rule for rule in rules if not rule.only_monotone]
         whole = _mixed_projection(tuple(chosen), effort)
-        solve = solver.on_columns(mixed, whole if exact else whole.approach)
+        rough = functools.partial(whole.approach, accuracy=_ROUGH)
+        solve = solver.on_columns(mixed, whole if exact else rough)
 
     def project(kernel: tf.Tensor) -> tf.Tensor:
         if solve:

@@ -15,14 +15,14 @@ Transform = Callable[[tf.Tensor], tf.Tensor]
 
 _MAX_UNROLLED, _MAX_REDUCED = 48, 2048
 # From this many weights on, a diagonal that is this full is faster to slice than to gather.
-_MIN_SLICED, _MIN_FILL = 256, 0.25
+_MIN_SLICED, _MIN_FILL = 384, 0.25
 
 
 def multiplier(matrices: Sequence[sparse.sparray]) -> Transform:
     """Returns the function that multiplies each column by its matrix, or all by the only one."""
     rows = max(matrix.shape[0] for matrix in matrices)
     if len(matrices) > 1:
-        whole = multiplier([_interleaved([taller(matrix, rows) for matrix in matrices])])
+        whole = _by_gathers(_interleaved([taller(matrix, rows) for matrix in matrices]))
         return lambda x: tf.reshape(whole(tf.reshape(x, [-1, 1])), [rows, len(matrices)])
     matrix = sparse.csr_array(matrices[0])
     size = min(matrix.shape)

@@ -30,8 +30,6 @@ DEFAULT_EFFORT = 10
 _MAX_DENSE_ROWS = 64
 # A unit of effort buys about this many multiplications, within these limits on iterations.
 _WORK, _FEWEST, _MOST = 50_000, 2, 30
-# The iteration stops when its moves have shrunk by this factor.
-_ACCURACY = 1e-3
 # In a run this short, watching for its end or for a time to restart costs more than it saves.
 _MAX_UNWATCHED = 30
 
@@ -67,8 +65,8 @@ class Solver:
         work = sum(matrix.nnz for matrix in matrices)
         self._iterations = effort * int(np.clip(_WORK // max(work, 1), _FEWEST, _MOST))
 
-    def __call__(self, weights: tf.Tensor) -> tf.Tensor:
-        """Maps `(weights, columns)` to the same."""
+    def __call__(self, weights: tf.Tensor, accuracy: float = 1e-3) -> tf.Tensor:
+        """Maps `(weights, columns)` to the same. It stops when its moves shrink by `accuracy`."""
         # The unknown is the change, whose rounding is far finer than that of the weights.
         start = self.clip(weights)
         outside, deficit = weights - start, self._floors - self.apply(start)
@@ -91,7 +89,7 @@ class Solver:
                 going = tf.reduce_any(column_peaks(tf.abs(move)) > enough)
             return count + 1, following, ahead, change_for(ahead), age, going
 
-        enough, zeros = _ACCURACY * column_peaks(self.steps * deficit), tf.zeros_like(deficit)
+        enough, zeros = accuracy * column_peaks(self.steps * deficit), tf.zeros_like(deficit)
         first = zeros, zeros, tf.zeros_like(start), tf.zeros_like(enough), tf.reduce_any(enough > 0)
         _, _, _, change, _, _ = tf.while_loop(
             lambda count, *state: state[-1] & (count < self._iterations), iterate, (0, *first)

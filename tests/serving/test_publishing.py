@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -104,3 +105,21 @@ def test_bad_arguments(scorer, tmp_path):
 def test_warm_up_is_optional(scorer, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_serving", None)
     assert os.listdir(Path(tf_energy.export(scorer(), tmp_path), "assets.extra")) == []
+
+
+def test_custom_gradients_are_kept_and_load_without_a_warning(tmp_path, caplog):
+    @tf.custom_gradient
+    def doubled(x):
+        return 2 * x, lambda slope: 2 * slope
+
+    @tf.custom_gradient
+    def steep(x):
+        return tf.identity(x), doubled
+
+    model = keras.Sequential([keras.Input((1,), name="x"), keras.layers.Lambda(steep)])
+    loaded, x = tf.saved_model.load(tf_energy.export(model, tmp_path)), tf.ones(1)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = loaded.signatures["serving_default"](x=x)["output"]
+    assert tape.gradient(y, x).numpy().tolist() == [2]
+    assert "custom gradients" not in caplog.text

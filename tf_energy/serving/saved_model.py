@@ -38,6 +38,7 @@ def write(
         meta_graph.signature_def[name].method_name = signature.method
         _restore_input_names(meta_graph, name, argument_names(signature.inputs))
     _prepare_for_server(meta_graph.graph_def)
+    _forget_unsaved_gradients(meta_graph.graph_def.library)
     path.write_bytes(saved.SerializeToString(deterministic=True))
     (folder / "fingerprint.pb").unlink(missing_ok=True)  # Optional, and now out of date.
 
@@ -98,3 +99,12 @@ def _prepare_for_server(graph: Any) -> None:
             "`model` of export must consist of TensorFlow ops; got one that calls tf.py_function "
             "or tf.numpy_function, which a server cannot run."
         )
+
+
+def _forget_unsaved_gradients(library: Any) -> None:
+    """TensorFlow saves no custom gradient inside another, and would warn of it in every load."""
+    saved = {gradient.registered_op_type for gradient in library.registered_gradients}
+    for node in (node for function in library.function for node in function.node_def):
+        mark = node.attr["_gradient_op_type"].s.decode() if "_gradient_op_type" in node.attr else ""
+        if mark.startswith("CustomGradient") and mark not in saved:
+            del node.attr["_gradient_op_type"]

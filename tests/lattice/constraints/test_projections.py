@@ -182,11 +182,11 @@ def test_ranked_averages_go_to_the_nearest_feasible_ones(seed):
 
 
 def test_products_by_diagonals_and_by_columns_are_those_of_the_matrices():
-    random, sizes = np.random.default_rng(0), [5, 4, 4, 5]
+    random, sizes = np.random.default_rng(0), [6, 6, 5, 6]
     rules = LatticeRules.parse(
         "a test", sizes, [1, 1, 1, 0], [0, 0, 0, 1], [(0, 2, 1)], [(1, 3, -1)], [(0, 1)], [(0, 2)]
     )
-    plain, _ = as_matrix(rules.inequalities(), 400)
+    plain, _ = as_matrix(rules.inequalities(), math.prod(sizes))
     moves = on_diagonals(plain)
     assert moves.shape[0] > moves.shape[1] and moves.sum(axis=1).max() == 1
     for matrices in ([moves @ plain], [(moves @ plain).T], [plain, -plain[:99]], [plain[:9]]):

@@ -63,8 +63,12 @@ def test_fit_learns_from_the_other_rows(jit):
     assert np.nanmean((model(x)[:, 0] - y) ** 2) < 0.01 * y.var()
 
 
-def test_a_penalty_on_slopes_has_the_same_gradient_in_training():
-    layer, x = layers.Lattice([3, 2], kernel_initializer="random_normal"), tf.constant(X)
+@pytest.mark.parametrize("method", ["hypercube", "simplex"])
+def test_a_penalty_on_slopes_has_the_same_gradient_in_training(method):
+    layer, x = (
+        layers.Lattice([3, 2], interpolation=method, kernel_initializer="random_normal"),
+        tf.constant(X),
+    )
     found = []
     for training in (False, True):
         with tf.GradientTape() as outer:
@@ -82,6 +86,6 @@ def test_batches_of_many_sizes_share_a_few_shapes():
         return x * weight
 
     for rows in range(40):
-        outputs = passes.evaluate(double, tf.ones((rows, 1)), [tf.constant(2.0)], True)
+        outputs = passes.evaluate(double, tf.ones((rows, 1)), [tf.constant(2.0)], True, fuse=True)
         np.testing.assert_array_equal(outputs, np.full((rows, 1), 2))
     assert shapes == [32, 48]

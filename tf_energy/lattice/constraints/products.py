@@ -14,8 +14,9 @@ from scipy import sparse
 Transform = Callable[[tf.Tensor], tf.Tensor]
 
 _MAX_UNROLLED, _MAX_REDUCED = 48, 2048
-# From this many weights on, a diagonal that is this full is faster to slice than to gather.
-_MIN_SLICED, _MIN_FILL = 384, 0.25
+# From this many weights on, a diagonal that is this full is worth slicing: faster than a gather,
+# but slower to compile.
+_MIN_SLICED, _MIN_FILL = 1024, 0.25
 
 
 def multiplier(matrices: Sequence[sparse.sparray]) -> Transform:

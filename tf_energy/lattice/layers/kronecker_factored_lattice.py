@@ -94,7 +94,9 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         )
         edge = points.edge_of(self.clip_inputs, [self.lattice_sizes])
         weights = factors.joined([self._factors])
-        outputs = passes.evaluate(_outputs, layout.flatten(x), weights, training, edge=edge)
+        outputs = passes.evaluate(
+            _outputs, layout.flatten(x), weights, training, fuse=self.lattice_sizes > 2, edge=edge
+        )
         return layout.restore(outputs, x)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:

@@ -140,6 +140,7 @@ class Lattice(ConstrainedLayer):
             layout.flatten(x),
             [self._read(self._enforcer, self.kernel, training)],
             training,
+            fuse=self.units > 1 or self.interpolation == "simplex",
             sizes=self.rules.sizes,
             method=self.interpolation,
             edge=points.edge_of(

@@ -1,4 +1,4 @@
-"""What a layer's pass does in training alone: it skips rows with NaN, and runs under XLA."""
+"""What a layer's pass does in training alone: it skips rows with NaN, and may run under XLA."""
 
 from __future__ import annotations
 
@@ -23,12 +23,10 @@ def evaluate(
     training: bool | None,
     constants: Sequence[tf.Tensor] = (),
     columnwise: bool = False,
+    fuse: bool = False,
     **options: Hashable,
 ) -> tf.Tensor:
-    """Returns `function(x, *weights, *constants, **options)`.
-
-    In training, the pass and its gradients run under XLA even if the caller does not. Layers with
-    equal options and shapes share the compilations.
+    """Returns `function(x, *weights, *constants, **options)`; in training, `skipping_nan`.
 
     Args:
         function: Treats the rows of `x` independently.
@@ -37,12 +35,15 @@ def evaluate(
         training: Without it, the function runs as it is, fit for an export.
         constants: Tensors that have none.
         columnwise: As in `skipping_nan`.
+        fuse: Whether the pass and its gradients run under XLA in training even if the caller does
+            not. It costs a second or so of compiling, which layers with equal options and shapes
+            share, so it is for passes whose operations are slow one by one.
         **options: What else the function needs.
     """
     if not training:
         return function(x, *weights, *constants, **options)
     plain, forward, to_inputs, to_weights = _passes(function, columnwise, **options)
-    if under_xla():
+    if under_xla() or not fuse:
         return plain(x, weights, constants)
 
     @tf.custom_gradient

@@ -249,12 +249,18 @@ class PWLCalibration(base.ConstrainedLayer):
         if self.is_cyclic:
             heights = tf.concat([heights, -tf.reduce_sum(heights[1:], 0, keepdims=True)], 0)
         keypoints = tf.constant([self.input_keypoints], x.dtype)
-        if self.input_keypoints_type != "fixed":
-            weights = [heights, tf.convert_to_tensor(self.interpolation_logits)]
-            return passes.evaluate(moving_curve, x, weights, training, [keypoints], columnwise=True)
-        if training and self.units == 1:  # Its few operations cost less than calls into XLA.
-            return passes.skipping_nan(lambda x: piecewise_linear(x, heights, keypoints), x, True)
-        return passes.evaluate(piecewise_linear, x, [heights], training, [keypoints], True)
+        weights, moving = [heights], self.input_keypoints_type != "fixed"
+        if moving:
+            weights.append(tf.convert_to_tensor(self.interpolation_logits))
+        return passes.evaluate(
+            moving_curve if moving else piecewise_linear,
+            x,
+            weights,
+            training,
+            [keypoints],
+            columnwise=True,
+            fuse=self.units > 1,
+        )
 
     def _measure_unit(self, heights: np.ndarray) -> list[Measurement]:
         outputs = np.cumsum(heights, dtype=float)

@@ -156,6 +156,7 @@ class RTL(base.ConstrainedLayer):
             weights,
             training,
             [tf.constant(self.lattices.T)],
+            fuse=self.interpolation == "simplex",
             sizes=self._sizes,
             method="factored" if self._factored else self.interpolation,
             clip=bool(self.clip_inputs),

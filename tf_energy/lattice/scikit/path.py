@@ -58,6 +58,7 @@ class PathWatcher(estimator.Hook):
         """Judges the averaged weights, then goes on from the current ones."""
         current = self._model.get_weights()
         self._optimizer.finalize_variable_values(self._model.trainable_variables)
+        apply_constraints(self._model.weights)
         averaged = self._model.get_weights()
         for index, logits in enumerate(self._held_out_logits()):
             self._waits[index] += 1
@@ -72,7 +73,6 @@ class PathWatcher(estimator.Hook):
     def restore(self, candidate: int) -> None:
         """Gives the model the weights that are kept for one candidate."""
         self._model.set_weights(self._best[candidate])
-        apply_constraints(self._model.weights)
 
     def loss(self, logits: np.ndarray) -> float:
         """Returns the mean loss of `(rows, width)` logits on the held-out rows."""

@@ -18,8 +18,9 @@ from tf_energy.lattice.scikit.survey import Survey
 _RANK = 6
 # For a spiky feature's additive curve: the product of the priors on its slope and its roughness.
 _SPIKE_PRIOR = 0.01
-# Against differences between categories.
-_CATEGORY_PRIOR = 0.5
+# Against differences between categories. Beyond a few it grows with their number, or a column of
+# many would earn a slope by chance alone.
+_CATEGORY_PRIOR, _FEW_CATEGORIES = 0.5, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,12 +78,13 @@ class Part:
         # With these factors, a prior depends neither on the rank nor on the resolution.
         per_edge = self.unit**2 / 2 ** (self.rank(survey) - 1) / rows
         gaps = len(feature.keypoints) - 1
+        crowding = max(1, (gaps + 1) / _FEW_CATEGORIES) if feature.categorical else 1
         return {
             "laplacian": self.slope * per_edge,
             "pair_torsion": math.sqrt(2 * self.twist * per_edge),
             "calib_laplacian": roughness * gaps / rows,
             "calib_hessian": bend * gaps**3 / rows,
-            "calib_shrinkage": _CATEGORY_PRIOR / rows,
+            "calib_shrinkage": _CATEGORY_PRIOR * crowding / rows,
         }
 
     def _follows_spikes(self, survey: Survey, column: int) -> bool:

@@ -6,6 +6,7 @@ regression shows how noisy the labels are, and which features act value by value
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,7 +46,9 @@ class Survey:
         self._features, self._seed = features, problem.seed
         count = np.clip(_MAX_CELLS // len(features), _MAX_ROWS // 16, _MAX_ROWS)
         rows = np.random.default_rng(problem.seed).permutation(problem.rows)[:count]
-        encoded = Encoder(features, "float64").encode(problem.columns)[rows]
+        encoded = Encoder(features, "float64").encode(
+            {name: column.take(rows) for name, column in problem.columns.items()}
+        )
         # A value's place among the keypoints. Gaps come before the first.
         self._places = np.stack([_places(*each) for each in zip(features, encoded.T, strict=True)])
         labels, self._weights = problem.labels[rows], problem.weights[rows]
@@ -92,16 +95,20 @@ class Survey:
 
         Args:
             count: How many.
-            rank: The features in each, at most as many as are `interacting`.
+            rank: The features in each, at most as many as are `interacting`. A lattice with more
+                than two vertices on an axis gets fewer, so that it is not much larger.
             focus: The power of its importance with which a feature is drawn.
             pairing: The power of its affinity to those drawn already.
             random: The source of chance.
         """
         prior, pull = self._importance**focus, self._affinity**pairing
+        sizes = np.array(
+            [self._features[column].lattice_size for column in self.interacting.tolist()]
+        )
         lattices = []
         for _ in range(count):
             chosen: list[int] = []
-            while len(chosen) < rank:
+            while len(chosen) < rank and math.prod(sizes[chosen].tolist()) < 2**rank:
                 odds = prior * (pull[chosen] if chosen else pull).sum(axis=0)
                 odds[chosen] = 0
                 chosen.append(random.choice(len(odds), p=_shares(odds)))

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +9,8 @@ from tf_energy.estimator.distribution import Distribution
 from tf_energy.lattice.configs import DominanceConfig, FeatureConfig, TrustConfig
 from tf_energy.lattice.features.schema import parse_features
 from tf_energy.lattice.scikit.finest import finest_features
+from tf_energy.lattice.scikit.folds import FOLDS, FoldModel
+from tf_energy.lattice.scikit.merging import merge
 from tf_energy.lattice.scikit.problem import Problem
 from tf_energy.lattice.scikit.survey import Survey
 
@@ -74,3 +77,35 @@ def test_two_rows_of_constant_and_single_category_columns_fit():
     table = [[1.0, "a"], [1.0, "a"]]
     model = lattice.LatticeRegressor(max_steps=20, random_state=0).fit(table, [3.0, 3.0])
     np.testing.assert_allclose(model.predict(table), 3, rtol=1e-4)
+
+
+def test_the_merged_model_is_the_mean_of_the_fold_models():
+    random = np.random.default_rng(0)
+    columns = {
+        "a": random.random(200),
+        "b": random.random(200),
+        "c": random.choice(list("xyz"), 200),
+    }
+    labels = np.digitize(columns["a"] + columns["b"], [0.7, 1.3])
+    problem = Problem(columns, labels, np.ones(200), 3, 1, 1, 0, False, Distribution.resolve())
+    declared = [FeatureConfig("a", lattice_size=5), FeatureConfig("b"), FeatureConfig("c")]
+    configs, offsets = finest_features(problem, declared), np.array([-1.0, 0.5, 2.0])
+    features = parse_features("test", configs)
+    model = FoldModel(problem, configs, features, (), offsets, keras.optimizers.SGD())
+    shares = [0.5, 0.2, 0.3]
+    terms = [term for pair in enumerate(shares) for term in model.terms(*pair)]
+    folds = np.reshape(model(model.encoder.pack(columns)), (200, 3, FOLDS, 3))
+    expected = np.einsum("rcfk,c->rk", folds, shares) / FOLDS
+    merged = merge(terms, configs, offsets, 2.0, num_classes=3)
+    assert expected.std(axis=0).min() > 0.01
+    np.testing.assert_allclose(merged(columns), expected, atol=1e-4)
+
+
+def test_the_validation_loss_counts_what_a_binding_rule_costs():
+    random = np.random.default_rng(0)
+    x = random.random((4000, 2))
+    dip = 1.5 * np.exp(-(((x[:, 0] - 0.6) / 0.12) ** 2))
+    labels = 2 * x[:, 0] - dip + np.sin(5 * x[:, 1]) + random.normal(0, 0.1, 4000)
+    model = lattice.LatticeRegressor({0: 1}, max_steps=400, random_state=0)
+    errors = model.fit(x[:2000], labels[:2000]).predict(x[2000:]) - labels[2000:]
+    assert model.validation_loss_ == pytest.approx(np.mean(errors**2), rel=0.12)

@@ -89,6 +89,31 @@ def test_short_epochs_go_on_through_a_dataset_of_known_length(model):
     assert history.history["loss"][3] > 100 * max(history.history["loss"][:3])
 
 
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+@pytest.mark.parametrize(("limit", "expected"), [(9, [8, 8, 8, 8]), (3, [3, 3, 2, 3])])
+def test_no_epoch_is_empty_on_a_dataset_of_unknown_length(model, limit, expected):
+    counts = [int(model.optimizer.iterations)]
+    counter = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: counts.append(int(model.optimizer.iterations))
+    )
+    options = {"callbacks": [counter], "shuffle": False, "verbose": 0}
+    model.fit(batches().filter(lambda *_: True), epochs=4, steps_per_epoch=limit, **options)
+    assert np.diff(counts).tolist() == expected
+
+
+def test_the_logs_of_a_subclass_are_kept():
+    plain = credit_model()
+
+    class Logging(type(plain)):
+        def train_step(self, data):
+            return {**super().train_step(data), "extra": 7.0}
+
+    model = Logging(plain.model_config)
+    model.compile("sgd", "mse")
+    assert model.train_on_batch(TABLE, LABELS, return_dict=True)["extra"] == 7
+    assert model.fit(TABLE, LABELS, verbose=0).history["extra"] == [7]
+
+
 @pytest.mark.parametrize("source", ["table", "dataset of unknown length"])
 def test_the_progress_bar_counts_the_steps_that_were_taken(model, source, capsys):
     data = (TABLE, LABELS) if source == "table" else (batches().filter(lambda *_: True),)

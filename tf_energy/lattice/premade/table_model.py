@@ -115,8 +115,7 @@ class TableModel(keras.Model):
             held_out = self._arrays("validation_data", *given["validation_data"])
             given["validation_data"] = held_out
         trained = tested = None
-        # Keras counts whole calls toward the end of a dataset, and would start it over too soon.
-        dividing = given.get("steps_per_epoch") if _has_length(given.get("x")) else None
+        dividing = _steps_to_divide(given.get("x"), given.get("steps_per_epoch"))
         if self._runs_own_loop():
             size = given.get("batch_size")
             if training and given.get("validation_split") and given.get("validation_data") is None:
@@ -223,7 +222,10 @@ class TableModel(keras.Model):
         return bool(wanted) and not self.run_eagerly and not distributed
 
     def _runs_own_loop(self) -> bool:
-        return self.compiled and self._uses_xla()
+        # A subclass's own step may return logs, which the compiled loop would drop.
+        steps = ("train_step", "test_step")
+        is_plain = all(getattr(type(self), step) is getattr(TableModel, step) for step in steps)
+        return self.compiled and is_plain and self._uses_xla()
 
     def _predict_dataset(self, predictor: Predictor, x: tf.data.Dataset, progress: bool) -> Any:
         read = self._plan.kept("features", lambda: DatasetBatches(self.encoder.pack, False))
@@ -331,11 +333,14 @@ def _is_table(x: Any) -> bool:
     return isinstance(x, Mapping | list | tuple | np.ndarray | pd.DataFrame | pd.Series | tf.Tensor)
 
 
-def _has_length(x: Any) -> bool:
-    """Whether Keras knows how many batches a dataset has."""
-    if isinstance(x, tf.data.Dataset):
-        return bool(x.cardinality() > 0)
-    return not _is_table(x) and not isinstance(x, Iterator)
+def _steps_to_divide(x: Any, steps_per_epoch: int | None) -> int | None:
+    """What the steps in a call must divide, as Keras counts whole calls to the data's end."""
+    if not steps_per_epoch or _is_table(x) or isinstance(x, Iterator):
+        return None
+    length = int(x.cardinality()) if isinstance(x, tf.data.Dataset) else 0
+    if length == tf.data.INFINITE_CARDINALITY:
+        return None
+    return 1 if length == tf.data.UNKNOWN_CARDINALITY else steps_per_epoch
 
 
 @contextlib.contextmanager

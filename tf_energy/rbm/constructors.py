@@ -1,7 +1,7 @@
 """Models with names of their own, and changes of unit type.
 
-An integer, or a tuple of them, in place of fields is the shape of that layer. The dtype is float64
-if any array is, and otherwise float32.
+For binary units and spins in both layers, an integer or a tuple of them in place of fields is the
+shape of that layer. The dtype is float64 if any array is, and otherwise float32.
 """
 
 from __future__ import annotations

@@ -95,12 +95,6 @@ class Binary(_Fields):
     values = (0.0, 1.0)
     domain = "0 or 1"
 
-    def cgf(self, inputs: Any = 0.0) -> tf.Tensor:
-        if type(self)._cgfs is not Binary._cgfs:
-            return super().cgf(inputs)
-        rectified, factor = _softplus_parts(self.theta + self._inputs(inputs))
-        return sum_last(rectified + tf.math.log(factor), len(self.shape))
-
     def cgf_above(self, inputs: tf.Tensor, other: Self, other_inputs: tf.Tensor) -> tf.Tensor:
         if type(self)._cgfs is not Binary._cgfs:
             return super().cgf_above(inputs, other, other_inputs)

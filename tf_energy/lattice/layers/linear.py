@@ -116,7 +116,10 @@ class Linear(base.ConstrainedLayer):
         weights = [self._read(self._enforcer, self.kernel, training)]
         weights += [tf.convert_to_tensor(self.bias)] if self.use_bias else []
         limits = self.rules.input_min, self.rules.input_max
-        outputs = passes.evaluate(_sums, layout.flatten(x), weights, training, limits=limits)
+        if training:
+            outputs = passes.evaluate(_sums, layout.flatten(x), weights, training, limits=limits)
+        else:  # So few operations are quicker one by one than as a graph.
+            outputs = _sums(layout.flatten(x), *weights, limits=limits)
         return layout.restore(outputs, x)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:

@@ -1,4 +1,4 @@
-"""What a layer's pass does in training alone: it skips rows with NaN, and may run under XLA."""
+"""How a layer's pass runs: eagerly as one graph; in training skipping NaN, perhaps under XLA."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def evaluate(
         function: Treats the rows of `x` independently.
         x: `(rows, ...)`.
         weights: The other tensors that have gradients.
-        training: Without it, the function runs as it is, fit for an export.
+        training: Without it, there is no XLA, as an export needs.
         constants: Tensors that have none.
         columnwise: As in `skipping_nan`.
         fuse: Whether the pass and its gradients run under XLA in training even if the caller does
@@ -41,7 +41,12 @@ def evaluate(
         **options: What else the function needs.
     """
     if not training:
-        return function(x, *weights, *constants, **options)
+        if not tf.executing_eagerly():
+            return function(x, *weights, *constants, **options)
+        tensors = [tf.convert_to_tensor(each) for each in (x, *weights, *constants)]
+        shapes = (None, *x.shape[1:]), *(tuple(each.shape) for each in tensors[1:])
+        dtypes = tuple(each.dtype for each in tensors)
+        return _graph(function, shapes, dtypes, **options)(*tensors)
     plain, forward, to_inputs, to_weights = _passes(function, columnwise, **options)
     if under_xla() or not fuse:
         return plain(x, weights, constants)
@@ -121,3 +126,18 @@ def _passes(function: Callable[..., tf.Tensor], columnwise: bool, **options: Any
 
     gradients = [compiled(functools.partial(backward, wanted)) for wanted in (0, 1)]
     return [forward, compiled(forward), *gradients]
+
+
+@functools.lru_cache(maxsize=128)
+def _graph(
+    function: Callable[..., tf.Tensor],
+    shapes: tuple[Any, ...],
+    dtypes: tuple[Any, ...],
+    **options: Any,
+) -> Any:
+    """The pass as one graph, since eager operations cost more to start than to run."""
+    # As in `compiled`, a partial keeps TensorFlow from counting these as retracings.
+    traced = tf.function(
+        functools.partial(lambda *tensors: function(*tensors, **options)), autograph=False
+    )
+    return traced.get_concrete_function(*map(tf.TensorSpec, shapes, dtypes))

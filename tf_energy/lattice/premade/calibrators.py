@@ -45,8 +45,7 @@ class Calibrators(keras.layers.Layer):
         bounds: The range of each one's outputs.
         initial: Each one's first `(uses, keypoints)` outputs.
         amounts: Their penalties.
-        steers_all: Whether the gradients of monotone curves and ordered categories are steered. By
-            default they are unless a feature has several calibrators, as in an ensemble.
+        steers_all: Whether the gradients of monotone curves and ordered categories are steered.
     """
 
     def __init__(
@@ -56,7 +55,7 @@ class Calibrators(keras.layers.Layer):
         bounds: Sequence[Range],
         initial: Sequence[np.ndarray],
         amounts: Amounts,
-        steers_all: bool | None = None,
+        steers_all: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(autocast=False, **kwargs)
@@ -68,7 +67,6 @@ class Calibrators(keras.layers.Layer):
             each.reshape(-1, 1 + len(f.keypoints))
             for f, each in zip(features, positions, strict=True)
         )
-        steers_all = max(uses) == 1 if steers_all is None else steers_all
         self._banks = tuple(plan_banks(features, self.places, self.rules, steers_all))
         self._padded = np.concatenate([bank.index.ravel() for bank in self._banks])
         weights, logits, orders = np.zeros(sum(sizes)), np.zeros(sum(sizes)), []

@@ -88,8 +88,16 @@ class LatticeBody(keras.layers.Layer):
         initial = [
             initial_outputs(*each, random) for each in zip(features, uses, spans, strict=True)
         ]
+        # An ensemble that is merely monotone is spared the cost of steering its gradients.
+        self._steers_all = len(design.lattices) == 1
         self.calibrators = Calibrators(
-            features, uses.tolist(), spans, initial, amounts.under("calib_"), dtype=self.dtype
+            features,
+            uses.tolist(),
+            spans,
+            initial,
+            amounts.under("calib_"),
+            self._steers_all,
+            dtype=self.dtype,
         )
         routes = []
         for index, members in enumerate(shapes.values()):
@@ -174,7 +182,14 @@ class LatticeBody(keras.layers.Layer):
             }
             each = [rules[tuple(axes)] for axes in columns.T.tolist()]
             return LatticeGroup(
-                each, columns, design.interpolation, amounts, design.scale, random, dtype=self.dtype
+                each,
+                columns,
+                design.interpolation,
+                amounts,
+                design.scale,
+                random,
+                self._steers_all,
+                dtype=self.dtype,
             )
         sizes = {self.features[column].lattice_size for column in columns.flat}
         obstacles = {

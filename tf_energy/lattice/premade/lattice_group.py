@@ -32,6 +32,7 @@ class LatticeGroup(keras.layers.Layer):
         amounts: The penalties of all the model's features.
         scale: Output units in one unit of the kernel.
         random: The source of initial slopes.
+        steers_all: Whether gradients are steered even if the rules are merely monotone.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class LatticeGroup(keras.layers.Layer):
         amounts: Amounts,
         scale: float,
         random: np.random.Generator,
+        steers_all: bool,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -52,10 +54,8 @@ class LatticeGroup(keras.layers.Layer):
         self._torsions = (amounts.of("torsion")[:, 0], amounts.of("pair_torsion")[:, columns])
         count_vertices("the model", self.sizes, len(rules))
         project = lattice_projection(rules)
-        # An ensemble that is merely monotone is spared the cost of steering.
-        alone = (columns == columns[:, :1]).all() and any(rules[0].monotonicities)
         self._blocked = None
-        if alone or not all(rule.only_monotone for rule in rules):
+        if any((steers_all and any(r.monotonicities)) or not r.only_monotone for r in rules):
             self._blocked = blocked_by(lattice_projection(rules, exact=False), least_spread=0.1)
         initial = np.clip(_ramps(rules, random), rules[0].output_min, rules[0].output_max)
         if any(rule.links for rule in rules):

@@ -54,9 +54,7 @@ class LinearBody(keras.layers.Layer):
             for f, n in zip(features, uses, strict=True)
         ]
         penalties = amounts.under("calib_").scaled(design.scale)
-        self.calibrators = Calibrators(
-            features, uses, bounds, initial, penalties, steers_all=True, dtype=self.dtype
-        )
+        self.calibrators = Calibrators(features, uses, bounds, initial, penalties, dtype=self.dtype)
         self._route = self.calibrators.rows(*np.indices((count, units))).ravel().astype(np.int32)
         average = bool(np.isfinite(design.bounds).any())
         self.rules = LinearRules.parse(

@@ -10,6 +10,8 @@ import hypothesis
 import pytest
 import tensorflow as tf
 
+from tf_energy.estimator.compiler import Compiled
+
 hypothesis.settings.register_profile(
     "quick",
     derandomize=True,
@@ -28,6 +30,21 @@ def _same_weights_in_every_run():
     # A global seed left by another test would make this process shuffle unlike a fresh one.
     if tf.compat.v1.get_seed(None) != (None, None):
         tf.random.set_seed(None)
+
+
+@pytest.fixture
+def xla_accepts(monkeypatch):
+    """Fails the test if XLA refuses a graph, which would otherwise only show as slow steps."""
+    call, outcomes = Compiled.__call__, []
+
+    def watched(self, *arguments, xla=True):
+        results = call(self, *arguments, xla=xla)
+        outcomes.append(xla and self.can_compile)
+        return results
+
+    monkeypatch.setattr(Compiled, "__call__", watched)
+    yield
+    assert outcomes and all(outcomes)
 
 
 class FreshGraph:

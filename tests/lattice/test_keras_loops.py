@@ -43,7 +43,7 @@ def test_the_fast_path_trains_like_a_hand_written_loop():
         np.testing.assert_allclose(trained(TABLE), by_hand(TABLE), atol=1e-4)
 
 
-def test_step_limits_and_batch_callbacks_see_every_step(model):
+def test_step_limits_and_batch_callbacks_see_every_step(model, xla_accepts):
     start = int(model.optimizer.iterations)
     model.fit(batches().repeat(), steps_per_epoch=70, epochs=2, shuffle=False, verbose=0)
     assert int(model.optimizer.iterations) == start + 140

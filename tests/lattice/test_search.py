@@ -101,7 +101,7 @@ def test_the_merged_model_is_the_mean_of_the_fold_models():
     np.testing.assert_allclose(merged(columns), expected, atol=1e-4)
 
 
-def test_the_validation_loss_counts_what_a_binding_rule_costs():
+def test_the_validation_loss_counts_what_a_binding_rule_costs(xla_accepts):
     random = np.random.default_rng(0)
     x = random.random((4000, 2))
     dip = 1.5 * np.exp(-(((x[:, 0] - 0.6) / 0.12) ** 2))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -16,7 +17,7 @@ def transposed(values: tf.Tensor, order: Sequence[int] = (1, 0)) -> tf.Tensor:
     """Returns `tf.transpose(values, order)` for floats.
 
     A plain graph hands a transpose of floats to oneDNN, which takes some 40 microseconds to set
-    one up: as long as a whole small layer. A conjugate transpose stays with TensorFlow.
+    one up: as long as a whole small layer. An einsum stays with TensorFlow.
     """
     if tf.executing_eagerly() or under_xla():
         return tf.transpose(values, order)
@@ -24,4 +25,5 @@ def transposed(values: tf.Tensor, order: Sequence[int] = (1, 0)) -> tf.Tensor:
     if long == sorted(long) and list(shape).count(None) < 2 and 0 not in list(shape):
         return tf.reshape(values, [shape[axis] or -1 for axis in order])
 
-    return tf.raw_ops.ConjugateTranspose(x=values, perm=order)
+    axes = string.ascii_lowercase[: len(order)]
+    return tf.einsum(f"{axes}->{''.join(axes[axis] for axis in order)}", values)

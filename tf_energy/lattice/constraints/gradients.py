@@ -53,8 +53,19 @@ def steered(weights: tf.Tensor, blocked: Blocked) -> tf.Tensor:
     def steer(weights: tf.Tensor) -> tuple[tf.Tensor, Transform]:
         def gradient(upstream: tf.Tensor) -> tf.Tensor:
             upstream = tf.convert_to_tensor(upstream)
-            return upstream - blocked(tf.stop_gradient(weights), tf.stop_gradient(upstream))
+            whole, replicas = _over_replicas(tf.stop_gradient(upstream), weights)
+            return upstream - blocked(tf.stop_gradient(weights), whole) / replicas
 
         return tf.identity(weights), gradient
 
     return steer(weights)
+
+
+def _over_replicas(gradient: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, int]:
+    """The replicas' summed gradient, and their number. What is blocked is not a sum over rows."""
+    context = tf.distribute.get_replica_context()
+    # Replicas cannot meet inside the backward graph of a nested `tf.function`.
+    is_nested = getattr(gradient, "graph", None) is not getattr(weights, "graph", None)
+    if context is None or context.num_replicas_in_sync == 1 or is_nested:
+        return gradient, 1
+    return context.all_reduce("SUM", gradient), context.num_replicas_in_sync

@@ -12,6 +12,7 @@ curve's outputs or its rises, provided that the blocked part is found in the sam
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -46,8 +47,11 @@ def blocked_by(project: Transform, offset_rows: int = 0, least_spread: float = 1
     return blocked
 
 
-def steered(weights: tf.Tensor, blocked: Blocked) -> tf.Tensor:
-    """Returns `weights`, with a gradient that omits its `blocked` part."""
+def steered(weights: Any, blocked: Blocked | None) -> tf.Tensor:
+    """Returns the value of `weights`, with a gradient that omits its `blocked` part, if any."""
+    value = tf.convert_to_tensor(weights)
+    if blocked is None:
+        return value
 
     @tf.custom_gradient
     def steer(weights: tf.Tensor) -> tuple[tf.Tensor, Transform]:
@@ -58,7 +62,7 @@ def steered(weights: tf.Tensor, blocked: Blocked) -> tf.Tensor:
 
         return tf.identity(weights), gradient
 
-    return steer(weights)
+    return steer(value)
 
 
 def _over_replicas(gradient: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, int]:

@@ -35,8 +35,7 @@ class Enforcer(Projection):
 
     def read(self, weight: Any, training: bool | None) -> tf.Tensor:
         """Returns the value of `weight`; in training, with its gradient steered."""
-        value = tf.convert_to_tensor(weight)
-        return steered(value, self._blocked) if training and self._blocked else value
+        return steered(weight, self._blocked if training else None)
 
 
 def feasible_start(

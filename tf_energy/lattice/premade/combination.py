@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_energy.lattice.maths.budget import levy
 from tf_energy.lattice.maths.projection import Projection
 from tf_energy.lattice.premade.findings import Finding, bounded
 
@@ -71,7 +72,5 @@ def _onto_mean_one(weights: tf.Tensor) -> tf.Tensor:
     count = weights.shape[1]
     # Shifting first keeps the threshold accurate after a huge step.
     shifted = tf.maximum(weights - tf.reduce_max(weights, 1, keepdims=True), -count)
-    totals = tf.cumsum(tf.sort(shifted, direction="DESCENDING"), axis=1)
-    thresholds = (totals - count) / tf.range(1, count + 1, dtype=weights.dtype)
-    kept = tf.nn.relu(shifted - tf.reduce_max(thresholds, 1, keepdims=True))
+    kept = tf.nn.relu(shifted - levy(tf.transpose(shifted), count)[:, None])
     return kept / tf.reduce_mean(kept, 1, keepdims=True)

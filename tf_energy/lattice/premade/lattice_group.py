@@ -73,7 +73,8 @@ class LatticeGroup(keras.layers.Layer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         """Maps `(axes, lattices, batch)` coordinates to `(lattices, batch)`."""
-        return self._interpolate(self._steered(self.kernel), tf.unstack(inputs), self.sizes)
+        kernel = steered(self.kernel, self._blocked)
+        return self._interpolate(kernel, tf.unstack(inputs), self.sizes)
 
     def grids(self) -> Iterator[np.ndarray]:
         """Yields the vertex values of each lattice."""
@@ -83,12 +84,8 @@ class LatticeGroup(keras.layers.Layer):
         """Yields how well each lattice obeys its rules."""
         return (rule.measure(grid) for rule, grid in zip(self.rules, self.grids(), strict=True))
 
-    def _steered(self, kernel: Any) -> tf.Tensor:
-        vertices = tf.convert_to_tensor(kernel)
-        return steered(vertices, self._blocked) if self._blocked else vertices
-
     def _penalty(self, kernel: Any) -> tf.Tensor:
-        vertices = self._scale * self._steered(kernel)
+        vertices = self._scale * steered(kernel, self._blocked)
         twists = [penalties.torsion(vertices, self.sizes, *each) for each in self._torsions]
         return tf.add_n([penalties.laplacian(vertices, self.sizes, *self._laplacian), *twists])
 

@@ -81,8 +81,7 @@ class LinearBody(keras.layers.Layer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         """Maps `(features, batch)` to `(units, batch)`."""
         calibrated = rearrange(self.calibrators(inputs), self._route)
-        kernel = tf.convert_to_tensor(self.kernel)
-        kernel = steered(kernel, self._blocked) if self._blocked else kernel
+        kernel = steered(self.kernel, self._blocked)
         terms = tf.reshape(calibrated, [*kernel.shape, -1]) * kernel[..., None]
         outputs = tf.reduce_sum(terms, axis=0)
         return outputs if self.bias is None else outputs + self.bias

@@ -25,7 +25,7 @@ from tf_energy.lattice.premade.regularization import Amounts, feature_amounts
 from tf_energy.lattice.premade.relations import Relations
 from tf_energy.lattice.scikit.merging import Term
 from tf_energy.lattice.scikit.problem import Problem
-from tf_energy.lattice.scikit.recipes import CANDIDATES, parts_for
+from tf_energy.lattice.scikit.recipes import CANDIDATES, Part, parts_for
 from tf_energy.lattice.scikit.survey import Survey
 
 FOLDS = 5
@@ -68,7 +68,7 @@ class FoldModel(keras.Model):
         noise = 1 if problem.classes else max(survey.noise / _USUAL_NOISE, 1e-4) ** 0.7
         self._strength = lambda: noise * _strength(optimizer.iterations, problem.steps)
 
-        copies, amounts = _copy_features(problem, survey, configs, features, fixed)
+        copies, amounts = _copy_features(self._parts, problem, survey, configs, features, fixed)
         relations = _copy_relations(Relations.parse(configs, features), len(features), len(copies))
         random = np.random.default_rng(problem.seed)
         lattices, sums = [], []
@@ -161,6 +161,7 @@ def _strength(step: Any, steps: int) -> tf.Tensor:
 
 
 def _copy_features(
+    parts: Sequence[tuple[int, Part]],
     problem: Problem,
     survey: Survey,
     configs: Sequence[FeatureConfig],
@@ -168,7 +169,6 @@ def _copy_features(
     fixed: Collection[str],
 ) -> tuple[list[Feature], Amounts]:
     """Each part's features, and their priors on top of the user's own penalties."""
-    parts = parts_for(problem)
     own = feature_amounts(CalibratedLatticeEnsembleConfig(list(configs)), features)
     by_name = {name: np.tile(amounts, len(parts)) for name, amounts in own.by_name.items()}
     copies, rows = list(features) * len(parts), problem.rows * (FOLDS - 1) / FOLDS

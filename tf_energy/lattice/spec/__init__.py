@@ -1,0 +1,1 @@
+"""What a lattice model is, as plain data: features, rules and fitted arrays. No TensorFlow."""

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tf_energy._checks import invalid
-from tf_energy.lattice.configs.base import Config
 from tf_energy.lattice.premade.base import PremadeModel
 from tf_energy.lattice.premade.calibrators import Curve
 from tf_energy.lattice.premade.kronecker_group import KroneckerGroup
@@ -17,6 +16,7 @@ from tf_energy.lattice.premade.lattice_body import LatticeBody, axis_order
 from tf_energy.lattice.premade.linear_body import LinearBody
 from tf_energy.lattice.premade.models import MODELS
 from tf_energy.lattice.premade.set_body import SetBody
+from tf_energy.lattice.spec.feature_config import Config
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,16 +1,19 @@
 """Plain records that describe premade models."""
 
-from tf_energy.lattice.configs.feature import FeatureConfig
-from tf_energy.lattice.configs.models import (
+from tf_energy.lattice.spec.feature_config import (
+    DominanceConfig,
+    FeatureConfig,
+    RegularizerConfig,
+    TrustConfig,
+)
+from tf_energy.lattice.spec.model_configs import (
     AggregateFunctionConfig,
     CalibratedLatticeConfig,
     CalibratedLatticeEnsembleConfig,
     CalibratedLinearConfig,
     ModelConfig,
+    apply_updates,
 )
-from tf_energy.lattice.configs.regularizer import RegularizerConfig
-from tf_energy.lattice.configs.relations import DominanceConfig, TrustConfig
-from tf_energy.lattice.configs.updates import apply_updates
 
 __all__ = [
     "AggregateFunctionConfig",

@@ -1,0 +1,191 @@
+"""The config of one feature, and the JSON-safe record that every config is."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from tf_energy._checks import invalid
+
+
+@dataclasses.dataclass(eq=False)
+class Config:
+    """A plain record of options. Models check it, and copy it, when they are built."""
+
+    _classes: ClassVar[dict[str, type[Config]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Config._classes[cls.__name__] = cls
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the options as plain lists, dicts, strings and numbers."""
+        return {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self)}
+
+    @classmethod
+    def from_config(
+        cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Returns the config that `get_config` described."""
+        options = cls.deserialize_nested_configs(config, custom_objects)
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in options if name not in known]:
+            raise invalid("config", cls.__name__, f"a dict with keys among {known}", unknown)
+        return cls(**options)
+
+    @classmethod
+    def deserialize_nested_configs(
+        cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Returns a copy of `config` in which the nested configs are objects again."""
+        classes = {**Config._classes, **(custom_objects or {})}
+
+        def revive(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [revive(item) for item in value]
+            if not isinstance(value, Mapping):
+                return value
+            if (name := value.get("class_name")) not in classes:
+                raise invalid("class_name", "a nested config", f"one of {list(classes)}", name)
+            return classes[name].from_config(value["config"], custom_objects)
+
+        return {name: revive(value) for name, value in config.items()}
+
+    def copy(self) -> Self:
+        """Returns a deep copy, with NumPy values turned into plain ones."""
+        return self.from_config(self.get_config())
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self.get_config() == other.get_config()
+
+    def _entry_by_name(self, field: str, name: str, default: type[Any]) -> Any:
+        """Returns the entry of a list field with that name, adding a default one if need be."""
+        entries = list(getattr(self, field) or ())
+        for entry in entries:
+            if entry.name == name:
+                return entry
+        setattr(self, field, [*entries, added := default(name)])
+        return added
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Config):
+        return {"class_name": type(value).__name__, "config": value.get_config()}
+    if hasattr(value, "__array__"):
+        return _plain(np.asarray(value).tolist())
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
+        return [_plain(item) for item in value]
+    return value
+
+
+@dataclasses.dataclass(eq=False)
+class RegularizerConfig(Config):
+    """A penalty `l1 * sum(|t|) + l2 * sum(t ** 2)` on the terms `t` that `name` selects."""
+
+    name: str
+    l1: float = 0.0
+    l2: float = 0.0
+
+
+class RegularizedConfig(Config):
+    """A config with a `regularizer_configs` list."""
+
+    def regularizer_config_by_name(self, regularizer_name: str) -> RegularizerConfig:
+        """Returns the regularizer with that name, adding a default one if there is none."""
+        return self._entry_by_name("regularizer_configs", regularizer_name, RegularizerConfig)
+
+
+@dataclasses.dataclass(eq=False)
+class TrustConfig(Config):
+    """Goes in the `reflects_trust_in` of a feature that says how far to trust another.
+
+    Attributes:
+        feature_name: The trusted feature. It must be monotone.
+        trust_type: With `"edgeworth"`, the trusted feature's slope grows with this feature. With
+            `"trapezoid"`, the range of outputs that it spans widens at both ends.
+        direction: `"positive"` (1) if larger values mean more trust, else `"negative"` (-1).
+            It is about calibrated values, so on a decreasing feature it is the other way round.
+    """
+
+    feature_name: str
+    trust_type: str = "edgeworth"
+    direction: str | int = "positive"
+
+
+@dataclasses.dataclass(eq=False)
+class DominanceConfig(Config):
+    """Goes in the `dominates` of a feature that must matter at least as much as another.
+
+    Attributes:
+        feature_name: The weaker feature. Both must be monotone.
+        dominance_type: `"monotonic"`, the only kind.
+    """
+
+    feature_name: str
+    dominance_type: str = "monotonic"
+
+
+@dataclasses.dataclass(eq=False)
+class FeatureConfig(RegularizedConfig):
+    """How one feature is read, calibrated and constrained.
+
+    A feature is categorical if it has `num_buckets` or a `vocabulary_list`, else numeric.
+
+    Attributes:
+        name: The column's name. Any text.
+        is_missing_name: A further column that is non-zero where this feature is missing.
+        default_value: A value that means "missing", besides NaN, `None` and empty text. On a
+            categorical feature with `num_buckets`, it sends missing and unseen values to the
+            last bucket.
+        lattice_size: Vertices along this feature's axis of each lattice.
+        monotonicity: `"increasing"`, `"decreasing"` or `"none"` (or 1, -1, 0). For categories,
+            also pairs `(low, high)`, or one list of categories from lowest to highest.
+        unimodality: `"valley"` (1), `"peak"` (-1) or `"none"`. It needs a `lattice_size` of 3
+            or more, and makes the calibrator increasing.
+        reflects_trust_in: The features whose weight grows or shrinks with this one. It makes the
+            calibrator increasing, unless the feature is decreasing.
+        dominates: The features that, over their range, may move the output no further than this
+            one does over its own.
+        pwl_calibration_convexity: The calibrator is `"convex"` (1), `"concave"` (-1) or `"none"`.
+        pwl_calibration_always_monotonic: Makes the calibrator increasing even though the model
+            is free in this feature.
+        pwl_calibration_num_keypoints: How many keypoints `from_data` chooses, at most.
+        pwl_calibration_input_keypoints: Increasing numbers, or how `from_data` chooses them:
+            `"quantiles"` or `"uniform"`. The calibrator is flat outside them.
+        pwl_calibration_input_keypoints_type: `"fixed"`, or `"learned_interior"` to train the
+            positions of all but the first and last.
+        pwl_calibration_clip_min: Smaller values count as this one.
+        pwl_calibration_clip_max: Larger values count as this one.
+        pwl_calibration_clamp_min: Whether a monotone calibrator must reach its lower bound.
+        pwl_calibration_clamp_max: Whether it must reach its upper bound.
+        num_buckets: The number of categories, for a column of codes `0 .. num_buckets - 1`.
+        vocabulary_list: The categories: all text, or all numbers. `from_data` fills it in for
+            text columns. With `num_buckets` as well, codes that index the list may stand in
+            for text.
+        regularizer_configs: Penalties on this feature alone.
+    """
+
+    name: str
+    is_missing_name: str | None = None
+    default_value: Any = None
+    lattice_size: int = 2
+    monotonicity: str | int | Sequence[Any] | None = "none"
+    unimodality: str | int | None = "none"
+    reflects_trust_in: Sequence[TrustConfig] | None = None
+    dominates: Sequence[DominanceConfig] | None = None
+    pwl_calibration_always_monotonic: bool = False
+    pwl_calibration_convexity: str | int | None = 0
+    pwl_calibration_num_keypoints: int = 10
+    pwl_calibration_input_keypoints: str | Sequence[float] = "quantiles"
+    pwl_calibration_input_keypoints_type: str = "fixed"
+    pwl_calibration_clip_min: float | None = None
+    pwl_calibration_clip_max: float | None = None
+    pwl_calibration_clamp_min: bool = False
+    pwl_calibration_clamp_max: bool = False
+    num_buckets: int | None = 0
+    vocabulary_list: Sequence[Any] | None = None
+    regularizer_configs: Sequence[RegularizerConfig] | None = None

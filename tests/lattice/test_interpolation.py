@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.lattice import oracles
-from tf_energy.lattice.maths.envelopes import monotone_grid
-from tf_energy.lattice.maths.interpolation import INTERPOLATIONS
+from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
+from tf_energy.lattice.ops.monotone import monotone_grid
 
 shapes = st.lists(st.integers(2, 4), min_size=1, max_size=4)
 seeds = st.integers(0, 2**32 - 1)

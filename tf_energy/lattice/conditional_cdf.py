@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
-from tf_energy.lattice.maths.cdf import ACTIVATIONS, REDUCTIONS, cdf
+from tf_energy.lattice.ops.curves import ACTIVATIONS, REDUCTIONS, cdf
 from tf_energy.lattice.symbolic import accepts_keras_tensors, as_floats
 
 __all__ = ["cdf_fn"]

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_integer, check_number, invalid
-from tf_energy.lattice.constraints.curve_rules import parse_keypoints
-from tf_energy.lattice.maths.curves import is_missing, ramp_sums
-from tf_energy.lattice.shapes import Monotonicity
+from tf_energy.lattice.ops.curves import is_missing, ramp_sums
+from tf_energy.lattice.spec.calibrator_rules import parse_keypoints
+from tf_energy.lattice.spec.shapes import Monotonicity
 from tf_energy.lattice.symbolic import accepts_keras_tensors, as_floats
 
 __all__ = [

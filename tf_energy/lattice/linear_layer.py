@@ -1,6 +1,6 @@
 """`Linear` and its parts, under TensorFlow Lattice's module name."""
 
 from tf_energy.lattice.layers import Linear
-from tf_energy.lattice.layers.weight_constraints import LinearConstraints
+from tf_energy.lattice.layers.constraints import LinearConstraints
 
 __all__ = ["Linear", "LinearConstraints"]

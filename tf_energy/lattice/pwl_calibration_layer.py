@@ -1,16 +1,16 @@
 """`PWLCalibration` and its parts, under TensorFlow Lattice's module name."""
 
 from tf_energy.lattice.layers import PWLCalibration
+from tf_energy.lattice.layers.constraints import (
+    BoundConstraintsType,
+    NaiveBoundsConstraints,
+    PWLCalibrationConstraints,
+)
 from tf_energy.lattice.layers.initializers import UniformOutputInitializer
 from tf_energy.lattice.layers.regularizers import CurveLaplacianRegularizer as LaplacianRegularizer
 from tf_energy.lattice.layers.regularizers import (
     HessianRegularizer,
     WrinkleRegularizer,
-)
-from tf_energy.lattice.layers.weight_constraints import (
-    BoundConstraintsType,
-    NaiveBoundsConstraints,
-    PWLCalibrationConstraints,
 )
 
 __all__ = [

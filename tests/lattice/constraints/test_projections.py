@@ -11,11 +11,15 @@ from hypothesis import strategies as st
 from scipy import optimize
 
 from tests.lattice import oracles
-from tf_energy.lattice import constraints
-from tf_energy.lattice.constraints import CurveRules, LatticeRules, LinearRules
-from tf_energy.lattice.constraints.inequalities import as_matrix
-from tf_energy.lattice.constraints.products import multiplier, on_diagonals
-from tf_energy.lattice.maths.isotonic import pool_grid
+from tf_energy.lattice.ops.curve_projections import curve_projection, heights_projection
+from tf_energy.lattice.ops.lattice_projections import lattice_projection
+from tf_energy.lattice.ops.linear_projections import linear_projection
+from tf_energy.lattice.ops.monotone import pool_grid
+from tf_energy.lattice.ops.products import multiplier, on_diagonals
+from tf_energy.lattice.spec.calibrator_rules import CurveRules
+from tf_energy.lattice.spec.inequalities import as_matrix
+from tf_energy.lattice.spec.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.linear_rules import LinearRules
 
 seeds = st.integers(0, 2**32 - 1)
 scales = st.sampled_from([1e-3, 1.0, 1e6])
@@ -67,9 +71,7 @@ def allowed_lattices():
         )
     )
     assert len(found) > 25
-    return found, tf.function(
-        constraints.lattice_projection([r for r, _ in found]), jit_compile=True
-    )
+    return found, tf.function(lattice_projection([r for r, _ in found]), jit_compile=True)
 
 
 def assert_feasible(weights, rows, floors):
@@ -123,7 +125,7 @@ def curves():
                 oracles.curve_rows(keypoints, **arguments),
             )
         )
-    return found, tf.function(constraints.curve_projection([r for r, _ in found]), jit_compile=True)
+    return found, tf.function(curve_projection([r for r, _ in found]), jit_compile=True)
 
 
 @given(seeds, scales)
@@ -148,7 +150,7 @@ def test_heights_hold(seed, scale):
     random = np.random.default_rng(seed)
     rules, system = curves()[0][random.integers(60)]
     heights = random.normal(0, scale, (len(rules.keypoints), 3)).astype("float32")
-    for column in constraints.heights_projection(rules, effort=1)(tf.constant(heights)).numpy().T:
+    for column in heights_projection(rules, effort=1)(tf.constant(heights)).numpy().T:
         assert_feasible(np.cumsum(column, dtype=float), *system)
 
 
@@ -165,7 +167,7 @@ def test_monotone_heights_go_to_the_nearest_feasible_ones(seed, length):
     for end in ("min", "max"):
         arguments[f"clamp_{end}"] = f"output_{end}" in arguments and bool(random.integers(2))
     heights, keypoints = random.normal(0, 1, (length, 1)), np.arange(length)
-    project = constraints.heights_projection(CurveRules.parse("a test", keypoints, **arguments))
+    project = heights_projection(CurveRules.parse("a test", keypoints, **arguments))
     rows, floors = oracles.curve_rows(keypoints, **arguments)
     found = project(tf.constant(heights)).numpy()
     assert_nearest(found[:, 0], heights[:, 0], rows @ np.tri(length), floors)
@@ -177,7 +179,7 @@ def test_ranked_averages_go_to_the_nearest_feasible_ones(seed):
     rules = LinearRules.parse("a test", 4, signs.tolist(), [(0, 1), (1, 2)], normalization_order=1)
     weights = np.random.default_rng(seed).normal(0, 0.5, (4, 1))
     rows = np.r_[[[1, -1, 0, 0], [0, 1, -1, 0]], np.diag(signs), [signs, -signs]]
-    found = constraints.linear_projection([rules], effort=30)(tf.constant(weights)).numpy()
+    found = linear_projection([rules], effort=30)(tf.constant(weights)).numpy()
     assert_nearest(found[:, 0], weights[:, 0], rows, np.r_[np.zeros(6), 1, -1])
 
 
@@ -204,9 +206,7 @@ def test_linear_weights_hold(seed, scale, order):
     )
     loose = LinearRules.parse("a test", 5, [0, 0, 0, 0, -1], normalization_order=order)
     weights = np.random.default_rng(seed).normal(0, scale, (5, 2))
-    w, other = (
-        constraints.linear_projection([ranked, loose], effort=1)(tf.constant(weights)).numpy().T
-    )
+    w, other = linear_projection([ranked, loose], effort=1)(tf.constant(weights)).numpy().T
     assert w[4] >= w[0] >= w[1] >= 0 >= other[4]
     assert -w[2] * 1e-3 >= -w[3] * 1e3 * (1 - 1e-12) >= 0
     if order:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-from tf_energy.lattice.constraints import Measurement
+from tf_energy.lattice.spec.inequalities import Measurement
 
 FORMAT_VERSION = 1
 

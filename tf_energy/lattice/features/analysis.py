@@ -13,7 +13,7 @@ from tf_energy.lattice.configs import FeatureConfig
 from tf_energy.lattice.features.columns import as_column, category_names, is_gap, parse_numbers
 from tf_energy.lattice.features.keypoints import compute_keypoints
 from tf_energy.lattice.features.schema import is_categorical
-from tf_energy.lattice.shapes import Monotonicity
+from tf_energy.lattice.spec.shapes import Monotonicity
 
 # Amounts and dates as spreadsheets show them: "1,200", "USD 5", "12 kg", "2020-01", "1-Feb-2020".
 _FORMATTED_NUMBER = re.compile(

@@ -16,8 +16,8 @@ import numpy as np
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.configs import FeatureConfig
-from tf_energy.lattice.constraints import CategoryRules, CurveRules
-from tf_energy.lattice.shapes import Convexity, Monotonicity, Unimodality
+from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules
+from tf_energy.lattice.spec.shapes import Convexity, Monotonicity, Unimodality
 
 MAX_BUCKETS = 1_000_000
 MAX_KEYPOINTS = 10_000

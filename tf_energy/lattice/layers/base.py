@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status, certificate_assets
-from tf_energy.lattice.constraints import Measurement
-from tf_energy.lattice.layers.enforcement import Enforcer, feasible_start
+from tf_energy.lattice.layers.constraints import Enforcer, feasible_start
 from tf_energy.lattice.serialization import Configurable
+from tf_energy.lattice.spec.inequalities import Measurement
 
 Measure = Callable[[np.ndarray], list[Measurement]]
 

@@ -12,10 +12,11 @@ import tensorflow as tf
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
-from tf_energy.lattice.constraints import CategoryRules, Measurement
-from tf_energy.lattice.layers import base, enforcement, passes, wiring
+from tf_energy.lattice.layers import base, constraints, passes, wiring
 from tf_energy.lattice.layers.regularizers import parse_regularizers
 from tf_energy.lattice.serialization import register
+from tf_energy.lattice.spec.calibrator_rules import CategoryRules
+from tf_energy.lattice.spec.inequalities import Measurement
 
 
 @register
@@ -82,7 +83,7 @@ class CategoricalCalibration(base.ConstrainedLayer):
         if default_input_value is not None:
             check_number("default_input_value", owner, default_input_value)
         self.default_input_value, self.split_outputs = default_input_value, split_outputs
-        self._enforcer = enforcement.for_categories(self.rules)
+        self._enforcer = constraints.for_categories(self.rules)
 
     def build(self, input_shape: Any) -> None:
         """Creates the kernel."""

@@ -11,13 +11,12 @@ import tensorflow as tf
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.conditional_cdf import check_inputs, check_options
-from tf_energy.lattice.constraints import Measurement
-from tf_energy.lattice.constraints.inequalities import Inequalities, measure
-from tf_energy.lattice.layers import enforcement, passes, wiring
+from tf_energy.lattice.layers import constraints, passes, wiring
 from tf_energy.lattice.layers.base import ConstrainedLayer
-from tf_energy.lattice.maths.cdf import cdf
+from tf_energy.lattice.ops.curves import cdf
 from tf_energy.lattice.serialization import register
-from tf_energy.lattice.shapes import parse_increasing
+from tf_energy.lattice.spec.inequalities import Inequalities, Measurement, measure
+from tf_energy.lattice.spec.shapes import parse_increasing
 
 _EPSILON = 1e-3
 
@@ -103,7 +102,7 @@ class CDF(ConstrainedLayer):
                 name="input_scaling",
                 shape=(1,) if self.input_scaling_type == "learned_shared" else (1, count, 1, 1),
                 initializer=keras.initializers.Constant(self.input_scaling_init),
-                constraint=enforcement.for_bounds(0, np.inf)
+                constraint=constraints.for_bounds(0, np.inf)
                 if self.input_scaling_monotonicity
                 else None,
             )

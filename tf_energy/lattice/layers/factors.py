@@ -13,15 +13,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.constraints import KroneckerRules, Measurement
-from tf_energy.lattice.constraints.solver import compiled
-from tf_energy.lattice.layers import enforcement, points
+from tf_energy.lattice.layers import constraints, points
 from tf_energy.lattice.layers.base import worst_of_units
+from tf_energy.lattice.layers.constraints import Projection, _as_factors, kernel_projection
 from tf_energy.lattice.layers.initializers import BiasInitializer
-from tf_energy.lattice.maths import kronecker
-from tf_energy.lattice.maths.interpolation import count_vertices
-from tf_energy.lattice.maths.layout import transposed
-from tf_energy.lattice.maths.projection import Projection
+from tf_energy.lattice.ops import kronecker
+from tf_energy.lattice.ops.backend import transposed
+from tf_energy.lattice.spec.inequalities import Measurement
+from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
+from tf_energy.lattice.spec.shapes import count_vertices
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Factors:
         """Adds feasible weights for `shape = (size, units, terms)` to `layer`."""
         size, units, terms = shape
         bounded = np.isfinite(rules.bounds).any()
-        limit = enforcement.for_bounds(*kronecker.scale_limits(rules.bounds))
+        limit = constraints.for_bounds(*kronecker.scale_limits(rules.bounds))
         with tf.init_scope():
             first_scale = limit(
                 tf.cast(scale_initializer((units, terms), dtype=layer.dtype), layer.dtype)
@@ -76,7 +76,7 @@ class Factors:
         kernel = layer.add_weight(
             name=f"{prefix}_kernel",
             shape=(1, size, units * len(rules.monotonicities), terms),
-            initializer=enforcement.feasible_start(
+            initializer=constraints.feasible_start(
                 kernel_initializer,
                 lambda _: False,
                 lambda values: project.python_function(values, first_scale),
@@ -129,22 +129,3 @@ def evaluate(weights: Sequence[tf.Tensor], x: tf.Tensor, edge: points.Edge) -> t
         kronecker.kronecker, _as_factors(kernel, scale), transposed(scale)
     )
     return bias[:, None] + points.within_grid(interpolate, x, [kernel.shape[1]], edge)
-
-
-@functools.lru_cache(maxsize=128)
-def kernel_projection(rules: KroneckerRules) -> Any:
-    """Returns the compiled function from a stored kernel and scale to a feasible kernel."""
-    increasing = np.array(rules.monotonicities, bool)[:, None]
-
-    def project(kernel: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        factors = kronecker.project_factors(
-            _as_factors(kernel, scale), tf.transpose(scale), increasing, rules.bounds
-        )
-        return tf.reshape(tf.transpose(factors, [0, 3, 1, 2]), kernel.shape)
-
-    return compiled(project)
-
-
-def _as_factors(kernel: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-    units, terms = scale.shape
-    return transposed(tf.reshape(kernel, [kernel.shape[1], units, -1, terms]), [0, 2, 3, 1])

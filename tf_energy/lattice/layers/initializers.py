@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_number, invalid
-from tf_energy.lattice.constraints import LatticeRules, parsing
-from tf_energy.lattice.constraints.curve_rules import parse_keypoints
-from tf_energy.lattice.maths.kronecker import fixed_bias, scale_limits
+from tf_energy.lattice.ops.kronecker import fixed_bias, scale_limits
 from tf_energy.lattice.serialization import Configurable, register
-from tf_energy.lattice.shapes import Monotonicity, parse_bounds, parse_increasing
+from tf_energy.lattice.spec.calibrator_rules import parse_keypoints
+from tf_energy.lattice.spec.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.shapes import Monotonicity, parse_bounds, parse_increasing, per_input
 
 
 class _Initializer(Configurable, keras.initializers.Initializer):
@@ -136,7 +136,7 @@ class KFLRandomMonotonicInitializer(_Initializer):
         signs = np.where(keras.ops.convert_to_numpy(scale) < 0, -1, 1)[:, None]
         units, _, terms = signs.shape
         rank = shape[2] // units
-        rising = parsing.per_input(
+        rising = per_input(
             "monotonicities", type(self).__name__, self.monotonicities, rank, parse_increasing
         )
         draws = _uniform((shape[1], units, rank, terms), self.seed)

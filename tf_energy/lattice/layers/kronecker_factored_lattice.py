@@ -11,14 +11,15 @@ import tensorflow as tf
 
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts
-from tf_energy.lattice.constraints import KroneckerRules, Measurement, parsing
 from tf_energy.lattice.layers import factors, passes, points, wiring
 from tf_energy.lattice.layers.base import ConstrainedLayer
 from tf_energy.lattice.layers.initializers import factor_initializer, scale_initializer_for
 from tf_energy.lattice.layers.lattice import vertex_frame
-from tf_energy.lattice.maths.layout import transposed
+from tf_energy.lattice.ops.backend import transposed
 from tf_energy.lattice.serialization import register
-from tf_energy.lattice.shapes import parse_bounds, parse_increasing
+from tf_energy.lattice.spec.inequalities import Measurement
+from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
+from tf_energy.lattice.spec.shapes import is_list, parse_bounds, parse_increasing, per_input
 
 
 @register
@@ -63,7 +64,7 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         self.units = check_integer("units", owner, units)
         self.num_terms = check_integer("num_terms", owner, num_terms)
         self.monotonicities, self.clip_inputs = monotonicities, clip_inputs
-        self._directions(len(monotonicities) if parsing.is_list(monotonicities) else 1)
+        self._directions(len(monotonicities) if is_list(monotonicities) else 1)
         self.output_min, self.output_max = output_min, output_max
         bounds = parse_bounds(owner, output_min, output_max)
         self.kernel_initializer = factor_initializer(kernel_initializer, monotonicities, bounds)
@@ -129,7 +130,7 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         )
 
     def _directions(self, rank: int) -> tuple[int, ...]:
-        return parsing.per_input(
+        return per_input(
             "monotonicities", type(self).__name__, self.monotonicities, rank, parse_increasing
         )
 

@@ -11,14 +11,16 @@ import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy.lattice.certificate import Facts
-from tf_energy.lattice.constraints import LatticeRules, Measurement
-from tf_energy.lattice.layers import enforcement, passes, points, wiring
+from tf_energy.lattice.layers import constraints, passes, points, wiring
 from tf_energy.lattice.layers.base import ConstrainedLayer, worst_of_units
 from tf_energy.lattice.layers.initializers import lattice_initializer
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
-from tf_energy.lattice.maths.interpolation import INTERPOLATIONS, count_vertices
-from tf_energy.lattice.maths.layout import transposed
+from tf_energy.lattice.ops.backend import transposed
+from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
 from tf_energy.lattice.serialization import register
+from tf_energy.lattice.spec.inequalities import Measurement
+from tf_energy.lattice.spec.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.shapes import count_vertices
 
 
 @register
@@ -115,7 +117,7 @@ class Lattice(ConstrainedLayer):
         self.interpolation = check_choice("interpolation", owner, interpolation, INTERPOLATIONS)
         self.kernel_initializer = lattice_initializer(kernel_initializer, rules)
         self.kernel_regularizer = lattice_regularizers(owner, kernel_regularizer, rules.sizes)
-        self._enforcer = enforcement.for_lattices((rules,), self.num_projection_iterations)
+        self._enforcer = constraints.for_lattices((rules,), self.num_projection_iterations)
 
     def build(self, input_shape: Any) -> None:
         """Creates the kernel."""

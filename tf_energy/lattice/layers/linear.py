@@ -13,12 +13,13 @@ import tensorflow as tf
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.certificate.intervals import affine_limits
-from tf_energy.lattice.constraints import LinearRules, Measurement
-from tf_energy.lattice.constraints.solver import clip
-from tf_energy.lattice.layers import base, enforcement, passes, points, wiring
+from tf_energy.lattice.layers import base, constraints, passes, points, wiring
 from tf_energy.lattice.layers.regularizers import parse_regularizers
-from tf_energy.lattice.maths.layout import transposed
+from tf_energy.lattice.ops.backend import transposed
+from tf_energy.lattice.ops.solvers import clip
 from tf_energy.lattice.serialization import register
+from tf_energy.lattice.spec.inequalities import Measurement
+from tf_energy.lattice.spec.linear_rules import LinearRules
 
 
 @register
@@ -88,7 +89,7 @@ class Linear(base.ConstrainedLayer):
             "kernel_regularizer", owner, kernel_regularizer
         )
         self.bias_regularizer = parse_regularizers("bias_regularizer", owner, bias_regularizer)
-        self._enforcer = enforcement.for_linear(self.rules)
+        self._enforcer = constraints.for_linear(self.rules)
 
     def build(self, input_shape: Any) -> None:
         """Creates the weights."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.constraints.solver import compiled
-from tf_energy.lattice.maths.layout import under_xla
+from tf_energy.lattice.ops.backend import under_xla
+from tf_energy.lattice.ops.solvers import compiled
 
 # XLA compiles once for each shape, so a batch of unknown size is padded to one of these.
 _ROWS = np.outer(2 ** np.arange(4, 30), [2, 3]).ravel().astype(np.int32)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.lattice.layers.base import is_one_shape
-from tf_energy.lattice.maths.layout import transposed
+from tf_energy.lattice.ops.backend import transposed
 
 # Outside its grid a lattice stays flat, falls to 0 within one step, or continues its outer cells.
 Edge = Literal["clip", "fade", "extrapolate"]

@@ -13,17 +13,18 @@ import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status
-from tf_energy.lattice.constraints import CurveRules, Measurement
-from tf_energy.lattice.constraints.inequalities import (
+from tf_energy.lattice.layers import base, constraints, passes, points, wiring
+from tf_energy.lattice.layers.initializers import UniformOutputInitializer
+from tf_energy.lattice.layers.regularizers import curve_regularizers
+from tf_energy.lattice.ops.curves import fixed_curve, is_missing, moving_curve, spaced
+from tf_energy.lattice.serialization import register
+from tf_energy.lattice.spec.calibrator_rules import CurveRules
+from tf_energy.lattice.spec.inequalities import (
+    Measurement,
     bound_inequalities,
     measure,
     rounding_tolerance,
 )
-from tf_energy.lattice.layers import base, enforcement, passes, points, wiring
-from tf_energy.lattice.layers.initializers import UniformOutputInitializer
-from tf_energy.lattice.layers.regularizers import curve_regularizers
-from tf_energy.lattice.maths.curves import is_missing, moving_curve, piecewise_linear, spaced
-from tf_energy.lattice.serialization import register
 
 
 @register
@@ -126,7 +127,7 @@ class PWLCalibration(base.ConstrainedLayer):
             kernel_initializer = UniformOutputInitializer(ends[0], ends[-1], monotonicity, over)
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.kernel_regularizer = curve_regularizers(owner, kernel_regularizer, self.is_cyclic)
-        self._enforcer = enforcement.for_curve(self.rules, self.num_projection_iterations)
+        self._enforcer = constraints.for_curve(self.rules, self.num_projection_iterations)
 
     def build(self, input_shape: Any) -> None:
         """Creates the weights."""
@@ -155,7 +156,7 @@ class PWLCalibration(base.ConstrainedLayer):
                 name="pwl_calibration_missing_output",
                 shape=(1, self.units),
                 initializer=keras.initializers.Constant(self._middle),
-                constraint=enforcement.for_bounds(self.rules.output_min, self.rules.output_max),
+                constraint=constraints.for_bounds(self.rules.output_min, self.rules.output_max),
             )
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
@@ -253,7 +254,7 @@ class PWLCalibration(base.ConstrainedLayer):
         if moving:
             weights.append(tf.convert_to_tensor(self.interpolation_logits))
         return passes.evaluate(
-            moving_curve if moving else piecewise_linear,
+            moving_curve if moving else fixed_curve,
             x,
             weights,
             training,

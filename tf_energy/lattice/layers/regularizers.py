@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_number, invalid
-from tf_energy.lattice.constraints import LatticeRules, parsing
-from tf_energy.lattice.maths import penalties
+from tf_energy.lattice.ops import penalties
 from tf_energy.lattice.serialization import Configurable, register
+from tf_energy.lattice.spec.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.shapes import is_list, per_input
 
 
 class _LatticeRegularizer(Configurable, keras.regularizers.Regularizer):
@@ -22,8 +23,8 @@ class _LatticeRegularizer(Configurable, keras.regularizers.Regularizer):
         owner = type(self).__name__
         self.lattice_sizes = LatticeRules.parse(owner, lattice_sizes).sizes
         self.l1, self.l2 = (
-            parsing.per_input(argument, owner, amount, len(lattice_sizes), _amount)
-            if parsing.is_list(amount)
+            per_input(argument, owner, amount, len(lattice_sizes), _amount)
+            if is_list(amount)
             else _amount(argument, owner, amount)
             for argument, amount in (("l1", l1), ("l2", l2))
         )

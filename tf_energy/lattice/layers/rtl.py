@@ -12,12 +12,10 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
-from tf_energy.lattice.arrangement import rtl_arrangement
 from tf_energy.lattice.certificate import Facts
-from tf_energy.lattice.constraints import KroneckerRules, LatticeRules, Measurement
 from tf_energy.lattice.layers import (
     base,
-    enforcement,
+    constraints,
     factors,
     initializers,
     passes,
@@ -26,10 +24,14 @@ from tf_energy.lattice.layers import (
 )
 from tf_energy.lattice.layers.lattice import interpolate, vertex_frame
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
-from tf_energy.lattice.maths.interpolation import INTERPOLATIONS, count_vertices
-from tf_energy.lattice.maths.layout import transposed
+from tf_energy.lattice.ops.backend import transposed
+from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
 from tf_energy.lattice.serialization import register
-from tf_energy.lattice.shapes import parse_bounds
+from tf_energy.lattice.spec.arrangement import rtl_arrangement
+from tf_energy.lattice.spec.inequalities import Measurement
+from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
+from tf_energy.lattice.spec.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.shapes import count_vertices, parse_bounds
 
 _KINDS = ("increasing", "unconstrained")
 
@@ -133,7 +135,7 @@ class RTL(base.ConstrainedLayer):
             each = tuple(
                 group.rules for group in self._groups for _ in range(group.kernel.shape[1])
             )
-            self._enforcer = enforcement.for_lattices(each, self.num_projection_iterations)
+            self._enforcer = constraints.for_lattices(each, self.num_projection_iterations)
 
     def call(self, x: Any, training: bool | None = None) -> Any:
         """Returns the outputs of the lattices."""
@@ -293,7 +295,7 @@ class RTL(base.ConstrainedLayer):
             (self.lattice_size**self.lattice_rank, units),
             initializers.lattice_initializer(self.kernel_initializer, rules, self._init_range),
             lattice_regularizers(owner, self.kernel_regularizer, self._sizes),
-            enforcement.for_lattices((rules,), self.num_projection_iterations),
+            constraints.for_lattices((rules,), self.num_projection_iterations),
             rules.measure,
         )
         return _Vertices(rules, kernel)

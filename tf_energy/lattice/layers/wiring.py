@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tf_energy.lattice.certificate import Entry, Facts, Status
-from tf_energy.lattice.constraints.inequalities import TOLERANCE
 from tf_energy.lattice.layers.points import Layout
+from tf_energy.lattice.spec.inequalities import TOLERANCE
 
 
 def limits(inputs: Any) -> tuple[np.ndarray, np.ndarray]:

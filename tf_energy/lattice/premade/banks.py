@@ -9,10 +9,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tf_energy.lattice.constraints import CurveRules, curve_projection, curve_steering, steered
 from tf_energy.lattice.features.schema import Feature
-from tf_energy.lattice.maths.penalties import CURVE_ORDERS, curve_penalty
+from tf_energy.lattice.ops.curve_projections import curve_normal_component, curve_projection
+from tf_energy.lattice.ops.gradients import with_projected_gradient
+from tf_energy.lattice.ops.penalties import CURVE_ORDERS, curve_penalty
 from tf_energy.lattice.premade.regularization import Amounts
+from tf_energy.lattice.spec.calibrator_rules import CurveRules
 
 # Up to this many categories are the keypoints of a curve. More are looked up.
 _MAX_RAMP_CATEGORIES = 32
@@ -60,7 +62,7 @@ class Bank:
         ]
         each = [rule for rule in curves for _ in range(uses)]
         self._project_curves = curve_projection(each)
-        self._blocked = curve_steering(each, steers_all)
+        self._blocked = curve_normal_component(each, steers_all)
 
     def __call__(self, view: tf.Tensor, inputs: tf.Tensor, logits: tf.Tensor | None) -> tf.Tensor:
         """Returns `(features * uses, batch)` outputs for `(features, batch)` inputs.
@@ -114,7 +116,7 @@ class Bank:
         """The offsets, and the outputs with their gradient steered."""
         offset, outputs = tf.split(view, [1, -1], axis=2)
         if self._blocked:
-            curves = steered(self._as_curves(outputs), self._blocked)
+            curves = with_projected_gradient(self._as_curves(outputs), self._blocked)
             outputs = tf.reshape(tf.transpose(curves), outputs.shape)
         return offset, outputs
 
@@ -198,7 +200,7 @@ def plan_banks(
         features: The model's features.
         places: For each, the `(uses, 1 + keypoints)` kernel positions of its calibrators.
         rules: For each, what they obey.
-        steers_all: Whether monotone curves have their gradients steered, as convex ones do.
+        steers_all: Whether monotone curves have their gradients projected, as convex ones do.
     """
     kinds = [_kind(feature) for feature in features]
     groups: list[list[int]] = []

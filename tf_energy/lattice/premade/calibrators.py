@@ -11,15 +11,16 @@ import numpy as np
 import tensorflow as tf
 from scipy.special import softmax
 
-from tf_energy.lattice.constraints import blocked_by, order_approach, steered
 from tf_energy.lattice.features.schema import Feature
-from tf_energy.lattice.maths.envelopes import monotone_pairs
-from tf_energy.lattice.maths.partial_order import close_order
-from tf_energy.lattice.maths.projection import Projection
+from tf_energy.lattice.layers.constraints import Projection
+from tf_energy.lattice.ops.gradients import normal_component, with_projected_gradient
+from tf_energy.lattice.ops.linear_projections import order_approach
+from tf_energy.lattice.ops.monotone import monotone_pairs
 from tf_energy.lattice.premade.banks import plan_banks
 from tf_energy.lattice.premade.findings import Finding, bounded
 from tf_energy.lattice.premade.regularization import Amounts
 from tf_energy.lattice.premade.routing import cut, rearrange
+from tf_energy.lattice.spec.shapes import close_order
 
 Range = tuple[float, float]
 
@@ -78,7 +79,7 @@ class Calibrators(keras.layers.Layer):
         self._order = np.concatenate(orders)
         self._blocked = None
         if steers_all and len(self._order):
-            self._blocked = blocked_by(order_approach(self._order))
+            self._blocked = normal_component(order_approach(self._order))
         self.kernel = self.add_weight(
             name="kernel",
             shape=weights.shape,
@@ -169,7 +170,11 @@ class Calibrators(keras.layers.Layer):
 
     def _steered(self, kernel: Any) -> tf.Tensor:
         flat = tf.convert_to_tensor(kernel)
-        return flat if self._blocked is None else steered(flat[:, None], self._blocked)[:, 0]
+        return (
+            flat
+            if self._blocked is None
+            else with_projected_gradient(flat[:, None], self._blocked)[:, 0]
+        )
 
     def _views(self, flat: Any) -> list[tf.Tensor]:
         padded = rearrange(tf.convert_to_tensor(flat), self._padded)

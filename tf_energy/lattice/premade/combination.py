@@ -10,8 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.maths.budget import levy
-from tf_energy.lattice.maths.projection import Projection
+from tf_energy.lattice.layers.constraints import Projection
+from tf_energy.lattice.ops.monotone import simplex_threshold
 from tf_energy.lattice.premade.findings import Finding, bounded
 
 
@@ -72,5 +72,5 @@ def _onto_mean_one(weights: tf.Tensor) -> tf.Tensor:
     count = weights.shape[1]
     # Shifting first keeps the threshold accurate after a huge step.
     shifted = tf.maximum(weights - tf.reduce_max(weights, 1, keepdims=True), -count)
-    kept = tf.nn.relu(shifted - levy(tf.transpose(shifted), count)[:, None])
+    kept = tf.nn.relu(shifted - simplex_threshold(tf.transpose(shifted), count)[:, None])
     return kept / tf.reduce_mean(kept, 1, keepdims=True)

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tf_energy.lattice.constraints import Measurement
-from tf_energy.lattice.constraints.inequalities import bound_inequalities, measure
+from tf_energy.lattice.spec.inequalities import Measurement, bound_inequalities, measure
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,11 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.constraints import Measurement
-from tf_energy.lattice.constraints.kronecker_rules import KroneckerRules
-from tf_energy.lattice.maths import kronecker
-from tf_energy.lattice.maths.interpolation import count_vertices
-from tf_energy.lattice.maths.projection import Projection
+from tf_energy.lattice.layers.constraints import Projection
+from tf_energy.lattice.ops import kronecker
+from tf_energy.lattice.spec.inequalities import Measurement
+from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
+from tf_energy.lattice.spec.shapes import count_vertices
 
 
 class KroneckerGroup(keras.layers.Layer):

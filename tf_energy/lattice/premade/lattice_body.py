@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy.lattice.features.schema import Feature
-from tf_energy.lattice.maths.interpolation import INTERPOLATIONS
+from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
 from tf_energy.lattice.premade.calibrators import Calibrators, Range, initial_outputs
 from tf_energy.lattice.premade.combination import Combination
 from tf_energy.lattice.premade.findings import Finding

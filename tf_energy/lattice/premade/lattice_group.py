@@ -9,17 +9,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.constraints import (
-    LatticeRules,
-    Measurement,
-    blocked_by,
-    lattice_projection,
-    steered,
-)
-from tf_energy.lattice.maths import penalties
-from tf_energy.lattice.maths.interpolation import INTERPOLATIONS, count_vertices
-from tf_energy.lattice.maths.projection import Projection
+from tf_energy.lattice.layers.constraints import Projection
+from tf_energy.lattice.ops import penalties
+from tf_energy.lattice.ops.gradients import normal_component, with_projected_gradient
+from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
+from tf_energy.lattice.ops.lattice_projections import lattice_projection
 from tf_energy.lattice.premade.regularization import Amounts
+from tf_energy.lattice.spec.inequalities import Measurement
+from tf_energy.lattice.spec.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.shapes import count_vertices
 
 
 class LatticeGroup(keras.layers.Layer):
@@ -56,7 +54,9 @@ class LatticeGroup(keras.layers.Layer):
         project = lattice_projection(rules)
         self._blocked = None
         if any((steers_all and any(r.monotonicities)) or not r.only_monotone for r in rules):
-            self._blocked = blocked_by(lattice_projection(rules, exact=False), least_spread=0.1)
+            self._blocked = normal_component(
+                lattice_projection(rules, exact=False), least_spread=0.1
+            )
         initial = np.clip(_ramps(rules, random), rules[0].output_min, rules[0].output_max)
         if any(rule.links for rule in rules):
             with tf.init_scope():
@@ -73,7 +73,7 @@ class LatticeGroup(keras.layers.Layer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         """Maps `(axes, lattices, batch)` coordinates to `(lattices, batch)`."""
-        kernel = steered(self.kernel, self._blocked)
+        kernel = with_projected_gradient(self.kernel, self._blocked)
         return self._interpolate(kernel, tf.unstack(inputs), self.sizes)
 
     def grids(self) -> Iterator[np.ndarray]:
@@ -85,7 +85,7 @@ class LatticeGroup(keras.layers.Layer):
         return (rule.measure(grid) for rule, grid in zip(self.rules, self.grids(), strict=True))
 
     def _penalty(self, kernel: Any) -> tf.Tensor:
-        vertices = self._scale * steered(kernel, self._blocked)
+        vertices = self._scale * with_projected_gradient(kernel, self._blocked)
         twists = [penalties.torsion(vertices, self.sizes, *each) for each in self._torsions]
         return tf.add_n([penalties.laplacian(vertices, self.sizes, *self._laplacian), *twists])
 

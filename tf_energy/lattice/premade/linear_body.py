@@ -11,15 +11,17 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.lattice.constraints import LinearRules, blocked_by, linear_projection, steered
 from tf_energy.lattice.features.schema import Feature
-from tf_energy.lattice.maths.projection import Projection
+from tf_energy.lattice.layers.constraints import Projection
+from tf_energy.lattice.ops.gradients import normal_component, with_projected_gradient
+from tf_energy.lattice.ops.linear_projections import linear_projection
 from tf_energy.lattice.premade.calibrators import Calibrators, initial_outputs
 from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.lattice_body import Design
 from tf_energy.lattice.premade.regularization import Amounts, warn_unused
 from tf_energy.lattice.premade.relations import Relations
 from tf_energy.lattice.premade.routing import rearrange
+from tf_energy.lattice.spec.linear_rules import LinearRules
 
 
 class LinearBody(keras.layers.Layer):
@@ -65,7 +67,7 @@ class LinearBody(keras.layers.Layer):
             normalization_order=1 if average else None,
         )
         project = linear_projection([self.rules] * units)
-        self._blocked = blocked_by(project) if self.rules.coupled else None
+        self._blocked = normal_component(project) if self.rules.coupled else None
         self.kernel = self.add_weight(
             name="kernel",
             shape=(count, units),
@@ -81,7 +83,7 @@ class LinearBody(keras.layers.Layer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         """Maps `(features, batch)` to `(units, batch)`."""
         calibrated = rearrange(self.calibrators(inputs), self._route)
-        kernel = steered(self.kernel, self._blocked)
+        kernel = with_projected_gradient(self.kernel, self._blocked)
         terms = tf.reshape(calibrated, [*kernel.shape, -1]) * kernel[..., None]
         outputs = tf.reduce_sum(terms, axis=0)
         return outputs if self.bias is None else outputs + self.bias

@@ -17,7 +17,7 @@ from tf_energy.lattice.features.schema import Feature, learns_keypoints
 from tf_energy.lattice.premade.calibrators import Calibrators, Range
 from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.regularization import model_amounts, warn_unused
-from tf_energy.lattice.shapes import parse_bounds
+from tf_energy.lattice.spec.shapes import parse_bounds
 
 
 class OutputStage(keras.layers.Layer):

@@ -8,9 +8,9 @@ from typing import Self
 
 from tf_energy._checks import check_choice, invalid
 from tf_energy.lattice.configs import FeatureConfig
-from tf_energy.lattice.constraints import LatticeRules
 from tf_energy.lattice.features.schema import Feature
-from tf_energy.lattice.shapes import TrustDirection
+from tf_energy.lattice.spec.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.shapes import TrustDirection
 
 # The most features whose rules are checked as if they shared one lattice.
 _MAX_CHECKED_TOGETHER = 24

@@ -17,7 +17,7 @@ from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
 from tf_energy.lattice.premade.regularization import Amounts, model_amounts
 from tf_energy.lattice.premade.relations import Relations
-from tf_energy.lattice.shapes import Monotonicity
+from tf_energy.lattice.spec.shapes import Monotonicity
 
 
 class SetBody(keras.layers.Layer):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tf_energy._checks import brief, check_choice, check_integer, invalid
-from tf_energy.lattice.arrangement import random_arrangement, rtl_arrangement
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig
+from tf_energy.lattice.spec.arrangement import random_arrangement, rtl_arrangement
 
 # The last two compare all pairs of lattices, and Crystals trains on all pairs of features.
 MAX_LATTICES = {"random": 100_000, "rtl_layer": 5000, "crystals": 1000}

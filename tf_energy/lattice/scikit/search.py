@@ -21,7 +21,7 @@ from tf_energy.lattice.scikit.folds import FOLDS, FoldHead, FoldModel
 from tf_energy.lattice.scikit.merging import Term, merge
 from tf_energy.lattice.scikit.path import CHECKS, PathWatcher
 from tf_energy.lattice.scikit.problem import Problem
-from tf_energy.lattice.shapes import parse_bounds
+from tf_energy.lattice.spec.shapes import parse_bounds
 
 _MAX_JUDGED_ROWS = 40_000
 

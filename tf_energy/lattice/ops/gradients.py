@@ -16,16 +16,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_energy.lattice.constraints.products import Transform
+from tf_energy.lattice.ops.products import Transform
 
 # Maps `(weights, columns)` and their gradient to the part of it that the rules block.
-Blocked = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+NormalComponent = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 # A rule blocks a gradient if it lies within a step of this share of the weights' spread.
 _REACH = 3e-3
 
 
-def blocked_by(project: Transform, offset_rows: int = 0, least_spread: float = 1e-12) -> Blocked:
+def normal_component(
+    project: Transform, offset_rows: int = 0, least_spread: float = 1e-12
+) -> NormalComponent:
     """Returns the function that finds how much of a small step `project` would undo.
 
     Args:
@@ -47,7 +49,7 @@ def blocked_by(project: Transform, offset_rows: int = 0, least_spread: float = 1
     return blocked
 
 
-def steered(weights: Any, blocked: Blocked | None) -> tf.Tensor:
+def with_projected_gradient(weights: Any, blocked: NormalComponent | None) -> tf.Tensor:
     """Returns the value of `weights`, with a gradient that omits its `blocked` part, if any."""
     value = tf.convert_to_tensor(weights)
     if blocked is None:

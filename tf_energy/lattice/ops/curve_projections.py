@@ -9,16 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.constraints import solver
-from tf_energy.lattice.constraints.curve_rules import CurveRules
-from tf_energy.lattice.constraints.dense_solver import DenseSolver, System
-from tf_energy.lattice.constraints.gradients import Blocked, blocked_by
-from tf_energy.lattice.constraints.inequalities import as_matrix
-from tf_energy.lattice.constraints.products import Transform
-from tf_energy.lattice.constraints.solver import DEFAULT_EFFORT
-from tf_energy.lattice.maths.budget import levy
-from tf_energy.lattice.maths.envelopes import monotone_grid
-from tf_energy.lattice.maths.isotonic import min_max, pool_grid
+from tf_energy.lattice.ops.gradients import NormalComponent, normal_component
+from tf_energy.lattice.ops.monotone import min_max, monotone_grid, pool_grid, simplex_threshold
+from tf_energy.lattice.ops.products import Transform
+from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, DenseSolver, System, clip, on_columns
+from tf_energy.lattice.spec.calibrator_rules import CurveRules
+from tf_energy.lattice.spec.inequalities import as_matrix
 
 # The solver works on dense matrices. Longer curves get the repair alone.
 _MAX_DENSE_KEYPOINTS = 1024
@@ -31,7 +27,7 @@ def curve_projection(rules: Sequence[CurveRules], effort: int = DEFAULT_EFFORT) 
 
     Shorter curves are padded, coming and going, by repeating their last output. Curves without
     convexity take one pass. The others are projected as heights, where their rules are far better
-    conditioned, so training needs `curve_steering`.
+    conditioned, so training needs `curve_normal_component`.
 
     Args:
         rules: One for each curve, or a single one for all.
@@ -47,11 +43,11 @@ def curve_projection(rules: Sequence[CurveRules], effort: int = DEFAULT_EFFORT) 
         exact = _sums(_hull(chosen, _order(chosen, _pad(chosen, close, length))))
         return _pad(chosen, tf.cast(exact, outputs.dtype), outputs.shape[0])
 
-    bend_chosen = solver.on_columns(bent, bend)
+    bend_chosen = on_columns(bent, bend)
     return lambda outputs: _order(rules, bend_chosen(outputs))
 
 
-def curve_steering(rules: Sequence[CurveRules], every: bool) -> Blocked | None:
+def curve_normal_component(rules: Sequence[CurveRules], every: bool) -> NormalComponent | None:
     """Returns the steering that suits `curve_projection`, if any curve needs one.
 
     Args:
@@ -59,10 +55,10 @@ def curve_steering(rules: Sequence[CurveRules], every: bool) -> Blocked | None:
         every: Whether curves that are monotone but not convex are steered too.
     """
     bent, chosen = _bent(rules)
-    parts: list[tuple[list[bool], Blocked]] = []
+    parts: list[tuple[list[bool], NormalComponent]] = []
     if chosen:
         length = max(len(rule.keypoints) for rule in chosen)
-        in_heights = blocked_by(_approach(chosen, DEFAULT_EFFORT), offset_rows=1)
+        in_heights = normal_component(_approach(chosen, DEFAULT_EFFORT), offset_rows=1)
 
         def bend(outputs: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
             part = in_heights(_rises(outputs[:length]), _sums(gradient[:length], backwards=True))
@@ -71,7 +67,7 @@ def curve_steering(rules: Sequence[CurveRules], every: bool) -> Blocked | None:
         parts.append((bent, bend))
     plain = [every and bool(r.monotonicity) and not b for r, b in zip(rules, bent, strict=True)]
     if any(plain):
-        parts.append((plain, blocked_by(_pooling(list(itertools.compress(rules, plain))))))
+        parts.append((plain, normal_component(_pooling(list(itertools.compress(rules, plain))))))
 
     def blocked(outputs: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
         found = []
@@ -89,23 +85,25 @@ def heights_projection(rules: CurveRules, effort: int = DEFAULT_EFFORT) -> Trans
     """Returns the projection of a `(keypoints, curves)` kernel of a first output and then rises."""
     box = _heights_box([rules], len(rules.keypoints))
     if not _is_coupled(rules):
-        return lambda kernel: solver.clip(kernel, *box)
+        return lambda kernel: clip(kernel, *box)
     approach = _approach([rules], effort)
 
     def project(kernel: tf.Tensor) -> tf.Tensor:
-        outputs = _sums(solver.clip(tf.cast(approach(kernel), tf.float64), *box))
-        outputs = solver.clip(outputs, *_box([rules], len(rules.keypoints)))
+        outputs = _sums(clip(tf.cast(approach(kernel), tf.float64), *box))
+        outputs = clip(outputs, *_box([rules], len(rules.keypoints)))
         heights = _hull([rules], outputs) if rules.convexity else _rises(outputs)
-        return tf.cast(solver.clip(heights, *box), kernel.dtype)
+        return tf.cast(clip(heights, *box), kernel.dtype)
 
     return project
 
 
-def heights_steering(rules: CurveRules, effort: int = DEFAULT_EFFORT) -> Blocked | None:
+def heights_normal_component(
+    rules: CurveRules, effort: int = DEFAULT_EFFORT
+) -> NormalComponent | None:
     """Returns the steering that suits `heights_projection`, unless that is a mere clip."""
     if not _is_coupled(rules):
         return None
-    return blocked_by(_approach([rules], effort), offset_rows=1)
+    return normal_component(_approach([rules], effort), offset_rows=1)
 
 
 def _bent(rules: Sequence[CurveRules]) -> tuple[list[bool], list[CurveRules]]:
@@ -133,7 +131,7 @@ def _approach(rules: Sequence[CurveRules], effort: int) -> Transform:
         return _within_budget(rules[0])
     length = max(len(rule.keypoints) for rule in rules)
     if length > _MAX_DENSE_KEYPOINTS:
-        return lambda heights: solver.clip(heights, *_heights_box(rules, length))
+        return lambda heights: clip(heights, *_heights_box(rules, length))
     return DenseSolver([_system(rule, length) for rule in rules], effort)
 
 
@@ -150,12 +148,12 @@ def _within_budget(rules: CurveRules) -> Transform:
     def project(heights: tf.Tensor) -> tf.Tensor:
         first, rises = tf.split(sign * heights, [1, -1])
         if math.isinf(start):
-            amount = levy(rises, end - first[0], unlimited=1)
+            amount = simplex_threshold(rises, end - first[0], unlimited=1)
         else:
-            amount = levy(rises if clamps[0] else tf.concat([first - start, rises], 0), end - start)
-        return solver.clip(
-            heights - sign * (amount if clamps[1] else tf.nn.relu(amount)), low, high
-        )
+            amount = simplex_threshold(
+                rises if clamps[0] else tf.concat([first - start, rises], 0), end - start
+            )
+        return clip(heights - sign * (amount if clamps[1] else tf.nn.relu(amount)), low, high)
 
     return project
 
@@ -169,7 +167,7 @@ def _pooling(rules: Sequence[CurveRules]) -> Transform:
         real = np.arange(length)[:, None] < [len(rule.keypoints) for rule in rules]
         rising = tf.where(real, signs * outputs, tf.reduce_max(signs * outputs, axis=0))
         pooled = signs * pool_grid(rising, [length], np.ones((1, 1), bool))
-        return tf.where(real, solver.clip(pooled, *_box(rules, length)), outputs)
+        return tf.where(real, clip(pooled, *_box(rules, length)), outputs)
 
     return pool
 
@@ -229,7 +227,7 @@ def _box(rules: Sequence[CurveRules], length: int) -> tuple[np.ndarray, np.ndarr
 def _order(rules: Sequence[CurveRules], outputs: tf.Tensor) -> tf.Tensor:
     """Enforces monotonicity, bounds and clamps in one pass."""
     length = outputs.shape[0]
-    outputs = solver.clip(outputs, *_box(rules, length))
+    outputs = clip(outputs, *_box(rules, length))
     directions = np.array([rule.monotonicity for rule in rules], int)
     if not directions.any():
         return outputs

@@ -1,4 +1,4 @@
-"""The rules of one Kronecker-factored lattice. `maths.kronecker` enforces them."""
+"""The rules of one Kronecker-factored lattice. `ops.kronecker` enforces them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from tf_energy.lattice.constraints.inequalities import Measurement, rounding_tolerance
+from tf_energy.lattice.spec.inequalities import Measurement, rounding_tolerance
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,37 +1,25 @@
-"""The rules of a weighted sum, and their projection."""
+"""The rules of a weighted sum."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
-import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, check_number, invalid
-from tf_energy.lattice.constraints import parsing, solver
-from tf_energy.lattice.constraints.inequalities import (
+from tf_energy.lattice.spec.inequalities import (
     TOLERANCE,
     Inequalities,
     Measurement,
-    as_matrix,
     measure,
     rounding_tolerance,
 )
-from tf_energy.lattice.constraints.solver import (
-    DEFAULT_EFFORT,
-    Solver,
-    Transform,
-    approach_on_members,
-)
-from tf_energy.lattice.maths.budget import levy
-from tf_energy.lattice.maths.envelopes import monotone_pairs
-from tf_energy.lattice.maths.partial_order import close_order
-from tf_energy.lattice.shapes import Monotonicity
+from tf_energy.lattice.spec.shapes import Monotonicity, close_order, parse_pairs, per_input
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,11 +60,11 @@ class LinearRules:
         if order is not None and not (isinstance(order, numbers.Real) and float(order) > 0):
             raise invalid("normalization_order", owner, "None or a positive number", order)
         rules = cls(
-            parsing.per_input("monotonicities", owner, monotonicities, count, Monotonicity.parse),
-            parsing.pairs("monotonic_dominances", owner, monotonic_dominances, count),
-            parsing.pairs("range_dominances", owner, range_dominances, count),
-            parsing.per_input("input_min", owner, input_min, count, _limit),
-            parsing.per_input("input_max", owner, input_max, count, _limit),
+            per_input("monotonicities", owner, monotonicities, count, Monotonicity.parse),
+            parse_pairs("monotonic_dominances", owner, monotonic_dominances, count),
+            parse_pairs("range_dominances", owner, range_dominances, count),
+            per_input("input_min", owner, input_min, count, _limit),
+            per_input("input_max", owner, input_max, count, _limit),
             None if order is None else float(order),
         )
         if np.greater(rules.input_min, rules.input_max).any():
@@ -144,71 +132,6 @@ class LinearRules:
                 yield Inequalities(
                     rule, pair, words, np.array([pair]), scales * [1, -1] / abs(scales).max()
                 )
-
-
-def linear_projection(rules: Sequence[LinearRules], effort: int = DEFAULT_EFFORT) -> Transform:
-    """Returns a function that makes `(inputs, sums)` weights obey their rules.
-
-    Args:
-        rules: One for each sum, with equal inputs and `normalization_order`, or one for all.
-        effort: How hard to look for the nearest feasible weights. Any value gives feasible ones.
-    """
-    rules = rules[:1] if len(set(rules)) == 1 else rules
-    (order,) = {rule.normalization_order for rule in rules}
-    signs = np.array([rule.monotonicities for rule in rules], float).T
-    scales = np.stack([rule.scales for rule in rules], axis=1)
-    approach = _approach(rules, signs, effort)
-    ranks = [r.monotonic_dominances + r.range_dominances for r in rules]
-    pairs = np.concatenate(
-        [close_order("", "", ranked)[:, ::-1] * len(rules) + i for i, ranked in enumerate(ranks)]
-    )
-
-    def project(weights: tf.Tensor) -> tf.Tensor:
-        weights = approach(weights)
-        if len(pairs):
-            effects = tf.reshape(weights * scales, [signs.size, -1])
-            weights = tf.reshape(monotone_pairs(effects, pairs), weights.shape) / scales
-        if order:
-            # All-zero weights have no direction to keep, so they become even ones.
-            weights = tf.where(tf.reduce_all(tf.equal(weights, 0), axis=0), 1 / scales, weights)
-            weights /= tf.reduce_max(tf.abs(weights), axis=0)
-            weights /= tf.norm(weights, order, axis=0)
-        return weights
-
-    return solver.in_float64(project)
-
-
-def _approach(rules: Sequence[LinearRules], signs: np.ndarray, effort: int) -> Transform:
-    """Moves weights with these `(inputs, sums)` signs towards the nearest feasible ones."""
-    low, high = np.where(signs > 0, 0, -np.inf), np.where(signs < 0, 0, np.inf)
-    # A 1-norm of weights with known signs is a linear rule too.
-    averages = [all(rule.monotonicities) and rule.normalization_order == 1 for rule in rules]
-    if len(rules) > 1 or (averages[0] and rules[0].range_dominances):
-        systems = [
-            as_matrix(_coupled(*pair), len(signs)) for pair in zip(rules, averages, strict=True)
-        ]
-        if any(len(floors) for _, floors in systems):
-            return Solver(systems, low, high, effort)
-    order = approach_on_members(_coupled(rules[0], False), effort)
-
-    # Neither taking the same from all weights nor a clip at 0 disturbs their order.
-    def project(weights: tf.Tensor) -> tf.Tensor:
-        weights = order(weights)
-        if averages[0]:
-            weights -= signs * levy(signs * weights, 1.0)
-        return solver.clip(weights, low, high)
-
-    return project
-
-
-def _coupled(rules: LinearRules, average: bool) -> list[Inequalities]:
-    """The rules that join weights."""
-    coupled = [rule for rule in rules.inequalities() if len(rule.axes) > 1]
-    if average:
-        signs = np.array(rules.monotonicities, float)
-        every = np.arange(len(signs))[None]
-        coupled += [Inequalities("normalization", (), "", every, s * signs, s) for s in (1, -1)]
-    return coupled
 
 
 def _limit(argument: str, owner: str, value: Any) -> float:

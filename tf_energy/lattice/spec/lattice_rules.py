@@ -12,18 +12,27 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
-from tf_energy.lattice.constraints import parsing
-from tf_energy.lattice.constraints.contradictions import refuse_contradictions
-from tf_energy.lattice.constraints.inequalities import (
+from tf_energy.lattice.spec.inequalities import (
     Inequalities,
     Measurement,
     bound_inequalities,
     measure,
     stencil,
 )
-from tf_energy.lattice.maths.interpolation import count_vertices
-from tf_energy.lattice.maths.partial_order import close_order
-from tf_energy.lattice.shapes import TrustDirection, Unimodality, parse_bounds, parse_increasing
+from tf_energy.lattice.spec.interior import MAX_LINKED_VERTICES, idle_axes
+from tf_energy.lattice.spec.shapes import (
+    TrustDirection,
+    Unimodality,
+    close_order,
+    count_vertices,
+    is_list,
+    parse_bounds,
+    parse_increasing,
+    parse_pairs,
+    per_input,
+    positions,
+    records,
+)
 
 Tuples = tuple[tuple[int, ...], ...]
 
@@ -82,26 +91,26 @@ class LatticeRules:
         Raises:
             ValueError: An argument is malformed, or the rules contradict each other.
         """
-        if not parsing.is_list(sizes) or not len(sizes):
+        if not is_list(sizes) or not len(sizes):
             raise invalid("lattice_sizes", owner, "a list with a size for each input", sizes)
         sizes = tuple(check_integer("lattice_sizes", owner, size, 2) for size in sizes)
         count_vertices(owner, sizes)
         rank = len(sizes)
         rules = cls(
             sizes,
-            parsing.per_input("monotonicities", owner, monotonicities, rank, parse_increasing),
-            parsing.per_input("unimodalities", owner, unimodalities, rank, Unimodality.parse),
+            per_input("monotonicities", owner, monotonicities, rank, parse_increasing),
+            per_input("unimodalities", owner, unimodalities, rank, Unimodality.parse),
             _trusts("edgeworth_trusts", owner, edgeworth_trusts, rank),
             _trusts("trapezoid_trusts", owner, trapezoid_trusts, rank),
-            parsing.pairs("monotonic_dominances", owner, monotonic_dominances, rank),
-            parsing.pairs("range_dominances", owner, range_dominances, rank),
-            parsing.pairs("joint_monotonicities", owner, joint_monotonicities, rank),
+            parse_pairs("monotonic_dominances", owner, monotonic_dominances, rank),
+            parse_pairs("range_dominances", owner, range_dominances, rank),
+            parse_pairs("joint_monotonicities", owner, joint_monotonicities, rank),
             _joint_unimodalities(owner, joint_unimodalities, rank),
             *parse_bounds(owner, output_min, output_max),
         )
         close_order("monotonic_dominances", owner, rules.monotonic_dominances)
         close_order("range_dominances", owner, rules.range_dominances)
-        refuse_contradictions(owner, rules, names or [f"input {axis}" for axis in range(rank)])
+        _refuse_contradictions(owner, rules, names or [f"input {axis}" for axis in range(rank)])
         return rules
 
     @property
@@ -115,6 +124,17 @@ class LatticeRules:
         paired = self.edgeworth_trusts + self.trapezoid_trusts + self.monotonic_dominances
         paired += self.range_dominances + self.joint_monotonicities
         return [rule[:2] for rule in paired] + [axes for axes, _ in self.joint_unimodalities]
+
+    @property
+    def linked_axes(self) -> list[tuple[int, ...]]:
+        """The constrained axes, grouped so that no rule spans two groups."""
+        alone = np.flatnonzero(np.logical_or(self.monotonicities, self.unimodalities))
+        groups = [{int(axis)} for axis in alone]
+        for link in map(set, self.links):
+            groups = [g for g in groups if not g & link] + [
+                link.union(*(g for g in groups if g & link))
+            ]
+        return sorted(tuple(sorted(group)) for group in groups)
 
     def measure(self, weights: ArrayLike) -> list[Measurement]:
         """Returns the worst violation of each rule, and of the bounds, by `(vertices,)` weights."""
@@ -216,12 +236,10 @@ def _joint_unimodality(w: np.ndarray, sign: int, rank: int) -> _Stencil:
 def _trusts(argument: str, owner: str, value: Any, rank: int) -> Tuples:
     trusts = [
         (
-            *parsing.positions(argument, owner, axes, rank),
+            *positions(argument, owner, axes, rank),
             TrustDirection.parse(argument, owner, sign),
         )
-        for *axes, sign in parsing.records(
-            argument, owner, value, "main", "conditional", "direction"
-        )
+        for *axes, sign in records(argument, owner, value, "main", "conditional", "direction")
     ]
     return tuple(dict.fromkeys(trusts))
 
@@ -231,9 +249,82 @@ def _joint_unimodalities(
 ) -> tuple[tuple[tuple[int, ...], int], ...]:
     argument = "joint_unimodalities"
     rules = [
-        (parsing.positions(argument, owner, axes, rank), Unimodality.parse(argument, owner, sign))
-        for axes, sign in parsing.records(argument, owner, value, "inputs", "direction")
+        (positions(argument, owner, axes, rank), Unimodality.parse(argument, owner, sign))
+        for axes, sign in records(argument, owner, value, "inputs", "direction")
     ]
     if not all(sign for _, sign in rules):
         raise invalid(argument, owner, "given the direction 'valley' or 'peak'", value)
     return tuple(dict.fromkeys(rules))
+
+
+_ARGUMENTS = {
+    "monotonicity": "monotonicities",
+    "unimodality": "unimodalities",
+    "edgeworth_trust": "edgeworth_trusts",
+    "trapezoid_trust": "trapezoid_trusts",
+    "monotonic_dominance": "monotonic_dominances",
+    "range_dominance": "range_dominances",
+    "joint_monotonicity": "joint_monotonicities",
+    "joint_unimodality": "joint_unimodalities",
+}
+
+
+def _refuse_contradictions(owner: str, rules: LatticeRules, names: Sequence[str]) -> None:
+    """Raises a ValueError that names the rules at odds, if any are."""
+    turning = [("unimodalities", axis) for axis, sign in enumerate(rules.unimodalities) if sign]
+    turning += [("joint_unimodalities", a) for axes, _ in rules.joint_unimodalities for a in axes]
+    for argument, axis in turning:
+        if rules.sizes[axis] < 3:
+            raise invalid(
+                argument, owner, "on inputs with a lattice size of 3 or more", names[axis]
+            )
+        if rules.monotonicities[axis]:
+            raise invalid(argument, owner, "on inputs that have no `monotonicities`", names[axis])
+
+    for argument, count in (
+        ("edgeworth_trusts", 1),
+        ("trapezoid_trusts", 1),
+        ("monotonic_dominances", 2),
+        ("range_dominances", 2),
+    ):
+        for axis in (axis for rule in getattr(rules, argument) for axis in rule[:count]):
+            if rules.monotonicities[axis] != 1:
+                which = "main inputs" if count == 1 else "inputs"
+                raise invalid(
+                    argument, owner, f"on {which} with increasing `monotonicities`", names[axis]
+                )
+
+    trusts = rules.edgeworth_trusts + rules.trapezoid_trusts
+    for argument in ("edgeworth_trusts", "trapezoid_trusts"):
+        for main, conditional, sign in getattr(rules, argument):
+            if (main, conditional, -sign) in trusts:
+                allowed = "in one direction for a pair of inputs, in both kinds of trust"
+                raise invalid(argument, owner, allowed, (names[main], names[conditional]))
+            if any(main == other for _, other, _ in trusts):
+                allowed = "such that no input is main in one trust and conditional in another"
+                raise invalid(argument, owner, allowed, names[main])
+
+    for strong, weak in rules.range_dominances:
+        if (weak, strong) in rules.monotonic_dominances:
+            allowed = "in the same direction as `monotonic_dominances`"
+            raise invalid("range_dominances", owner, allowed, (names[strong], names[weak]))
+
+    if rules.only_monotone:
+        return
+    for group in rules.linked_axes:
+        if (vertices := math.prod(rules.sizes[axis] for axis in group)) > MAX_LINKED_VERTICES:
+            allowed = (
+                f"such that inputs linked by trusts, dominances and joint rules span at most "
+                f"{MAX_LINKED_VERTICES:,} vertices, not {vertices:,} (use an ensemble)"
+            )
+            raise invalid("lattice_sizes", owner, allowed, [rules.sizes[axis] for axis in group])
+
+    # Other mixtures may leave only lattices that ignore an input, which nobody asks for.
+    for axis, group in idle_axes(rules):
+        found = {inequalities.rule for inequalities in rules.inequalities(group)}
+        arguments = [f"`{argument}`" for rule, argument in _ARGUMENTS.items() if rule in found]
+        raise ValueError(
+            f"{', '.join(arguments)} of {owner} contradict each other: together they leave "
+            f"{names[axis]} with no effect. Drop one of the rules on "
+            f"{', '.join(names[member] for member in group)}."
+        )

@@ -1,8 +1,9 @@
-"""The rules of one piecewise-linear curve."""
+"""The rules of one calibrator: a piecewise-linear curve, or an output for each category."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, Self
@@ -10,15 +11,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tf_energy._checks import invalid
-from tf_energy.lattice.constraints.inequalities import (
+from tf_energy._checks import check_integer, invalid
+from tf_energy.lattice.spec.inequalities import (
     Inequalities,
     Measurement,
     bound_inequalities,
     measure,
     stencil,
 )
-from tf_energy.lattice.shapes import Convexity, Monotonicity, parse_bounds
+from tf_energy.lattice.spec.shapes import (
+    Convexity,
+    Monotonicity,
+    close_order,
+    parse_bounds,
+    parse_pairs,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,3 +121,47 @@ def parse_keypoints(argument: str, owner: str, keypoints: Any) -> tuple[float, .
     if np.diff(points).min() <= 0:
         raise error
     return tuple(points.tolist())
+
+
+@dataclasses.dataclass(frozen=True)
+class CategoryRules:
+    """What the outputs of categories must obey. Make one with `parse`.
+
+    Attributes:
+        num_buckets: The number of categories.
+        pairs: `(low, high)` categories whose outputs are in that order.
+        output_min: The lower bound, or -inf.
+        output_max: The upper bound, or inf.
+    """
+
+    num_buckets: int
+    pairs: tuple[tuple[int, ...], ...] = ()
+    output_min: float = -math.inf
+    output_max: float = math.inf
+
+    @classmethod
+    def parse(
+        cls,
+        owner: str,
+        num_buckets: int,
+        monotonicities: Any = None,
+        output_min: Any = None,
+        output_max: Any = None,
+    ) -> Self:
+        """Reads the arguments of a `CategoricalCalibration` layer. Errors name `owner`."""
+        count = check_integer("num_buckets", owner, num_buckets)
+        pairs = parse_pairs("monotonicities", owner, monotonicities, count)
+        close_order("monotonicities", owner, pairs)
+        return cls(count, pairs, *parse_bounds(owner, output_min, output_max))
+
+    def measure(self, weights: ArrayLike) -> list[Measurement]:
+        """Returns the worst violation of the order and the bounds by `(categories,)` outputs."""
+        bounds = bound_inequalities(self.num_buckets, self.output_min, self.output_max)
+        rules = itertools.chain(self.inequalities(), bounds)
+        return measure(rules, np.asarray(weights)[: self.num_buckets], "categories")
+
+    def inequalities(self) -> Iterator[Inequalities]:
+        """Yields the order, if there is one."""
+        if self.pairs:
+            words = "increasing along the declared order of {0}"
+            yield Inequalities("monotonicity", (0,), words, np.array(self.pairs), [-1, 1])

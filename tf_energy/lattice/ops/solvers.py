@@ -1,13 +1,12 @@
 """Approaching the nearest point of a polyhedron, for many columns of weights at once.
 
-Accelerated gradient ascent on the dual keeps every iterate in the form `weights + A' multipliers`
-with non-negative multipliers. Training therefore comes to rest only where the constrained problem
-is solved. The iterates need not be feasible: each caller ends with an exact repair.
+The iterates need not be feasible: each caller ends with an exact repair.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,15 +15,8 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from tf_energy.lattice.constraints.dense_solver import DenseSolver
-from tf_energy.lattice.constraints.inequalities import Inequalities, as_matrix
-from tf_energy.lattice.constraints.products import (
-    Transform,
-    column_peaks,
-    column_sums,
-    multiplier,
-    taller,
-)
+from tf_energy.lattice.ops.products import Transform, column_peaks, column_sums, multiplier, taller
+from tf_energy.lattice.spec.inequalities import Inequalities, as_matrix
 
 DEFAULT_EFFORT = 10
 _MAX_DENSE_ROWS = 64
@@ -36,6 +28,9 @@ _MAX_UNWATCHED = 30
 
 class Solver:
     """Moves each column towards its nearest point with `A @ x >= b` and `low <= x <= high`.
+
+    Accelerated gradient ascent on the dual keeps every iterate in the form `weights + A' m` with
+    multipliers `m >= 0`, so training comes to rest only where the constrained problem is solved.
 
     Args:
         systems: `(A, b)` for each column, or one for all. Shorter ones are padded with `0 >= 0`.
@@ -167,3 +162,67 @@ def _step_sizes(matrix: sparse.csr_array) -> np.ndarray:
     for _ in range(40):
         vector = matrix.T @ (steps * (matrix @ (vector / np.linalg.norm(vector))))
     return steps / min(1.0, 1.05 * float(np.linalg.norm(vector)))
+
+
+# `(A, low, high)` of `low <= A @ x <= high`.
+System = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+_RELAXATION = 1.7
+# An iteration costs less than the loop around it, so several share one round.
+_STRIDE = 4
+
+
+class DenseSolver:
+    """Moves each column towards its nearest feasible point. A feasible one stays as it is.
+
+    Douglas-Rachford splitting (ADMM) solves for all rows together, with one dense product an
+    iteration. Rows that overlap, as bounds on running sums do, take it far fewer than `Solver`.
+
+    Args:
+        systems: One for each column, or one for all. Shorter ones are padded with empty rows.
+        effort: Scales the number of iterations.
+    """
+
+    def __init__(self, systems: Sequence[System], effort: int) -> None:
+        rows, size = max(len(low) for _, low, _ in systems), systems[0][0].shape[1]
+        self._matrix = np.zeros((len(systems), rows, size))
+        self._low, self._high = np.zeros((2, len(systems), rows, 1))
+        for at, (matrix, *limits) in enumerate(systems):
+            # Rows that compare weights form chains, which settle sooner if they weigh more.
+            compares = (matrix > 0).any(axis=1) & (matrix < 0).any(axis=1)
+            penalty = np.where(compares, max(1, compares.sum() / 4), 1)
+            lengths = np.linalg.norm(matrix, axis=1) / np.sqrt(penalty)
+            self._matrix[at, : len(matrix)] = matrix / lengths[:, None]
+            self._low[at, : len(matrix), 0], self._high[at, : len(matrix), 0] = limits / lengths
+        transposed = self._matrix.swapaxes(1, 2)
+        self._back = np.linalg.solve(np.eye(size) + transposed @ self._matrix, transposed)
+        self._round_trip = self._matrix @ self._back
+        # The iterations that a given accuracy takes grow with the root of the size.
+        self._rounds = math.ceil(effort * math.sqrt(size) / 12)
+
+    def __call__(self, weights: tf.Tensor) -> tf.Tensor:
+        """Maps `(weights, columns)` to the same."""
+        is_shared = len(self._matrix) == 1
+
+        def times(matrices: np.ndarray, x: tf.Tensor) -> tf.Tensor:
+            return tf.matmul(tf.constant(matrices, x.dtype), x)
+
+        # The unknown is the change, whose rounding is far finer than that of the weights.
+        values = times(
+            self._matrix, weights[None] if is_shared else tf.transpose(weights)[..., None]
+        )
+        least, most = self._low - values, self._high - values
+
+        def inside(target: tf.Tensor) -> tf.Tensor:
+            return tf.minimum(tf.maximum(target, least), most)
+
+        def iterate(count: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            for _ in range(_STRIDE):
+                clipped = inside(target)
+                target += _RELAXATION * (times(self._round_trip, 2 * clipped - target) - clipped)
+            return count + 1, target
+
+        rounds = self._rounds * tf.cast(tf.reduce_any((least > 0) | (most < 0)), tf.int32)
+        _, target = tf.while_loop(lambda n, _: n < rounds, iterate, (0, tf.zeros_like(values)))
+        change = times(self._back, 2 * inside(target) - target)
+        return weights + (change[0] if is_shared else tf.transpose(change[..., 0]))

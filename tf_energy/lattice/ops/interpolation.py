@@ -14,25 +14,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_energy._checks import invalid
-from tf_energy.lattice.maths.layout import transposed
+from tf_energy.lattice.ops.backend import transposed
 
-MAX_VERTICES = 2**26
 # Looking up a corner costs about as much as multiplying by this many vertices.
 _VERTICES_PER_CORNER = 64
 _MAX_DENSE_SIZE = 8
-
-
-def count_vertices(owner: str, sizes: Sequence[int], lattices: int = 1) -> int:
-    """Returns the vertices of one lattice, refusing grids that would not fit in memory."""
-    vertices = math.prod(sizes)
-    if vertices * lattices > MAX_VERTICES:
-        allowed = (
-            f"small enough for {MAX_VERTICES:,} vertices in all, not {vertices * lattices:,} (use"
-            " fewer inputs a lattice, an ensemble, or the Kronecker-factored parameterization)"
-        )
-        raise invalid("lattice_sizes", owner, allowed, list(sizes))
-    return vertices
 
 
 def hypercube(kernel: tf.Tensor, point: Sequence[tf.Tensor], sizes: Sequence[int]) -> tf.Tensor:

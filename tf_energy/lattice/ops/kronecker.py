@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.maths.isotonic import pool_grid
-from tf_energy.lattice.maths.layout import transposed
+from tf_energy.lattice.ops.backend import transposed
+from tf_energy.lattice.ops.monotone import pool_grid
 
 Bounds = tuple[float, float]
 

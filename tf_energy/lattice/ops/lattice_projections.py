@@ -9,19 +9,18 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.constraints import solver
-from tf_energy.lattice.constraints.inequalities import as_matrix
-from tf_energy.lattice.constraints.interior import TIGHT, interior_point, nearest_solution
-from tf_energy.lattice.constraints.lattice_rules import LatticeRules
-from tf_energy.lattice.constraints.products import (
+from tf_energy.lattice.ops.monotone import pool_grid
+from tf_energy.lattice.ops.products import (
     Transform,
     column_peaks,
     column_sums,
     multiplier,
     on_diagonals,
 )
-from tf_energy.lattice.constraints.solver import DEFAULT_EFFORT
-from tf_energy.lattice.maths.isotonic import pool_grid
+from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, Solver, clip, on_columns, side_by_side
+from tf_energy.lattice.spec.inequalities import as_matrix
+from tf_energy.lattice.spec.interior import TIGHT, interior_point, nearest_solution
+from tf_energy.lattice.spec.lattice_rules import LatticeRules
 
 # The last step inwards may be this share of the worst violation, which is about an optimizer step.
 _HARMLESS = 0.05
@@ -52,14 +51,14 @@ def lattice_projection(
         chosen = [rule for rule in rules if not rule.only_monotone]
         whole = _mixed_projection(tuple(chosen), effort)
         rough = functools.partial(whole.approach, accuracy=_ROUGH)
-        solve = solver.on_columns(mixed, whole if exact else rough)
+        solve = on_columns(mixed, whole if exact else rough)
 
     def project(kernel: tf.Tensor) -> tf.Tensor:
         if solve:
             kernel = solve(kernel)
         if not all(mixed):
             kernel = pool_grid(kernel, rules[0].sizes, increasing & np.logical_not(mixed))
-        return solver.clip(kernel, low, high)
+        return clip(kernel, low, high)
 
     return project
 
@@ -85,13 +84,13 @@ class _MixedProjection:
             points[rule] = ties[rule] @ (point - point.mean())
             depths[rule] = np.where(strict, matrix @ points[rule], 0)
         low, high = np.array([(r.output_min, r.output_max) for r in rules]).T
-        self.approach = solver.Solver([systems[r] for r in rules], low, high, effort)
+        self.approach = Solver([systems[r] for r in rules], low, high, effort)
         self._pushes = _PUSHES * effort
         self._tie: Transform = tf.identity
         if any(matrix.nnz != matrix.shape[0] for matrix in ties.values()):
             self._tie = multiplier([ties[rule] for rule in rules])
-        self._inwards = solver.side_by_side([points[rule] for rule in rules])
-        self._depth = solver.side_by_side([depths[rule] for rule in rules])
+        self._inwards = side_by_side([points[rule] for rule in rules])
+        self._depth = side_by_side([depths[rule] for rule in rules])
         self._per_depth = (self._depth > 0) / np.maximum(self._depth, TIGHT)
 
     def __call__(self, kernel: tf.Tensor) -> tf.Tensor:

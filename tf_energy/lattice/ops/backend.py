@@ -5,7 +5,9 @@ from __future__ import annotations
 import string
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 
 def under_xla() -> bool:
@@ -27,3 +29,18 @@ def transposed(values: tf.Tensor, order: Sequence[int] = (1, 0)) -> tf.Tensor:
 
     axes = string.ascii_lowercase[: len(order)]
     return tf.einsum(f"{axes}->{''.join(axes[axis] for axis in order)}", values)
+
+
+def constant(values: ArrayLike, like: tf.Tensor) -> tf.Tensor:
+    """Returns NumPy values as a tensor with the dtype of `like`."""
+    return tf.constant(np.asarray(values, float), like.dtype)
+
+
+def gather(values: tf.Tensor, indices: ArrayLike, axis: int = 0) -> tf.Tensor:
+    """Returns `take(values, indices, axis)` for indices that are known to be in range."""
+    return tf.gather(values, indices, axis=axis)
+
+
+def split(values: tf.Tensor, sizes: Sequence[int], axis: int = 0) -> list[tf.Tensor]:
+    """Returns parts of these sizes, of which one may be -1."""
+    return tf.split(values, sizes, axis)

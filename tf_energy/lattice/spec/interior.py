@@ -6,19 +6,15 @@ the cone is studied on one group of linked axes at a time, whatever the size of 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 from scipy import linalg, optimize, sparse
 
-from tf_energy.lattice.constraints.inequalities import as_matrix
-
-if TYPE_CHECKING:
-    from tf_energy.lattice.constraints.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.inequalities import Inequalities, as_matrix
 
 # The slack, on a range of 1, below which an inequality is taken to be an equality.
 TIGHT = 1e-8
@@ -26,31 +22,28 @@ TIGHT = 1e-8
 MAX_LINKED_VERTICES = 2**15
 
 
-def linked_axes(rules: LatticeRules) -> list[tuple[int, ...]]:
-    """Returns the constrained axes, grouped so that no rule spans two groups."""
-    alone = np.flatnonzero(np.logical_or(rules.monotonicities, rules.unimodalities))
-    groups = [{int(axis)} for axis in alone]
-    for link in map(set, rules.links):
-        groups = [g for g in groups if not g & link] + [
-            link.union(*(g for g in groups if g & link))
-        ]
-    return sorted(tuple(sorted(group)) for group in groups)
+class Cone(Protocol):
+    """The rules of a lattice, less its bounds. `LatticeRules` documents the members."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]: ...
+    @property
+    def linked_axes(self) -> list[tuple[int, ...]]: ...
+    def inequalities(self, within: Sequence[int] | None = None) -> Iterator[Inequalities]: ...
 
 
-def interior_point(rules: LatticeRules) -> np.ndarray:
+def interior_point(rules: Cone) -> np.ndarray:
     """Returns a grid in `[0, 1]` at which every inequality that can hold strictly does."""
-    cone = dataclasses.replace(rules, output_min=-math.inf, output_max=math.inf)
     grid = np.zeros(rules.sizes)
-    for axes in linked_axes(rules):
-        grid = grid + _group_interior(cone, axes)
+    for axes in rules.linked_axes:
+        grid = grid + _group_interior(rules, axes)
     return (grid - grid.min()) / (np.ptp(grid) or 1)
 
 
-def idle_axes(rules: LatticeRules) -> Iterator[tuple[int, tuple[int, ...]]]:
+def idle_axes(rules: Cone) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Yields each axis along which the rules force every lattice to be flat, with its group."""
-    cone = dataclasses.replace(rules, output_min=-math.inf, output_max=math.inf)
-    for axes in linked_axes(rules):
-        point = _group_interior(cone, axes)
+    for axes in rules.linked_axes:
+        point = _group_interior(rules, axes)
         matrix, _ = as_matrix(rules.inequalities(axes), point.size)
         equalities = matrix[matrix @ point.ravel() <= TIGHT]
         if equalities.shape[0]:
@@ -83,11 +76,12 @@ def nearest_solution(equalities: sparse.csr_array) -> sparse.csr_array:
 
 
 @functools.lru_cache(maxsize=256)
-def _group_interior(rules: LatticeRules, axes: tuple[int, ...]) -> np.ndarray:
+def _group_interior(rules: Cone, axes: tuple[int, ...]) -> np.ndarray:
     shape = [size if axis in axes else 1 for axis, size in enumerate(rules.sizes)]
-    if len(axes) == 1 and rules.monotonicities[axes[0]]:
+    inequalities = list(rules.inequalities(axes))
+    if [each.rule for each in inequalities] == ["monotonicity"]:
         return np.linspace(0, 1, math.prod(shape)).reshape(shape)
-    matrix, _ = as_matrix(rules.inequalities(axes), math.prod(shape))
+    matrix, _ = as_matrix(inequalities, math.prod(shape))
     point = _deepest(matrix, np.ones(matrix.shape[0], bool))
     if (matrix @ point).min() < TIGHT:
         point = _deepest(matrix, _can_be_strict(matrix))

@@ -1,29 +1,143 @@
-"""The layers' rules as Keras constraints, for weights of one's own."""
+"""Rules as Keras constraints. Layers with equal rules share one, and so one compilation."""
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.lattice.constraints import (
-    CategoryRules,
-    CurveRules,
-    KroneckerRules,
-    LatticeRules,
-    LinearRules,
-    parsing,
+from tf_energy.lattice.ops import kronecker
+from tf_energy.lattice.ops.backend import transposed
+from tf_energy.lattice.ops.curve_projections import heights_normal_component, heights_projection
+from tf_energy.lattice.ops.gradients import (
+    NormalComponent,
+    normal_component,
+    with_projected_gradient,
 )
-from tf_energy.lattice.constraints.solver import clip
-from tf_energy.lattice.layers import enforcement
-from tf_energy.lattice.layers.factors import kernel_projection
-from tf_energy.lattice.maths.kronecker import project_scale
+from tf_energy.lattice.ops.kronecker import project_scale
+from tf_energy.lattice.ops.lattice_projections import lattice_projection
+from tf_energy.lattice.ops.linear_projections import category_projection, linear_projection
+from tf_energy.lattice.ops.products import Transform
+from tf_energy.lattice.ops.solvers import clip, compiled
 from tf_energy.lattice.serialization import Configurable, register
-from tf_energy.lattice.shapes import parse_bounds, parse_increasing
+from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules
+from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
+from tf_energy.lattice.spec.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.linear_rules import LinearRules
+from tf_energy.lattice.spec.shapes import parse_bounds, parse_increasing, per_input
+
+
+class Projection(keras.constraints.Constraint):
+    """Applies `project` to a weight after each optimizer step.
+
+    The owning layer builds it anew from its own config, so it is never serialized.
+    """
+
+    def __init__(
+        self, project: Callable[..., tf.Tensor], partners: Sequence[keras.Variable] = ()
+    ) -> None:
+        self._project, self._partners = project, partners
+
+    def __call__(self, weight: tf.Tensor) -> tf.Tensor:
+        return self._project(*map(tf.convert_to_tensor, [weight, *self._partners]))
+
+
+_shared = functools.lru_cache(maxsize=128)
+
+
+class Enforcer(Projection):
+    """A projection, and what training needs beside it.
+
+    Args:
+        project: Maps `(weights, units)` to feasible ones.
+        blocked: What training leaves out of their gradient, if a rule joins several weights. A
+            mere clip needs neither that nor XLA.
+    """
+
+    def __init__(self, project: Transform, blocked: NormalComponent | None = None) -> None:
+        super().__init__(compiled(project) if blocked else project)
+        self._blocked = blocked and compiled(blocked)
+
+    def read(self, weight: Any, training: bool | None) -> tf.Tensor:
+        """Returns the value of `weight`; in training, with its gradient steered."""
+        return with_projected_gradient(weight, self._blocked if training else None)
+
+
+def feasible_start(
+    initializer: Callable[..., Any], holds: Callable[[np.ndarray], bool], project: Transform
+) -> Callable[..., tf.Tensor]:
+    """Returns an initializer whose values are projected unless the rules hold already."""
+
+    def initialize(shape: Sequence[int], dtype: str) -> tf.Tensor:
+        with tf.init_scope():
+            values = tf.cast(keras.ops.convert_to_tensor(initializer(shape, dtype=dtype)), dtype)
+            return values if holds(values.numpy()) else project(values)
+
+    return initialize
+
+
+def for_bounds(low: float, high: float) -> Enforcer:
+    """Returns the enforcer of elementwise bounds."""
+    return Enforcer(lambda weights: clip(weights, low, high))
+
+
+@_shared
+def for_lattices(rules: tuple[LatticeRules, ...], effort: int) -> Enforcer:
+    """Returns the enforcer of a kernel with one of `rules` a unit, or one for all."""
+    coupled = any(any(rule.monotonicities) or not rule.only_monotone for rule in rules)
+    project, approach = (lattice_projection(rules, effort, e) for e in (True, False))
+    return Enforcer(project, normal_component(approach) if coupled else None)
+
+
+def for_curve(rules: CurveRules, effort: int) -> Enforcer:
+    """Returns the enforcer of a kernel of heights."""
+    if not rules.convexity:
+        rules = dataclasses.replace(rules, keypoints=tuple(range(len(rules.keypoints))))
+    return _for_curve(rules, effort)
+
+
+@_shared
+def _for_curve(rules: CurveRules, effort: int) -> Enforcer:
+    return Enforcer(heights_projection(rules, effort), heights_normal_component(rules, effort))
+
+
+@_shared
+def for_categories(rules: CategoryRules) -> Enforcer:
+    """Returns the enforcer of a table of outputs."""
+    project = category_projection(rules)
+    return Enforcer(project, normal_component(project) if rules.pairs else None)
+
+
+@_shared
+def for_linear(rules: LinearRules) -> Enforcer:
+    """Returns the enforcer of the weights of a sum."""
+    project = linear_projection([rules])
+    return Enforcer(project, normal_component(project) if rules.coupled else None)
+
+
+@functools.lru_cache(maxsize=128)
+def kernel_projection(rules: KroneckerRules) -> Any:
+    """Returns the compiled function from a stored kernel and scale to a feasible kernel."""
+    increasing = np.array(rules.monotonicities, bool)[:, None]
+
+    def project(kernel: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        factors = kronecker.project_factors(
+            _as_factors(kernel, scale), tf.transpose(scale), increasing, rules.bounds
+        )
+        return tf.reshape(tf.transpose(factors, [0, 3, 1, 2]), kernel.shape)
+
+    return compiled(project)
+
+
+def _as_factors(kernel: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    units, terms = scale.shape
+    return transposed(tf.reshape(kernel, [kernel.shape[1], units, -1, terms]), [0, 2, 3, 1])
 
 
 class BoundConstraintsType(enum.Enum):
@@ -82,7 +196,7 @@ class LatticeConstraints(_Constraint):
         self.enforce_strict_monotonicity = enforce_strict_monotonicity
 
     def _project(self, w: tf.Tensor) -> tf.Tensor:
-        return enforcement.for_lattices((self.rules,), self.num_projection_iterations)(w)
+        return for_lattices((self.rules,), self.num_projection_iterations)(w)
 
     def _argument(self, name: str) -> Any:
         return getattr(self if name in vars(self) else self.rules, name)
@@ -131,7 +245,7 @@ class PWLCalibrationConstraints(_Constraint):
         )
 
     def _project(self, w: tf.Tensor) -> tf.Tensor:
-        return enforcement.for_curve(self._rules(w.shape[0]), self.num_projection_iterations)(w)
+        return for_curve(self._rules(w.shape[0]), self.num_projection_iterations)(w)
 
 
 @register
@@ -166,7 +280,7 @@ class CategoricalCalibrationConstraints(_Constraint):
         rules = CategoryRules.parse(
             type(self).__name__, w.shape[0], self.monotonicities, self.output_min, self.output_max
         )
-        return enforcement.for_categories(rules)(w)
+        return for_categories(rules)(w)
 
 
 @register
@@ -197,7 +311,7 @@ class LinearConstraints(_Constraint):
             self.input_max,
             self.normalization_order,
         )
-        return enforcement.for_linear(rules)(w)
+        return for_linear(rules)(w)
 
 
 @register
@@ -230,7 +344,7 @@ class KroneckerFactoredLatticeConstraints(_Constraint):
 
     def _project(self, w: tf.Tensor) -> tf.Tensor:
         rank = w.shape[2] // self.units
-        increasing = parsing.per_input(
+        increasing = per_input(
             "monotonicities", type(self).__name__, self.monotonicities, rank, parse_increasing
         )
         return kernel_projection(KroneckerRules(increasing, self._bounds))(

@@ -1,1 +1,0 @@
-"""Pure tensor functions that the layers and the fused models share."""

@@ -1,0 +1,1 @@
+"""Interpolation, projections and penalties: pure functions under the layers and premade models."""

@@ -1,0 +1,110 @@
+"""Making the weights of sums, and the outputs of categories, obey their rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy.lattice.ops.monotone import monotone_pairs, simplex_threshold
+from tf_energy.lattice.ops.products import Transform
+from tf_energy.lattice.ops.solvers import (
+    DEFAULT_EFFORT,
+    Solver,
+    approach_on_members,
+    clip,
+    in_float64,
+)
+from tf_energy.lattice.spec.calibrator_rules import CategoryRules
+from tf_energy.lattice.spec.inequalities import (
+    Inequalities,
+    as_matrix,
+)
+from tf_energy.lattice.spec.linear_rules import LinearRules
+from tf_energy.lattice.spec.shapes import close_order
+
+
+def category_projection(rules: CategoryRules, effort: int = DEFAULT_EFFORT) -> Transform:
+    """Returns a function that makes `(categories, units)` outputs obey `rules`."""
+    if not rules.pairs:
+        return lambda outputs: clip(outputs, rules.output_min, rules.output_max)
+    members, approach = np.unique(rules.pairs), order_approach(np.array(rules.pairs), effort)
+    implied = np.searchsorted(members, close_order("", "", rules.pairs))
+
+    def project(outputs: tf.Tensor) -> tf.Tensor:
+        ordered = monotone_pairs(tf.gather(approach(outputs), members), implied)
+        outputs = tf.tensor_scatter_nd_update(outputs, members[:, None], ordered)
+        return clip(outputs, rules.output_min, rules.output_max)
+
+    return project
+
+
+def order_approach(pairs: np.ndarray, effort: int = DEFAULT_EFFORT) -> Transform:
+    """Returns a function that moves rows towards the nearest ones with each pair in order."""
+    return approach_on_members([Inequalities("monotonicity", (), "", pairs, [-1, 1])], effort)
+
+
+def linear_projection(rules: Sequence[LinearRules], effort: int = DEFAULT_EFFORT) -> Transform:
+    """Returns a function that makes `(inputs, sums)` weights obey their rules.
+
+    Args:
+        rules: One for each sum, with equal inputs and `normalization_order`, or one for all.
+        effort: How hard to look for the nearest feasible weights. Any value gives feasible ones.
+    """
+    rules = rules[:1] if len(set(rules)) == 1 else rules
+    (order,) = {rule.normalization_order for rule in rules}
+    signs = np.array([rule.monotonicities for rule in rules], float).T
+    scales = np.stack([rule.scales for rule in rules], axis=1)
+    approach = _approach(rules, signs, effort)
+    ranks = [r.monotonic_dominances + r.range_dominances for r in rules]
+    pairs = np.concatenate(
+        [close_order("", "", ranked)[:, ::-1] * len(rules) + i for i, ranked in enumerate(ranks)]
+    )
+
+    def project(weights: tf.Tensor) -> tf.Tensor:
+        weights = approach(weights)
+        if len(pairs):
+            effects = tf.reshape(weights * scales, [signs.size, -1])
+            weights = tf.reshape(monotone_pairs(effects, pairs), weights.shape) / scales
+        if order:
+            # All-zero weights have no direction to keep, so they become even ones.
+            weights = tf.where(tf.reduce_all(tf.equal(weights, 0), axis=0), 1 / scales, weights)
+            weights /= tf.reduce_max(tf.abs(weights), axis=0)
+            weights /= tf.norm(weights, order, axis=0)
+        return weights
+
+    return in_float64(project)
+
+
+def _approach(rules: Sequence[LinearRules], signs: np.ndarray, effort: int) -> Transform:
+    """Moves weights with these `(inputs, sums)` signs towards the nearest feasible ones."""
+    low, high = np.where(signs > 0, 0, -np.inf), np.where(signs < 0, 0, np.inf)
+    # A 1-norm of weights with known signs is a linear rule too.
+    averages = [all(rule.monotonicities) and rule.normalization_order == 1 for rule in rules]
+    if len(rules) > 1 or (averages[0] and rules[0].range_dominances):
+        systems = [
+            as_matrix(_coupled(*pair), len(signs)) for pair in zip(rules, averages, strict=True)
+        ]
+        if any(len(floors) for _, floors in systems):
+            return Solver(systems, low, high, effort)
+    order = approach_on_members(_coupled(rules[0], False), effort)
+
+    # Neither taking the same from all weights nor a clip at 0 disturbs their order.
+    def project(weights: tf.Tensor) -> tf.Tensor:
+        weights = order(weights)
+        if averages[0]:
+            weights -= signs * simplex_threshold(signs * weights, 1.0)
+        return clip(weights, low, high)
+
+    return project
+
+
+def _coupled(rules: LinearRules, average: bool) -> list[Inequalities]:
+    """The rules that join weights."""
+    coupled = [rule for rule in rules.inequalities() if len(rule.axes) > 1]
+    if average:
+        signs = np.array(rules.monotonicities, float)
+        every = np.arange(len(signs))[None]
+        coupled += [Inequalities("normalization", (), "", every, s * signs, s) for s in (1, -1)]
+    return coupled

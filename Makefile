@@ -1,13 +1,15 @@
-# Each target sets up the environment that it needs, and again after pyproject.toml changes.
+# Each target sets up the environment that it needs, with the versions in constraints.txt.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+UV ?= $(BIN)/uv
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test lint docs benchmark constraints
 
 demo: $(VENV)/.base
-	$(BIN)/python -m tf_energy.demo
+	@$(BIN)/python -m tf_energy.demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -23,13 +25,26 @@ docs: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.lattice_ensemble
 
+# Pins what pyproject.toml has gained, for every Python and platform. `UPGRADE=1` moves all pins.
+# TensorFlow pins h5py itself, differently in the wheel for each Python.
+constraints: | $(UV)
+	$(UV) pip compile pyproject.toml --all-extras --universal --python-version 3.11 --quiet \
+		--no-emit-package h5py --no-annotate --custom-compile-command "make constraints" \
+		--output-file constraints.txt $(if $(UPGRADE),--upgrade)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable .
-	touch $@
+$(BIN)/uv: | $(BIN)/python
+	$(INSTALL) uv
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[dev]"
-	touch $@ $(VENV)/.base
+# An isolated build would take the newest setuptools, whatever the constraints say.
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing TensorFlow and the rest into $(VENV). This takes a few minutes, once."
+	@$(INSTALL) setuptools
+	@$(INSTALL) --no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) --no-build-isolation --editable ".[dev]"
+	@touch $@

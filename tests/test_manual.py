@@ -1,5 +1,7 @@
-"""Runs the examples of the README and the manual, and the tutorials."""
+"""Runs the examples of the README, the manual and the docstrings, and the tutorials."""
 
+import doctest
+import importlib
 import re
 from pathlib import Path
 
@@ -14,6 +16,19 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if EXAMPLE.search(page.read_text("utf-8"))
 ]
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(ROOT.glob("tf_energy/**/*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_docstring_examples_of_a_module(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    results = doctest.testmod(importlib.import_module(name), verbose=False, optionflags=flags)
+    assert results.attempted and not results.failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -71,6 +71,15 @@ def check_columns(names: Collection[Any], present: Collection[Any]) -> None:
         raise ValueError(f"The input has no column for the features {brief(absent)}. Its {others}.")
 
 
+def best_of_search(owner: str, model: object) -> object:
+    """Returns the model that a search such as `GridSearchCV` refitted, and any other as it is."""
+    while hasattr(model, "refit") or hasattr(model, "best_estimator_"):
+        if not hasattr(model, "best_estimator_"):
+            raise invalid("model", owner, "a search that was fitted, with refit=True", model)
+        model = model.best_estimator_
+    return model
+
+
 def check_format_version(owner: str, version: object, current: int) -> None:
     """Refuses a stored Keras config of another version than `current`."""
     if version != current:

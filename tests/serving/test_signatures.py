@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tf_energy
-from tf_energy.serving import Signature, tf_examples
+from tf_energy.serving import Signature, signatures
 from tf_energy.serving.saved_model import argument_names
 
 NAMES = [
@@ -83,7 +83,7 @@ def test_examples_round_trip(rows):
         for i, (name, dtype) in enumerate(dtypes.items())
     }
     inputs = {name: tf.TensorSpec([None], dtype) for name, dtype in dtypes.items()}
-    parsed = tf_examples.parse(tf_examples.serialize(columns), inputs, {})
+    parsed = signatures.parse_examples(signatures.serialize_examples(columns), inputs, {})
     np.testing.assert_allclose(parsed["f"], columns["f"], rtol=0, atol=1e-37)
     for name in "is":
         assert parsed[name].numpy().tolist() == columns[name].numpy().tolist()

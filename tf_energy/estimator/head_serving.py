@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import tensorflow as tf
+
 from tf_energy.estimator.heads import Head
-from tf_energy.serving.spec import ServingSpec, Tensors
+from tf_energy.serving.spec import Arrays, ServingSpec, Table, Tensors
 
 
 def with_head(
@@ -15,13 +17,18 @@ def with_head(
 ) -> ServingSpec:
     """Returns a spec that serves `predictions` of the outputs of `spec`, as `head` names them."""
 
-    def predict(columns: Tensors) -> Tensors:
-        return {_served(key): value for key, value in predictions(spec.predict(columns)).items()}
+    def through_head(function: Callable[[Table], Arrays]) -> Callable[[Table], Tensors]:
+        def predict(table: Table) -> Tensors:
+            outputs = {key: tf.convert_to_tensor(value) for key, value in function(table).items()}
+            return {_served(key): value for key, value in predictions(outputs).items()}
+
+        return predict
 
     scores, value = head.class_scores(), head.regression_value()
     return dataclasses.replace(
         spec,
-        predict=predict,
+        predict=through_head(spec.predict),
+        reference=through_head(spec.reference) if spec.reference else None,
         regress=value and (lambda outputs: outputs[_served(value)]),
         classify=(lambda outputs: outputs[_served(scores[0])]) if scores else None,
         classes=scores[1] if scores else None,

@@ -1,24 +1,26 @@
 """`tf_energy.export`: check a model, write it, verify what was written, publish it."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import keras
+import tensorflow as tf
 
-from tf_energy._checks import invalid
-from tf_energy.serving import keras_models, saved_model, verification, versions, warmup
+from tf_energy._checks import best_of_search, invalid
+from tf_energy.serving import keras_models, saved_model
 from tf_energy.serving.signatures import signatures_of
-from tf_energy.serving.spec import Servable, ServingSpec
+from tf_energy.serving.spec import Servable, ServingSpec, Table
 
 
 def export(
     model: keras.Model | Servable,
     base_dir: str | os.PathLike[str],
     *,
-    example: Mapping[str, Any] | None = None,
+    example: Table | None = None,
 ) -> str:
     """Writes a model as the next numbered version for TensorFlow Serving.
 
@@ -26,10 +28,12 @@ def export(
     and the reloaded files have given the model's answers.
 
     Args:
-        model: A Keras model, or anything with a `serving_spec()` method.
+        model: A Keras model, anything with a `serving_spec()` method, or a fitted search over
+            such models, as `GridSearchCV` is.
         base_dir: The local folder that the server watches. Created if absent.
-        example: Input name to a few rows, `(rows, ...)`, to verify on and to store for warm-up.
-            By default the model supplies them.
+        example: Rows to verify on: input name to `(rows, ...)`, or for a lattice model any table
+            that its `predict` takes. The first is stored for warm-up. By default the model
+            supplies them.
 
     Returns:
         The version folder, `<base_dir>/<integer>`.
@@ -37,19 +41,26 @@ def export(
     Raises:
         TypeError: `model` is not exportable.
         ValueError: The model fails a check, cannot run in a server, or its export disagrees.
+
+    Example:
+        >>> import keras, pathlib, tempfile, tf_energy
+        >>> model = keras.Sequential([keras.Input((3,), name="x"), keras.layers.Dense(1)])
+        >>> with tempfile.TemporaryDirectory() as base_dir:
+        ...     pathlib.Path(tf_energy.export(model, base_dir)).name
+        '1'
     """
-    base = versions.local_folder(base_dir)
-    spec = _spec_of(model)
+    base = _local_folder(base_dir)
+    spec = _spec_of(best_of_search("export", model))
     if example is not None:
         spec = dataclasses.replace(spec, example=example)
-    verification.check_model(spec)
+    _check_model(spec)
     signatures = signatures_of(spec)
-    with versions.staging(base) as folder:
+    with _staging(base) as folder:
         saved_model.write(folder, signatures, spec.variables, spec.resources)
-        verification.check_export(folder, signatures)
+        saved_model.verify(folder, signatures)
         _write_assets(folder / "assets.extra", spec.assets)
-        warmup.write(folder / "assets.extra", signatures)
-        return str(versions.publish(folder, base))
+        saved_model.write_warm_up(folder / "assets.extra", signatures)
+        return str(publish(folder, base))
 
 
 def _spec_of(model: object) -> ServingSpec:
@@ -57,6 +68,11 @@ def _spec_of(model: object) -> ServingSpec:
         spec = model.serving_spec()
     elif isinstance(model, keras.Model):
         spec = keras_models.serving_spec(model)
+    elif hasattr(model, "named_steps"):
+        raise TypeError(
+            "`model` of export must not be a Pipeline, whose Python steps a server cannot run. "
+            "Export its last step, `pipeline[-1]`, and send it the transformed columns."
+        )
     else:
         raise TypeError(
             "`model` of export must be a Keras model or have a serving_spec() method; "
@@ -73,3 +89,54 @@ def _write_assets(folder: Path, assets: Mapping[str, str | bytes]) -> None:
         if (folder / name).parent != folder or name == "..":
             raise invalid("assets", "ServingSpec", "keyed by plain file names", name)
         (folder / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+
+
+def _check_model(spec: ServingSpec) -> None:
+    """Raises if a weight is NaN or the model fails its own check."""
+    for variable in spec.variables:
+        value = tf.convert_to_tensor(variable)
+        if value.dtype.is_floating and tf.reduce_any(tf.math.is_nan(value)):
+            raise ValueError(
+                f"`model` of export must have no NaN weights; got NaN in {variable.name!r}."
+            )
+    if spec.check is not None:
+        spec.check()
+
+
+def _local_folder(base_dir: str | os.PathLike[str]) -> Path:
+    """Returns `base_dir` as a path, if versions can be published in it and loaded from it."""
+    if not isinstance(base_dir, str | os.PathLike) or os.path.isfile(base_dir):
+        raise invalid("base_dir", "export", "the path of a folder", base_dir)
+    path = os.fspath(base_dir)
+    if "://" in path:  # Object stores cannot rename a folder atomically.
+        raise invalid("base_dir", "export", "a local folder (copy the version afterwards)", path)
+    if set(path) & set("*?["):
+        allowed = "free of *, ? and [, which TensorFlow reads as a pattern when it loads"
+        raise invalid("base_dir", "export", allowed, path)
+    return Path(path).expanduser()
+
+
+@contextlib.contextmanager
+def _staging(base: Path) -> Iterator[Path]:
+    """Yields a path on the file system of `base` that a server ignores, and removes it after."""
+    base.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".staging-", dir=base) as private:
+        # A subfolder gets ordinary permissions, so a server under another user can read it.
+        yield Path(private) / "model"
+
+
+def publish(folder: Path, base: Path) -> Path:
+    """Renames `folder` to the next free version under `base`, and returns that path."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    while True:
+        taken = [int(name) for name in os.listdir(base) if name.isdecimal()]
+        version = base / str(max(taken, default=0) + 1)
+        try:
+            return folder.rename(version)
+        except OSError:
+            # A rename never replaces a folder with files in it: another export won this number.
+            if not version.exists():
+                raise

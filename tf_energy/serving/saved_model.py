@@ -1,17 +1,18 @@
 """Writes signatures as a SavedModel that a stock TensorFlow Serving can run."""
 
+import importlib.util
 import keyword
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.core.framework import function_pb2, graph_pb2
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
-from tf_energy.serving.signatures import TracedSignature
-from tf_energy.serving.spec import Tensors
+from tf_energy.serving.signatures import TracedSignature, agree
+from tf_energy.serving.spec import Resource, Tensors, Variable
 
 _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 
@@ -19,8 +20,8 @@ _PYTHON_OPS = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 def write(
     folder: Path,
     signatures: Mapping[str, TracedSignature],
-    variables: Sequence[Any],
-    resources: Sequence[Any],
+    variables: Sequence[Variable],
+    resources: Sequence[Resource],
 ) -> None:
     """Writes the signatures, with the variables and lookup tables that they read."""
     root = tf.Module()
@@ -43,6 +44,46 @@ def write(
     (folder / "fingerprint.pb").unlink(missing_ok=True)  # Optional, and now out of date.
 
 
+def verify(folder: Path, signatures: Mapping[str, TracedSignature]) -> None:
+    """Reloads `folder` and raises unless each signature gives the model's own answers."""
+    loaded = tf.saved_model.load(str(folder))
+    for name, signature in signatures.items():
+        arguments = argument_names(signature.inputs)
+        feeds = {arguments[key]: rows for key, rows in signature.example.items()}
+        outputs = loaded.signatures[name](**feeds)
+        for key, answer in signature.answers.items():
+            if not agree(outputs[key], answer):
+                raise ValueError(
+                    f"The export was not published: output {key!r} of signature {name!r} is\n"
+                    f"{outputs[key]}\nwhere the model gives\n{answer}"
+                )
+
+
+def write_warm_up(assets: Path, signatures: Mapping[str, TracedSignature]) -> None:
+    """Writes a request for each signature, if the `serving` extra is installed.
+
+    Each has one row: a batching server refuses a version whose warm-up exceeds its batch size.
+    """
+    if importlib.util.find_spec("tensorflow_serving") is None:
+        return
+    from tensorflow_serving.apis import prediction_log_pb2
+
+    with tf.io.TFRecordWriter(str(assets / "tf_serving_warmup_requests")) as writer:
+        for name, signature in signatures.items():
+            log = prediction_log_pb2.PredictionLog()
+            if signature.method == tf.saved_model.PREDICT_METHOD_NAME:
+                request = log.predict_log.request
+                for key, rows in signature.example.items():
+                    request.inputs[key].CopyFrom(tf.make_tensor_proto(rows[:1].numpy(), rows.dtype))
+            else:
+                classifies = signature.method == tf.saved_model.CLASSIFY_METHOD_NAME
+                request = (log.classify_log if classifies else log.regress_log).request
+                serialized = signature.example["inputs"][0].numpy()
+                request.input.example_list.examples.add().ParseFromString(serialized)
+            request.model_spec.signature_name = name
+            writer.write(log.SerializeToString())
+
+
 def argument_names(names: Iterable[str]) -> dict[str, str]:
     """Maps each input name to one that is valid, and distinct, in both Python and a graph."""
     arguments = {}
@@ -62,7 +103,15 @@ def _flat_function(signature: TracedSignature) -> tf.types.experimental.Concrete
     arguments = argument_names(signature.inputs)
 
     def serve(*columns: tf.Tensor) -> Tensors:
-        return signature.function(dict(zip(arguments, columns, strict=True)))
+        # A server checks no shapes, and clients send a scalar a row as [B] or as [B, 1].
+        batch = tf.concat([tf.shape(columns[0]), [1]], 0)[:1]
+        shaped = [
+            tf.reshape(column, tf.concat([batch, tf.ones(column.shape.rank - 1, tf.int32)], 0))
+            if column.shape[1:].num_elements() == 1
+            else column
+            for column in columns
+        ]
+        return signature.function(dict(zip(arguments, shaped, strict=True)))
 
     specs = [tf.TensorSpec.from_spec(signature.inputs[key], arg) for key, arg in arguments.items()]
     return tf.function(serve, autograph=False).get_concrete_function(*specs)
@@ -87,7 +136,7 @@ def _restore_input_names(
     keywords[:] = [names[argument] for argument in keywords]
 
 
-def _prepare_for_server(graph: Any) -> None:
+def _prepare_for_server(graph: graph_pb2.GraphDef) -> None:
     """The stock server has neither XLA nor Python: drops the first, and refuses the second."""
     functions = graph.library.function
     nodes = [*graph.node, *(node for function in functions for node in function.node_def)]
@@ -101,7 +150,7 @@ def _prepare_for_server(graph: Any) -> None:
         )
 
 
-def _forget_unsaved_gradients(library: Any) -> None:
+def _forget_unsaved_gradients(library: function_pb2.FunctionDefLibrary) -> None:
     """TensorFlow saves no custom gradient inside another, and would warn of it in every load."""
     saved = {gradient.registered_op_type for gradient in library.registered_gradients}
     for node in (node for function in library.function for node in function.node_def):

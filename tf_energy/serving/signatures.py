@@ -1,19 +1,20 @@
 """Turns a `ServingSpec` into Predict, Classify and Regress signatures."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.serving import tf_examples
-from tf_energy.serving.spec import ServingSpec, Signature, Tensors
+from tf_energy.serving.spec import Arrays, ServingSpec, Signature, Tensors
 
 PREDICT = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
 CLASSIFY = "classify"
 REGRESS = "regress"
+_LISTS = {tf.float32: "float_list", tf.int64: "int64_list", tf.string: "bytes_list"}
+_MISSING = {tf.float32: np.nan, tf.int64: None, tf.string: ""}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,7 @@ class TracedSignature:
         inputs: Input name to spec.
         function: The graph function, from a dict of inputs to a dict of outputs.
         example: Input name to a `(rows, ...)` tensor.
-        answers: What the model itself, run eagerly, gives on `example`.
+        answers: What the model itself gives in Python on `example`.
         method: The TensorFlow Serving API that the signature is for.
     """
 
@@ -39,11 +40,29 @@ def signatures_of(spec: ServingSpec) -> dict[str, TracedSignature]:
     """Returns every signature of `spec`, by name."""
     if reserved := {PREDICT, CLASSIFY, REGRESS} & set(spec.signatures):
         raise invalid("signatures", "ServingSpec", "free of the standard names", sorted(reserved))
-    declared = {PREDICT: Signature(spec.inputs, spec.predict, spec.example), **spec.signatures}
+    request = spec.request(spec.example) if spec.request else spec.example
+    declared = {PREDICT: Signature(spec.inputs, spec.predict, request), **spec.signatures}
     traced = {name: _trace(name, signature) for name, signature in declared.items()}
+    if spec.reference:
+        eager, reference = traced[PREDICT].answers, spec.reference(spec.example)
+        answers = {key: tf.cast(value, eager[key].dtype) for key, value in reference.items()}
+        traced[PREDICT] = dataclasses.replace(traced[PREDICT], answers=eager | answers)
     if all(column.shape[1:].is_fully_defined() for column in spec.inputs.values()):
         traced |= _example_signatures(spec, traced[PREDICT])
     return traced
+
+
+def agree(exported: tf.Tensor, answer: tf.Tensor) -> bool:
+    """Whether two outputs are equal but for rounding."""
+    if exported.shape != answer.shape:
+        return False
+    if not answer.dtype.is_floating:
+        return np.array_equal(exported, answer)
+    # Graph optimizations fuse and reorder sums, so rounding differs from the eager run.
+    tolerance = 1e-4 if answer.dtype.size >= 4 else 3e-2
+    got, wanted = (tensor.numpy().astype(np.float64) for tensor in (exported, answer))
+    scale = np.abs(wanted).max(initial=1.0, where=np.isfinite(wanted))
+    return np.allclose(got, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def _trace(name: str, signature: Signature) -> TracedSignature:
@@ -69,11 +88,14 @@ def _trace(name: str, signature: Signature) -> TracedSignature:
                 f"got shape {tensor.shape}."
             )
     return TracedSignature(
-        inputs, lambda columns: graph(*(columns[key] for key in inputs)), example, answers
+        inputs,
+        lambda columns: graph(*(columns[key] for key in inputs)),
+        example,
+        {key: tf.convert_to_tensor(answer) for key, answer in answers.items()},
     )
 
 
-def _example_rows(example: Mapping[str, Any], name: str, spec: tf.TensorSpec) -> tf.Tensor:
+def _example_rows(example: Arrays, name: str, spec: tf.TensorSpec) -> tf.Tensor:
     if name not in example:
         raise invalid("example", "export", f"a mapping with the input {name!r}", list(example))
     rows = np.asarray(example[name], spec.dtype.as_numpy_dtype)
@@ -86,12 +108,14 @@ def _example_rows(example: Mapping[str, Any], name: str, spec: tf.TensorSpec) ->
 
 def _example_signatures(spec: ServingSpec, predict: TracedSignature) -> dict[str, TracedSignature]:
     """Classify and Regress, where the outputs allow them."""
-    serialized = {"inputs": tf_examples.serialize(predict.example)}
-    answers = spec.predict(tf_examples.as_stored(predict.example))
+    serialized = {"inputs": serialize_examples(predict.example)}
+    answers = predict.answers
+    if any(rows.dtype == tf.float64 for rows in predict.example.values()):
+        answers = spec.predict(_as_stored(predict.example))
 
     def signature(head: Callable[[Tensors], Tensors], method: str) -> TracedSignature:
         def function(request: Tensors) -> Tensors:
-            columns = tf_examples.parse(request["inputs"], predict.inputs, spec.missing)
+            columns = parse_examples(request["inputs"], predict.inputs, spec.missing)
             return head(predict.function(columns))
 
         inputs = {"inputs": tf.TensorSpec([None], tf.string)}
@@ -113,9 +137,57 @@ def _example_signatures(spec: ServingSpec, predict: TracedSignature) -> dict[str
         signatures[REGRESS] = signature(regress, tf.saved_model.REGRESS_METHOD_NAME)
     if spec.classify:
         signatures[CLASSIFY] = signature(classify, tf.saved_model.CLASSIFY_METHOD_NAME)
+    if signatures and not all(agree(answers[key], predict.answers[key]) for key in answers):
+        logging.getLogger(__name__).warning(
+            "A tf.Example holds float32, which is too coarse for one of the inputs %s, so %s "
+            "will not answer as the model does. Send requests to Predict.",
+            [name for name, rows in predict.example.items() if rows.dtype == tf.float64],
+            " and ".join(signatures),
+        )
     return signatures
 
 
 def _is_one_float_a_row(outputs: Tensors) -> bool:
     first, *others = outputs.values()
     return not others and first.dtype.is_floating and first.shape[1:].num_elements() == 1
+
+
+def parse_examples(
+    serialized: tf.Tensor,
+    inputs: Mapping[str, tf.TensorSpec],
+    missing: Mapping[str, float | int | str | None],
+) -> Tensors:
+    """Returns a `(batch, ...)` column for each of `inputs` from `(batch,)` serialized examples."""
+    features = {}
+    for name, spec in inputs.items():
+        shape, stored = spec.shape[1:], _stored_dtype(spec.dtype)
+        value = missing.get(name, _MISSING[stored])
+        default = None if value is None else np.full(shape, value, stored.as_numpy_dtype)
+        features[name] = tf.io.FixedLenFeature(shape, stored, default)
+    parsed = tf.io.parse_example(serialized, features)
+    return {name: tf.cast(parsed[name], spec.dtype) for name, spec in inputs.items()}
+
+
+def serialize_examples(columns: Tensors) -> tf.Tensor:
+    """Returns `(rows,)` serialized examples, one for each row of the `(rows, ...)` columns."""
+    examples = [tf.train.Example() for _ in next(iter(columns.values()))]
+    for name, column in columns.items():
+        stored = _stored_dtype(column.dtype)
+        rows = tf.cast(column, stored).numpy().reshape(len(examples), -1).tolist()
+        for example, row in zip(examples, rows, strict=True):
+            getattr(example.features.feature[name], _LISTS[stored]).value.extend(row)
+    return tf.constant([example.SerializeToString() for example in examples])
+
+
+def _as_stored(columns: Tensors) -> Tensors:
+    """Returns the columns rounded as a `tf.Example` rounds them: it holds no float64."""
+    return {
+        name: tf.cast(tf.cast(column, _stored_dtype(column.dtype)), column.dtype)
+        for name, column in columns.items()
+    }
+
+
+def _stored_dtype(dtype: tf.DType) -> tf.DType:
+    if dtype == tf.string:
+        return tf.string
+    return tf.float32 if dtype.is_floating else tf.int64

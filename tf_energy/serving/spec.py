@@ -2,11 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
+import keras
+import numpy.typing as npt
 import tensorflow as tf
 
 Tensors = dict[str, tf.Tensor]
+Arrays = Mapping[str, npt.ArrayLike]
+Variable: TypeAlias = tf.Variable | keras.Variable
+Resource: TypeAlias = tf.saved_model.experimental.TrackableResource
+Table = Any  # Whatever the model's own `predict` reads: this package knows no kind of table.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Signature:
 
     inputs: Mapping[str, tf.TensorSpec]
     function: Callable[[Tensors], Tensors]
-    example: Mapping[str, Any]
+    example: Arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,20 +52,25 @@ class ServingSpec:
         classes: The label of each column of scores. By default "0", "1", ...
         signatures: Further signatures, by name.
         assets: File name to contents, written under `assets.extra/`.
+        request: Maps a raw table, as `example` then is, to the inputs that a client sends for it.
+        reference: Maps that raw table to outputs of `predict`, as the model computes them in
+            Python. The export must agree. By default it is compared with `predict`, run eagerly.
     """
 
     inputs: Mapping[str, tf.TensorSpec]
     predict: Callable[[Tensors], Tensors]
-    variables: Sequence[Any]
-    example: Mapping[str, Any]
+    variables: Sequence[Variable]
+    example: Table
     check: Callable[[], object] | None = None
-    resources: Sequence[Any] = ()
+    resources: Sequence[Resource] = ()
     missing: Mapping[str, float | int | str | None] = dataclasses.field(default_factory=dict)
     regress: Callable[[Tensors], tf.Tensor] | None = None
     classify: Callable[[Tensors], tf.Tensor] | None = None
     classes: Sequence[object] | None = None
     signatures: Mapping[str, Signature] = dataclasses.field(default_factory=dict)
     assets: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)
+    request: Callable[[Table], Arrays] | None = None
+    reference: Callable[[Table], Arrays] | None = None
 
 
 @runtime_checkable

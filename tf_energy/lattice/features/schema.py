@@ -42,6 +42,8 @@ class Feature:
         clamps: Whether it must reach its lower and its upper bound.
         learned_keypoints: Whether its interior keypoints are trained.
         pairs: `(low, high)` buckets of a categorical feature.
+        special_values: Codes in a numeric column that each have an output of their own.
+        shares: The share of the training rows at each keypoint or category, if it is known.
     """
 
     name: str
@@ -60,6 +62,8 @@ class Feature:
     clamps: tuple[bool, bool] = (False, False)
     learned_keypoints: bool = False
     pairs: tuple[tuple[int, ...], ...] = ()
+    special_values: tuple[float, ...] = ()
+    shares: np.ndarray | None = None
 
     def rules(self, low: float, high: float) -> CurveRules | CategoryRules:
         """Returns what a calibrator of this feature with outputs in `[low, high]` must obey."""

@@ -20,8 +20,8 @@ from tf_energy.lattice.premade import labelled, proofs
 from tf_energy.lattice.premade.lattice_body import Design
 from tf_energy.lattice.premade.output_stage import OutputStage, ordered_logits
 from tf_energy.lattice.premade.regularization import feature_amounts
-from tf_energy.lattice.premade.relations import Relations
 from tf_energy.lattice.premade.table_model import TableModel
+from tf_energy.lattice.spec.relations import Relations
 from tf_energy.serving import ServingSpec
 
 FORMAT_VERSION = 1

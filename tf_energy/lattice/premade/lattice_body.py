@@ -21,8 +21,8 @@ from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.kronecker_group import KroneckerGroup
 from tf_energy.lattice.premade.lattice_group import LatticeGroup
 from tf_energy.lattice.premade.regularization import Amounts
-from tf_energy.lattice.premade.relations import Relations
 from tf_energy.lattice.premade.routing import cut, rearrange
+from tf_energy.lattice.spec.relations import Relations
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,9 +19,9 @@ from tf_energy.lattice.premade.calibrators import Calibrators, initial_outputs
 from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.lattice_body import Design
 from tf_energy.lattice.premade.regularization import Amounts, warn_unused
-from tf_energy.lattice.premade.relations import Relations
 from tf_energy.lattice.premade.routing import rearrange
 from tf_energy.lattice.spec.linear_rules import LinearRules
+from tf_energy.lattice.spec.relations import Relations
 
 
 class LinearBody(keras.layers.Layer):

@@ -15,9 +15,9 @@ from tf_energy.lattice.features.set_encoder import SetEncoder
 from tf_energy.lattice.premade.base import PremadeModel
 from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
 from tf_energy.lattice.premade.linear_body import LinearBody
-from tf_energy.lattice.premade.relations import Relations
 from tf_energy.lattice.premade.set_body import SetBody
 from tf_energy.lattice.premade.structure import resolve_lattices
+from tf_energy.lattice.spec.relations import Relations
 
 _serializable = keras.saving.register_keras_serializable(package="tf_energy")
 

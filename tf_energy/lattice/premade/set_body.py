@@ -16,7 +16,7 @@ from tf_energy.lattice.features.schema import Feature, learns_keypoints
 from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
 from tf_energy.lattice.premade.regularization import Amounts, model_amounts
-from tf_energy.lattice.premade.relations import Relations
+from tf_energy.lattice.spec.relations import Relations
 from tf_energy.lattice.spec.shapes import Monotonicity
 
 

@@ -22,11 +22,11 @@ from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
 from tf_energy.lattice.premade.output_stage import ordered_logits
 from tf_energy.lattice.premade.regularization import Amounts, feature_amounts
-from tf_energy.lattice.premade.relations import Relations
 from tf_energy.lattice.scikit.merging import Term
 from tf_energy.lattice.scikit.problem import Problem
 from tf_energy.lattice.scikit.recipes import CANDIDATES, Part, parts_for
 from tf_energy.lattice.scikit.survey import Survey
+from tf_energy.lattice.spec.relations import Relations
 
 FOLDS = 5
 _MODELS = len(CANDIDATES) * FOLDS

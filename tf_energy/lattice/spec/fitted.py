@@ -3,83 +3,46 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tf_energy._losses import Link
 from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.spec.relations import Relations
+from tf_energy.lattice.spec.scorer import NUMPY, Array, Namespace, Scorer, distinct_curves
+from tf_energy.lattice.spec.terms import Curve, Factored, Term
 
+__all__ = ["Curve", "Factored", "FittedModel", "Term"]
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Curve:
-    """A calibrator: linear between its keypoints and flat beyond them. Terms may share one.
-
-    Attributes:
-        feature: The feature's position in `FittedModel.features`.
-        keypoints: `(keypoints,)` increasing inputs; for a categorical feature, all its codes.
-        outputs: `(keypoints,)` outputs.
-        missing: The output for a gap or an unseen category, then one for each special value.
-    """
-
-    feature: int
-    keypoints: np.ndarray
-    outputs: np.ndarray
-    missing: np.ndarray
-
-    def __call__(self, encoded: np.ndarray) -> np.ndarray:
-        """Returns the `(rows,)` outputs for `(rows, features)` encoded rows."""
-        column = encoded[:, self.feature]
-        known = np.interp(column, self.keypoints, self.outputs)
-        return np.where(np.isnan(column), self.missing[0], known)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Term:
-    """One summand of one output: a curve by itself, or a lattice on some curves.
-
-    Attributes:
-        unit: The output that it adds to.
-        curves: One for each axis. Their outputs are coordinates in `[0, size - 1]`.
-        values: The vertex values, with an axis for each curve. `None` for a curve by itself, whose
-            outputs are then the term's.
-        errors: Standard errors, if known: of `values`, or of a lone curve's `outputs` followed by
-            its `missing`.
-    """
-
-    unit: int
-    curves: tuple[Curve, ...]
-    values: np.ndarray | None = None
-    errors: np.ndarray | None = None
-
-    def __call__(self, encoded: np.ndarray) -> np.ndarray:
-        """Returns the `(rows,)` values for `(rows, features)` encoded rows."""
-        if self.values is None:
-            return self.curves[0](encoded)
-        values = self.values[..., None]
-        for curve in self.curves:
-            weights = np.maximum(0, 1 - abs(curve(encoded) - np.arange(len(values))[:, None]))
-            values = sum(weight * face for weight, face in zip(weights, values, strict=True))
-        return values
+# Rows are scored in chunks of the first size. Up to the second, calls cost more than arithmetic.
+_CHUNK, _FEW_ROWS = 2048, 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FittedModel:
     """Everything that scoring, proofs, explanations and exports need to know of a model.
 
-    A row's score is `intercept` plus the terms, clipped to `bounds`, plus the offset column. With
-    `ordered`, the scores are the log-odds of each class against the one before. The link turns
-    scores into predictions.
+    A row's score is `intercept` plus the terms, through the output curve if there is one, clipped
+    to `bounds`, plus the offset column. With `ordered`, the scores are the log-odds of each class
+    against the one before. The link turns scores into predictions.
+
+    Encoded rows are `(rows, features)` numbers and bucket codes. A gap is NaN, a code outside the
+    buckets, the feature's `default_value`, or any value beside a set `missing_flag`.
 
     Attributes:
         features: The input columns and the rules on them. The offset column is one of them.
-        terms: The summands.
+        terms: The summands. Their arrays must not change: scoring packs them once.
         intercept: `(units,)`.
         bounds: The lowest and highest score.
         link: From predictions to scores. With `"logit"`, the score is the log-odds of `classes[1]`.
         offset: The position of a feature that is added to the score as it is.
         classes: The labels, in the order in which the rules rank them. Empty for a regression.
         ordered: Whether there is one score fewer than there are classes, as above.
+        relations: The trusts and dominances among the features.
+        output_curves: None, or an increasing one for each unit, whose `feature` is that unit.
     """
 
     features: tuple[Feature, ...]
@@ -90,17 +53,91 @@ class FittedModel:
     offset: int | None = None
     classes: tuple[str | int | float | bool, ...] = ()
     ordered: bool = False
+    relations: Relations = dataclasses.field(default_factory=Relations)
+    output_curves: tuple[Curve, ...] = ()
+
+    @functools.cached_property
+    def curves(self) -> list[Curve]:
+        """The curves of all terms, each once, in order of first use."""
+        return distinct_curves(self.terms)
 
     def scores(self, encoded: np.ndarray) -> np.ndarray:
         """Maps `(rows, features)` encoded rows to `(rows, outputs)` before the link."""
-        scores = np.tile(self.intercept.astype(float), (len(encoded), 1))
-        for term in self.terms:
-            scores[:, term.unit] += term(encoded)
-        scores = np.clip(scores, *self.bounds)
-        if self.offset is not None:
-            scores += encoded[:, self.offset, None]
-        return np.cumsum(np.pad(scores, [(0, 0), (1, 0)]), axis=1) if self.ordered else scores
+        score = self._score_few if len(encoded) <= _FEW_ROWS else self._score_many
+        return _in_chunks(score, encoded).T
 
     def predict(self, encoded: np.ndarray) -> np.ndarray:
-        """Maps encoded rows to `(rows, outputs)` means, or probabilities of `classes[-outputs:]`."""
+        """Maps encoded rows to `(rows, outputs)` means, or chances of `classes[-outputs:]`."""
         return self.link.inverse(self.scores(encoded))
+
+    def term_values(self, terms: Sequence[Term], encoded: np.ndarray) -> np.ndarray:
+        """Returns the `(terms, rows)` values of any terms on this model's features."""
+        scorer = Scorer(self.features, terms, min(max(len(encoded), 1), _CHUNK))
+        return _in_chunks(scorer.each, encoded)
+
+    def calibrate(self, curves: Sequence[Curve], encoded: np.ndarray) -> np.ndarray:
+        """Returns the `(curves, rows)` outputs of any curves on this model's features."""
+        return self.term_values([Term(0, (curve,)) for curve in curves], encoded)
+
+    def scoring(
+        self, rows: int, dtype: str = "float64", xp: Namespace = NUMPY
+    ) -> Callable[[Array], Array]:
+        """Returns the function from `(features, rows)` encoded values to `(outputs, rows)` scores.
+
+        Args:
+            rows: The usual number of rows.
+            dtype: That of the input and the output.
+            xp: The array functions to use.
+        """
+        scorer, last = Scorer(self.features, self.terms, rows, dtype), None
+        if self.output_curves:
+            sums = [Feature(str(curve.feature), curve.keypoints) for curve in self.output_curves]
+            last = Scorer(sums, [Term(c.feature, (c,)) for c in self.output_curves], rows, dtype)
+        units, bounds = len(self.intercept), rounded_inwards(self.bounds, dtype)
+        is_bounded, steps = np.isfinite(bounds).any(), np.tri(units + 1, units, -1, dtype)
+
+        def score(x: Array) -> Array:
+            scores = scorer.sums(x, self.intercept, xp)
+            if last:
+                scores = last.sums(scores, np.zeros(units), xp)
+            if is_bounded:
+                scores = xp.clip(scores, *bounds)
+            if self.offset is not None:
+                scores += x[self.offset]
+            return xp.matmul(steps, scores) if self.ordered else scores
+
+        return score
+
+    @functools.cached_property
+    def _score_few(self) -> Callable[[Array], Array]:
+        return self.scoring(1)
+
+    @functools.cached_property
+    def _score_many(self) -> Callable[[Array], Array]:
+        return self.scoring(_CHUNK)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+def rounded_inwards(bounds: tuple[float, float], dtype: str) -> tuple[np.floating, np.floating]:
+    """Returns the widest bounds of that dtype within `bounds`, since float32(0.1) is above 0.1."""
+    low, high = np.array(bounds, dtype)
+    return (
+        low if float(low) >= bounds[0] else np.nextafter(low, high),
+        high if float(high) <= bounds[1] else np.nextafter(high, low),
+    )
+
+
+def _in_chunks(function: Callable[[np.ndarray], np.ndarray], encoded: np.ndarray) -> np.ndarray:
+    """Applies a function of `(features, rows)` to equal chunks of `(rows, features)`."""
+    size = math.ceil(len(encoded) / math.ceil(len(encoded) / _CHUNK)) if len(encoded) else 1
+    # A steep ramp may overflow before its clip. Leaving the block restores the buffer size too.
+    with np.errstate(over="ignore"):
+        # NumPy copies each broadcast operand through a buffer if the rows are shorter than that.
+        np.setbufsize(512)
+        chunks = [
+            function(np.array(encoded[start : start + size].T, float, order="C"))
+            for start in range(0, len(encoded) or 1, size)
+        ]
+    return np.concatenate(chunks, axis=1)

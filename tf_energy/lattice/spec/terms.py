@@ -1,0 +1,86 @@
+"""The parts of a fitted model: curves, and the lattices on them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tf_energy.lattice.spec.shapes import count_vertices
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Curve:
+    """A calibrator: linear between its keypoints and flat beyond them. Terms may share one.
+
+    Attributes:
+        feature: The feature's position in `FittedModel.features`.
+        keypoints: `(keypoints,)` increasing inputs; for a categorical feature, all its codes.
+        outputs: `(keypoints,)` outputs.
+        missing: The output for a gap or an unseen category, then one for each special value.
+    """
+
+    feature: int
+    keypoints: np.ndarray
+    outputs: np.ndarray
+    missing: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factored:
+    """Vertex values as a sum of products of one factor an axis. `np.asarray` multiplies them out.
+
+    Attributes:
+        factors: `(products, axes, size)`.
+    """
+
+    factors: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The vertices along each axis."""
+        return (self.factors.shape[2],) * self.factors.shape[1]
+
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
+        count_vertices("the model", self.shape)
+        products = (functools.reduce(np.multiply.outer, each) for each in self.factors)
+        return np.asarray(sum(products), dtype)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """One summand of one output: a curve by itself, or a lattice on some curves.
+
+    Attributes:
+        unit: The output that it adds to.
+        curves: One for each axis. Their outputs are coordinates in `[0, size - 1]`.
+        values: The vertex values, with an axis for each curve. `None` for a curve by itself, whose
+            outputs are then the term's.
+        errors: Standard errors, if known: of `values`, or of a lone curve's `outputs` followed by
+            its `missing`.
+        simplex: Whether the lattice blends `rank + 1` corners of a cell instead of all.
+    """
+
+    unit: int
+    curves: tuple[Curve, ...]
+    values: np.ndarray | Factored | None = None
+    errors: np.ndarray | None = None
+    simplex: bool = False
+
+    @property
+    def features(self) -> tuple[int, ...]:
+        """The feature on each axis."""
+        return tuple(curve.feature for curve in self.curves)
+
+    def as_curve(self) -> Curve | None:
+        """Returns the term as a curve by itself, if it is one, or a line on one."""
+        curve = self.curves[0]
+        if self.values is None:
+            return curve
+        if self.values.shape != (2,):
+            return None
+        low, high = np.asarray(self.values)
+        outputs, missing = (low + (high - low) * each for each in (curve.outputs, curve.missing))
+        return Curve(curve.feature, curve.keypoints, outputs, missing)

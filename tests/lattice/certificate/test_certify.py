@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn import base, model_selection, pipeline, preprocessing
 
 import tf_energy
 from tf_energy.lattice import certify, layers
@@ -121,9 +122,30 @@ class Wrapper(keras.Model):
         return -self.inner(x)
 
 
-def functional(function, width=1):
-    x = keras.Input((width,), name="x")
+class Negated(layers.PWLCalibration):
+    def __call__(self, inputs):
+        return -super().__call__(inputs)
+
+
+def functional(function, width=1, dtype="float32"):
+    x = keras.Input((width,), name="x", dtype=dtype)
     return keras.Model(x, function(x))
+
+
+def dropout():
+    return keras.layers.Dropout(0.5)
+
+
+def patched():
+    layer = curve()
+    layer.call = lambda inputs, training=None: -inputs
+    return layer
+
+
+def masked_mean():
+    x = keras.Input((3, 1), name="x")
+    both = keras.layers.Concatenate()([keras.layers.Masking(0.5)(x), x])
+    return keras.Model(x, layers.Aggregation(functional(lambda e: curve()(e[:, 1:]), 2))(both))
 
 
 @pytest.mark.parametrize(
@@ -153,6 +175,24 @@ def functional(function, width=1):
         ),
         (lambda: chain(curve(), curve(impute_missing=True, missing_input_value=0.5)), "missing"),
         (lambda: chain(curve(), layers.CategoricalCalibration(2, monotonicities=[(1, 0)])), ""),
+        (lambda: functional(lambda x: chain(curve(), dropout())(x, training=True)), "'training'"),
+        # Keras passes the `training` of one call on to the later ones.
+        (
+            lambda: functional(lambda x: dropout()(curve()(x) + 0 * curve()(x, training=True))),
+            "mode",
+        ),
+        (
+            lambda: functional(lambda x: curve()(x[:, :1]) + dropout()(x[:, 1:], training=True), 2),
+            "",
+        ),
+        (lambda: functional(lambda x: chain(curve())(x, mask=x > 0)), "'mask'"),
+        (masked_mean, "may be given a mask"),
+        (lambda: chain(curve(), keras.layers.Identity(dtype="mixed_float16")), "float16"),
+        (lambda: functional(lambda x: curve()(x + x), dtype="int8"), "unconstrained"),
+        (lambda: functional(functional(curve(), dtype="int8")), "converts it to int8"),
+        (lambda: functional(Negated([0, 1], monotonicity=1)), "`__call__`"),
+        (lambda: chain(patched()), "`call`"),
+        (lambda: functional(lambda x: keras.activations.relu(curve()(x) - 1, -1.0)), "unconstr"),
         (lambda: chain(Flipped([2], 1, [1])), "cannot be followed"),
         (lambda: chain(Wrapper()), "cannot be followed"),
         (lambda: chain(keras.layers.Dense(1)), "no shape-constrained layer"),
@@ -167,6 +207,7 @@ def functional(function, width=1):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 def test_what_is_not_proved_does_not_pass(make, why):
     certificate = certify(make())
     assert not certificate.ok and not certificate.violations
@@ -198,32 +239,95 @@ def test_stacked_ensembles_and_unimodal_axes_are_proved():
     assert certify(chain(curve(), layers.Lattice([3], unimodalities=["peak"]))).ok
 
 
-@settings(max_examples=40)
-@given(st.integers(0, 2**32 - 1))
-def test_whatever_is_proved_about_a_random_model_is_true_of_its_predictions(seed):
-    random = np.random.default_rng(seed)
-    x = keras.Input((2,), name="x")
-    values = [curve(int(random.choice([-1, 1])))(x[:, i : i + 1]) for i in range(2)]
-    for _ in range(2):
-        pair = [values[-1], values[random.integers(len(values))]]
-        make = [
-            lambda: layers.Lattice([2, 2], 1, (random.random(2) < 0.8).astype(int)),
-            lambda: layers.Linear(2, 1, random.choice([1, 1, -1], 2)),
-            lambda: keras.layers.Add(),
-            lambda: keras.layers.Subtract(),
-        ][random.integers(4)]
-        values.append(make()(pair))
-    model = keras.Model(x, values[-1])
-    for weight in model.weights:
-        noise = random.normal(0, 0.5, weight.shape).astype("float32")
-        weight.assign(
-            weight.constraint(noise) if weight.constraint and random.random() < 0.9 else noise
-        )
-    grid = model(np.indices((9, 9)).reshape(2, -1).T / 8).numpy().reshape(9, 9)
-    for statement, status in end_to_end(model).items():
-        if status == "holds" and "creasing in x" in statement:
-            sign = 1 if statement.startswith("increasing") else -1
-            assert (sign * np.diff(grid, axis=int(statement[-2]))).min() >= -1e-5
+def random_graph(random, inputs, depth):
+    """Two columns through random calls, of which some are not monotone, and some only look it."""
+    ops, keras_layers = keras.ops, keras.layers
+
+    def pick(options):
+        return options[random.integers(len(options))]
+
+    def nested(pair):
+        inner = [keras.Input((1,), name=name) for name in "ba"]
+        model = keras.Model(inner, random_graph(random, inner, 1))
+        named = pick([pair, dict(zip("ab", pair, strict=True))])
+        return model(named, **pick([{}, {}, {"training": False}, {"training": True}]))
+
+    sound = [
+        lambda p: layers.Lattice([2, 2], 1, (random.random(2) < 0.9).astype(int), **UNIT)(p),
+        lambda p: layers.Linear(2, 1, random.choice([1, 1, 1, -1], 2))(p),
+        lambda p: pick([keras_layers.Add, keras_layers.Average, keras_layers.Subtract])()(p),
+        lambda p: keras_layers.Dense(1, "tanh", kernel_constraint="non_neg")(ops.concatenate(p, 1)),
+        lambda p: ops.sum(ops.stack(p, axis=1) * np.float32([[1], [random.normal()]]), axis=1),
+        lambda p: pick([ops.sigmoid, ops.relu, ops.negative, ops.softplus, dropout()])(p[0]),
+        lambda p: curve(output_max=0.5)(p[0]),
+        nested,
+    ]
+    traps = [
+        lambda p: dropout()(p[0], training=True),
+        lambda p: keras_layers.GaussianNoise(1.0)(p[0]) + 0 * curve()(p[1], training=True),
+        lambda p: pick([keras_layers.Multiply, keras_layers.Maximum])()(p),
+        lambda p: pick([ops.sin, ops.gelu, lambda v: 1 / (v + 9), lambda v: v[::-1]])(4 * p[0]),
+        lambda p: ops.cast(ops.cast(500 * p[0], "int8"), "float32"),
+        lambda p: keras_layers.Rescaling(1e6, dtype="mixed_float16")(p[0]),
+        lambda p: keras_layers.Masking(0.0)(p[0]) * 1,
+        lambda p: Flipped([2, 2], 1, [1, 1], **UNIT)(p),
+    ]
+    values = [curve(int(random.choice([-1, 1])))(column) for column in inputs]
+    pair = values[::-1]
+    for _ in range(depth):
+        values.append(ops.cast(pick(traps if random.random() < 0.2 else sound)(pair), "float32"))
+        pair = [values[-1], pick(values)]
+    return values[-1] + 0 * values[0] + 0 * values[1] if depth == 1 else values[-1]
+
+
+def test_whatever_is_proved_about_a_random_graph_is_true_of_its_predictions():
+    axis, proved = np.linspace(-0.25, 1.25, 13), []
+    points = np.stack(np.meshgrid(axis, axis, indexing="ij"), -1).reshape(-1, 2)
+
+    @settings(max_examples=50)
+    @given(st.integers(0, 2**32 - 1))
+    def check(seed):
+        random = np.random.default_rng(seed)
+        model = functional(lambda x: random_graph(random, [x[:, :1], x[:, 1:]], 3), 2)
+        for weight in model.trainable_weights:
+            noise = random.normal(0, 0.5, weight.shape).astype("float32")
+            is_projected = weight.constraint and random.random() < 0.95
+            weight.assign(weight.constraint(noise) if is_projected else noise)
+        claims = [words for words, status in end_to_end(model).items() if status == "holds"]
+        grid = model(points).numpy().reshape(13, 13) if claims else None
+        for words in claims:
+            if words.startswith("output"):
+                slack = (grid - float(words.split()[-1])) * (1 if "least" in words else -1)
+            else:
+                slack = np.diff(grid, axis=int(words[-2])) * (1 if "increasing" in words else -1)
+            assert slack.min() >= -1e-5, words
+        proved.extend(claims)
+
+    check()
+    assert len(proved) >= 20
+
+
+class Holder(base.RegressorMixin, base.BaseEstimator):
+    def __init__(self, sign=1):
+        self.sign = sign
+
+    def fit(self, x, y):
+        self.model_ = chain(curve(self.sign))
+        return self
+
+    def predict(self, x):
+        return self.model_(x).numpy()[:, 0]
+
+
+def test_a_search_and_a_pipeline_are_opened():
+    x = np.random.default_rng(0).random((20, 1))
+    search = model_selection.GridSearchCV(Holder(), {"sign": [1, -1]}, cv=2).fit(x, -x[:, 0])
+    assert end_to_end(search)["decreasing in x"] == "holds"
+    steps = pipeline.make_pipeline(preprocessing.FunctionTransformer(np.negative), search)
+    assert certify(steps).ok and not end_to_end(steps)
+    assert "holds (on the inputs of the pipeline's last step, 'gridsearchcv')" in str(
+        certify(steps)
+    )
 
 
 def test_an_export_files_the_certificate_and_refuses_broken_rules(tmp_path):

@@ -1,7 +1,7 @@
 """Proofs, from the weights, that a model obeys its rules."""
 
 from tf_energy.lattice.certificate.certify import certificate_assets, certify
-from tf_energy.lattice.certificate.facts import Facts, Span, facts_of
+from tf_energy.lattice.certificate.facts import Facts, Span, affine_limits, facts_of
 from tf_energy.lattice.certificate.records import Certificate, Entry, Scope, Status
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Scope",
     "Span",
     "Status",
+    "affine_limits",
     "certificate_assets",
     "certify",
     "facts_of",

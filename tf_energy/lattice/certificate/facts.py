@@ -69,3 +69,12 @@ def facts_of(layer: Any, inputs: Any) -> Facts | None:
     decorate a function of the same two arguments with `@facts_of.register(TheClass)`.
     """
     return layer.shape_facts(inputs) if hasattr(layer, "shape_facts") else None
+
+
+def affine_limits(
+    weights: np.ndarray, bias: ArrayLike, low: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the range of `sum(weights * x, axis=1) + bias` for `x` in `[low, high]`."""
+    with np.errstate(invalid="ignore"):
+        ends = np.where(weights == 0, 0, [weights * low, weights * high])
+        return ends.min(axis=0).sum(axis=1) + bias, ends.max(axis=0).sum(axis=1) + bias

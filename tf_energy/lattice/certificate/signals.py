@@ -44,6 +44,11 @@ class Signal:
         """The limits, in the shape of the row."""
         return Span(self.low.reshape(self.shape), self.high.reshape(self.shape))
 
+    @property
+    def sources(self) -> np.ndarray:
+        """`(raw inputs,)` booleans: those that may move any entry."""
+        return np.asarray(self.moves.any(axis=(0, 2)))
+
     def take(self, entries: np.ndarray) -> Signal:
         """Returns the signal of some entries, in the shape of `entries`."""
         return Signal(entries.shape, *(array[entries.ravel()] for array in self._arrays()))

@@ -11,8 +11,7 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import check_integer
-from tf_energy.lattice.certificate import Facts
-from tf_energy.lattice.certificate.intervals import affine_limits
+from tf_energy.lattice.certificate import Facts, affine_limits
 from tf_energy.lattice.layers import base, constraints, passes, points, wiring
 from tf_energy.lattice.layers.regularizers import parse_regularizers
 from tf_energy.lattice.ops.backend import transposed

@@ -24,7 +24,7 @@ _CLAIMS = (
 )
 
 
-class Ledger:
+class Claims:
     """The claims on one model's raw inputs, and what stands in their way.
 
     A declared direction makes a claim on each raw input that first meets it. The claim is proved
@@ -41,23 +41,33 @@ class Ledger:
         self._candidates: list[tuple[Entry, np.ndarray]] = []
         self._obstacles: dict[int, dict[str, None]] = collections.defaultdict(dict)
         self._orders: dict[int, set[Hashable]] = collections.defaultdict(set)
+        self._dtypes: dict[int, str] = {}
         self._values = 0
 
-    def raw_signals(self, inputs: Sequence[tuple[str, tuple[int, ...]]]) -> list[Signal]:
-        """Returns the signals of the model's inputs, given the name and row shape of each."""
+    def raw_signals(self, inputs: Sequence[tuple[str, tuple[int, ...], str]]) -> list[Signal]:
+        """Returns the signals of the model's inputs, given each name, row shape and dtype."""
         sources = []
-        for name, shape in inputs:
+        for name, shape, _ in inputs:
             size = math.prod(shape)
             apart = 1 < size <= _MAX_COLUMNS
             sources.append(len(self._names) + np.arange(size) * apart)
             self._names += [f"{name}{list(at)}" for at in np.ndindex(shape)] if apart else [name]
         each = np.eye(len(self._names), dtype=bool)[..., None] & (np.arange(4) == UP)
+        self._dtypes = {
+            source: dtype
+            for (_, _, dtype), own in zip(inputs, sources, strict=True)
+            for source in own.tolist()
+        }
         raw = []
-        for (_, shape), source in zip(inputs, sources, strict=True):
+        for (_, shape, _), source in zip(inputs, sources, strict=True):
             moves, far = each[source], np.full(len(source), np.inf)
             foreign = np.zeros(len(source), bool)
             raw.append(Signal(shape, moves, np.zeros_like(moves), -far, far, -1 - source, foreign))
         return raw
+
+    def is_raw(self, signal: Signal, dtype: str) -> bool:
+        """Returns whether a signal holds only copies of raw inputs of that dtype."""
+        return all(self._dtypes.get(-1 - value) == dtype for value in signal.identity.tolist())
 
     def verdicts(self, name: str, outputs: Sequence[Signal]) -> list[Entry]:
         """Returns all verdicts, given the signals at the outputs of the model of that name."""
@@ -103,7 +113,7 @@ class Ledger:
                     declared.any(axis=0) & ~(unclaimed | inputs.claims.any(axis=2)).any(axis=1),
                 )
 
-        identity = self.new_values(count)
+        identity = self._new_values(count)
         for entry in facts.entries:
             about_outputs = entry.rule.startswith(("output_", "clamp_", "bounds"))
             if entry.rule != "monotonicity" and (about_outputs or (inputs.identity < 0).all()):
@@ -123,6 +133,18 @@ class Ledger:
             signals.spread(reaches, inputs.foreign),
         )
 
+    def unknown(
+        self, inputs: Sequence[Signal], shape: tuple[int, ...], why: str, also: np.ndarray | bool
+    ) -> Signal:
+        """Returns an output that may be any function of `inputs` and the raw inputs in `also`."""
+        reached = np.any([signal.sources for signal in inputs], axis=0) | also
+        claims = np.any([signal.claims.any(axis=0) for signal in inputs], axis=0)
+        self.note(reached, why)
+        size = math.prod(shape)
+        moves = np.broadcast_to(reached[:, None], (size, *claims.shape))
+        claims, far = np.broadcast_to(claims, moves.shape), np.full(size, np.inf)
+        return Signal(shape, moves, claims, -far, far, self._new_values(size), np.ones(size, bool))
+
     def note(self, sources: np.ndarray | np.bool, obstacle: str) -> None:
         """Records why the raw inputs marked in `sources` may lose their direction."""
         for source in np.flatnonzero(sources).tolist():
@@ -134,7 +156,7 @@ class Ledger:
             Entry("monotonicity", statement, part, Status.UNPROVEN, Scope.END_TO_END, detail=why)
         )
 
-    def new_values(self, count: int) -> np.ndarray:
+    def _new_values(self, count: int) -> np.ndarray:
         """Returns identities for computed values."""
         self._values += count
         return np.arange(self._values - count, self._values)

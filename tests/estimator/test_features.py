@@ -40,5 +40,5 @@ def test_probabilities_are_refused_as_logits():
     data = estimator.Arrays(np.ones((2, 1)), np.ones(2))
     with pytest.raises(ValueError, match=r"Arrays\(\.\.\., epochs=n\)"):
         estimator.Estimator(model, estimator.RegressionHead(), config=PLAIN).train(data)
-    with pytest.raises(ValueError, match="a final sigmoid"):
+    with pytest.raises(ValueError, match="without a final sigmoid"):
         estimator.Estimator(model, estimator.BinaryClassHead(), config=PLAIN).train(data, steps=1)

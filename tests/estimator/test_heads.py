@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import sklearn.metrics
@@ -62,6 +64,28 @@ def test_multi_class_with_a_vocabulary():
     assert head.predictions(tf.constant([[0.0, 9, 0]]))["classes"].numpy() == [["é".encode()]]
 
 
+@pytest.mark.parametrize(
+    ("loss", "power"), [("absolute_error", None), ("poisson", 1), ("gamma", 2), ("tweedie", 1.3)]
+)
+def test_regression_losses_match_scikit_learn(loss, power):
+    random = np.random.default_rng(0)
+    logits, labels, weights = (
+        random.normal(size=(30, 1)),
+        random.gamma(2, size=30),
+        random.random(30),
+    )
+    labels[:5] *= loss == "gamma"
+    head = estimator.RegressionHead(loss=loss, power=1.3)
+    got = metrics_of(head, logits, labels, weights)
+    means = np.exp(logits) if power else logits
+    oracle = sklearn.metrics.mean_absolute_error
+    if power:
+        oracle = functools.partial(sklearn.metrics.mean_tweedie_deviance, power=power)
+    assert got["average_loss"] == pytest.approx(oracle(labels, means, sample_weight=weights))
+    assert got["prediction/mean"] == pytest.approx(np.average(means[:, 0], weights=weights))
+    np.testing.assert_allclose(head.predictions(tf.constant(logits))["predictions"], means)
+
+
 def test_a_multi_head_weighs_its_heads():
     heads = [estimator.RegressionHead(2, name="size"), estimator.BinaryClassHead(name="kind")]
     labels = {"size": np.full((6, 2), [1.0, 3.0]), "kind": np.ones(6)}
@@ -83,6 +107,8 @@ def test_a_multi_head_weighs_its_heads():
         (estimator.MultiClassHead(3), [0, 3], None, "from 0 to 2; got 3"),
         (estimator.MultiClassHead(3), [0, 0.5], None, "from 0 to 2; got 0.5"),
         (estimator.RegressionHead(), [0, np.nan], None, "finite"),
+        (estimator.RegressionHead(loss="poisson"), [0, -1], None, "at least 0"),
+        (estimator.RegressionHead(loss="gamma"), [0, 1], None, "positive"),
         (estimator.RegressionHead(2), [0, 1], None, r"shape \(batch, 2\)"),
         (estimator.RegressionHead(), None, None, "second in each"),
         (estimator.MultiHead([estimator.RegressionHead(name="a")]), [0, 1], None, "keys"),

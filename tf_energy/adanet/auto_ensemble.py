@@ -10,13 +10,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_energy import _logits
 from tf_energy._checks import invalid
 from tf_energy.adanet import model_copies
 from tf_energy.adanet.ensemble import Ensembler, Strategy
 from tf_energy.adanet.estimator import LOSS_DECAY, Estimator
 from tf_energy.adanet.selection import Evaluator
 from tf_energy.adanet.subnetwork import Builder, Generator, Subnetwork
-from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize, squashing
+from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize
 from tf_energy.estimator.arguments import call_with_declared
 from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.features import arrange_for
@@ -147,13 +148,16 @@ class _ModelBuilder(Builder):
     def build_subnetwork(self, features: Any) -> Subnetwork:  # type: ignore[override]
         member, original = self._member, self._member.estimator
         keeps_outputs = self._logits_fn or getattr(original, "loss", None)
-        linear = [] if keeps_outputs else _needless_squashings(original, self._head)
+        linear = [] if keeps_outputs else model_copies.needless_activations(original, self._head)
         model = model_copies.copy_layers(original, linear)
-        outputs = model(arrange_for(model, features))
+        outputs = model(inputs := arrange_for(model, features))
         model_copies.copy_weights(original, model, member.prediction_only or member.warm_start)
         if isinstance(outputs, list | tuple) and len(outputs) == 1:
             (outputs,) = outputs
-        logits = (self._logits_fn or _default_logits(model, original, self._head))(outputs)
+        if self._logits_fn:
+            logits = self._logits_fn(outputs)
+        else:
+            logits = _default_logits(outputs, model, inputs, original, self._head)
         last_layer = self._last_layer_fn(outputs) if self._last_layer_fn else logits
         return Subnetwork(last_layer, logits, 0.0, shared={"model": model, "outputs": outputs})
 
@@ -176,57 +180,36 @@ class _ModelBuilder(Builder):
         return minimize(optimizer, own_loss, var_list)
 
 
-def _needless_squashings(model: keras.Model, head: Head) -> list[Any]:
-    """The final sigmoids and softmaxes to leave out. Undone instead, saturated ones never train."""
-    finals = squashing.final_operations(model)
-    return [
-        operation
-        for output, operation in finals.items()
-        if "logits" not in finals
-        and squashing.squashing_of(operation)
-        and {own.classes is not None for own in squashing.heads_reading(head, output)} == {True}
-        and not isinstance(operation, keras.layers.RNN)
-        and not squashing.feeds_other_layers(model, operation)
-    ]
-
-
-def _default_logits(model: keras.Model, original: keras.Model, head: Head) -> Callable[[Any], Any]:
+def _default_logits(
+    outputs: Any, model: keras.Model, inputs: Any, original: keras.Model, head: Head
+) -> Any:
     """Reads logits from the outputs of a copy, undoing probabilities for heads with classes."""
-    finals = squashing.final_operations(model)
+    if isinstance(outputs, Mapping) and "logits" in outputs:
+        return outputs["logits"]
+    if all(own.classes is None for own in head.readers(None)):
+        return outputs
+    bounded, losses = _logits.bounded_outputs(model, model, inputs), _losses_of(original)
+    activations = model_copies.final_activations(model)
 
     def undo(output: Any, key: str | None) -> Any:
-        heads = squashing.heads_reading(head, key)
-        kind = squashing.squashing_of(finals.get(key)) or _squashing_in_loss(original, key)
-        if not kind or tf.nest.is_nested(output) or all(own.classes is None for own in heads):
+        heads = head.readers(key)
+        loss = _logits.cross_entropy(losses.get(key) if isinstance(losses, Mapping) else losses)
+        is_bounded = all(tf.nest.flatten(bounded[key] if isinstance(bounded, Mapping) else bounded))
+        is_probability = is_bounded or (loss and not loss.from_logits)
+        if not is_probability or tf.nest.is_nested(output) or not heads:
             return output
-        safe = keras.ops.clip(output, 1e-7, 1 - 1e-7)
-        logits = keras.ops.log(safe / (1 - safe) if kind == "sigmoid" else safe)
-        if all(own.classes is not None for own in heads):
-            return logits
-        sources = [output if own.classes is None else logits for own in heads]
+        link = activations.get(key, (None, None))[1] or (loss and loss.link)
         ends = [0, *itertools.accumulate(own.logits_dimension for own in heads)]
-        parts = [source[:, ends[i] : ends[i + 1]] for i, source in enumerate(sources)]
-        return keras.ops.concatenate(parts, axis=1)
+        parts = [output] if len(heads) == 1 else keras.ops.split(output, ends[1:-1], axis=1)
+        parts = [
+            part if own.classes is None else _logits.to_logits(part, link or own.loss.link)
+            for part, own in zip(parts, heads, strict=True)
+        ]
+        return keras.ops.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
 
-    def read(outputs: Any) -> Any:
-        if not isinstance(outputs, Mapping):
-            return undo(outputs, None)
-        if "logits" in outputs:
-            return outputs["logits"]
+    if isinstance(outputs, Mapping):
         return {key: undo(output, key) for key, output in outputs.items()}
-
-    return read
-
-
-def _squashing_in_loss(model: keras.Model, output: str | None) -> str | None:
-    """Returns what makes the probabilities that an output's compiled cross-entropy takes."""
-    loss = _losses_of(model)
-    loss = loss.get(output) if isinstance(loss, Mapping) else loss
-    loss = keras.losses.get(loss or None)
-    name = _loss_name(loss)
-    if not name.endswith("crossentropy") or getattr(loss, "from_logits", False):
-        return None
-    return "sigmoid" if name.startswith("binary") else "softmax"
+    return undo(outputs, None)
 
 
 def _losses_of(model: keras.Model) -> Any:

@@ -6,10 +6,12 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tf_energy import _logits, _losses
 from tf_energy._checks import check_integer, invalid
 from tf_energy.estimator import metrics
 from tf_energy.estimator.inputs import FrameColumns, Table
@@ -33,9 +35,13 @@ class Head(abc.ABC):
             Weights may also come third in each batch, after features and labels.
         loss_fn: Replaces the head's loss: maps `(labels, logits)` to a loss for each row.
         name: Needed inside a `MultiHead`.
+
+    Attributes:
+        loss: The built-in loss. Its `link` relates logits to predictions.
     """
 
     classes: Sequence[Any] | None = None
+    loss = _losses.Loss()
 
     def __init__(
         self,
@@ -55,10 +61,22 @@ class Head(abc.ABC):
         """The features that are example weights."""
         return set() if self.weight_column is None else {self.weight_column}
 
-    @property
-    def has_cross_entropy(self) -> bool:
-        """Whether its loss is the built-in cross-entropy, which takes logits."""
-        return self.classes is not None and self._loss_fn is None
+    def readers(self, output: str | None) -> list[Head]:
+        """Returns the single heads that read a model's output of that name, or its only one."""
+        return [self] if output is None else []
+
+    def refuse_probabilities(self, model: keras.Model, inputs: Any) -> None:
+        """Refuses a model that gives probabilities to a cross-entropy, which takes logits."""
+
+        def takes_logits(output: str | None) -> bool:
+            return any(h.classes is not None and not h._loss_fn for h in self.readers(output))
+
+        if takes_logits(None):
+            found = _logits.bounded_outputs(model, model, inputs)
+            for output, bounded in found.items() if isinstance(found, Mapping) else [(None, found)]:
+                if all(tf.nest.flatten(bounded)) and takes_logits(output):
+                    allowed = "a model that outputs logits, without a final sigmoid or softmax"
+                    raise invalid("model", "Estimator", allowed, "outputs between 0 and 1")
 
     def describe(self) -> dict[str, Any]:
         """Returns what must be equal for a checkpoint to suit this head."""
@@ -106,7 +124,7 @@ class Head(abc.ABC):
         logits = tf.cast(logits, "float64" if logits.dtype == "float64" else "float32")
         labels = tf.convert_to_tensor(targets.labels)
         labels = tf.cast(labels, logits.dtype) if labels.dtype.is_floating else labels
-        losses = (self._loss_fn or self._losses)(labels, logits)
+        losses = (self._loss_fn or self._own_losses)(labels, logits)
         if not losses.shape.rank:
             raise invalid("loss_fn", self._owner, "a function with one loss a row", "a scalar")
         losses = tf.reduce_mean(losses, axis=1) if losses.shape.rank == 2 else losses
@@ -145,10 +163,12 @@ class Head(abc.ABC):
         return None
 
     def _encode_labels(self, labels: np.ndarray) -> np.ndarray:
-        return self._numbers("labels", labels, self.logits_dimension)
+        numbers = self._numbers("labels", labels, self.logits_dimension)
+        self.loss.check_labels("labels", self._owner, numbers)
+        return numbers
 
-    def _losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        raise NotImplementedError
+    def _own_losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        return self.loss(labels, logits, keras.ops)
 
     def _totals(
         self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
@@ -211,6 +231,8 @@ class BinaryClassHead(_ClassHead):
     Predictions: `logits`, `logistic`, `probabilities`, `class_ids`, `classes`.
     """
 
+    loss = _losses.LogLoss()
+
     def __init__(
         self,
         weight_column: str | None = None,
@@ -248,9 +270,6 @@ class BinaryClassHead(_ClassHead):
         self._require("labels", ids, (ids >= 0) & (ids <= 1), "between 0 and 1")
         return ids
 
-    def _losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        return labels * tf.nn.softplus(-logits) + (1 - labels) * tf.nn.softplus(logits)
-
     def _totals(
         self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
     ) -> dict[str, Any]:
@@ -260,7 +279,7 @@ class BinaryClassHead(_ClassHead):
             "means": {
                 "accuracy": weights @ np.where(flagged, labels, 1 - labels),
                 "label/mean": weights @ labels,
-                "prediction/mean": weights @ (1 / (1 + np.exp(-logits))),
+                "prediction/mean": weights @ self.loss.link.inverse(logits),
             },
             "flagged": weights @ flagged,
             "hits": weights @ (flagged * labels),
@@ -274,6 +293,8 @@ class MultiClassHead(_ClassHead):
     Labels are ids from 0 to `n_classes - 1`, or entries of `label_vocabulary`.
     Predictions: `logits`, `probabilities`, `class_ids`, `classes`.
     """
+
+    loss = _losses.SoftmaxLoss()
 
     def __init__(
         self,
@@ -298,8 +319,10 @@ class MultiClassHead(_ClassHead):
         self._require("labels", ids, valid, f"class ids from 0 to {self.n_classes - 1}")
         return ids.astype(np.int32)
 
-    def _losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels[:, 0], logits)
+    def _own_losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        return super()._own_losses(
+            tf.one_hot(labels[:, 0], self.n_classes, dtype=logits.dtype), logits
+        )
 
     def _totals(
         self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
@@ -308,32 +331,52 @@ class MultiClassHead(_ClassHead):
 
 
 class RegressionHead(Head):
-    """`label_dimension` numbers, mean squared error. Predictions: `predictions`."""
+    """`label_dimension` numbers. Predictions: `predictions`, and under a log link `logits`.
+
+    Args:
+        label_dimension: How many numbers a row.
+        weight_column: As for `Head`.
+        loss: `"squared_error"`, `"absolute_error"`, or the deviance `"poisson"`, `"gamma"` or
+            `"tweedie"`. For a deviance, the model outputs the logarithm of the prediction.
+        power: That of the Tweedie deviance, from 1 to 2.
+        loss_fn: As for `Head`.
+        name: As for `Head`.
+
+    >>> float(RegressionHead(loss="poisson").predictions(tf.zeros((1, 1)))["predictions"][0, 0])
+    1.0
+    """
 
     def __init__(
         self,
         label_dimension: int = 1,
         weight_column: str | None = None,
         *,
+        loss: str = "squared_error",
+        power: float = 1.5,
         loss_fn: LossFunction | None = None,
         name: str | None = None,
     ) -> None:
         width = check_integer("label_dimension", "RegressionHead", label_dimension)
         super().__init__(width, weight_column, loss_fn, name)
+        self.loss = _losses.regression_loss("RegressionHead", loss, power)
+
+    def describe(self) -> dict[str, Any]:
+        """A model that was trained under one link means nothing under the other."""
+        is_log = self.loss.link is _losses.Link.LOG
+        return super().describe() | ({"class": "RegressionHead with a log link"} if is_log else {})
 
     def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
         """Returns the named `(batch, ...)` predictions."""
-        return {"predictions": logits}
+        if self.loss.link is _losses.Link.IDENTITY:
+            return {"predictions": logits}
+        return {"predictions": self.loss.link.inverse(logits, keras.ops), "logits": logits}
 
     def regression_value(self) -> Any:
         """Regress serves a lone label's prediction."""
         return "predictions" if self.logits_dimension == 1 else None
 
-    def _losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        return tf.square(logits - labels)
-
     def _totals(
         self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
     ) -> dict[str, Any]:
-        means = {"label/mean": labels.mean(axis=1), "prediction/mean": logits.mean(axis=1)}
-        return {"means": {name: weights @ values for name, values in means.items()}}
+        means = {"label/mean": labels, "prediction/mean": self.loss.link.inverse(logits)}
+        return {"means": {name: weights @ values.mean(axis=1) for name, values in means.items()}}

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_energy import serving
 from tf_energy._checks import invalid
-from tf_energy.estimator import checkpoints, features, graphs, squashing
+from tf_energy.estimator import checkpoints, features, graphs
 from tf_energy.estimator.base import BaseEstimator, DivergedError, NotTrainedError, Training
 from tf_energy.estimator.config import RunConfig
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
@@ -88,11 +88,15 @@ class Estimator(BaseEstimator):
             model(features.arrange_for(model, placeholders))
         return model
 
-    def _start(self, blueprint: Any) -> Loop:
+    def _start(self, blueprint: Any, is_new: bool = False) -> Loop:
         strategy = self._distribution.strategy
         with self._distribution.scope(), seeded(self._seed):
             model = self._build(blueprint)
-            squashing.refuse_probabilities(model, self.head)
+            if is_new:  # A checkpoint opens in any case.
+                inputs = None
+                if not packer_of(model):
+                    inputs = features.arrange_for(model, features.placeholders(blueprint))
+                self.head.refuse_probabilities(model, inputs)
             if strategy and not all(
                 strategy.extended.variable_created_in_scope(v.value) for v in model.weights
             ):
@@ -108,7 +112,7 @@ class Estimator(BaseEstimator):
         return self._loop
 
     def _train(self, training: Training) -> None:
-        loop = self._loop or self._start(self._design(training.stream))
+        loop = self._loop or self._start(self._design(training.stream), is_new=True)
         if not training.is_resumed:
             loop.restart()
         self._fallback = loop.get_state()

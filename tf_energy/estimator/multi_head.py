@@ -43,6 +43,10 @@ class MultiHead(Head):
         """The features that are example weights."""
         return {column for head in self.heads.values() for column in head.weight_columns}
 
+    def readers(self, output: str | None) -> list[Head]:
+        """Returns the single heads that read a model's output of that name, or its only one."""
+        return [head for name, head in self.heads.items() if output in (name, None)]
+
     def describe(self) -> dict[str, Any]:
         """Returns what must be equal for a checkpoint to suit this head."""
         heads = [[name, head.describe()] for name, head in self.heads.items()]

@@ -79,7 +79,7 @@ def _spec_of(model: object) -> ServingSpec:
             f"got {type(model).__name__}."
         )
     if spec.classify is None and isinstance(model, keras.Model):
-        spec = dataclasses.replace(spec, classify=keras_models.class_scores(model))
+        spec = dataclasses.replace(spec, classify=keras_models.class_scores(model, spec))
     return spec
 
 

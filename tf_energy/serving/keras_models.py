@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_energy import _logits
 from tf_energy.serving.spec import Servable, ServingSpec, Tensors
 
 _EXAMPLE_ROWS = 4
@@ -62,23 +63,17 @@ def serving_spec(model: keras.Model) -> ServingSpec:
     )
 
 
-def class_scores(model: keras.Model) -> Callable[[Tensors], tf.Tensor] | None:
+def class_scores(model: keras.Model, spec: ServingSpec) -> Callable[[Tensors], tf.Tensor] | None:
     """Returns outputs -> `(batch, classes)` probabilities, if the loss makes it a classifier."""
-    loss = getattr(model, "loss", None)
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    name = name.lower()
+    loss = _logits.cross_entropy(getattr(model, "loss", None))
     shapes = [tensor.shape for tensor in getattr(model, "outputs", None) or []]
-    is_flat = len(shapes) <= 1 and all(len(shape) <= 2 for shape in shapes)
-    if not is_flat or not (name.endswith("crossentropy") or name == "bce"):
+    if loss is None or len(shapes) > 1 or any(len(shape) > 2 for shape in shapes):
         return None
-    from_logits = isinstance(loss, keras.Loss) and loss.get_config().get("from_logits", False)
+    is_bounded = all(tf.nest.flatten(_logits.bounded_outputs(model, spec.predict, spec.inputs)))
 
     def scores(outputs: Tensors) -> tf.Tensor:
-        values = next(iter(outputs.values()))
-        if "categorical" in name:
-            return tf.nn.softmax(values) if from_logits else values
-        positive = tf.sigmoid(values) if from_logits else values
-        if positive.shape[1:].num_elements() != 1:  # Multi-label: one score a label.
+        positive = _logits.probabilities(next(iter(outputs.values())), loss, is_bounded)
+        if positive.shape[1:].num_elements() != 1:  # One score a class or label.
             return positive
         positive = tf.reshape(positive, [-1, 1])
         return tf.concat([1 - positive, positive], axis=1)

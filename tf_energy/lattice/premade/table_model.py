@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from tf_energy import _logits
 from tf_energy._checks import invalid
 from tf_energy._progress import progress_bar
 from tf_energy._weights import apply_constraints
@@ -48,6 +49,7 @@ class TableModel(keras.Model):
 
     row_cost: int
     units: int
+    _is_loading = False
 
     def __init__(self, encoder: Encoder, **kwargs: Any) -> None:
         # Without autocast, float64 columns reach the encoder intact.
@@ -87,6 +89,8 @@ class TableModel(keras.Model):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`, but XLA and `steps_per_execution` are on by default."""
         arguments = inspect.signature(super().compile).bind(*args, **kwargs).arguments
+        if not self._is_loading:  # A stored model opens whatever its loss.
+            _logits.check_loss(self, arguments.get("loss"))
         plan = _Plan(arguments.pop("jit_compile", "auto"), arguments.get("steps_per_execution"))
         arguments["steps_per_execution"] = plan.steps_per_execution or 1
         # Keras would compile the string look-ups too, so the steps below apply XLA themselves.
@@ -103,7 +107,9 @@ class TableModel(keras.Model):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Compiles a loaded model, with an optimizer that is ready for its stored state."""
+        self._is_loading = True
         self.compile(**keras.saving.deserialize_keras_object(config))
+        self._is_loading = False
         if self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
 

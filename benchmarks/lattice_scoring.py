@@ -10,7 +10,7 @@ import timeit
 
 import numpy as np
 
-from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Curve, FittedModel, Term
 
 FEATURES, RAMPS = 20, 300

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.interpolate import RegularGridInterpolator
 
-from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term
 
 FEATURES = (

@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from tests.lattice.tables import GRADES, credit, credit_config, credit_model, scramble
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
-from tf_energy.lattice.features.keypoints import compute_keypoints
 from tf_energy.lattice.premade import from_data
+from tf_energy.lattice.spec.analysis import compute_keypoints
 
 
 @pytest.fixture(scope="module")

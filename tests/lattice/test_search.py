@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from tf_energy import lattice
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.lattice.configs import DominanceConfig, FeatureConfig, TrustConfig
-from tf_energy.lattice.features.schema import parse_features
 from tf_energy.lattice.scikit.finest import finest_features
 from tf_energy.lattice.scikit.folds import FOLDS, FoldModel
 from tf_energy.lattice.scikit.merging import merge
 from tf_energy.lattice.scikit.problem import Problem
 from tf_energy.lattice.scikit.survey import Survey
+from tf_energy.lattice.spec.features import parse_features
 
 NOISE = 0.5
 

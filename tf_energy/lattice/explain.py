@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from tf_energy._checks import check_choice, check_integer, invalid
-from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.premade import AggregateFunction, PremadeModel
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.shapes import close_order
 
 _NUMBERS_PER_CALL = 2**22

@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig, ModelConfig
-from tf_energy.lattice.features.analysis import keypoints_of
-from tf_energy.lattice.features.keypoints import compute_keypoints
-from tf_energy.lattice.features.schema import is_categorical, parse_features
 from tf_energy.lattice.premade import crystals
 from tf_energy.lattice.premade.base import PremadeModel
 from tf_energy.lattice.premade.models import MODELS
 from tf_energy.lattice.premade.structure import resolve_lattices
+from tf_energy.lattice.spec.analysis import compute_keypoints, keypoints_of
+from tf_energy.lattice.spec.features import is_categorical, parse_features
 
 __all__ = [
     "compute_feature_keypoints",

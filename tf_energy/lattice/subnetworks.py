@@ -16,16 +16,16 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy._tables import select
 from tf_energy.adanet import subnetwork
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureWeightType
 from tf_energy.estimator import minimize
 from tf_energy.estimator.train_ops import OptimizerLike
 from tf_energy.lattice.certificate import Facts, facts_of, signals
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
-from tf_energy.lattice.features.columns import select_columns
-from tf_energy.lattice.features.encoder import ENCODED, Encoder
-from tf_energy.lattice.features.schema import parse_features
 from tf_energy.lattice.premade import CalibratedLatticeEnsemble, from_data
+from tf_energy.lattice.premade.encoder import ENCODED, Encoder
+from tf_energy.lattice.spec.features import parse_features
 
 _LEARNING_RATE = 0.02
 
@@ -93,7 +93,7 @@ class _Builder(subnetwork.Builder):
     def build_subnetwork(self, features: Any, **unused: Any) -> subnetwork.Subnetwork:  # type: ignore[override]
         model = CalibratedLatticeEnsemble.from_config({**self.described, "name": None})
         if isinstance(features, Mapping):
-            features = select_columns(features, model.encoder.names)
+            features = select(features, model.encoder.names)
         encoding = TableEncoding(
             self.described["model_config"]["feature_configs"], dtype=model.dtype
         )

@@ -22,8 +22,6 @@ from tf_energy.estimator.train_ops import OptimizerLike
 from tf_energy.lattice.configs import AggregateFunctionConfig, ModelConfig
 from tf_energy.lattice.estimators.feature_columns import with_columns
 from tf_energy.lattice.estimators.sampling import SAMPLE_ROWS, representative_rows
-from tf_energy.lattice.features.analysis import keypoints_of
-from tf_energy.lattice.features.schema import is_categorical
 from tf_energy.lattice.premade.from_data import from_data, resolve_features
 from tf_energy.lattice.premade.models import MODELS
 
@@ -147,13 +145,7 @@ class CannedEstimator(estimator.Estimator):
         labelled = training if analysis.labels is None else analysis
         labels = self.head.targets(labelled).labels if labelled is analysis else None
         known = np.full(analysis.rows, np.nan) if labels is None else labels
-        config = resolve_features(self._model_config, columns, known, weights)
-        if weights is not None and self._reduction == "sum":
-            for feature in config.feature_configs:
-                if not is_categorical(feature):
-                    rule = self._model_config.copy().feature_config_by_name(feature.name)
-                    points = keypoints_of(rule, columns[feature.name], weights, "sum")
-                    feature.pwl_calibration_input_keypoints = points.tolist()
+        config = resolve_features(self._model_config, columns, known, weights, self._reduction)
         is_multi_class = isinstance(self.head, estimator.MultiClassHead)
         features, labels, weights = self._examples(labelled)
         model = from_data(

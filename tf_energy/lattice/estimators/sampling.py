@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.estimator.inputs import Table
-from tf_energy.lattice.features.schema import MAX_BUCKETS
+from tf_energy.lattice.spec.features import MAX_BUCKETS
 
 SAMPLE_ROWS = 100_000
 # A numeric column with no more values than this may be categorical, so all of them are kept.

@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.ops.curve_projections import curve_normal_component, curve_projection
 from tf_energy.lattice.ops.gradients import with_projected_gradient
 from tf_energy.lattice.ops.penalties import CURVE_ORDERS, curve_penalty
 from tf_energy.lattice.premade.regularization import Amounts
 from tf_energy.lattice.spec.calibrator_rules import CurveRules
+from tf_energy.lattice.spec.features import Feature
 
 # Up to this many categories are the keypoints of a curve. More are looked up.
 _MAX_RAMP_CATEGORIES = 32

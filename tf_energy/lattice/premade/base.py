@@ -14,19 +14,17 @@ from tf_energy._checks import check_choice, check_format_version, check_integer,
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.certificate.certify import certificate_assets
 from tf_energy.lattice.configs import ModelConfig
-from tf_energy.lattice.features.encoder import Encoder
-from tf_energy.lattice.features.schema import Feature, parse_features
 from tf_energy.lattice.premade import labelled, proofs
+from tf_energy.lattice.premade.encoder import ABSENT_ID, Encoder
 from tf_energy.lattice.premade.lattice_body import Design
 from tf_energy.lattice.premade.output_stage import OutputStage, ordered_logits
 from tf_energy.lattice.premade.regularization import feature_amounts
 from tf_energy.lattice.premade.table_model import TableModel
+from tf_energy.lattice.spec.features import Feature, parse_features
 from tf_energy.lattice.spec.relations import Relations
 from tf_energy.serving import ServingSpec
 
 FORMAT_VERSION = 1
-# Stands for an integer feature that a `tf.Example` leaves out. It is nobody's category.
-_ABSENT_ID = -(2**62)
 
 
 class PremadeModel(TableModel):
@@ -122,7 +120,7 @@ class PremadeModel(TableModel):
             predict=lambda columns: {"output": self(self.encoder.from_served(columns))},
             variables=self.weights,
             example=self.encoder.example(),
-            missing={name: _ABSENT_ID for name, spec in inputs.items() if spec.dtype.is_integer},
+            missing={name: ABSENT_ID for name, spec in inputs.items() if spec.dtype.is_integer},
             assets=certificate_assets(self),
         )
 

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 from scipy.special import softmax
 
-from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.layers.constraints import Projection
 from tf_energy.lattice.ops.gradients import normal_component, with_projected_gradient
 from tf_energy.lattice.ops.linear_projections import order_approach
@@ -20,6 +19,7 @@ from tf_energy.lattice.premade.banks import plan_banks
 from tf_energy.lattice.premade.findings import Finding, bounded
 from tf_energy.lattice.premade.regularization import Amounts
 from tf_energy.lattice.premade.routing import cut, rearrange
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.shapes import close_order
 
 Range = tuple[float, float]

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
+from tf_energy._tables import Table, check_finite, column_names, read, select
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 from tf_energy.lattice.configs import AggregateFunctionConfig, FeatureConfig, ModelConfig
-from tf_energy.lattice.features import columns as table_columns
-from tf_energy.lattice.features.analysis import resolve_feature
-from tf_energy.lattice.features.keypoints import compute_keypoints
-from tf_energy.lattice.features.set_encoder import flatten_sets
 from tf_energy.lattice.premade import crystals
 from tf_energy.lattice.premade.base import PremadeModel
+from tf_energy.lattice.premade.encoder import flatten_sets
 from tf_energy.lattice.premade.models import MODELS
+from tf_energy.lattice.spec.analysis import compute_keypoints, input_names, resolve_configs
+from tf_energy.lattice.spec.shapes import parse_bounds
+
+Config = TypeVar("Config", bound=ModelConfig)
 
 _PREFITTING_STEPS = 600
 _PREFITTING_BATCH = 256
@@ -26,10 +29,10 @@ _PREFITTING_BATCH = 256
 
 def from_data(
     config: ModelConfig,
-    features: Any,
-    labels: Any,
+    features: Table,
+    labels: ArrayLike,
     *,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     logits_output: bool | None = None,
     units: int | None = None,
     num_classes: int | None = None,
@@ -41,7 +44,7 @@ def from_data(
 
     Args:
         config: The model. It is not changed; the result's `model_config` is the resolved copy.
-        features: A DataFrame or dict of columns, a list of columns in config order, or a matrix.
+        features: A table with named columns, a list of columns in config order, or a matrix.
             A named column without a `FeatureConfig` gets a default one, unless `config.lattices`
             lists the features and leaves it out.
         labels: `(rows,)` or `(rows, units)` numbers; class numbers if there is a `num_classes`.
@@ -60,7 +63,7 @@ def from_data(
         raise invalid(
             "config", "from_data", "one of the model configs of `lattice.configs`", config
         )
-    targets = table_columns.check_finite("labels", "from_data", labels)
+    targets = check_finite("labels", "from_data", labels)
     if not targets.size or targets.ndim not in (1, 2):
         raise invalid("labels", "from_data", "of shape (rows,) or (rows, units)", targets.shape)
     resolved: Any = resolve_features(config, features, targets, sample_weight)
@@ -81,36 +84,32 @@ def from_data(
 
 
 def resolve_features(
-    config: ModelConfig, features: Any, labels: np.ndarray, weights: Any = None
-) -> Any:
+    config: Config,
+    table: Table,
+    labels: np.ndarray,
+    weights: ArrayLike | None = None,
+    weight_reduction: str = "mean",
+) -> Config:
     """Returns a copy of `config` with a complete `FeatureConfig` for each feature."""
     config = config.copy()
-    declared = list(config.feature_configs or ())
-    config.feature_configs = declared + _default_features(config, features)
-    names = [feature.name for feature in config.feature_configs]
-    flags = dict.fromkeys(f.is_missing_name for f in declared if f.is_missing_name)
-    names += [flag for flag in flags if flag not in names]
-    columns = dict(zip(names, table_columns.select_columns(features, names), strict=True))
-    for index, feature in enumerate(config.feature_configs):
-        column = columns[feature.name]
-        if isinstance(config, AggregateFunctionConfig):
-            resolve_feature(feature, flatten_sets(column)[0])
-            continue
-        values = table_columns.as_column(feature.name, column)
-        if len(values) != len(labels):
-            allowed = f"as long as the labels, which have {len(labels)} rows"
-            raise invalid(feature.name, "the input", allowed, len(values))
-        if (
-            index >= len(declared)
-            and values.dtype != object
-            and np.array_equal(values, labels.ravel())
-        ):
+    added = _default_features(config, table)
+    features = [*(config.feature_configs or ()), *added]
+    if not features:
+        raise invalid("features", "from_data", "a table with at least one column", table)
+    names = input_names(features)
+    if isinstance(config, AggregateFunctionConfig):
+        items = [flatten_sets(column)[0] for column in select(table, names)]
+        config.feature_configs = resolve_configs(features, items)
+        return config
+    columns = read(table, names)
+    if (rows := len(columns[names[0]])) != len(labels):
+        allowed = f"as long as the labels, which have {len(labels)} rows"
+        raise invalid(names[0], "the input", allowed, rows)
+    for column in (columns[feature.name] for feature in added):
+        if column.kind in ("number", "flag") and np.array_equal(column.numbers(), labels.ravel()):
             allowed = "free of the label (give this column a FeatureConfig if it is a feature)"
-            raise invalid("features", "from_data", allowed, feature.name)
-        if flag := feature.is_missing_name:
-            flagged = abs(table_columns.as_numbers(flag, columns[flag]).astype(float)) > 0
-            column = np.where(flagged, None, values)  # type: ignore[call-overload]
-        resolve_feature(feature, column, weights)
+            raise invalid("features", "from_data", allowed, column.name)
+    config.feature_configs = resolve_configs(features, columns, weights, weight_reduction)
     return config
 
 
@@ -120,22 +119,21 @@ def initial_outputs(config: ModelConfig, labels: np.ndarray, logits_output: bool
     if logits_output:
         return np.linspace(-2, 2, count)
     # A bound far from the labels should not stretch the initial range.
-    inside = np.clip(labels.astype(float).ravel(), config.output_min, config.output_max)
+    limits = parse_bounds("from_data", config.output_min, config.output_max)
+    inside = np.clip(labels.astype(float).ravel(), *limits)
     points = compute_keypoints(
         inside, count, str(config.output_initialization), feature_name="labels"
     )
     return np.interp(np.linspace(0, len(points) - 1, count), np.arange(len(points)), points)
 
 
-def _default_features(config: ModelConfig, table: Any) -> list[FeatureConfig]:
+def _default_features(config: ModelConfig, table: Table) -> list[FeatureConfig]:
     declared = {n for f in config.feature_configs or () for n in (f.name, f.is_missing_name)}
-    names = table_columns.column_names(table)
-    if names is None:
-        if not isinstance(table, list | tuple) and not np.ndim(table):
-            allowed = "a DataFrame, a dict or list of columns, or a matrix"
-            raise invalid("features", "from_data", allowed, table)
-        width = len(table) if isinstance(table, list | tuple) else np.shape(table)[-1]
-        names = [] if declared else [f"x{index}" for index in range(width)]
+    if (names := column_names(table)) is None:
+        if declared:
+            return []
+        is_list = isinstance(table, list | tuple)  # Its columns may hold sets.
+        names = [f"x{index}" for index in range(len(table if is_list else read(table)))]
     if not isinstance(lattices := getattr(config, "lattices", ""), str):
         names = [name for name in names if any(name in lattice for lattice in lattices)]
     return [FeatureConfig(name) for name in names if name not in declared]

@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
-from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
 from tf_energy.lattice.premade.calibrators import Calibrators, Range, initial_outputs
 from tf_energy.lattice.premade.combination import Combination
@@ -22,6 +21,7 @@ from tf_energy.lattice.premade.kronecker_group import KroneckerGroup
 from tf_energy.lattice.premade.lattice_group import LatticeGroup
 from tf_energy.lattice.premade.regularization import Amounts
 from tf_energy.lattice.premade.routing import cut, rearrange
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.relations import Relations
 
 

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.layers.constraints import Projection
 from tf_energy.lattice.ops.gradients import normal_component, with_projected_gradient
 from tf_energy.lattice.ops.linear_projections import linear_projection
@@ -20,6 +19,7 @@ from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.lattice_body import Design
 from tf_energy.lattice.premade.regularization import Amounts, warn_unused
 from tf_energy.lattice.premade.routing import rearrange
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.linear_rules import LinearRules
 from tf_energy.lattice.spec.relations import Relations
 

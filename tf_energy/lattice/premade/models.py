@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.lattice import configs
-from tf_energy.lattice.features.set_encoder import SetEncoder
 from tf_energy.lattice.premade.base import PremadeModel
+from tf_energy.lattice.premade.encoder import SetEncoder
 from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
 from tf_energy.lattice.premade.linear_body import LinearBody
 from tf_energy.lattice.premade.set_body import SetBody

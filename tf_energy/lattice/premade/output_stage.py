@@ -13,10 +13,10 @@ import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.configs import ModelConfig
-from tf_energy.lattice.features.schema import Feature, learns_keypoints
 from tf_energy.lattice.premade.calibrators import Calibrators, Range
 from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.regularization import model_amounts, warn_unused
+from tf_energy.lattice.spec.features import Feature, learns_keypoints
 from tf_energy.lattice.spec.shapes import parse_bounds
 
 

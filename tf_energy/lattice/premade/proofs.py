@@ -11,11 +11,11 @@ import keras
 import numpy as np
 
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status
-from tf_energy.lattice.features.encoder import is_packed
-from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.premade.encoder import is_packed
 from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.lattice_body import LatticeBody
 from tf_energy.lattice.premade.linear_body import LinearBody
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.shapes import Convexity, Monotonicity, Unimodality
 

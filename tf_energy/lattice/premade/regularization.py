@@ -10,8 +10,8 @@ import numpy as np
 
 from tf_energy._checks import check_choice, check_number
 from tf_energy.lattice.configs import ModelConfig, RegularizerConfig
-from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.ops.penalties import CURVE_ORDERS
+from tf_energy.lattice.spec.features import Feature
 
 _CURVES = [f"calib_{name}" for name in CURVE_ORDERS]
 _OF_FEATURES = (*_CURVES, "calib_shrinkage", "laplacian", "torsion")

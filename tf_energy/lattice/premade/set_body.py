@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy.lattice.configs import AggregateFunctionConfig
-from tf_energy.lattice.features.schema import Feature, learns_keypoints
 from tf_energy.lattice.premade.findings import Finding
 from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
 from tf_energy.lattice.premade.regularization import Amounts, model_amounts
+from tf_energy.lattice.spec.features import Feature, learns_keypoints
 from tf_energy.lattice.spec.relations import Relations
 from tf_energy.lattice.spec.shapes import Monotonicity
 

@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import keras
 import numpy as np
-import pandas as pd
 import tensorflow as tf
 
 from tf_energy import _logits
 from tf_energy._checks import invalid
 from tf_energy._progress import progress_bar
+from tf_energy._tables import check_finite, is_table
 from tf_energy._weights import apply_constraints
-from tf_energy.lattice.features.columns import check_finite
-from tf_energy.lattice.features.encoder import ENCODED, Encoder, is_packed
 from tf_energy.lattice.premade.batches import (
     BAD_LABELS,
     DatasetBatches,
@@ -26,6 +24,7 @@ from tf_energy.lattice.premade.batches import (
     split_off,
     with_class_weights,
 )
+from tf_energy.lattice.premade.encoder import ENCODED, Encoder, is_packed
 from tf_energy.lattice.premade.predictor import Predictor
 from tf_energy.lattice.premade.step_loop import Epochs, StepLoop, StepsBar, steps_per_call
 
@@ -336,7 +335,7 @@ def _placeholders(**steps: int) -> dict[str, Any]:
 
 
 def _is_table(x: Any) -> bool:
-    return isinstance(x, Mapping | list | tuple | np.ndarray | pd.DataFrame | pd.Series | tf.Tensor)
+    return isinstance(x, tf.Tensor) or is_table(x)
 
 
 def _steps_to_divide(x: Any, steps_per_epoch: int | None) -> int | None:

@@ -16,11 +16,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from tf_energy import estimator
 from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy._tables import check_finite, column_names, read
 from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.features import layer_name
 from tf_energy.estimator.head_serving import with_head
 from tf_energy.lattice.configs import FeatureConfig, ModelConfig
-from tf_energy.lattice.features.columns import check_finite, select_columns
 from tf_energy.lattice.scikit import inputs, search
 from tf_energy.lattice.scikit.problem import Problem
 from tf_energy.serving import ServingSpec
@@ -78,7 +78,7 @@ class LatticeEstimator(base.BaseEstimator):
             sample_weight: `(rows,)` non-negative weights. Only their ratios matter.
         """
         owner = type(self).__name__
-        own, columns = inputs.own_names(X), inputs.as_columns(X)
+        own, columns = column_names(X), list(read(inputs.as_table(X)).values())
         if len(columns) > MAX_FEATURES:
             raise invalid("X", owner, f"at most {MAX_FEATURES:,} columns wide", len(columns))
         config = self._given_config()
@@ -91,9 +91,7 @@ class LatticeEstimator(base.BaseEstimator):
         if y is None:
             raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
         labels, learned = self._encode_labels(y, declared)
-        problem = self._problem(
-            dict(zip(names, columns, strict=True)), labels, sample_weight, learned
-        )
+        problem = self._problem(read(columns, names), labels, sample_weight, learned)
         if config:
             config.feature_configs = declared
             model, loss = search.fit_config(problem, config)
@@ -124,15 +122,21 @@ class LatticeEstimator(base.BaseEstimator):
     def model_inputs(self, X: Any) -> dict[str, Any]:
         """Returns the columns of `X` under the names by which `model_` knows them."""
         check_is_fitted(self)
-        if hasattr(self, "feature_names_in_") and (isinstance(X, dict) or inputs.own_names(X)):
-            named = X.rename(columns=str) if isinstance(X, pd.DataFrame) else X
-            columns = select_columns(named, self._names)
-        elif len(columns := inputs.as_columns(X)) != len(self._names):
-            raise ValueError(
-                f"X has {len(columns)} features, but {type(self).__name__} is expecting "
-                f"{len(self._names)} features as input."
-            )
-        table = dict(zip(self._names, columns, strict=True))
+        is_named, was_named = column_names(X) is not None, hasattr(self, "feature_names_in_")
+        if not (is_named and (was_named or set(self._names) <= set(column_names(X) or ()))):
+            X = list(read(inputs.as_table(X)).values())
+            if len(X) != len(self._names):
+                raise ValueError(
+                    f"X has {len(X)} features, but {type(self).__name__} is expecting "
+                    f"{len(self._names)} features as input."
+                )
+            if was_named:
+                warnings.warn(
+                    f"X does not have valid feature names, but {type(self).__name__} was fitted "
+                    "with feature names. Its columns are read in the order of `feature_names_in_`.",
+                    stacklevel=4,
+                )
+        table = read(X, self._names)
         inputs.refuse_infinities(table)
         return table
 
@@ -167,7 +171,7 @@ class LatticeEstimator(base.BaseEstimator):
         if weights.shape != labels.shape or (weights < 0).any() or not weights.any():
             allowed = f"{len(labels)} non-negative weights that are not all zero"
             raise invalid("sample_weight", owner, allowed, sample_weight)
-        check_consistent_length(next(iter(columns.values())), labels)
+        check_consistent_length(range(len(next(iter(columns.values())))), labels)
         if (kept := weights > 0).sum() < 2:
             raise invalid("X", owner, "at least 2 rows", f"n_samples = {kept.sum()}")
         if not kept.all():

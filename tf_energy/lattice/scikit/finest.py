@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import pandas as pd
 
 from tf_energy._checks import invalid
+from tf_energy._tables import Column, count_categories
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
-from tf_energy.lattice.features.columns import as_column
-from tf_energy.lattice.features.schema import is_categorical
 from tf_energy.lattice.premade.from_data import resolve_features
 from tf_energy.lattice.scikit.problem import Problem
+from tf_energy.lattice.spec.features import is_categorical
 
 _KEYPOINTS = 128
 # Rarer categories share the output for unseen ones.
@@ -52,10 +52,9 @@ def sets_keypoints(config: FeatureConfig) -> bool:
     )
 
 
-def _frequent(feature: FeatureConfig, column: object) -> list[object]:
+def _frequent(feature: FeatureConfig, column: Column) -> list[object]:
     """The vocabulary less its rare entries, whose rows then teach the output for unseen ones."""
     vocabulary = list(feature.vocabulary_list or ())
-    counts = pd.Series(as_column(feature.name, column)).value_counts()
-    commonest = counts.index[counts > 1][:_MAX_CATEGORIES]
-    frequent = {entry.decode() if isinstance(entry, bytes) else entry for entry in commonest}
+    counts = pd.Series(count_categories(column), dtype=float).sort_values(ascending=False)
+    frequent = set(counts.index[counts > 1][:_MAX_CATEGORIES])
     return [category for category in vocabulary if category in frequent] or vocabulary[:1]

@@ -17,8 +17,7 @@ import tensorflow as tf
 from tf_energy import estimator
 from tf_energy.estimator.heads import Targets
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
-from tf_energy.lattice.features.encoder import Encoder
-from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.premade.encoder import Encoder
 from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
 from tf_energy.lattice.premade.output_stage import ordered_logits
 from tf_energy.lattice.premade.regularization import Amounts, feature_amounts
@@ -26,6 +25,7 @@ from tf_energy.lattice.scikit.merging import Term
 from tf_energy.lattice.scikit.problem import Problem
 from tf_energy.lattice.scikit.recipes import CANDIDATES, Part, parts_for
 from tf_energy.lattice.scikit.survey import Survey
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.relations import Relations
 
 FOLDS = 5

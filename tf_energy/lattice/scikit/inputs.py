@@ -10,45 +10,28 @@ import pandas as pd
 from sklearn.utils import check_array
 
 from tf_energy._checks import brief, invalid
+from tf_energy._tables import Column, Table, column_names
 from tf_energy.lattice.configs import FeatureConfig
-from tf_energy.lattice.features.columns import column_names
 
 
-def own_names(table: Any) -> list[str] | None:
-    """Returns the table's column names, as text, unless they are just positions."""
-    names = column_names(table) if isinstance(table, pd.DataFrame) else None
-    if names is None and isinstance(table, pd.DataFrame):
-        names = list(table.columns)
-    if not names or names == list(range(len(names))):
-        return None
-    if len({isinstance(name, str) for name in names}) > 1:
-        raise invalid("columns", "X", "all text or all numbers", names)
-    return list(map(str, names))
+def as_table(X: Table) -> Table:
+    """Returns `X` with a list read as rows, and an array checked as scikit-learn checks it."""
+    if column_names(X) is not None or (isinstance(X, pd.DataFrame) and X.size):
+        return X
+    if isinstance(X, list) and any(isinstance(x, str) for x in np.array(X, object).flat):
+        X = np.array(X, object)  # NumPy would turn the numbers beside text into text.
+    matrix = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    if matrix.dtype == object and any(isinstance(x, dict) for x in matrix[:1].flat):
+        matrix.astype(float)  # Raises the TypeError that scikit-learn's checks expect.
+    return matrix
 
 
-def as_columns(table: Any) -> list[Any]:
-    """Returns the columns of a DataFrame or a two-dimensional array, with their own dtypes."""
-    if isinstance(table, pd.DataFrame) and table.size:
-        return [column for _, column in table.items()]
-    if isinstance(table, list) and any(isinstance(x, str) for x in np.array(table, object).flat):
-        table = np.array(table, object)  # NumPy would turn the numbers beside text into text.
-    columns = list(check_array(table, dtype=None, ensure_all_finite=False, input_name="X").T)
-    return [
-        column.astype(float) if pd.api.types.infer_dtype(column) == "mixed" else column
-        for column in columns
-    ]
-
-
-def refuse_infinities(columns: Mapping[str, Any]) -> None:
+def refuse_infinities(columns: Mapping[str, Column]) -> None:
     """An infinity is usually a division by zero upstream, not a very large value."""
     for name, column in columns.items():
-        values = np.asarray(column)
-        if values.dtype.kind == "f":
-            found = np.isinf(values)
-        else:
-            found = pd.Series(values).isin([np.inf, -np.inf]) if values.dtype == object else False
-        if np.any(found):
-            raise invalid(name, "X", f"finite or missing (see row {np.argmax(found)})", np.inf)
+        if column.values.dtype.kind == "f" and np.isinf(column.values).any():
+            row = np.argmax(np.isinf(column.numbers()))
+            raise invalid(name, "X", f"finite or missing (see row {row})", np.inf)
 
 
 def feature_configs(

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
-from tf_energy.lattice.features.schema import is_categorical
 from tf_energy.lattice.premade import CalibratedLatticeEnsemble
 from tf_energy.lattice.premade.calibrators import Curve
+from tf_energy.lattice.spec.features import is_categorical
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,9 +11,9 @@ import math
 
 import numpy as np
 
-from tf_energy.lattice.features.schema import Feature
 from tf_energy.lattice.scikit.problem import Problem
 from tf_energy.lattice.scikit.survey import Survey
+from tf_energy.lattice.spec.features import Feature
 
 _RANK = 6
 # For a spiky feature's additive curve: the product of the priors on its slope and its roughness.

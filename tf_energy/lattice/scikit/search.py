@@ -13,7 +13,6 @@ from scipy.special import softmax
 from tf_energy import estimator
 from tf_energy._checks import invalid
 from tf_energy.lattice.configs import FeatureConfig, ModelConfig
-from tf_energy.lattice.features.schema import parse_features
 from tf_energy.lattice.premade import PremadeModel, from_data
 from tf_energy.lattice.premade.base import count_functions
 from tf_energy.lattice.scikit.finest import finest_features, sets_keypoints
@@ -21,6 +20,7 @@ from tf_energy.lattice.scikit.folds import FOLDS, FoldHead, FoldModel
 from tf_energy.lattice.scikit.merging import Term, merge
 from tf_energy.lattice.scikit.path import CHECKS, PathWatcher
 from tf_energy.lattice.scikit.problem import Problem
+from tf_energy.lattice.spec.features import parse_features
 from tf_energy.lattice.spec.shapes import parse_bounds
 
 _MAX_JUDGED_ROWS = 40_000

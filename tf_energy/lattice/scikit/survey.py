@@ -16,9 +16,9 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_val_predict
 from sklearn.tree import DecisionTreeRegressor
 
-from tf_energy.lattice.features.encoder import Encoder
-from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.premade.encoder import Encoder
 from tf_energy.lattice.scikit.problem import Problem
+from tf_energy.lattice.spec.features import Feature
 
 _MAX_ROWS, _MAX_CELLS = 16_000, 400_000
 _TREES, _LEAVES, _RATE = 40, 12, 0.3
@@ -47,7 +47,7 @@ class Survey:
         count = np.clip(_MAX_CELLS // len(features), _MAX_ROWS // 16, _MAX_ROWS)
         rows = np.random.default_rng(problem.seed).permutation(problem.rows)[:count]
         encoded = Encoder(features, "float64").encode(
-            {name: column.take(rows) for name, column in problem.columns.items()}
+            {name: column[rows] for name, column in problem.columns.items()}
         )
         # A value's place among the keypoints. Gaps come before the first.
         self._places = np.stack([_places(*each) for each in zip(features, encoded.T, strict=True)])

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 
 from tf_energy._checks import invalid
+from tf_energy._tables import Category, Kind, canonical
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,6 +73,8 @@ class Config:
 
 
 def _plain(value: Any) -> Any:
+    if type(value) in (str, int, float):
+        return value
     if isinstance(value, Config):
         return {"class_name": type(value).__name__, "config": value.get_config()}
     if hasattr(value, "__array__"):
@@ -130,6 +134,23 @@ class DominanceConfig(Config):
 
 
 @dataclasses.dataclass(eq=False)
+class ColumnSummary(Config):
+    """What training saw in a feature's column. `from_data` records it.
+
+    Attributes:
+        kind: `"number"`, `"flag"`, `"text"`, `"time"`, `"zoned time"` or `"duration"`.
+        has_gaps: Whether any row was missing.
+        values: The commonest categories, or quantiles of the numbers.
+        shares: The share of the rows that each of them stands for.
+    """
+
+    kind: Kind | None
+    has_gaps: bool
+    values: Sequence[Category]
+    shares: Sequence[float]
+
+
+@dataclasses.dataclass(eq=False)
 class FeatureConfig(RegularizedConfig):
     """How one feature is read, calibrated and constrained.
 
@@ -140,7 +161,8 @@ class FeatureConfig(RegularizedConfig):
         is_missing_name: A further column that is non-zero where this feature is missing.
         default_value: A value that means "missing", besides NaN, `None` and empty text. On a
             categorical feature with `num_buckets`, it sends missing and unseen values to the
-            last bucket.
+            last bucket. Or a list of special codes, such as `[-7, -8, -9]`: each has an output of
+            its own, outside the feature's order.
         lattice_size: Vertices along this feature's axis of each lattice.
         monotonicity: `"increasing"`, `"decreasing"` or `"none"` (or 1, -1, 0). For categories,
             also pairs `(low, high)`, or one list of categories from lowest to highest.
@@ -163,10 +185,11 @@ class FeatureConfig(RegularizedConfig):
         pwl_calibration_clamp_min: Whether a monotone calibrator must reach its lower bound.
         pwl_calibration_clamp_max: Whether it must reach its upper bound.
         num_buckets: The number of categories, for a column of codes `0 .. num_buckets - 1`.
-        vocabulary_list: The categories: all text, or all numbers. `from_data` fills it in for
-            text columns. With `num_buckets` as well, codes that index the list may stand in
-            for text.
+        vocabulary_list: The categories. Dates, durations and intervals are stored as text.
+            `from_data` fills it in for text and categorical columns. With `num_buckets` as well,
+            codes that index the list may stand in for text.
         regularizer_configs: Penalties on this feature alone.
+        training_column: The column's kind and typical values, which `from_data` fills in.
     """
 
     name: str
@@ -189,3 +212,22 @@ class FeatureConfig(RegularizedConfig):
     num_buckets: int | None = 0
     vocabulary_list: Sequence[Any] | None = None
     regularizer_configs: Sequence[RegularizerConfig] | None = None
+    training_column: ColumnSummary | None = dataclasses.field(default=None, repr=False)
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the options as plain lists, dicts, strings and numbers."""
+        options = ("monotonicity", "vocabulary_list")
+        spelled = {name: _canonical(getattr(self, name)) for name in options}
+        return Config.get_config(dataclasses.replace(self, **spelled))
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, str | None):
+        return value
+    if (
+        isinstance(value, Iterable)
+        and not isinstance(value, bytes | Mapping)
+        and getattr(value, "ndim", 1)
+    ):
+        return [_canonical(item) for item in value]
+    return canonical(value) if pd.api.types.is_scalar(value) else value

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tf_energy._losses import Link
-from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.relations import Relations
 from tf_energy.lattice.spec.scorer import NUMPY, Array, Namespace, Scorer, distinct_curves
 from tf_energy.lattice.spec.terms import Curve, Factored, Term

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tf_energy.lattice.features.schema import Feature
+from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.terms import Curve, Factored, Term
 
 # An array of the namespace in use. Operators work on it, with NumPy constants on their right.

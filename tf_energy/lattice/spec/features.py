@@ -1,4 +1,4 @@
-"""A checked, immutable description of one feature."""
+"""Checked, immutable descriptions of features, and the matrix that they make of a table."""
 
 from __future__ import annotations
 
@@ -13,10 +13,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
-from tf_energy.lattice.configs import FeatureConfig
+from tf_energy._tables import (
+    TIMES,
+    Category,
+    Column,
+    Kind,
+    Table,
+    Vocabulary,
+    as_matrix,
+    check_kind,
+    read,
+    read_column,
+)
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules
+from tf_energy.lattice.spec.feature_config import ColumnSummary, FeatureConfig
 from tf_energy.lattice.spec.shapes import Convexity, Monotonicity, Unimodality
 
 MAX_BUCKETS = 1_000_000
@@ -32,6 +45,7 @@ class Feature:
         keypoints: The calibrator's inputs; for a categorical feature, its bucket codes.
         vocabulary: The category of each bucket, unless the column already holds codes.
         default_value: A raw value that stands for "missing".
+        special_values: Raw numbers that each have an output of their own, outside the curve.
         takes_codes: Whether bucket codes may stand in for text.
         fallback_bucket: Where missing and unseen categories go; NaN for an output of their own.
         missing_flag: The column that marks this feature as missing, if any.
@@ -42,16 +56,16 @@ class Feature:
         clamps: Whether it must reach its lower and its upper bound.
         learned_keypoints: Whether its interior keypoints are trained.
         pairs: `(low, high)` buckets of a categorical feature.
-        special_values: Codes in a numeric column that each have an output of their own.
-        shares: The share of the training rows at each keypoint or category, if it is known.
+        training_column: What training saw, if it was recorded.
     """
 
     name: str
     keypoints: np.ndarray
     lattice_size: int = 2
     categorical: bool = False
-    default_value: Any = None
-    vocabulary: tuple[Any, ...] = ()
+    default_value: Category | None = None
+    special_values: tuple[float, ...] = ()
+    vocabulary: tuple[Category, ...] = ()
     takes_codes: bool = False
     fallback_bucket: float = np.nan
     missing_flag: str | None = None
@@ -62,8 +76,7 @@ class Feature:
     clamps: tuple[bool, bool] = (False, False)
     learned_keypoints: bool = False
     pairs: tuple[tuple[int, ...], ...] = ()
-    special_values: tuple[float, ...] = ()
-    shares: np.ndarray | None = None
+    training_column: ColumnSummary | None = None
 
     def rules(self, low: float, high: float) -> CurveRules | CategoryRules:
         """Returns what a calibrator of this feature with outputs in `[low, high]` must obey."""
@@ -81,13 +94,73 @@ class Feature:
         """Whether the raw values are strings."""
         return bool(self.vocabulary) and isinstance(self.vocabulary[0], str)
 
+    @property
+    def kind(self) -> Kind | None:
+        """The kind of the training column, if it is known."""
+        return self.training_column.kind if self.training_column else None
+
     @functools.cached_property
-    def codes(self) -> dict[Any, int]:
-        """The bucket of each category; text is also keyed by its UTF-8 bytes."""
-        codes = {category: code for code, category in enumerate(self.vocabulary)}
-        if self.is_text:
-            codes |= {category.encode(): code for category, code in codes.items()}
-        return codes
+    def known(self) -> Vocabulary:
+        """Every spelling of the categories."""
+        return Vocabulary(self.vocabulary)
+
+    @functools.cached_property
+    def steps(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Midpoints and codes, if the categories are numbers whose order is by size.
+
+        An unseen number then counts as the nearest category, so that the rule covers it too: its
+        code is `codes[np.searchsorted(midpoints, number)]`.
+        """
+        if self.is_text or not self.pairs or len(self.vocabulary) < len(self.keypoints):
+            return None
+        codes = sorted(np.unique(self.pairs).tolist(), key=self.vocabulary.__getitem__)
+        if list(self.pairs) not in [list(itertools.pairwise(codes[::way])) for way in (1, -1)]:
+            return None
+        sizes = np.array([self.vocabulary[code] for code in codes], float)
+        return (sizes[1:] + sizes[:-1]) / 2, np.array(codes)
+
+    @functools.cached_property
+    def shares(self) -> np.ndarray | None:
+        """The `(keypoints,)` weights that average a calibrator over the training rows, if known."""
+        if not self.training_column or not self.training_column.values:
+            return None
+        values = self._read(read_column(self.name, list(self.training_column.values)), warn=False)
+        shares = np.array(self.training_column.shares)[present := ~np.isnan(values)]
+        count = len(self.keypoints)
+        upper, lower = np.modf(np.interp(values[present], self.keypoints, np.arange(count)))
+        places = np.r_[lower, lower + 1].astype(int)
+        totals = np.bincount(places, np.r_[shares * (1 - upper), shares * upper], count + 1)[:count]
+        return totals / totals.sum() if totals.any() else None
+
+    def encode(self, column: Column) -> np.ndarray:
+        """Returns a column as `(rows,)` numbers or bucket codes, with NaN for what is missing."""
+        if not (self.is_text and "text" in (self.kind, column.kind)):
+            check_kind(column, self.kind)
+        return self._read(column)
+
+    def _read(self, column: Column, warn: bool = True) -> np.ndarray:
+        holds_codes = self.takes_codes and self.is_text and column.kind in ("number", "flag")
+        if self.vocabulary and not holds_codes:
+            codes = self.known.encode(column, warn and not self.steps)
+            if self.steps and (unseen := np.isnan(codes)).any():
+                midpoints, ranked = self.steps
+                sizes = self._without_default(column[unseen].numbers())
+                nearest = ranked[np.searchsorted(midpoints, sizes)]
+                codes[unseen] = np.where(np.isnan(sizes), np.nan, nearest)
+            return codes
+        values = self._without_default(column.numbers())
+        if self.categorical:
+            return np.where(
+                (values >= 0) & (values < len(self.keypoints)), np.floor(values), np.nan
+            )
+        for code in self.special_values:
+            values = np.where(_equals(values, code), np.float64(code), values)
+        return values
+
+    def _without_default(self, values: np.ndarray) -> np.ndarray:
+        if self.default_value is None or isinstance(self.default_value, str):
+            return values
+        return np.where(_equals(values, self.default_value), np.nan, values)
 
     @functools.cached_property
     def needs_float64(self) -> bool:
@@ -98,6 +171,40 @@ class Feature:
         gaps, magnitudes = np.diff(points), np.maximum(abs(points[1:]), abs(points[:-1]))
         blurred = magnitudes * np.finfo(np.float32).eps > 2e-3 * gaps
         return bool((blurred | (gaps < 1e-30) | (magnitudes > 1e30)).any())
+
+
+def encode(features: Sequence[Feature], table: Table, dtype: DTypeLike = float) -> np.ndarray:
+    """Returns a table as a `(rows, features)` matrix of numbers and bucket codes.
+
+    Gaps, default values, flagged rows and unseen categories are NaN, or a feature's fallback
+    bucket. Special values stay as they are. Times and durations are seconds.
+    """
+    names = [feature.name for feature in features]
+    is_matrix = type(table) is np.ndarray and table.dtype.kind in "fiub"
+    with np.errstate(over="ignore"):  # Beyond the keypoints, infinity is as good as any value.
+        if is_matrix and all(map(_is_plain, features)):
+            return as_matrix(table, names).astype(dtype)
+        columns = read(table, names)
+        matrix = np.empty((len(names), len(columns[names[0]])), dtype)
+        for index, feature in enumerate(features):
+            matrix[index] = feature.encode(columns[feature.name])
+            if feature.missing_flag:
+                flags = columns[feature.missing_flag].numbers().astype(float)
+                matrix[index, abs(flags) > 0] = np.nan
+            if not math.isnan(feature.fallback_bucket):
+                matrix[index, np.isnan(matrix[index])] = feature.fallback_bucket
+    return matrix.T
+
+
+def _is_plain(feature: Feature) -> bool:
+    """Whether numbers encode as themselves."""
+    marked = feature.default_value is not None or feature.special_values or feature.missing_flag
+    return not (marked or feature.categorical or feature.kind in TIMES)
+
+
+def _equals(values: np.ndarray, code: float) -> np.ndarray:
+    """The column may have been rounded to float32 on its way here."""
+    return (values == code) | (values == np.float32(code if abs(code) < 1e38 else np.nan))
 
 
 def parse_features(owner: str, configs: Sequence[FeatureConfig] | None) -> list[Feature]:
@@ -129,13 +236,19 @@ def is_categorical(config: FeatureConfig) -> bool:
     return bool(config.num_buckets) or config.vocabulary_list is not None
 
 
+def special_codes(config: FeatureConfig) -> list[Category]:
+    """Returns the codes in `default_value`, if it is a list."""
+    return list(config.default_value) if np.ndim(config.default_value) else []
+
+
 def _parse(config: FeatureConfig) -> Feature:
     owner = f"feature {config.name!r}"
     feature = (_categorical if is_categorical(config) else _numeric)(config, owner)
     return dataclasses.replace(
         feature,
         lattice_size=check_integer("lattice_size", owner, config.lattice_size, 2),
-        default_value=config.default_value,
+        default_value=None if special_codes(config) else config.default_value,
+        training_column=config.training_column,
         missing_flag=config.is_missing_name,
         unimodality=Unimodality.parse("unimodality", owner, config.unimodality),
     )
@@ -151,11 +264,16 @@ def _numeric(config: FeatureConfig, owner: str) -> Feature:
     if not 2 <= len(keypoints) <= MAX_KEYPOINTS or (np.diff(keypoints) <= 0).any():
         raise invalid(argument, owner, f"2 to {MAX_KEYPOINTS:,} strictly increasing numbers", given)
     limits = config.pwl_calibration_clip_min, config.pwl_calibration_clip_max
-    keypoints = np.unique(np.clip(keypoints, *limits))
+    if limits != (None, None):
+        keypoints = np.unique(np.clip(keypoints, *limits))
     if len(keypoints) < 2:
         raise invalid(argument, owner, f"spread between the clip limits {limits}", given)
-    if not isinstance(config.default_value, numbers.Real | None):
-        raise invalid("default_value", owner, "a number", config.default_value)
+    special = tuple(check_number("default_value", owner, code) for code in special_codes(config))
+    if len(set(special)) < len(special) or not (
+        special or isinstance(config.default_value, numbers.Real | None)
+    ):
+        allowed = "a number, or a list of distinct numbers"
+        raise invalid("default_value", owner, allowed, config.default_value)
     direction = Monotonicity.parse("monotonicity", owner, config.monotonicity)
     convexity = Convexity.parse(
         "pwl_calibration_convexity", owner, config.pwl_calibration_convexity
@@ -177,6 +295,7 @@ def _numeric(config: FeatureConfig, owner: str) -> Feature:
     return Feature(
         config.name,
         keypoints,
+        special_values=special,
         monotone=bool(direction),
         direction=direction or int(bool(ordered)),
         convexity=convexity,
@@ -191,8 +310,16 @@ def _categorical(config: FeatureConfig, owner: str) -> Feature:
             message = f"`pwl_calibration_{option}` has no effect on the categorical {owner}."
             warnings.warn(message, stacklevel=2)
     vocabulary = tuple(config.vocabulary_list or ())
-    is_text = all(isinstance(category, str) for category in vocabulary)
-    if not is_text:
+    is_text = not vocabulary or any(isinstance(category, str) for category in vocabulary)
+    if special := special_codes(config):
+        if config.num_buckets or not vocabulary:
+            allowed = "one value if there are `num_buckets` (give special codes their own buckets)"
+            raise invalid("default_value", owner, allowed, special)
+        known = Vocabulary(map(str, vocabulary) if is_text else vocabulary)
+        vocabulary += tuple(code for code in special if known.code(code) is None)
+    if is_text:
+        vocabulary = tuple(map(str, vocabulary))
+    else:
         for category in vocabulary:
             check_number("vocabulary_list", owner, category)
     if len(set(vocabulary)) < len(vocabulary):
@@ -232,7 +359,8 @@ def _ordered_pairs(
     monotonicity: Any = config.monotonicity
     if not isinstance(monotonicity, list | tuple):
         direction = Monotonicity.parse("monotonicity", owner, monotonicity)
-        ranked = range(len(vocabulary) or buckets)
+        special = set(map(Vocabulary(vocabulary).code, special_codes(config)))
+        ranked = [code for code in range(len(vocabulary) or buckets) if code not in special]
         return list(itertools.pairwise(ranked[::direction])) if direction else []
     if not any(isinstance(entry, list | tuple) for entry in monotonicity):
         monotonicity = list(itertools.pairwise(monotonicity))

@@ -1,0 +1,37 @@
+"""The one table reader: columns by name, their kinds, and the canonical form of a category.
+
+Only `_tables.lookup`, which matches categories inside a graph, imports TensorFlow.
+"""
+
+from tf_energy._tables.categories import Category, Vocabulary, canonical, count_categories
+from tf_energy._tables.columns import TIMES, Column, ColumnLike, Kind, check_kind
+from tf_energy._tables.reading import (
+    Table,
+    as_matrix,
+    check_finite,
+    column_names,
+    is_table,
+    read,
+    read_column,
+    select,
+)
+
+__all__ = [
+    "TIMES",
+    "Category",
+    "Column",
+    "ColumnLike",
+    "Kind",
+    "Table",
+    "Vocabulary",
+    "as_matrix",
+    "canonical",
+    "check_finite",
+    "check_kind",
+    "column_names",
+    "count_categories",
+    "is_table",
+    "read",
+    "read_column",
+    "select",
+]

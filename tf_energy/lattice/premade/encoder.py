@@ -1,0 +1,263 @@
+"""A Keras model's way to the `(rows, features)` matrix, from tables and from tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy._tables import Column, Table, as_matrix, canonical, read, read_column, select
+from tf_energy._tables.lookup import count_below, look_up
+from tf_energy._tables.reading import check_column_shape
+from tf_energy.lattice.spec.features import Feature, encode
+
+# No feature has an empty name, so this key cannot be mistaken for a column.
+ENCODED = ""
+# Stands for a gap where an export takes integers. It is nobody's category.
+ABSENT_ID = -(2**62)
+SET_SIZE = "set_size"
+_TENSORS = (tf.Tensor, tf.Variable, keras.Variable)
+
+
+class Encoder:
+    """Encodes tables with NumPy and tensors in the graph.
+
+    Strings and pandas types end here, so all that follows can be compiled by XLA. In the graph,
+    default values and flags are left to the calibrators, and an unseen category is -1.
+
+    Attributes:
+        dtype: float32, unless the model or one of its features needs float64.
+    """
+
+    def __init__(self, features: Sequence[Feature], model_dtype: str) -> None:
+        self.features = tuple(features)
+        self.names = tuple(feature.name for feature in features)
+        self._model_dtype = model_dtype
+        precise = any(f.needs_float64 and not f.categorical for f in features)
+        self.dtype = "float64" if precise else model_dtype
+        self._takes_raw_matrix = not any(f.vocabulary for f in features)
+
+    @property
+    def encoded_spec(self) -> tf.TypeSpec:
+        """What `encode` returns."""
+        return tf.TensorSpec([None, len(self.names)], self.dtype)
+
+    def input_specs(self) -> dict[str, tf.TensorSpec]:
+        """Returns what an exported model takes for each feature."""
+
+        return {f.name: tf.TensorSpec([None], self._served_dtype(f)) for f in self.features}
+
+    def _served_dtype(self, feature: Feature) -> str:
+        """The dtype in which the training rows can be sent."""
+        had_gaps = feature.training_column is not None and feature.training_column.has_gaps
+        if feature.is_text:
+            return "string"
+        if feature.kind == "flag" and not had_gaps:
+            return "bool"
+        if feature.categorical and all(float(c).is_integer() for c in feature.vocabulary):
+            largest = max((abs(int(category)) for category in feature.vocabulary), default=0)
+            if not had_gaps or largest >= 2**53:
+                return "int64" if largest < 2**63 else "uint64"
+        return "float64" if feature.needs_float64 or feature.categorical else self._model_dtype
+
+    def request(self, table: Table) -> dict[str, np.ndarray]:
+        """Returns a table's columns as a client sends them to the exported model."""
+        specs, request = Encoder.input_specs(self), {}
+        for feature, column in zip(self.features, read(table, self.names).values(), strict=True):
+            request[feature.name] = _as_sent(feature, column, specs[feature.name].dtype)
+        return request
+
+    def example(self, rows: int = 8) -> dict[str, np.ndarray]:
+        """Returns rows that span each feature's keypoints or categories."""
+        example = {}
+        specs = self.input_specs()
+        for feature in self.features:
+            spec = specs[feature.name]
+            values = np.array(feature.vocabulary or feature.keypoints, spec.dtype.as_numpy_dtype)
+            example[feature.name] = values[np.linspace(0, len(values) - 1, rows).astype(int)]
+        return example
+
+    def from_served(self, columns: dict[str, tf.Tensor]) -> Any:
+        """Returns the table that the inputs of an exported model stand for."""
+        return columns
+
+    def pack(self, table: Any) -> dict[str, Any]:
+        """Returns the encoded table in a form that Keras can batch and `encode` recognizes."""
+        return table if is_packed(table) else self.wrap(self.encode(table))
+
+    def wrap(self, matrix: Any) -> dict[str, Any]:
+        """Packs a matrix that is encoded already."""
+        if self.dtype == "float64":  # Keras casts float arrays to float32, but not integers.
+            matrix = tf.bitcast(matrix, tf.int64) if tf.is_tensor(matrix) else matrix.view("int64")
+        return {ENCODED: matrix}
+
+    def encode(self, table: Any) -> Any:
+        """Returns the `(rows, features)` matrix: a tensor if the table holds any, else an array."""
+        if is_packed(table):
+            matrix = table[ENCODED]
+            if self.dtype != "float64":
+                return matrix
+            return (
+                tf.bitcast(matrix, self.dtype) if tf.is_tensor(matrix) else matrix.view(self.dtype)
+            )
+        if tf.is_tensor(table) and self._takes_raw_matrix and table.dtype != tf.string:
+            return tf.cast(as_matrix(table, self.names), self.dtype)
+        if tf.is_tensor(table) or _holds_tensors(table):
+            return self._encode_tensors(select(table, self.names))
+        return encode(self.features, table, self.dtype)
+
+    def _encode_tensors(self, columns: Sequence[Any]) -> tf.Tensor:
+        # Columns of one kind are stacked first, so the graph has a few ops for each kind.
+        groups: dict[tuple[tf.DType, bool], dict[int, tf.Tensor]] = {}
+        for index, (feature, column) in enumerate(zip(self.features, columns, strict=True)):
+            if not isinstance(column, _TENSORS):
+                dtype = tf.string if feature.is_text else tf.float64
+                column = _as_sent(feature, read_column(feature.name, column), dtype)
+            tensor = tf.convert_to_tensor(column)
+            if tensor.shape.rank is not None:
+                check_column_shape(feature.name, tensor.shape)
+            is_text = tensor.dtype == tf.string
+            if is_text and not feature.is_text:
+                raise invalid(feature.name, "the input", "a tensor of numbers", tensor.dtype.name)
+            if feature.is_text and not is_text and not feature.takes_codes:
+                allowed = f"text, such as {feature.vocabulary[0]!r}"
+                raise invalid(feature.name, "the input", allowed, "numbers")
+            flat = tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])
+            looked_up = bool(feature.vocabulary) and is_text == feature.is_text
+            groups.setdefault((tensor.dtype, looked_up), {})[index] = flat
+        blocks = []
+        for (_, looked_up), members in groups.items():
+            block = tf.stack(list(members.values()))
+            if looked_up:
+                block = _codes(block, [self.features[index] for index in members])
+            blocks.append(tf.cast(block, self.dtype))
+        order = np.argsort([index for members in groups.values() for index in members])
+        return tf.transpose(
+            blocks[0] if len(blocks) == 1 else tf.gather(tf.concat(blocks, 0), order)
+        )
+
+
+def is_packed(table: Any) -> bool:
+    """Whether `table` came from `pack`."""
+    return isinstance(table, Mapping) and len(table) == 1 and ENCODED in table
+
+
+def _holds_tensors(table: Any) -> bool:
+    columns = table.values() if isinstance(table, Mapping) else table
+    return isinstance(table, Mapping | list | tuple) and any(
+        isinstance(c, _TENSORS) for c in columns
+    )
+
+
+def _codes(block: tf.Tensor, features: Sequence[Feature]) -> tf.Tensor:
+    """The bucket codes of `(features, batch)` categories, as `Feature.encode` finds them."""
+    codes = look_up(block, [feature.known for feature in features])
+    if not any(feature.steps for feature in features):
+        return codes
+    rows = tf.unstack(codes)
+    for row, feature in enumerate(features):
+        if feature.steps:
+            midpoints, ranked = feature.steps
+            sizes = tf.cast(block[row], tf.float64)
+            nearest = tf.gather(
+                ranked.astype(np.int32), count_below(sizes[None], midpoints[None])[0]
+            )
+            unseen = (rows[row] < 0) & tf.equal(sizes, sizes) & tf.not_equal(sizes, ABSENT_ID)
+            if isinstance(default := feature.default_value, int | float):
+                unseen &= tf.not_equal(sizes, default) & tf.not_equal(
+                    sizes, float(np.float32(default))
+                )
+            rows[row] = tf.where(unseen, nearest, rows[row])
+    return tf.stack(rows)
+
+
+def _as_sent(feature: Feature, column: Column, dtype: tf.DType) -> np.ndarray:
+    """A column in the dtype of an export's input, with what stands for a gap there."""
+    codes, gaps = feature.encode(column), column.gaps()
+    if dtype == tf.string:
+        if column.kind == "text":
+            text = column.map(
+                lambda values: np.array([str(canonical(v)) for v in values], object), 0
+            )
+        else:
+            text = np.array([*feature.vocabulary, ""], object)[
+                np.nan_to_num(codes, nan=-1).astype(int)
+            ]
+        return np.where(gaps, "", text)
+    if dtype.is_floating:
+        return column.numbers().astype(dtype.as_numpy_dtype)
+    if dtype == tf.bool:
+        if not np.isin(column.numbers(), (0, 1)).all():
+            allowed = "true or false in every row, as in training, for an export to take it"
+            raise invalid(feature.name, "the input", allowed, np.asarray(column).tolist())
+        return column.numbers().astype(bool)
+    ids = [
+        *(feature.vocabulary or range(len(feature.keypoints))),
+        ABSENT_ID % 2**64 if dtype.is_unsigned else ABSENT_ID,
+    ]
+    return np.array(ids, dtype.as_numpy_dtype)[np.nan_to_num(codes, nan=-1).astype(int)]
+
+
+class SetEncoder(Encoder):
+    """Encodes to a ragged `(batch, items, features)`.
+
+    A server takes no ragged input, so an export takes `(batch, items)` columns with any padding,
+    and each example's `set_size`.
+    """
+
+    @property
+    def encoded_spec(self) -> tf.TypeSpec:
+        """What `encode` returns."""
+        return tf.RaggedTensorSpec([None, None, len(self.names)], self.dtype, ragged_rank=1)
+
+    def input_specs(self) -> dict[str, tf.TensorSpec]:
+        """Returns what an exported model takes."""
+        if SET_SIZE in self.names:
+            raise invalid("name", "a feature of an exported set model", "anything else", SET_SIZE)
+        padded = {n: tf.TensorSpec([None, None], s.dtype) for n, s in super().input_specs().items()}
+        return {**padded, SET_SIZE: tf.TensorSpec([None], tf.int64)}
+
+    def example(self, rows: int = 8) -> dict[str, np.ndarray]:
+        """Returns sets of one or two items."""
+        items = {
+            name: values.reshape(rows, 2) for name, values in super().example(2 * rows).items()
+        }
+        return {**items, SET_SIZE: 1 + np.arange(rows) % 2}
+
+    def from_served(self, columns: dict[str, tf.Tensor]) -> Any:
+        """Cuts off the padding."""
+        return [
+            tf.RaggedTensor.from_tensor(columns[name], columns[SET_SIZE]) for name in self.names
+        ]
+
+    def pack(self, table: Any) -> dict[str, Any]:
+        """Returns the encoded table in a form that Keras can batch and `encode` recognizes."""
+        if is_packed(table):
+            return table
+        split = [flatten_sets(column) for column in select(table, self.names)]
+        sizes = split[0][1]
+        for name, (_, own) in zip(self.names, split, strict=True):
+            message = f"`{name}` must have as many items as {self.names[0]!r} in every example."
+            tf.debugging.assert_equal(own, sizes, message)
+        items = Encoder.encode(self, [values for values, _ in split])
+        stored = tf.bitcast(items, tf.int64) if self.dtype == "float64" else items
+        return {ENCODED: tf.RaggedTensor.from_row_lengths(stored, sizes, validate=False)}
+
+    def encode(self, table: Any) -> Any:
+        """Returns the ragged `(batch, items, features)`."""
+        sets = self.pack(table)[ENCODED]
+        return sets.with_values(tf.bitcast(sets.values, self.dtype))
+
+
+def flatten_sets(column: Any) -> tuple[Any, Any]:
+    """Returns the values of all items in one flat column, and the number in each set."""
+    if isinstance(column, tf.Tensor):
+        column = tf.RaggedTensor.from_tensor(column)
+    if isinstance(column, tf.RaggedTensor):
+        return column.flat_values, tf.cast(column.row_lengths(), tf.int64)
+    return list(itertools.chain(*column)), np.array([len(items) for items in column], np.int64)

@@ -10,6 +10,7 @@ import tf_energy
 
 ROOT = Path(tf_energy.__file__).parent
 MAY_IMPORT = {
+    "_tables": set(),
     "serving": set(),
     "estimator": {"serving"},
     "adanet": {"estimator", "serving"},
@@ -38,7 +39,7 @@ def test_imports_run_one_way(package):
     used = {
         name.split(".")[1] for _, name in imports(ROOT / package) if name.startswith("tf_energy.")
     }
-    assert used & set(MAY_IMPORT) - {package} <= MAY_IMPORT[package]
+    assert used & set(MAY_IMPORT) - {package, "_tables"} <= MAY_IMPORT[package]
 
 
 def test_nothing_private_or_deprecated_is_imported():

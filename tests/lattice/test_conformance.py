@@ -1,10 +1,14 @@
 """Every public layer and model survives a config, `.keras`, export, XLA and an open batch size.
 
-To add one, register a function that returns a fresh layer or model and some inputs for it.
+`make test-backends` runs this on JAX and PyTorch too. To add one,
+register a function that returns a fresh layer or model and some inputs for it.
 """
 
 import inspect
 import json
+import os
+import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -17,6 +21,10 @@ from tf_energy.lattice import configs, layers, premade
 
 ROWS = 5
 CASES = {}
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+tensorflow_only = pytest.mark.skipif(not ON_TENSORFLOW, reason="it tests TensorFlow's own formats")
+elsewhere = pytest.mark.skipif(ON_TENSORFLOW, reason="it compares another back end with TensorFlow")
+numpy = keras.ops.convert_to_numpy
 
 
 def case(cls):
@@ -149,6 +157,32 @@ def aggregation(dtype):
     return layers.Aggregation(element, dtype=dtype), uniform(3, 2)
 
 
+def applied(function, **parameters):
+    """A model that gives `function` its parameters row by row, in the shapes named."""
+
+    def make(dtype):
+        x = keras.Input((2,), dtype=dtype)
+        given = {
+            name: keras.layers.Reshape(shape, dtype=dtype)(
+                keras.layers.Dense(int(np.prod(shape)), dtype=dtype)(x)
+            )
+            for name, shape in parameters.items()
+        }
+        return keras.Model(x, function(x, **given, units=2)), uniform(2)
+
+    return make
+
+
+FUNCTIONS = {
+    "cdf_fn": applied(lattice.conditional_cdf.cdf_fn, location_parameters=(2, 3, 2)),
+    "pwl_calibration_fn": applied(
+        lattice.conditional_pwl_calibration.pwl_calibration_fn,
+        keypoint_input_parameters=(2, 2),
+        keypoint_output_parameters=(2, 4),
+    ),
+}
+
+
 def two_features():
     options = {"pwl_calibration_input_keypoints": np.linspace(0, 1, 3)}
     return [
@@ -198,7 +232,7 @@ def test_no_public_layer_or_model_is_left_out():
 def build(name, dtype="float32"):
     """The subject, a model around it with weights that are off their initial values, and inputs."""
     keras.utils.set_random_seed(0)
-    subject, inputs = CASES[name][1](dtype)
+    subject, inputs = (FUNCTIONS.get(name) or CASES[name][1])(dtype)
     inputs = keras.tree.map_structure(
         lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, inputs
     )
@@ -223,7 +257,7 @@ def assert_same(found, expected, atol=1e-5):
     assert found.keys() == expected.keys()
     for name in expected:
         np.testing.assert_allclose(
-            np.reshape(found[name], expected[name].shape), expected[name], atol=atol
+            numpy(found[name]).reshape(expected[name].shape), numpy(expected[name]), atol=atol
         )
 
 
@@ -243,11 +277,12 @@ def test_a_keras_file_keeps_outputs_penalties_and_rules(example, tmp_path):
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert_same(loaded(inputs), model(inputs), atol=0)
-    np.testing.assert_allclose(loaded.losses, model.losses)
+    np.testing.assert_allclose(*([numpy(loss) for loss in m.losses] for m in (loaded, model)))
     assert lattice.certify(loaded) == lattice.certify(model)
     assert lattice.certify(loaded).ok, str(lattice.certify(loaded))
 
 
+@tensorflow_only
 def test_a_checkpoint_holds_every_weight(example, tmp_path):
     subject, model, inputs = example
     expected, checkpoint = model(inputs), tf.train.Checkpoint(subject=subject)
@@ -258,6 +293,7 @@ def test_a_checkpoint_holds_every_weight(example, tmp_path):
     assert_same(model(inputs), expected, atol=0)
 
 
+@tensorflow_only
 def test_an_export_runs_in_a_fresh_graph(example, tmp_path, served):
     _, model, inputs = example
     version = tf_energy.export(model, tmp_path)
@@ -265,6 +301,7 @@ def test_an_export_runs_in_a_fresh_graph(example, tmp_path, served):
     assert_same(served.predict(version, columns), model(inputs))
 
 
+@tensorflow_only
 def test_xla_and_an_open_batch_size(example):
     _, model, inputs = example
     specs = {name: tf.TensorSpec((None, *x.shape[1:]), x.dtype) for name, x in inputs.items()}
@@ -292,9 +329,51 @@ def test_xla_and_an_open_batch_size(example):
             np.testing.assert_allclose(xla(inputs)[name], expected, atol=1e-5)
 
 
+@pytest.mark.skipif(keras.config.x64_mode() == "off", reason="Keras computes in 32 bits")
 @pytest.mark.parametrize("name", CASES)
 def test_float64(name):
     _, model, inputs = build(name, "float64")
     assert {weight.dtype for weight in model.trainable_weights} == {"float64"}
-    assert {output.dtype for output in model(inputs).values()} == {tf.float64}
+    assert {numpy(output).dtype.name for output in model(inputs).values()} == {"float64"}
     assert lattice.certify(model).ok
+
+
+def step(model, inputs):
+    """Takes a large step of plain gradient descent towards labels that fight the rules."""
+    labels = {
+        name: np.random.default_rng(0).normal(0, 3, (ROWS, *output.shape[1:])).astype("float32")
+        for name, output in model.output.items()
+    }
+    model.compile(keras.optimizers.SGD(0.1), dict.fromkeys(labels, "mse"))
+    model.train_on_batch(inputs, labels)
+
+
+def repeat_on_tensorflow(folder):
+    """Runs in a process of its own, on the files that another back end saved."""
+    for path in sorted(folder.glob("*.keras")):
+        model, recorded = keras.saving.load_model(path), dict(np.load(path.with_suffix(".npz")))
+        inputs, outputs = ({k: v for k, v in recorded.items() if k[0] == c} for c in "xy")
+        assert_same(model(inputs), outputs)
+        step(model, inputs)
+        for at, weight in enumerate(model.get_weights()):
+            np.testing.assert_allclose(recorded[f"w{at}"], weight, atol=2e-3, err_msg=path.stem)
+    tf_energy.export(model, folder / "export")
+
+
+@elsewhere
+def test_a_file_predicts_and_trains_the_same_on_tensorflow(tmp_path):
+    for name in [*CASES, *FUNCTIONS]:
+        _, model, inputs = build(name)
+        model.save(tmp_path / f"{name}.keras")
+        outputs = keras.tree.map_structure(numpy, model(inputs))
+        step(model, inputs)
+        assert not lattice.certify(model).violations, name
+        weights = {f"w{at}": weight for at, weight in enumerate(model.get_weights())}
+        np.savez(tmp_path / name, **inputs, **outputs, **weights)
+    script = (
+        f"import pathlib, runpy; runpy.run_path({__file__!r})"
+        f"['repeat_on_tensorflow'](pathlib.Path({str(tmp_path)!r}))"
+    )
+    environment = os.environ | {"KERAS_BACKEND": "tensorflow"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+)
 from tf_energy.lattice.ops.curves import ACTIVATIONS, REDUCTIONS, cdf
 from tf_energy.lattice.symbolic import accepts_keras_tensors, as_floats
 
@@ -15,9 +18,9 @@ __all__ = ["cdf_fn"]
 
 @accepts_keras_tensors
 def cdf_fn(
-    inputs: Any,
-    location_parameters: Any,
-    scaling_parameters: Any = None,
+    inputs: Tensor,
+    location_parameters: Tensor,
+    scaling_parameters: Tensor = None,
     units: int = 1,
     activation: str = "relu6",
     reduction: str = "mean",
@@ -48,14 +51,14 @@ def cdf_fn(
     x, locations, scales = as_floats(inputs, location_parameters, scaling_parameters)
     check_options("cdf_fn", units, activation, reduction, sparsity_factor)
     check_inputs("cdf_fn", x.shape, sparsity_factor)
-    expected = [x.shape[1], None, units // sparsity_factor]
+    expected = x.shape[1], units // sparsity_factor
     if (
-        locations.shape.rank != 4
-        or not locations.shape[1:].is_fully_defined()
-        or not locations.shape[1:].is_compatible_with(expected)
+        len(locations.shape) != 4
+        or locations.shape[2] is None
+        or tuple(locations.shape[1::2]) != expected
         or not _broadcasts(locations.shape[:1], x.shape[:1])
     ):
-        allowed = f"of shape (batch or 1, {expected[0]}, steps, {expected[2]})"
+        allowed = f"of shape (batch or 1, {expected[0]}, steps, {expected[1]})"
         raise invalid("location_parameters", "cdf_fn", allowed, tuple(locations.shape))
     aligned = None
     if scales is not None:
@@ -63,11 +66,11 @@ def cdf_fn(
             allowed = f"of a shape that broadcasts to the locations, {tuple(locations.shape)}"
             raise invalid("scaling_parameters", "cdf_fn", allowed, tuple(scales.shape))
         if scaling_exp_transform_multiplier is not None:
-            scales = tf.exp(scales * scaling_exp_transform_multiplier)
-        aligned = scales[(None,) * (4 - scales.shape.rank) + (...,)]
+            scales = ops.exp(scales * scaling_exp_transform_multiplier)
+        aligned = scales[(None,) * (4 - len(scales.shape)) + (...,)]
     outputs = cdf(x, locations, aligned, activation, reduction, sparsity_factor, epsilon=1e-8)
     if return_derived_parameters:
-        return outputs, locations, tf.ones_like(locations) if scales is None else scales
+        return outputs, locations, ops.ones_like(locations) if scales is None else scales
     return outputs
 
 

@@ -6,9 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    constant,
+    split,
+)
 from tf_energy.lattice.ops.curves import is_missing, ramp_sums
 from tf_energy.lattice.spec.calibrator_rules import parse_keypoints
 from tf_energy.lattice.spec.shapes import Monotonicity
@@ -23,9 +28,9 @@ __all__ = [
 
 @accepts_keras_tensors
 def pwl_calibration_fn(
-    inputs: Any,
-    keypoint_input_parameters: Any,
-    keypoint_output_parameters: Any,
+    inputs: Tensor,
+    keypoint_input_parameters: Tensor,
+    keypoint_output_parameters: Tensor,
     keypoint_input_min: float = 0.0,
     keypoint_input_max: float = 1.0,
     keypoint_output_min: float = 0.0,
@@ -81,10 +86,10 @@ def pwl_calibration_fn(
             "None without a `missing_input_value`",
             missing_output_value,
         )
-    if x.shape.rank != 2 or x.shape[1] not in (1, units):
+    if len(x.shape) != 2 or x.shape[1] not in (1, units):
         raise invalid("inputs", owner, f"of shape (batch, 1) or (batch, {units})", tuple(x.shape))
 
-    gap_logits = tf.zeros([1, 0], x.dtype) if gap_logits is None else gap_logits
+    gap_logits = constant(np.zeros((1, 0)), x) if gap_logits is None else gap_logits
     gaps = (last - first) * _shares(_per_unit("keypoint_input_parameters", gap_logits, units))
     logits = _per_unit("keypoint_output_parameters", logits, units)
     learns_missing = missing_input_value is not None and missing_output_value is None
@@ -94,35 +99,33 @@ def pwl_calibration_fn(
             f"{expected} long in its last axis, for {gaps.shape[2] + 1} keypoints and these options"
         )
         raise invalid("keypoint_output_parameters", owner, allowed, tuple(logits.shape))
+    imputed = constant(missing_output_value or 0, x)
     if learns_missing:
-        logits, missing_output_value = (
-            logits[..., :-1],
-            low + (high - low) * tf.sigmoid(logits[..., -1]),
-        )
+        logits, imputed = logits[..., :-1], low + (high - low) * ops.sigmoid(logits[..., -1])
 
     if increasing:
         heights = (high - low) * _shares(logits)
         heights = _with_zero_first(heights) if clamp_min else heights
         heights = heights if clamp_max else _without_last(heights)
     else:
-        levels = (high - low) * tf.sigmoid(logits)
-        levels = tf.concat([levels, levels[..., :1]], axis=2) if is_cyclic else levels
+        levels = (high - low) * ops.sigmoid(logits)
+        levels = ops.concatenate([levels, levels[..., :1]], axis=2) if is_cyclic else levels
         heights = levels - _with_zero_first(_without_last(levels))
     if low:
-        heights += tf.constant(low * np.eye(1, heights.shape[2]), x.dtype)
+        heights = heights + constant(low * np.eye(1, heights.shape[2]), x)
 
     if missing_input_value is None:
         outputs = ramp_sums(x - first, gaps, heights)
     else:
         missing = is_missing(x, missing_input_value)
-        outputs = ramp_sums(tf.where(missing, tf.zeros_like(x), x - first), gaps, heights)
-        outputs = tf.where(missing, tf.convert_to_tensor(missing_output_value, x.dtype), outputs)
+        outputs = ramp_sums(ops.where(missing, ops.zeros_like(x), x - first), gaps, heights)
+        outputs = ops.where(missing, imputed, outputs)
     return (outputs, gaps, heights) if return_derived_parameters else outputs
 
 
 def default_keypoint_input_parameters(
     num_keypoints: int | None = None, keypoints: Sequence[float] | None = None, units: int = 1
-) -> tf.Tensor:
+) -> Tensor:
     """Returns `(1, units, keypoints - 2)` parameters for even keypoints, or for the given ones."""
     owner = "default_keypoint_input_parameters"
     if keypoints is None:
@@ -133,7 +136,7 @@ def default_keypoint_input_parameters(
             "num_keypoints", owner, f"the length of `keypoints`, {len(gaps) + 1}", num_keypoints
         )
     repeats = (1, check_integer("units", owner, units), 1)
-    return tf.constant(np.tile(np.log(gaps[1:] / gaps[0]), repeats), tf.float32)
+    return ops.convert_to_tensor(np.tile(np.log(gaps[1:] / gaps[0]), repeats), "float32")
 
 
 def default_keypoint_output_parameters(
@@ -144,13 +147,13 @@ def default_keypoint_output_parameters(
     clamp_min: bool = False,
     clamp_max: bool = False,
     derived_missing_output: bool = False,
-) -> tf.Tensor:
+) -> Tensor:
     """Returns `(1, units, n)` parameters for a flat curve or, if increasing, for even rises."""
     owner = "default_keypoint_output_parameters"
     _is_increasing(owner, monotonicity, clamp_min, clamp_max, is_cyclic)
     count = check_integer("num_keypoints", owner, num_keypoints, 2)
     count += derived_missing_output - clamp_min - clamp_max - is_cyclic
-    return tf.zeros((1, check_integer("units", owner, units), count))
+    return ops.zeros((1, check_integer("units", owner, units), count))
 
 
 def _is_increasing(
@@ -176,22 +179,23 @@ def _is_increasing(
     return bool(direction)
 
 
-def _per_unit(argument: str, parameters: tf.Tensor, units: int) -> tf.Tensor:
-    shaped = parameters[:, None] if parameters.shape.rank == 2 else parameters
-    if shaped.shape.rank != 3 or shaped.shape[1] not in (1, units) or shaped.shape[2] is None:
+def _per_unit(argument: str, parameters: Tensor, units: int) -> Tensor:
+    shaped = parameters[:, None] if len(parameters.shape) == 2 else parameters
+    if len(shaped.shape) != 3 or shaped.shape[1] not in (1, units) or shaped.shape[2] is None:
         allowed = f"of shape (batch or 1, {units}, n) or (batch or 1, n)"
         raise invalid(argument, "pwl_calibration_fn", allowed, tuple(parameters.shape))
-    return shaped if shaped.shape[1] == units else tf.tile(shaped, [1, units, 1])
+    return shaped if shaped.shape[1] == units else ops.tile(shaped, [1, units, 1])
 
 
-def _with_zero_first(values: tf.Tensor) -> tf.Tensor:
-    return tf.pad(values, [[0, 0], [0, 0], [1, 0]])
+def _with_zero_first(values: Tensor) -> Tensor:
+    return ops.pad(values, [[0, 0], [0, 0], [1, 0]])
 
 
-def _without_last(values: tf.Tensor) -> tf.Tensor:
+def _without_last(values: Tensor) -> Tensor:
     # The gradient of a split is several times cheaper than that of a slice.
-    return tf.split(values, [-1, 1], axis=2)[0]
+    return split(values, [-1, 1], axis=2)[0]
 
 
-def _shares(logits: tf.Tensor) -> tf.Tensor:
-    return tf.nn.softmax(_with_zero_first(logits))
+def _shares(logits: Tensor) -> Tensor:
+    every = _with_zero_first(logits)
+    return ops.softmax(every) if logits.shape[2] else every + 1

@@ -9,7 +9,9 @@ from tf_energy.lattice.layers.initializers import (
     BiasInitializer,
     KFLRandomMonotonicInitializer,
     ScaleInitializer,
+    create_scale_initializer,
 )
+from tf_energy.lattice.layers.initializers import factor_initializer as create_kernel_initializer
 
 __all__ = [
     "BiasInitializer",
@@ -18,4 +20,14 @@ __all__ = [
     "KroneckerFactoredLatticeConstraints",
     "ScaleConstraints",
     "ScaleInitializer",
+    "create_kernel_initializer",
+    "create_scale_initializer",
 ]
+
+DIMS_NAME = "dims"
+KFL_SCALE_NAME = "kronecker_factored_lattice_scale"
+KFL_BIAS_NAME = "kronecker_factored_lattice_bias"
+KFL_KERNEL_NAME = "kronecker_factored_lattice_kernel"
+LATTICE_SIZES_NAME = "lattice_sizes"
+NUM_TERMS_NAME = "num_terms"
+UNITS_NAME = "units"

@@ -23,3 +23,10 @@ __all__ = [
     "UniformOutputInitializer",
     "WrinkleRegularizer",
 ]
+
+INTERPOLATION_KEYPOINTS_NAME = "interpolation_keypoints"
+LENGTHS_NAME = "lengths"
+MISSING_INPUT_VALUE_NAME = "missing_input_value"
+PWL_CALIBRATION_KERNEL_NAME = "pwl_calibration_kernel"
+PWL_CALIBRATION_MISSING_OUTPUT_NAME = "pwl_calibration_missing_output"
+INTERPOLATION_LOGITS_NAME = "interpolation_logits"

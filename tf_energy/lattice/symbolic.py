@@ -9,9 +9,15 @@ from typing import Any, ParamSpec
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_choice
+from tf_energy.lattice.ops.backend import (
+    VARIABLES,
+    Tensor,
+    as_tensor,
+    without_autograph,
+)
 from tf_energy.lattice.serialization import Configurable, register
 
 P = ParamSpec("P")
@@ -25,13 +31,13 @@ def accepts_keras_tensors(function: Callable[P, Any]) -> Callable[P, Any]:
     _FUNCTIONS[function.__name__] = function
 
     @functools.wraps(function)
-    @tf.autograph.experimental.do_not_convert
+    @without_autograph
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> Any:
         if not any(map(keras.backend.is_keras_tensor, [*args, *kwargs.values()])):
             return function(*args, **kwargs)
         given = inspect.signature(function).bind(*args, **kwargs).arguments
         symbolic = {k: v for k, v in given.items() if keras.backend.is_keras_tensor(v)}
-        variables = {k: v for k, v in given.items() if isinstance(v, tf.Variable | keras.Variable)}
+        variables = {k: v for k, v in given.items() if isinstance(v, VARIABLES)}
         constants = {k: v for k, v in given.items() if k not in symbolic | variables}
         return FunctionCall(function.__name__, constants, variables)(symbolic)
 
@@ -41,15 +47,11 @@ def accepts_keras_tensors(function: Callable[P, Any]) -> Callable[P, Any]:
 def as_floats(inputs: Any, *parameters: Any) -> list[Any]:
     """Returns tensors of one float dtype: that of the first float tensor among the arguments."""
     values = [inputs, *parameters]
-    dtypes = [
-        tf.as_dtype(v.dtype) for v in values if tf.is_tensor(v) or isinstance(v, keras.Variable)
-    ]
-    dtypes += [tf.as_dtype(v.dtype) for v in values if isinstance(v, np.ndarray)]
-    dtype = next((dtype for dtype in dtypes if dtype.is_floating), tf.float32)
-    return [
-        None if v is None else tf.cast(tf.convert_to_tensor(v, dtype_hint=dtype), dtype)
-        for v in values
-    ]
+    typed = [v for v in values if ops.is_tensor(v) or isinstance(v, keras.Variable)]
+    typed += [v for v in values if isinstance(v, np.ndarray)]
+    floats = (v.dtype for v in typed if keras.backend.is_float_dtype(v.dtype))
+    dtype = keras.backend.result_type(next(floats, "float32"))
+    return [None if v is None else as_tensor(ops.convert_to_tensor(v, dtype)) for v in values]
 
 
 @register
@@ -77,13 +79,12 @@ class FunctionCall(Configurable, keras.layers.Layer):
             variable = variables[name]
             if isinstance(variable, Mapping):
                 variable = keras.Variable("zeros", **variable)
-            elif isinstance(variable, tf.Variable):
-                variable = keras.Variable(
-                    variable, dtype=variable.dtype.name, trainable=variable.trainable
-                )
+            elif not isinstance(variable, keras.Variable):
+                trains = getattr(variable, "trainable", getattr(variable, "requires_grad", None))
+                variable = keras.Variable(variable, dtype=variable.dtype, trainable=trains)
             setattr(self, name, variable)
 
-    def call(self, inputs: Mapping[str, tf.Tensor]) -> Any:
+    def call(self, inputs: Mapping[str, Tensor]) -> Any:
         """Applies the function to the symbolic arguments, given by name."""
         held = {name: getattr(self, name) for name in self._held}
         return _FUNCTIONS[self.function](**inputs, **held, **self.constants)

@@ -1,12 +1,11 @@
-"""In training, layers give their plain outputs and gradients, and leave out rows with NaN."""
+"""In training, layers give their plain outputs and gradients, and leave out rows with no label."""
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tf_energy.lattice import layers
-from tf_energy.lattice.layers import passes
+from tf_energy.lattice.layers.base import evaluate
 
 LAYERS = {
     "lattice": lambda: layers.Lattice([3, 2], units=2),
@@ -35,32 +34,19 @@ def results(layer, x, labels, training):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_rows_with_nan_are_left_out_and_the_rest_are_as_without_training(name):
+def test_rows_with_no_label_are_left_out_and_the_rest_are_as_without_training(name):
     layer, labels = LAYERS[name](), np.ones((7, 1), "float32")
     outputs, to_inputs, *to_weights = results(layer, tf.constant(X[2:]), labels[2:], False)
-    x = X.copy()
-    x[0], labels[1] = np.nan, np.nan
+    labels[:2] = np.nan
     step = tf.function(
         lambda x: results(layer, x, labels, True), [tf.TensorSpec([None, 2])], autograph=False
     )
-    found = step(x)
-    assert np.isnan(found[0][0]).all() and np.isfinite(found[0][1]).all()
+    found = step(X)
     expected = [outputs, np.r_[np.zeros((2, 2)), to_inputs], *to_weights]
     for ours, plain in zip([found[0][2:], *found[1:]], expected, strict=True):
         np.testing.assert_allclose(ours, plain, atol=1e-5)
-
-
-@pytest.mark.parametrize("jit", [False, True])
-def test_fit_learns_from_the_other_rows(jit):
-    curves = [layers.PWLCalibration([0, 0.5, 1], 1, 0, 1, monotonicity=1) for _ in range(2)]
-    body = layers.Lattice([2, 2], monotonicities=[1, 1])
-    model = keras.Sequential([keras.Input((2,)), layers.ParallelCombination(curves), body])
-    model.compile(keras.optimizers.Adam(0.05), "mse", jit_compile=jit)
-    x = np.random.default_rng(0).random((2048, 2))
-    y = 2 * x[:, 0] * x[:, 1]
-    x[::16, 0] = np.nan
-    assert np.isnan(model.fit(x, y, verbose=0).history["loss"]).all()
-    assert np.nanmean((model(x)[:, 0] - y) ** 2) < 0.01 * y.var()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="in training"):
+        step(np.where([False, True], np.nan, X).astype("float32"))
 
 
 @pytest.mark.parametrize("method", ["hypercube", "simplex"])
@@ -86,6 +72,6 @@ def test_batches_of_many_sizes_share_a_few_shapes():
         return x * weight
 
     for rows in range(40):
-        outputs = passes.evaluate(double, tf.ones((rows, 1)), [tf.constant(2.0)], True, fuse=True)
+        outputs = evaluate(double, tf.ones((rows, 1)), [tf.constant(2.0)], True, fuse=True)
         np.testing.assert_array_equal(outputs, np.full((rows, 1), 2))
     assert shapes == [32, 48]

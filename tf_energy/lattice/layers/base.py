@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
+from tf_energy._weights import apply_constraints
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status, certificate_assets
-from tf_energy.lattice.layers.constraints import Enforcer, feasible_start
+from tf_energy.lattice.layers.constraints import Projection
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    Transform,
+    add_all,
+    as_tensor,
+    assertion,
+    fused,
+    in_one_call,
+    refusing,
+    untraced,
+)
+from tf_energy.lattice.ops.gradients import without_nan_gradient
 from tf_energy.lattice.serialization import Configurable
 from tf_energy.lattice.spec.inequalities import Measurement
 
@@ -23,6 +37,7 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
 
     # Found by `tf_energy.export`.
     export_audit = staticmethod(certificate_assets)
+    _projection: Projection
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -39,60 +54,72 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
         """Tells `certify` what the weights prove. See `Facts`."""
         raise NotImplementedError
 
-    def finalize_constraints(self) -> None:
-        """Projects the weights onto the rules, as each optimizer step does."""
-        for weight in self.weights:
-            if weight.constraint is not None:
-                weight.assign(weight.constraint(weight))
+    def finalize_constraints(self) -> Tensor | None:
+        """Projects the weights onto the rules, as each step of a Keras optimizer does.
 
-    def assert_constraints(self, eps: float = 1e-6) -> list[Any]:
-        """Checks every rule, eagerly or in a graph, and returns the assertion in a list.
+        Returns:
+            The new value of `kernel`, if the layer has just one.
+        """
+        apply_constraints(self.weights)
+        return as_tensor(self.kernel) if hasattr(self, "kernel") else None
+
+    def assert_constraints(self, eps: float = 1e-6) -> list[object]:
+        """Checks every rule. In a TensorFlow graph it returns the assertion, in a list.
 
         Raises:
-            tf.errors.InvalidArgumentError: A rule is off by more than `eps` and than rounding.
+            ops.errors.InvalidArgumentError: A rule is off by more than `eps` and than rounding.
         """
 
         def failures() -> str:
             failed = [m for m in self.measure() if not m.holds and m.violation > eps]
             return "\n".join(str(Entry.measured(m, self.name)) for m in failed)
 
-        message = (
-            tf.constant(failures())
-            if tf.executing_eagerly()
-            else tf.py_function(failures, [], tf.string)
-        )
-        return [tf.debugging.Assert(tf.equal(message, ""), [message])]
+        return assertion(failures)
 
     def _add_kernel(
         self,
         name: str,
         shape: Sequence[int],
-        initializer: Callable[..., Any],
-        regularizers: Sequence[Callable[[tf.Tensor], tf.Tensor]],
-        enforcer: Enforcer,
+        initializer: Callable[..., Tensor],
+        regularizers: Sequence[Transform],
+        projection: Projection,
         measure: Measure,
     ) -> keras.Variable:
         """Adds a `(weights, units)` variable that starts feasible. `measure` takes one unit."""
 
-        def holds(values: np.ndarray) -> bool:
-            return not any(m.violation for m in worst_of_units(measure, values.T))
+        def feasible(shape: Sequence[int], dtype: str) -> Tensor:
+            with untraced():
+                values = ops.cast(initializer(shape, dtype=dtype), dtype)
+                found = worst_of_units(measure, ops.convert_to_numpy(values).T)
+                return projection(values) if any(m.violation for m in found) else values
 
-        # Like all of `losses`, the penalty belongs to the last call, and is steered if that was.
-        def penalty(weight: Any) -> tf.Tensor:
-            return total_of(regularizers)(enforcer.read(weight, self._was_training))
+        # Like all of `losses`, the penalty belongs to the last call, and reads weights as it did.
+        def penalty(weight: keras.Variable) -> Tensor:
+            value = projection.read(weight, self._was_training)
+            return add_all([regularizer(value) for regularizer in regularizers])
 
         return self.add_weight(
             name=name,
             shape=tuple(shape),
-            initializer=feasible_start(initializer, holds, enforcer),
+            initializer=feasible,
             regularizer=penalty if regularizers else None,
-            constraint=enforcer,
+            constraint=projection,
         )
 
-    def _read(self, enforcer: Enforcer, kernel: Any, training: bool | None) -> tf.Tensor:
-        """The value of a kernel for a call; in training, with its gradient steered."""
+    def _read(self, kernel: Tensor, training: bool | None) -> Tensor:
+        """The value of a kernel for a call; in training, with its gradient projected."""
         self._was_training = bool(training)
-        return enforcer.read(kernel, training)
+        return self._projection.read(kernel, training)
+
+    def _without_gaps(self, x: Tensor, training: bool | None) -> Tensor:
+        """In training, refuses NaN. Where nothing can be raised, it becomes its column's mean."""
+        if not training:
+            return x
+        message = (
+            f"The inputs of {type(self).__name__} {self.name!r} hold NaN in training. Fill the "
+            "gaps, or read their column with PWLCalibration(impute_missing=True)."
+        )
+        return _pass(_filled, 0)(refusing(x, ops.isnan(x), message))
 
     def _entries(self, names: Sequence[str] | None = None) -> list[Entry]:
         entries = [Entry.measured(m, self.name, names, Scope.END_TO_END) for m in self.measure()]
@@ -102,8 +129,49 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
                 entries.append(Entry("finite", "finite weights", self.name, *verdict))
         return entries
 
-    def _floats(self, inputs: Any) -> tf.Tensor:
-        return tf.cast(inputs, self.compute_dtype)
+
+def evaluate(
+    function: Callable[..., Tensor],
+    x: Tensor,
+    weights: Sequence[Tensor],
+    training: bool | None,
+    constants: Sequence[Tensor] = (),
+    fuse: bool = False,
+    **options: Hashable,
+) -> Tensor:
+    """Returns `function(x, *weights, *constants, **options)`, run in the quickest way.
+
+    Args:
+        function: Treats the rows of `x` independently.
+        x: `(rows, ...)`.
+        weights: The other tensors that have gradients.
+        training: With it, a missing label costs its row and not the weights. Without it, there is
+            no XLA, as an export needs.
+        constants: Tensors that have no gradients.
+        fuse: Whether the pass runs under XLA in training even if the caller does not. It costs a
+            second or so of compiling, which layers with equal options and shapes share, so it is
+            for passes whose operations are slow one by one.
+        **options: What else the function needs.
+    """
+    run = _pass(function, len(weights) if training and fuse else 0, **options)
+    outputs = run(x, *weights, *constants)
+    return without_nan_gradient(outputs) if training else outputs
+
+
+@functools.lru_cache(maxsize=128)
+def _pass(
+    function: Callable[..., Tensor], fused_weights: int, **options: Hashable
+) -> Callable[..., Tensor]:
+    bound = functools.partial(function, **options)
+    return fused(bound, fused_weights) if fused_weights else in_one_call(bound)
+
+
+def _filled(x: Tensor) -> Tensor:
+    finite = ops.isfinite(x)
+    total = ops.sum(ops.where(finite, ops.stop_gradient(x), 0.0), 0)
+    return ops.where(
+        ops.isnan(x), ops.divide_no_nan(total, ops.sum(ops.cast(finite, x.dtype), 0)), x
+    )
 
 
 def worst_of_units(
@@ -123,22 +191,15 @@ def worst_of_units(
     return worst
 
 
-def total_of(regularizers: Sequence[Callable[[tf.Tensor], tf.Tensor]]) -> Any:
-    """Returns the one regularizer that stands for a list, or `None`."""
-    if len(regularizers) < 2:
-        return next(iter(regularizers), None)
-    return lambda weight: tf.add_n([regularizer(weight) for regularizer in regularizers])
-
-
 def is_one_shape(shapes: Any) -> bool:
     """Returns whether `shapes` is the shape of a tensor, and not a list of shapes."""
     return all(size is None or isinstance(size, int | np.integer) for size in shapes)
 
 
-def unit_outputs(outputs: tf.Tensor, split: bool) -> Any:
+def unit_outputs(outputs: Tensor, split: bool) -> Any:
     """Returns `(batch, units)` outputs, as a list of columns if `split` and there are several."""
     return (
-        tf.split(outputs, outputs.shape[1], axis=1) if split and outputs.shape[1] > 1 else outputs
+        ops.split(outputs, outputs.shape[1], axis=1) if split and outputs.shape[1] > 1 else outputs
     )
 
 

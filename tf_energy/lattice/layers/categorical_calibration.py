@@ -8,12 +8,19 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
-from tf_energy.lattice.layers import base, constraints, passes, wiring
+from tf_energy.lattice.layers import base, constraints, wiring
 from tf_energy.lattice.layers.regularizers import parse_regularizers
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    constant,
+    gather,
+    refusing,
+)
+from tf_energy.lattice.ops.gradients import without_nan_gradient
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules
 from tf_energy.lattice.spec.inequalities import Measurement
@@ -24,7 +31,8 @@ class CategoricalCalibration(base.ConstrainedLayer):
     """Maps category ids to learned outputs.
 
     Inputs are `(batch, units)`, or `(batch, 1)` for all units; floats are truncated. An id out of
-    range, or NaN, goes to the default bucket if there is one, and otherwise gives NaN.
+    range, or NaN, goes to the default bucket if there is one, and otherwise gives NaN. Training
+    refuses it.
 
     Args:
         num_buckets: The number of categories.
@@ -83,7 +91,11 @@ class CategoricalCalibration(base.ConstrainedLayer):
         if default_input_value is not None:
             check_number("default_input_value", owner, default_input_value)
         self.default_input_value, self.split_outputs = default_input_value, split_outputs
-        self._enforcer = constraints.for_categories(self.rules)
+        self._projection = constraints.for_categories(self.rules)
+        self._refusal = (
+            f"The ids given to {owner} {self.name!r} in training must be from 0 to "
+            f"{self.num_buckets - 1}. With a `default_input_value`, others go to the last bucket."
+        )
 
     def build(self, input_shape: Any) -> None:
         """Creates the kernel."""
@@ -93,28 +105,35 @@ class CategoricalCalibration(base.ConstrainedLayer):
             (self.num_buckets, self.units),
             self.kernel_initializer,
             self.kernel_regularizer,
-            self._enforcer,
+            self._projection,
             self.rules.measure,
         )
 
-    def call(self, inputs: tf.Tensor, training: bool | None = None) -> Any:
+    def call(self, inputs: Tensor, training: bool | None = None) -> Any:
         """Returns the output of each category."""
         self.compute_output_shape(inputs.shape)
-        ids = inputs if inputs.dtype.is_floating else tf.cast(inputs, tf.int64)
-        known = (ids > -1) & (ids < self.num_buckets)
-        ids, table = tf.cast(ids, tf.int32), self._read(self._enforcer, self.kernel, training)
+        ids, table = inputs, self._read(self.kernel, training)
+        if not keras.backend.is_float_dtype(ids.dtype):
+            ids = ops.cast(ids, keras.backend.result_type("int64"))
+        known, ids = (ids > -1) & (ids < self.num_buckets), ops.cast(ids, "int32")
         if self.default_input_value is None:
-            table = tf.concat([table, np.full((1, self.units), np.nan, self.dtype)], axis=0)
+            other = constant(np.full((1, self.units), np.nan), table)
+            if training:
+                ids = refusing(ids, ~known, self._refusal)
+                other = ops.mean(table, axis=0, keepdims=True)
+            table = ops.concatenate([table, other], axis=0)
         elif 0 <= self.default_input_value < self.num_buckets:
-            known &= tf.not_equal(ids, int(self.default_input_value))
-        rows = tf.where(known, ids, table.shape[0] - 1)
+            known = known & (ids != int(self.default_input_value))
+        rows = ops.where(known, ids, table.shape[0] - 1)
         # Both lookups read a reshaped table, which makes the kernel's gradient dense.
         if inputs.shape[1] == 1:
-            outputs = tf.gather(tf.reshape(table, [-1, self.units]), rows[:, 0])
+            outputs = gather(ops.reshape(table, [-1, self.units]), rows[:, 0])
         else:
-            outputs = tf.gather(tf.reshape(table, [-1]), rows * self.units + tf.range(self.units))
+            outputs = gather(
+                ops.reshape(table, [-1]), rows * self.units + constant(range(self.units), rows)
+            )
         return base.unit_outputs(
-            passes.guarded(outputs) if training else outputs, self.split_outputs
+            without_nan_gradient(outputs) if training else outputs, self.split_outputs
         )
 
     def compute_output_shape(self, input_shape: Any) -> Any:

@@ -6,13 +6,17 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.conditional_cdf import check_inputs, check_options
-from tf_energy.lattice.layers import constraints, passes, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer
+from tf_energy.lattice.layers import constraints, wiring
+from tf_energy.lattice.layers.base import ConstrainedLayer, evaluate
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    as_tensor,
+)
 from tf_energy.lattice.ops.curves import cdf
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Inequalities, Measurement, measure
@@ -78,12 +82,7 @@ class CDF(ConstrainedLayer):
         if self.input_scaling_monotonicity and self.input_scaling_init < 0:
             allowed = "non-negative unless `input_scaling_monotonicity` is 'none'"
             raise invalid("input_scaling_init", owner, allowed, input_scaling_init)
-        if isinstance(kernel_initializer, str) and kernel_initializer in (
-            "random_uniform",
-            "RandomUniform",
-        ):
-            kernel_initializer = keras.initializers.RandomUniform(0.0, 1.0)
-        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.kernel_initializer = create_kernel_initializer(kernel_initializer)
 
     def build(self, input_shape: Any) -> None:
         """Creates the weights."""
@@ -102,21 +101,18 @@ class CDF(ConstrainedLayer):
                 name="input_scaling",
                 shape=(1,) if self.input_scaling_type == "learned_shared" else (1, count, 1, 1),
                 initializer=keras.initializers.Constant(self.input_scaling_init),
-                constraint=constraints.for_bounds(0, np.inf)
+                constraint=constraints.NaiveBoundsConstraints(0)
                 if self.input_scaling_monotonicity
                 else None,
             )
 
-    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         """Returns the means."""
-        scales, locations = (
-            tf.reshape(self.input_scaling, [1, -1, 1, 1]),
-            tf.convert_to_tensor(self.kernel),
-        )
-        return passes.evaluate(
+        scales = ops.reshape(as_tensor(self.input_scaling), [1, -1, 1, 1])
+        return evaluate(
             cdf,
-            self._floats(inputs),
-            [locations, scales],
+            self._without_gaps(ops.cast(inputs, self.compute_dtype), training),
+            [as_tensor(self.kernel), scales],
             training,
             activation=self.activation,
             reduction=self.reduction,
@@ -150,3 +146,10 @@ class CDF(ConstrainedLayer):
         return wiring.wired(
             self._entries(), inputs, slots, int(self.input_scaling_monotonicity), 0, top
         )
+
+
+def create_kernel_initializer(kernel_initializer_id: Any) -> keras.Initializer:
+    """Returns the initializer that the `kernel_initializer` of a `CDF` layer stands for."""
+    if kernel_initializer_id in ("random_uniform", "RandomUniform"):
+        return keras.initializers.RandomUniform(0.0, 1.0)
+    return keras.initializers.get(kernel_initializer_id)

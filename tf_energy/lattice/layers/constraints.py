@@ -10,21 +10,25 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from tf_energy.lattice.ops import kronecker
-from tf_energy.lattice.ops.backend import transposed
+from tf_energy._runtime.averages import moving_averages
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    as_tensor,
+    clip,
+    compiled,
+    transposed,
+)
 from tf_energy.lattice.ops.curve_projections import heights_normal_component, heights_projection
 from tf_energy.lattice.ops.gradients import (
     NormalComponent,
     normal_component,
     with_projected_gradient,
 )
-from tf_energy.lattice.ops.kronecker import project_scale
+from tf_energy.lattice.ops.kronecker import project_factors, project_scale
 from tf_energy.lattice.ops.lattice_projections import lattice_projection
 from tf_energy.lattice.ops.linear_projections import category_projection, linear_projection
-from tf_energy.lattice.ops.products import Transform
-from tf_energy.lattice.ops.solvers import clip, compiled
 from tf_energy.lattice.serialization import Configurable, register
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules
 from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
@@ -32,112 +36,98 @@ from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.linear_rules import LinearRules
 from tf_energy.lattice.spec.shapes import parse_bounds, parse_increasing, per_input
 
-
-class Projection(keras.constraints.Constraint):
-    """Applies `project` to a weight after each optimizer step.
-
-    The owning layer builds it anew from its own config, so it is never serialized.
-    """
-
-    def __init__(
-        self, project: Callable[..., tf.Tensor], partners: Sequence[keras.Variable] = ()
-    ) -> None:
-        self._project, self._partners = project, partners
-
-    def __call__(self, weight: tf.Tensor) -> tf.Tensor:
-        return self._project(*map(tf.convert_to_tensor, [weight, *self._partners]))
-
-
 _shared = functools.lru_cache(maxsize=128)
 
 
-class Enforcer(Projection):
-    """A projection, and what training needs beside it.
+class Projection(keras.constraints.Constraint):
+    """Projects a weight after each optimizer step, and with it the optimizer's moving average.
+
+    The owning layer builds it anew from its own config, so it is never serialized.
 
     Args:
-        project: Maps `(weights, units)` to feasible ones.
-        blocked: What training leaves out of their gradient, if a rule joins several weights. A
-            mere clip needs neither that nor XLA.
+        project: Maps the weight, then its `partners`, to a feasible weight.
+        partners: Other weights on which its rules depend.
+        normal: What training leaves out of its gradient, if a rule joins several weights. A mere
+            clip needs neither that nor XLA.
     """
 
-    def __init__(self, project: Transform, blocked: NormalComponent | None = None) -> None:
-        super().__init__(compiled(project) if blocked else project)
-        self._blocked = blocked and compiled(blocked)
+    _project: Callable[..., Tensor]
+    _partners: Sequence[keras.Variable] = ()
 
-    def read(self, weight: Any, training: bool | None) -> tf.Tensor:
-        """Returns the value of `weight`; in training, with its gradient steered."""
-        return with_projected_gradient(weight, self._blocked if training else None)
+    def __init__(
+        self,
+        project: Callable[..., Tensor],
+        partners: Sequence[keras.Variable] = (),
+        normal: NormalComponent | None = None,
+    ) -> None:
+        self._project, self._partners = compiled(project) if normal else project, partners
+        self._normal = normal and compiled(normal)
 
+    def __call__(self, w: Tensor) -> Tensor:
+        """Returns the feasible weights near `w`."""
+        averages = moving_averages([w, *self._partners])
+        if averages and averages[0] is not w and isinstance(averages[0], keras.Variable):
+            averages[0].assign(self._project(*map(as_tensor, averages)))
+        return self._project(*map(as_tensor, [w, *self._partners]))
 
-def feasible_start(
-    initializer: Callable[..., Any], holds: Callable[[np.ndarray], bool], project: Transform
-) -> Callable[..., tf.Tensor]:
-    """Returns an initializer whose values are projected unless the rules hold already."""
-
-    def initialize(shape: Sequence[int], dtype: str) -> tf.Tensor:
-        with tf.init_scope():
-            values = tf.cast(keras.ops.convert_to_tensor(initializer(shape, dtype=dtype)), dtype)
-            return values if holds(values.numpy()) else project(values)
-
-    return initialize
-
-
-def for_bounds(low: float, high: float) -> Enforcer:
-    """Returns the enforcer of elementwise bounds."""
-    return Enforcer(lambda weights: clip(weights, low, high))
+    def read(self, weight: Tensor, training: bool | None) -> Tensor:
+        """Returns the value of `weight`; in training, with its gradient projected."""
+        return with_projected_gradient(weight, self._normal if training else None)
 
 
 @_shared
-def for_lattices(rules: tuple[LatticeRules, ...], effort: int) -> Enforcer:
-    """Returns the enforcer of a kernel with one of `rules` a unit, or one for all."""
+def for_lattices(rules: tuple[LatticeRules, ...], effort: int) -> Projection:
+    """Returns the projection of a kernel with one of `rules` a unit, or one for all."""
     coupled = any(any(rule.monotonicities) or not rule.only_monotone for rule in rules)
     project, approach = (lattice_projection(rules, effort, e) for e in (True, False))
-    return Enforcer(project, normal_component(approach) if coupled else None)
+    return Projection(project, normal=normal_component(approach) if coupled else None)
 
 
-def for_curve(rules: CurveRules, effort: int) -> Enforcer:
-    """Returns the enforcer of a kernel of heights."""
+def for_curve(rules: CurveRules, effort: int) -> Projection:
+    """Returns the projection of a kernel of heights."""
     if not rules.convexity:
         rules = dataclasses.replace(rules, keypoints=tuple(range(len(rules.keypoints))))
     return _for_curve(rules, effort)
 
 
 @_shared
-def _for_curve(rules: CurveRules, effort: int) -> Enforcer:
-    return Enforcer(heights_projection(rules, effort), heights_normal_component(rules, effort))
+def _for_curve(rules: CurveRules, effort: int) -> Projection:
+    normal = heights_normal_component(rules, effort)
+    return Projection(heights_projection(rules, effort), normal=normal)
 
 
 @_shared
-def for_categories(rules: CategoryRules) -> Enforcer:
-    """Returns the enforcer of a table of outputs."""
+def for_categories(rules: CategoryRules) -> Projection:
+    """Returns the projection of a table of outputs."""
     project = category_projection(rules)
-    return Enforcer(project, normal_component(project) if rules.pairs else None)
+    return Projection(project, normal=normal_component(project) if rules.pairs else None)
 
 
 @_shared
-def for_linear(rules: LinearRules) -> Enforcer:
-    """Returns the enforcer of the weights of a sum."""
+def for_linear(rules: LinearRules) -> Projection:
+    """Returns the projection of the weights of a sum."""
     project = linear_projection([rules])
-    return Enforcer(project, normal_component(project) if rules.coupled else None)
+    return Projection(project, normal=normal_component(project) if rules.coupled else None)
 
 
-@functools.lru_cache(maxsize=128)
-def kernel_projection(rules: KroneckerRules) -> Any:
-    """Returns the compiled function from a stored kernel and scale to a feasible kernel."""
-    increasing = np.array(rules.monotonicities, bool)[:, None]
-
-    def project(kernel: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        factors = kronecker.project_factors(
-            _as_factors(kernel, scale), tf.transpose(scale), increasing, rules.bounds
-        )
-        return tf.reshape(tf.transpose(factors, [0, 3, 1, 2]), kernel.shape)
-
-    return compiled(project)
-
-
-def _as_factors(kernel: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+def as_factors(kernel: Tensor, scale: Tensor) -> Tensor:
+    """Returns the stored kernel of Kronecker-factored lattices as `ops.kronecker` takes it."""
     units, terms = scale.shape
-    return transposed(tf.reshape(kernel, [kernel.shape[1], units, -1, terms]), [0, 2, 3, 1])
+    return transposed(ops.reshape(kernel, [kernel.shape[1], units, -1, terms]), [0, 2, 3, 1])
+
+
+def project_kernel(rules: KroneckerRules, kernel: Tensor, scale: Tensor) -> Tensor:
+    """Returns a feasible stored kernel of Kronecker-factored lattices, given their scale."""
+    increasing = np.array(rules.monotonicities, bool)[:, None]
+    factors = project_factors(
+        as_factors(kernel, scale), transposed(scale), increasing, rules.bounds
+    )
+    return ops.reshape(transposed(factors, [0, 3, 1, 2]), kernel.shape)
+
+
+@_shared
+def _for_factors(rules: KroneckerRules) -> Callable[..., Tensor]:
+    return compiled(functools.partial(project_kernel, rules))
 
 
 class BoundConstraintsType(enum.Enum):
@@ -148,17 +138,8 @@ class BoundConstraintsType(enum.Enum):
     CLAMPED = 2
 
 
-class _Constraint(Configurable, keras.constraints.Constraint):
-    def __call__(self, w: Any) -> tf.Tensor:
-        """Returns the feasible weights near `w`."""
-        return self._project(tf.convert_to_tensor(w))
-
-    def _project(self, w: tf.Tensor) -> tf.Tensor:
-        raise NotImplementedError
-
-
 @register
-class LatticeConstraints(_Constraint):
+class LatticeConstraints(Configurable, Projection):
     """The rules of a `Lattice`, on a `(vertices, units)` kernel. They always hold exactly."""
 
     def __init__(
@@ -195,7 +176,7 @@ class LatticeConstraints(_Constraint):
         self.num_projection_iterations = num_projection_iterations
         self.enforce_strict_monotonicity = enforce_strict_monotonicity
 
-    def _project(self, w: tf.Tensor) -> tf.Tensor:
+    def _project(self, w: Tensor) -> Tensor:
         return for_lattices((self.rules,), self.num_projection_iterations)(w)
 
     def _argument(self, name: str) -> Any:
@@ -203,7 +184,7 @@ class LatticeConstraints(_Constraint):
 
 
 @register
-class PWLCalibrationConstraints(_Constraint):
+class PWLCalibrationConstraints(Configurable, Projection):
     """The rules of a `PWLCalibration`, on a `(keypoints, units)` kernel of heights.
 
     `lengths` are the gaps between keypoints, even by default. A bound counts only if its
@@ -244,24 +225,24 @@ class PWLCalibrationConstraints(_Constraint):
             self.output_max if high.value else None,
         )
 
-    def _project(self, w: tf.Tensor) -> tf.Tensor:
+    def _project(self, w: Tensor) -> Tensor:
         return for_curve(self._rules(w.shape[0]), self.num_projection_iterations)(w)
 
 
 @register
-class NaiveBoundsConstraints(_Constraint):
+class NaiveBoundsConstraints(Configurable, Projection):
     """Clips every weight."""
 
     def __init__(self, lower_bound: float | None = None, upper_bound: float | None = None) -> None:
         self.lower_bound, self.upper_bound = lower_bound, upper_bound
         self._bounds = parse_bounds(type(self).__name__, lower_bound, upper_bound)
 
-    def _project(self, w: tf.Tensor) -> tf.Tensor:
+    def _project(self, w: Tensor) -> Tensor:
         return clip(w, *self._bounds)
 
 
 @register
-class CategoricalCalibrationConstraints(_Constraint):
+class CategoricalCalibrationConstraints(Configurable, Projection):
     """The rules of a `CategoricalCalibration`, on a `(num_buckets, units)` kernel."""
 
     def __init__(
@@ -276,7 +257,7 @@ class CategoricalCalibrationConstraints(_Constraint):
             monotonicities,
         )
 
-    def _project(self, w: tf.Tensor) -> tf.Tensor:
+    def _project(self, w: Tensor) -> Tensor:
         rules = CategoryRules.parse(
             type(self).__name__, w.shape[0], self.monotonicities, self.output_min, self.output_max
         )
@@ -284,7 +265,7 @@ class CategoricalCalibrationConstraints(_Constraint):
 
 
 @register
-class LinearConstraints(_Constraint):
+class LinearConstraints(Configurable, Projection):
     """The rules of a `Linear` layer, on a `(num_input_dims, units)` kernel."""
 
     def __init__(
@@ -300,7 +281,7 @@ class LinearConstraints(_Constraint):
         self.monotonic_dominances, self.range_dominances = monotonic_dominances, range_dominances
         self.input_min, self.input_max = input_min, input_max
 
-    def _project(self, w: tf.Tensor) -> tf.Tensor:
+    def _project(self, w: Tensor) -> Tensor:
         rules = LinearRules.parse(
             type(self).__name__,
             w.shape[0],
@@ -315,19 +296,19 @@ class LinearConstraints(_Constraint):
 
 
 @register
-class ScaleConstraints(_Constraint):
+class ScaleConstraints(Configurable, Projection):
     """The limits that bounds put on the scales of a `KroneckerFactoredLattice`."""
 
     def __init__(self, output_min: float | None = None, output_max: float | None = None) -> None:
         self.output_min, self.output_max = output_min, output_max
         self._bounds = parse_bounds(type(self).__name__, output_min, output_max)
 
-    def _project(self, w: tf.Tensor) -> tf.Tensor:
+    def _project(self, w: Tensor) -> Tensor:
         return project_scale(w, self._bounds)
 
 
 @register
-class KroneckerFactoredLatticeConstraints(_Constraint):
+class KroneckerFactoredLatticeConstraints(Configurable, Projection):
     """The rules of a `KroneckerFactoredLattice`, on its kernel, given its scale."""
 
     def __init__(
@@ -341,12 +322,9 @@ class KroneckerFactoredLatticeConstraints(_Constraint):
         self.units, self.scale, self.monotonicities = units, scale, monotonicities
         self.output_min, self.output_max = output_min, output_max
         self._bounds = parse_bounds(type(self).__name__, output_min, output_max)
+        self._partners = [scale]
 
-    def _project(self, w: tf.Tensor) -> tf.Tensor:
-        rank = w.shape[2] // self.units
-        increasing = per_input(
-            "monotonicities", type(self).__name__, self.monotonicities, rank, parse_increasing
-        )
-        return kernel_projection(KroneckerRules(increasing, self._bounds))(
-            w, tf.cast(self.scale, w.dtype)
-        )
+    def _project(self, w: Tensor, scale: Tensor) -> Tensor:
+        owner, rank = type(self).__name__, w.shape[2] // self.units
+        increasing = per_input("monotonicities", owner, self.monotonicities, rank, parse_increasing)
+        return _for_factors(KroneckerRules(increasing, self._bounds))(w, ops.cast(scale, w.dtype))

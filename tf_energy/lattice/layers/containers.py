@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import invalid
 from tf_energy.lattice.certificate import Facts, certify, signals
 from tf_energy.lattice.layers import points
 from tf_energy.lattice.layers.base import is_one_shape
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    ragged_mean,
+)
 from tf_energy.lattice.serialization import Configurable, register
 
 
@@ -65,9 +70,11 @@ class ParallelCombination(Configurable, keras.layers.Layer):
     def call(self, inputs: Any) -> Any:
         """Returns the outputs of the layers."""
         self._column_shapes(points.shapes_of(inputs))
-        columns = inputs if isinstance(inputs, list | tuple) else tf.split(inputs, self._count, 1)
+        columns = inputs if isinstance(inputs, list | tuple) else ops.split(inputs, self._count, 1)
         outputs = [layer(x) for layer, x in zip(self.calibration_layers, columns, strict=True)]
-        return tf.concat(keras.tree.flatten(outputs), axis=1) if self.single_output else outputs
+        return (
+            ops.concatenate(keras.tree.flatten(outputs), axis=1) if self.single_output else outputs
+        )
 
     def compute_output_spec(self, inputs: Any) -> Any:
         """Returns the symbolic outputs."""
@@ -139,22 +146,29 @@ class Aggregation(Configurable, keras.layers.Layer):
         if not self.model.built:
             self.compute_output_shape(input_shape)
 
-    def call(self, x: Any, mask: Any = None) -> tf.Tensor:
+    def call(self, x: Any, mask: Any = None) -> Tensor:
         """Returns the mean output over each set."""
-        first = keras.tree.flatten(x)[0]
-        if isinstance(first, tf.RaggedTensor):
-            # Comparing the row splits turns sets of unequal lengths into an error.
-            outputs = tf.ragged.map_flat_values(self._apply, x)
-            return tf.reduce_mean(outputs, axis=1)
-        elements = keras.tree.map_structure(lambda part: tf.reshape(part, [-1, *part.shape[2:]]), x)
-        outputs = self._apply(elements)
-        outputs = tf.reshape(outputs, [tf.shape(first)[0], tf.shape(first)[1], outputs.shape[-1]])
-        masks = [part for part in keras.tree.flatten(mask) if part is not None]
-        if not masks:
-            return tf.reduce_mean(outputs, axis=1)
-        present = tf.reduce_all(masks, axis=0)[..., None]
-        total = tf.reduce_sum(tf.where(present, outputs, tf.zeros_like(outputs)), axis=1)
-        return total / tf.reduce_sum(tf.cast(present, total.dtype), axis=1)
+        if (means := ragged_mean(self._apply, x)) is not None:
+            return means
+        masks = [ops.reshape(part, [-1]) for part in keras.tree.flatten(mask) if part is not None]
+        present = functools.reduce(ops.logical_and, masks) if masks else None
+
+        def elements(part: Tensor) -> Tensor:
+            part = ops.reshape(part, [-1, *part.shape[2:]])
+            if present is None or keras.backend.standardize_dtype(part.dtype) == "string":
+                return part
+            # Padding may hold anything, such as NaN, which training would refuse.
+            shown = ops.reshape(present, [-1, *[1] * (len(part.shape) - 1)])
+            return ops.where(shown, part, ops.zeros_like(part))
+
+        outputs = self._apply(keras.tree.map_structure(elements, x))
+        sets = ops.shape(keras.tree.flatten(x)[0])[:2]
+        outputs = ops.reshape(outputs, [*sets, outputs.shape[-1]])
+        if present is None:
+            return ops.mean(outputs, axis=1)
+        present = ops.reshape(present, [*sets, 1])
+        total = ops.sum(ops.where(present, outputs, 0.0), axis=1)
+        return total / ops.sum(ops.cast(present, total.dtype), axis=1)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         """The mask ends here, with the axis that it describes."""
@@ -183,8 +197,8 @@ class Aggregation(Configurable, keras.layers.Layer):
         """Does to the signals of `certify` what `call` does to tensors."""
         return through(self.model, keras.tree.map_structure(lambda s: s.any_element(), inputs))
 
-    def _apply(self, elements: Any) -> tf.Tensor:
+    def _apply(self, elements: Any) -> Tensor:
         columns = keras.tree.map_structure(
-            lambda part: part[:, None] if part.shape.rank == 1 else part, elements
+            lambda part: part[:, None] if len(part.shape) == 1 else part, elements
         )
         return keras.tree.flatten(self.model(columns))[0]

@@ -9,18 +9,28 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_number, invalid
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    untraced,
+)
 from tf_energy.lattice.ops.kronecker import fixed_bias, scale_limits
 from tf_energy.lattice.serialization import Configurable, register
 from tf_energy.lattice.spec.calibrator_rules import parse_keypoints
-from tf_energy.lattice.spec.lattice_rules import LatticeRules
-from tf_energy.lattice.spec.shapes import Monotonicity, parse_bounds, parse_increasing, per_input
+from tf_energy.lattice.spec.lattice_rules import LatticeRules, parse_joint_unimodalities
+from tf_energy.lattice.spec.shapes import (
+    Monotonicity,
+    Unimodality,
+    parse_bounds,
+    parse_increasing,
+    per_input,
+)
 
 
 class _Initializer(Configurable, keras.initializers.Initializer):
-    def __call__(self, shape: Sequence[int], dtype: Any = None, **_: Any) -> tf.Tensor:
+    def __call__(self, shape: Sequence[int], dtype: Any = None, **_: Any) -> Tensor:
         return _tensor(self._values(tuple(shape)), shape, dtype)
 
     def _values(self, shape: tuple[int, ...]) -> Any:
@@ -131,9 +141,9 @@ class KFLRandomMonotonicInitializer(_Initializer):
         self.monotonicities, self.seed = monotonicities, seed
         self.init_min, self.init_max = _check_range(type(self).__name__, init_min, init_max, "init")
 
-    def __call__(self, shape: Sequence[int], scale: Any, dtype: Any = None, **_: Any) -> tf.Tensor:  # type: ignore[override]
+    def __call__(self, shape: Sequence[int], scale: Any, dtype: Any = None, **_: Any) -> Tensor:  # type: ignore[override]
         """Returns `(1, size, units * inputs, terms)` factors for `(units, terms)` scales."""
-        signs = np.where(keras.ops.convert_to_numpy(scale) < 0, -1, 1)[:, None]
+        signs = np.where(ops.convert_to_numpy(scale) < 0, -1, 1)[:, None]
         units, _, terms = signs.shape
         rank = shape[2] // units
         rising = per_input(
@@ -172,47 +182,64 @@ class BiasInitializer(_FromBounds):
 
 
 def lattice_initializer(
-    identifier: Any, rules: LatticeRules, init_range: tuple[float, float] | None = None
-) -> Any:
-    """Returns the kernel initializer that a name stands for, or any Keras one."""
-    low, high = init_range or _default_range(rules.output_min, rules.output_max)
-    turns = list(rules.unimodalities)
-    for axes, direction in rules.joint_unimodalities:
+    kernel_initializer_id: Any,
+    lattice_sizes: Sequence[int],
+    monotonicities: Any,
+    output_min: float | None,
+    output_max: float | None,
+    unimodalities: Any = None,
+    joint_unimodalities: Any = None,
+    init_min: float | None = None,
+    init_max: float | None = None,
+) -> keras.Initializer:
+    """Returns the initializer that a `Lattice` with these arguments would use.
+
+    `init_min` and `init_max`, given together, replace the bounds as its range.
+    """
+    owner, rank = "create_kernel_initializer", len(lattice_sizes)
+    low, high = _default_range(*parse_bounds(owner, output_min, output_max))
+    if (init_min, init_max) != (None, None):
+        low, high = _check_range(owner, init_min, init_max, "init")
+    turns = list(per_input("unimodalities", owner, unimodalities, rank, Unimodality.parse))
+    joint = parse_joint_unimodalities(owner, joint_unimodalities, rank)
+    for axes, direction in joint:
         for axis in axes:
-            turns[axis] = direction
-    name = _spelling(identifier)
-    if name == "randomuniformorlinearinitializer":
-        spans_all = [len(axes) for axes, _ in rules.joint_unimodalities] == [len(rules.sizes)]
-        if spans_all:
-            return keras.initializers.RandomUniform(low, high)
-        name = "linearinitializer"
-    if name == "linearinitializer":
-        return LinearInitializer(rules.sizes, rules.monotonicities, low, high, turns)
+            turns[axis] = Unimodality(direction)
+    name = _spelling(kernel_initializer_id)
+    if name == "randomuniformorlinearinitializer" and [len(axes) for axes, _ in joint] == [rank]:
+        return keras.initializers.RandomUniform(low, high)
+    if name in ("linearinitializer", "randomuniformorlinearinitializer"):
+        return LinearInitializer(lattice_sizes, monotonicities, low, high, turns)
     if name == "randommonotonicinitializer":
-        return RandomMonotonicInitializer(rules.sizes, low, high, turns)
-    return keras.initializers.get(identifier)
+        return RandomMonotonicInitializer(lattice_sizes, low, high, turns)
+    return keras.initializers.get(kernel_initializer_id)
 
 
 def factor_initializer(
-    identifier: Any,
+    kernel_initializer_id: Any,
     monotonicities: Any,
-    bounds: tuple[float, float],
-    init_range: tuple[float, float] | None = None,
-) -> Any:
-    """Returns the initializer of Kronecker factors that a name stands for, or any Keras one."""
-    if _spelling(identifier) in ("kflrandommonotonicinitializer", "randommonotonicinitializer"):
-        default = (0.0, 1.0) if np.isfinite(bounds).any() else (0.5, 1.5)
-        return KFLRandomMonotonicInitializer(monotonicities, *(init_range or default))
-    return keras.initializers.get(identifier)
+    output_min: float | None,
+    output_max: float | None,
+    init_min: float | None = None,
+    init_max: float | None = None,
+) -> keras.Initializer:
+    """Returns the kernel initializer that a `KroneckerFactoredLattice` would use."""
+    ends = (0.5, 1.5) if output_min is None and output_max is None else (0.0, 1.0)
+    if (init_min, init_max) != (None, None):
+        ends = _check_range("create_kernel_initializer", init_min, init_max, "init")
+    names = "kflrandommonotonicinitializer", "randommonotonicinitializer"
+    if _spelling(kernel_initializer_id) in names:
+        return KFLRandomMonotonicInitializer(monotonicities, *ends)
+    return keras.initializers.get(kernel_initializer_id)
 
 
-def scale_initializer_for(
-    identifier: Any, output_min: float | None, output_max: float | None
-) -> Any:
-    """Returns the initializer of Kronecker scales that a name stands for, or any Keras one."""
-    if _spelling(identifier) == "scaleinitializer":
+def create_scale_initializer(
+    scale_initializer_id: Any, output_min: float | None, output_max: float | None
+) -> keras.Initializer:
+    """Returns the scale initializer that a `KroneckerFactoredLattice` would use."""
+    if _spelling(scale_initializer_id) == "scaleinitializer":
         return ScaleInitializer(output_min, output_max)
-    return keras.initializers.get(identifier)
+    return keras.initializers.get(scale_initializer_id)
 
 
 def _default_range(low: float, high: float) -> tuple[float, float]:
@@ -241,9 +268,14 @@ def _check_range(owner: str, low: Any, high: Any, prefix: str = "output") -> tup
 
 def _uniform(shape: tuple[int, ...], seed: int | None = None) -> np.ndarray:
     """Draws that follow `keras.utils.set_random_seed`."""
-    with tf.init_scope():
-        return keras.initializers.RandomUniform(0, 1, seed)(shape, "float64").numpy()
+    with untraced():
+        draws = keras.initializers.RandomUniform(0, 1, seed)(
+            shape, keras.backend.result_type("float64")
+        )
+        return ops.convert_to_numpy(draws)
 
 
-def _tensor(values: Any, shape: Sequence[int], dtype: Any) -> tf.Tensor:
-    return tf.constant(np.broadcast_to(values, tuple(shape)), dtype or keras.config.floatx())
+def _tensor(values: Any, shape: Sequence[int], dtype: Any) -> Tensor:
+    return ops.convert_to_tensor(
+        np.broadcast_to(values, tuple(shape)), dtype or keras.config.floatx()
+    )

@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import pandas as pd
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts
-from tf_energy.lattice.layers import factors, passes, points, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer
-from tf_energy.lattice.layers.initializers import factor_initializer, scale_initializer_for
+from tf_energy.lattice.layers import constraints, initializers, points, wiring
+from tf_energy.lattice.layers.base import ConstrainedLayer, evaluate, worst_of_units
 from tf_energy.lattice.layers.lattice import vertex_frame
-from tf_energy.lattice.ops.backend import transposed
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    as_tensor,
+    transposed,
+    untraced,
+)
+from tf_energy.lattice.ops.interpolation import Edge, within_grid
+from tf_energy.lattice.ops.kronecker import kronecker
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
-from tf_energy.lattice.spec.shapes import is_list, parse_bounds, parse_increasing, per_input
+from tf_energy.lattice.spec.shapes import (
+    count_vertices,
+    is_list,
+    parse_bounds,
+    parse_increasing,
+    per_input,
+)
 
 
 @register
@@ -66,18 +83,20 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         self.monotonicities, self.clip_inputs = monotonicities, clip_inputs
         self._directions(len(monotonicities) if is_list(monotonicities) else 1)
         self.output_min, self.output_max = output_min, output_max
-        bounds = parse_bounds(owner, output_min, output_max)
-        self.kernel_initializer = factor_initializer(kernel_initializer, monotonicities, bounds)
-        self.scale_initializer = scale_initializer_for(scale_initializer, output_min, output_max)
+        self._bounds = parse_bounds(owner, output_min, output_max)
+        self.kernel_initializer = initializers.factor_initializer(
+            kernel_initializer, monotonicities, output_min, output_max
+        )
+        self.scale_initializer = initializers.create_scale_initializer(
+            scale_initializer, output_min, output_max
+        )
         self._rank: int | None = None
 
     def build(self, input_shape: Any) -> None:
         """Creates the weights."""
-        self._rank = self._layout(input_shape).rank
-        self.rules = KroneckerRules(
-            self._directions(self._rank), parse_bounds(self.name, self.output_min, self.output_max)
-        )
-        self._factors = made = factors.Factors.added_to(
+        self._rank = self._layout(points.batched(input_shape)).rank
+        self.rules = KroneckerRules(self._directions(self._rank), self._bounds)
+        self._factors = made = Factors.added_to(
             self,
             "kronecker_factored_lattice",
             self.rules,
@@ -87,16 +106,17 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         )
         self.scale, self.bias, self.kernel = made.scale, made.bias, made.kernel
 
-    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         """Returns the interpolated outputs."""
-        layout, x = (
-            self._layout(points.shapes_of(inputs)),
-            points.joined(inputs, self.compute_dtype),
-        )
-        edge = points.edge_of(self.clip_inputs, [self.lattice_sizes])
-        weights = factors.joined([self._factors])
-        outputs = passes.evaluate(
-            _outputs, layout.flatten(x), weights, training, fuse=self.lattice_sizes > 2, edge=edge
+        layout = self._layout(points.shapes_of(inputs))
+        x = points.joined(inputs, self.compute_dtype)
+        outputs = evaluate(
+            _outputs,
+            self._without_gaps(layout.flatten(x), training),
+            [as_tensor(weight) for weight in (self.scale, self.bias, self.kernel)],
+            training,
+            fuse=self.lattice_sizes > 2,
+            edge=points.edge_of(self.clip_inputs, [self.lattice_sizes]),
         )
         return layout.restore(outputs, x)
 
@@ -138,6 +158,105 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         return points.Layout.of(type(self).__name__, shapes, self.units, self._rank)
 
 
-def _outputs(flat: tf.Tensor, *weights: tf.Tensor, edge: points.Edge) -> tf.Tensor:
-    x = points.coordinates(flat, units=weights[0].shape[0])
-    return transposed(factors.evaluate(weights, x, edge))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factors:
+    """Some units with the same rules.
+
+    Attributes:
+        rules: What each obeys.
+        scale: `(units, terms)`.
+        bias: `(units,)`. Frozen if there is a bound.
+        kernel: `(1, size, units * inputs, terms)`, with the inputs varying fastest.
+    """
+
+    rules: KroneckerRules
+    scale: keras.Variable
+    bias: keras.Variable
+    kernel: keras.Variable
+
+    @classmethod
+    def added_to(
+        cls,
+        layer: keras.Layer,
+        prefix: str,
+        rules: KroneckerRules,
+        shape: tuple[int, int, int],
+        kernel_initializer: Callable[..., Any],
+        scale_initializer: Callable[..., Any],
+    ) -> Factors:
+        """Adds feasible weights for `shape = (size, units, terms)` to `layer`."""
+        size, units, terms = shape
+        bounds = [bound if math.isfinite(bound) else None for bound in rules.bounds]
+        bounded, limit = bounds != [None, None], constraints.ScaleConstraints(*bounds)
+        with untraced():
+            first = ops.cast(scale_initializer((units, terms), dtype=layer.dtype), layer.dtype)
+            first = limit(first)
+        if "scale" in inspect.signature(kernel_initializer).parameters:
+            kernel_initializer = functools.partial(kernel_initializer, scale=first)
+
+        def feasible(shape: Sequence[int], dtype: str) -> Tensor:
+            with untraced():
+                values = ops.cast(kernel_initializer(shape, dtype=dtype), dtype)
+                return constraints.project_kernel(rules, values, first)
+
+        scale = layer.add_weight(
+            name=f"{prefix}_scale",
+            shape=(units, terms),
+            initializer=keras.initializers.Constant(ops.convert_to_numpy(first)),
+            constraint=limit if bounded else None,
+        )
+        bias = layer.add_weight(
+            name=f"{prefix}_bias",
+            shape=(units,),
+            initializer=initializers.BiasInitializer(*bounds),
+            trainable=not bounded,
+        )
+        project = constraints.KroneckerFactoredLatticeConstraints(
+            units, scale, rules.monotonicities, *bounds
+        )
+        kernel = layer.add_weight(
+            name=f"{prefix}_kernel",
+            shape=(1, size, units * len(rules.monotonicities), terms),
+            initializer=feasible,
+            constraint=project if bounded or any(rules.monotonicities) else None,
+        )
+        return cls(rules, scale, bias, kernel)
+
+    def units(self) -> list[tuple[np.ndarray, np.ndarray, float]]:
+        """Returns the `(size, inputs, terms)` factors, `(terms,)` scale and bias of each unit."""
+        factors = np.split(self.kernel.numpy()[0], self.scale.shape[0], axis=1)
+        return list(zip(factors, self.scale.numpy(), self.bias.numpy(), strict=True))
+
+    def vertex_grid(self) -> np.ndarray:
+        """Returns the output at every vertex, `(size, ..., size, units)`."""
+        count_vertices(
+            "a grid of vertices",
+            [self.kernel.shape[1]] * len(self.rules.monotonicities),
+            self.scale.shape[0],
+        )
+        grids = []
+        for factors, scale, bias in self.units():
+            terms = np.stack([functools.reduce(np.multiply.outer, term) for term in factors.T], -1)
+            grids.append(bias + terms @ scale / len(scale))
+        return np.stack(grids, axis=-1)
+
+    def measure(self) -> list[Measurement]:
+        """Returns the worst violation of each rule."""
+        return worst_of_units(lambda unit: self.rules.measure(*unit), self.units())
+
+    def limits(self) -> np.ndarray:
+        """Returns `(2, units)` lower and upper limits on the outputs inside the grid."""
+        return np.transpose([self.rules.limits(*unit) for unit in self.units()])
+
+
+def factored(weights: Sequence[Tensor], x: Tensor, edge: Edge) -> Tensor:
+    """Maps `(inputs, units, points)` to `(units, points)`, given the scale, bias and kernel."""
+    scale, bias, kernel = weights
+    interpolate = functools.partial(
+        kronecker, constraints.as_factors(kernel, scale), transposed(scale)
+    )
+    return bias[:, None] + within_grid(interpolate, x, [kernel.shape[1]], edge)
+
+
+def _outputs(flat: Tensor, *weights: Tensor, edge: Edge) -> Tensor:
+    return transposed(factored(weights, points.coordinates(flat, weights[0].shape[0]), edge))

@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy.lattice.certificate import Facts
-from tf_energy.lattice.layers import constraints, passes, points, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer, worst_of_units
+from tf_energy.lattice.layers import constraints, points, wiring
+from tf_energy.lattice.layers.base import ConstrainedLayer, evaluate, worst_of_units
 from tf_energy.lattice.layers.initializers import lattice_initializer
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
-from tf_energy.lattice.ops.backend import transposed
-from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    transposed,
+)
+from tf_energy.lattice.ops.interpolation import INTERPOLATIONS, Edge, within_grid
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
@@ -115,32 +117,38 @@ class Lattice(ConstrainedLayer):
         )
         self.monotonic_at_every_step, self.clip_inputs = monotonic_at_every_step, clip_inputs
         self.interpolation = check_choice("interpolation", owner, interpolation, INTERPOLATIONS)
-        self.kernel_initializer = lattice_initializer(kernel_initializer, rules)
+        self.kernel_initializer = lattice_initializer(
+            kernel_initializer,
+            rules.sizes,
+            rules.monotonicities,
+            output_min,
+            output_max,
+            rules.unimodalities,
+            rules.joint_unimodalities,
+        )
         self.kernel_regularizer = lattice_regularizers(owner, kernel_regularizer, rules.sizes)
-        self._enforcer = constraints.for_lattices((rules,), self.num_projection_iterations)
+        self._projection = constraints.for_lattices((rules,), self.num_projection_iterations)
 
     def build(self, input_shape: Any) -> None:
         """Creates the kernel."""
-        self._layout(input_shape)
+        self._layout(points.batched(input_shape))
         self.kernel = self._add_kernel(
             "lattice_kernel",
             (self._vertices, self.units),
             self.kernel_initializer,
             self.kernel_regularizer,
-            self._enforcer,
+            self._projection,
             self.rules.measure,
         )
 
-    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         """Returns the interpolated outputs."""
-        layout, x = (
-            self._layout(points.shapes_of(inputs)),
-            points.joined(inputs, self.compute_dtype),
-        )
-        outputs = passes.evaluate(
+        layout = self._layout(points.shapes_of(inputs))
+        x = points.joined(inputs, self.compute_dtype)
+        outputs = evaluate(
             _outputs,
-            layout.flatten(x),
-            [self._read(self._enforcer, self.kernel, training)],
+            self._without_gaps(layout.flatten(x), training),
+            [self._read(self.kernel, training)],
             training,
             fuse=self.units > 1 or self.interpolation == "simplex",
             sizes=self.rules.sizes,
@@ -194,17 +202,13 @@ class Lattice(ConstrainedLayer):
         return points.Layout.of(type(self).__name__, shapes, self.units, len(self.rules.sizes))
 
 
-def interpolate(
-    kernel: tf.Tensor, x: tf.Tensor, sizes: Sequence[int], method: str, edge: points.Edge
-) -> tf.Tensor:
+def interpolate(kernel: Tensor, x: Tensor, sizes: Sequence[int], method: str, edge: Edge) -> Tensor:
     """Maps `(rank, units, points)` coordinates to `(units, points)`. A simplex never fades."""
     edge = "extrapolate" if edge == "fade" and method == "simplex" else edge
-    return points.within_grid(
-        lambda point: INTERPOLATIONS[method](kernel, point, sizes), x, sizes, edge
-    )
+    return within_grid(lambda point: INTERPOLATIONS[method](kernel, point, sizes), x, sizes, edge)
 
 
-def _outputs(flat: tf.Tensor, kernel: tf.Tensor, **options: Any) -> tf.Tensor:
+def _outputs(flat: Tensor, kernel: Tensor, **options: Any) -> Tensor:
     return transposed(interpolate(kernel, points.coordinates(flat, kernel.shape[1]), **options))
 
 

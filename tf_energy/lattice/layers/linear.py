@@ -8,14 +8,20 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts, affine_limits
-from tf_energy.lattice.layers import base, constraints, passes, points, wiring
+from tf_energy.lattice.layers import base, constraints, points, wiring
 from tf_energy.lattice.layers.regularizers import parse_regularizers
-from tf_energy.lattice.ops.backend import transposed
-from tf_energy.lattice.ops.solvers import clip
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    add_all,
+    as_tensor,
+    clip,
+    constant,
+    transposed,
+)
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.linear_rules import LinearRules
@@ -36,7 +42,8 @@ class Linear(base.ConstrainedLayer):
         input_min: For each input, a value to clip it to from below, or `None`.
         input_max: Likewise from above.
         use_bias: Whether a bias is added.
-        normalization_order: If set, the weights of each unit keep a norm of 1 in this order.
+        normalization_order: If set, the weights of each unit keep a norm of 1 in this order,
+            unless they start as zeros and no step has moved them.
         kernel_initializer: A Keras initializer.
         bias_initializer: A Keras initializer.
         kernel_regularizer: One or a list of Keras regularizers.
@@ -88,17 +95,17 @@ class Linear(base.ConstrainedLayer):
             "kernel_regularizer", owner, kernel_regularizer
         )
         self.bias_regularizer = parse_regularizers("bias_regularizer", owner, bias_regularizer)
-        self._enforcer = constraints.for_linear(self.rules)
+        self._projection = constraints.for_linear(self.rules)
 
     def build(self, input_shape: Any) -> None:
         """Creates the weights."""
-        self._layout(input_shape)
+        self._layout(points.batched(input_shape))
         self.kernel = self._add_kernel(
             "linear_layer_kernel",
             (self.num_input_dims, self.units),
             self._initial_kernel,
             self.kernel_regularizer,
-            self._enforcer,
+            self._projection,
             self.rules.measure,
         )
         if self.use_bias:
@@ -106,18 +113,19 @@ class Linear(base.ConstrainedLayer):
                 name="linear_layer_bias",
                 shape=(self.units,) if self.units > 1 else (),
                 initializer=self.bias_initializer,
-                regularizer=base.total_of(self.bias_regularizer),
+                regularizer=self._bias_penalty if self.bias_regularizer else None,
             )
 
-    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         """Returns the sums."""
         layout = self._layout(points.shapes_of(inputs))
         x = points.joined(inputs, self.compute_dtype)
-        weights = [self._read(self._enforcer, self.kernel, training)]
-        weights += [tf.convert_to_tensor(self.bias)] if self.use_bias else []
+        weights = [self._read(self.kernel, training)]
+        weights += [as_tensor(self.bias)] if self.use_bias else []
         limits = self.rules.input_min, self.rules.input_max
         if training:
-            outputs = passes.evaluate(_sums, layout.flatten(x), weights, training, limits=limits)
+            flat = self._without_gaps(layout.flatten(x), training)
+            outputs = base.evaluate(_sums, flat, weights, training, limits=limits)
         else:  # So few operations are quicker one by one than as a graph.
             outputs = _sums(layout.flatten(x), *weights, limits=limits)
         return layout.restore(outputs, x)
@@ -155,21 +163,22 @@ class Linear(base.ConstrainedLayer):
             insists=not rules.normalization_order,
         )
 
-    def _initial_kernel(self, shape: Sequence[int], dtype: str) -> tf.Tensor:
+    def _initial_kernel(self, shape: Sequence[int], dtype: str) -> Tensor:
         """The initializer's values. A monotone input whose weight has the wrong sign is flipped."""
-        values = tf.cast(self.kernel_initializer(shape, dtype=dtype), dtype)
+        values = ops.cast(self.kernel_initializer(shape, dtype=dtype), dtype)
         signs = np.array(self.rules.monotonicities, dtype)[:, None]
-        values = tf.where(signs != 0, signs * tf.abs(values), values)
+        values = ops.where(signs != 0, constant(signs, values) * ops.abs(values), values)
         order = self.rules.normalization_order
-        return tf.math.divide_no_nan(values, tf.norm(values, order, axis=0)) if order else values
+        return ops.divide_no_nan(values, ops.norm(values, order, axis=0)) if order else values
+
+    def _bias_penalty(self, bias: keras.Variable) -> Tensor:
+        return add_all([regularizer(bias) for regularizer in self.bias_regularizer])
 
     def _layout(self, shapes: Any) -> points.Layout:
         return points.Layout.of(type(self).__name__, shapes, self.units, self.num_input_dims)
 
 
-def _sums(
-    flat: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None, *, limits: Any
-) -> tf.Tensor:
+def _sums(flat: Tensor, kernel: Tensor, bias: Tensor | None = None, *, limits: Any) -> Tensor:
     x = clip(flat, *limits)
-    outputs = tf.reduce_sum(x * transposed(kernel), -1) if x.shape.rank == 3 else x @ kernel
+    outputs = ops.sum(x * transposed(kernel), -1) if len(x.shape) == 3 else x @ kernel
     return outputs if bias is None else outputs + bias

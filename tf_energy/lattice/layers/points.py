@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import invalid
 from tf_energy.lattice.layers.base import is_one_shape
-from tf_energy.lattice.ops.backend import transposed
-
-# Outside its grid a lattice stays flat, falls to 0 within one step, or continues its outer cells.
-Edge = Literal["clip", "fade", "extrapolate"]
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    transposed,
+)
+from tf_energy.lattice.ops.interpolation import Edge
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,17 +64,16 @@ class Layout:
         """`(*leading, units)`."""
         return (*self.leading, self.units)
 
-    def flatten(self, inputs: tf.Tensor) -> tf.Tensor:
+    def flatten(self, inputs: Tensor) -> Tensor:
         """Returns joined inputs as `(points, units, rank)`, or `(points, rank)` if shared."""
         shape = [self.units, self.rank] if self.per_unit else [self.rank]
-        return inputs if inputs.shape[1:] == shape else tf.reshape(inputs, [-1, *shape])
+        return inputs if list(inputs.shape[1:]) == shape else ops.reshape(inputs, [-1, *shape])
 
-    def restore(self, outputs: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
+    def restore(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         """Returns `(points, units)` outputs in the `output_shape` for these joined inputs."""
         if len(self.leading) == 1:
             return outputs
-        shape = tf.concat([tf.shape(inputs)[: len(self.leading)], [self.units]], 0)
-        return tf.ensure_shape(tf.reshape(outputs, shape), self.output_shape)
+        return ops.reshape(outputs, (*ops.shape(inputs)[: len(self.leading)], self.units))
 
     def slots(self, tensors: int) -> np.ndarray:
         """Returns `(outputs, rank)`: the inputs of each output, numbered as in `Facts`."""
@@ -85,15 +85,20 @@ class Layout:
         return slots if self.per_unit else np.repeat(slots, self.units, axis=0)
 
 
-def coordinates(flat: tf.Tensor, units: int) -> tf.Tensor:
+def coordinates(flat: Tensor, units: int) -> Tensor:
     """Returns the result of `Layout.flatten` as `(rank, units, points)`."""
     rank = flat.shape[-1]
-    if flat.shape.rank == 3:
+    if len(flat.shape) == 3:
         # Transposing a matrix is several times faster than reversing three axes.
-        columns = transposed(tf.reshape(flat, [-1, units * rank]))
-        return transposed(tf.reshape(columns, [units, rank, -1]), [1, 0, 2])
+        columns = transposed(ops.reshape(flat, [-1, units * rank]))
+        return transposed(ops.reshape(columns, [units, rank, -1]), [1, 0, 2])
     shared = transposed(flat)[:, None]
-    return tf.tile(shared, [1, units, 1]) if units > 1 else shared
+    return ops.tile(shared, [1, units, 1]) if units > 1 else shared
+
+
+def batched(shapes: Any) -> Any:
+    """Returns the shapes that `build` was given, where `(inputs,)` stands for one row."""
+    return (None, *shapes) if len(shapes) == 1 and is_one_shape(shapes) else shapes
 
 
 def shapes_of(inputs: Any) -> Any:
@@ -103,33 +108,12 @@ def shapes_of(inputs: Any) -> Any:
     return tuple(inputs.shape)
 
 
-def joined(inputs: Any, dtype: str) -> tf.Tensor:
+def joined(inputs: Any, dtype: str) -> Tensor:
     """Returns a tensor, or any structure of them side by side, as floats."""
-    return tf.concat([tf.cast(tensor, dtype) for tensor in keras.tree.flatten(inputs)], axis=-1)
-
-
-def onto_grid(x: tf.Tensor, sizes: Sequence[int]) -> tf.Tensor:
-    """Clips `(rank, units, points)` coordinates to the grid."""
-    top = sizes[0] - 1 if len(set(sizes)) == 1 else np.array(sizes)[:, None, None] - 1
-    return tf.clip_by_value(x, 0, tf.constant(top, x.dtype))
+    parts = [ops.cast(tensor, dtype) for tensor in keras.tree.flatten(inputs)]
+    return ops.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
 
 
 def edge_of(clip: bool, sizes: Sequence[int], listed: bool = False) -> Edge:
     """Returns what a lattice does outside its grid; `listed` if its inputs came one by one."""
     return "clip" if clip else "fade" if listed or max(sizes) > 2 else "extrapolate"
-
-
-def within_grid(
-    interpolate: Callable[[list[tf.Tensor]], tf.Tensor],
-    x: tf.Tensor,
-    sizes: Sequence[int],
-    edge: Edge,
-) -> tf.Tensor:
-    """Applies an interpolation to `(rank, units, points)` coordinates that may lie anywhere."""
-    inside = x if edge == "extrapolate" else onto_grid(x, sizes)
-    outputs = interpolate(tf.unstack(inside))
-    return (
-        math.prod(tf.unstack(tf.nn.relu(1 - tf.abs(x - inside))), start=outputs)
-        if edge == "fade"
-        else outputs
-    )

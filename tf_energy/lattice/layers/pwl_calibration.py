@@ -9,14 +9,22 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status
-from tf_energy.lattice.layers import base, constraints, passes, points, wiring
+from tf_energy.lattice.layers import base, constraints, points, wiring
 from tf_energy.lattice.layers.initializers import UniformOutputInitializer
 from tf_energy.lattice.layers.regularizers import curve_regularizers
-from tf_energy.lattice.ops.curves import fixed_curve, is_missing, moving_curve, spaced
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    as_tensor,
+    clip,
+    constant,
+    widened,
+)
+from tf_energy.lattice.ops.curves import is_missing, layer_curves, spaced
+from tf_energy.lattice.ops.gradients import without_nan_gradient
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.calibrator_rules import CurveRules
 from tf_energy.lattice.spec.inequalities import (
@@ -29,7 +37,7 @@ from tf_energy.lattice.spec.inequalities import (
 
 @register
 class PWLCalibration(base.ConstrainedLayer):
-    """Maps a number through a learned piecewise-linear curve, flat beyond its end keypoints.
+    """Maps a number through a learned piecewise-linear curve.
 
     Inputs are `(batch, units)`, or `(batch, 1)` for all units. With `impute_missing` they may be
     `[values, is_missing]`, two tensors of one shape. Outputs are `(batch, units)`.
@@ -43,6 +51,8 @@ class PWLCalibration(base.ConstrainedLayer):
         clamp_max: Whether it must reach the upper bound.
         monotonicity: `"increasing"` (1), `"decreasing"` (-1) or `"none"` (0).
         convexity: `"convex"` (1), `"concave"` (-1) or `"none"` (0), between the end keypoints.
+            A list gives one for each segment, such as `[1, 1, -1, -1]` for an S: the slope is in
+            order wherever two neighbouring segments agree.
         is_cyclic: Whether the last output equals the first.
         kernel_initializer: `"equal_heights"`, `"equal_slopes"` or a Keras initializer.
         kernel_regularizer: One or a list of `("laplacian", "hessian" or "wrinkle", l1, l2)` tuples
@@ -54,6 +64,8 @@ class PWLCalibration(base.ConstrainedLayer):
             feasible for any value.
         split_outputs: Whether several units are returned as a list of `(batch, 1)` tensors.
         input_keypoints_type: `"fixed"`, or `"learned_interior"` to train all but the end ones.
+        extrapolation: Beyond the end keypoints, `"flat"`, or `"linear"` to continue the outer
+            segments. That keeps monotonicity and convexity everywhere, and allows no bounds.
 
     Attributes:
         kernel: `(keypoints - is_cyclic, units)`: the first output, then each segment's rise.
@@ -81,6 +93,7 @@ class PWLCalibration(base.ConstrainedLayer):
         num_projection_iterations: int = 8,
         split_outputs: bool = False,
         input_keypoints_type: str = "fixed",
+        extrapolation: str = "flat",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -110,6 +123,7 @@ class PWLCalibration(base.ConstrainedLayer):
         self.input_keypoints_type = check_choice(
             "input_keypoints_type", owner, input_keypoints_type, ("fixed", "learned_interior")
         )
+        self.extrapolation = check_choice("extrapolation", owner, extrapolation, ("flat", "linear"))
         self.missing_input_value = missing_input_value
         self._refuse_contradictions(owner, rules)
         if missing_input_value is not None and math.isnan(missing_input_value):
@@ -127,7 +141,7 @@ class PWLCalibration(base.ConstrainedLayer):
             kernel_initializer = UniformOutputInitializer(ends[0], ends[-1], monotonicity, over)
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.kernel_regularizer = curve_regularizers(owner, kernel_regularizer, self.is_cyclic)
-        self._enforcer = constraints.for_curve(self.rules, self.num_projection_iterations)
+        self._projection = constraints.for_curve(self.rules, self.num_projection_iterations)
 
     def build(self, input_shape: Any) -> None:
         """Creates the weights."""
@@ -144,7 +158,7 @@ class PWLCalibration(base.ConstrainedLayer):
             (len(self.rules.keypoints), self.units),
             self.kernel_initializer,
             self.kernel_regularizer,
-            self._enforcer,
+            self._projection,
             self._measure_unit,
         )
         if self.missing_output_value is not None:
@@ -156,49 +170,51 @@ class PWLCalibration(base.ConstrainedLayer):
                 name="pwl_calibration_missing_output",
                 shape=(1, self.units),
                 initializer=keras.initializers.Constant(self._middle),
-                constraint=constraints.for_bounds(self.rules.output_min, self.rules.output_max),
+                constraint=constraints.NaiveBoundsConstraints(self.output_min, self.output_max),
             )
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         """Returns the calibrated values."""
         self._check_shape(points.shapes_of(inputs))
-        x, *mask = map(self._floats, keras.tree.flatten(inputs))
+        x, *mask = (ops.cast(part, self.compute_dtype) for part in keras.tree.flatten(inputs))
         if not self.impute_missing:
-            return base.unit_outputs(self._curves(x, training), self.split_outputs)
+            return base.unit_outputs(
+                self._curves(self._without_gaps(x, training), training), self.split_outputs
+            )
         # An explicit mask replaces the sentinel.
         missing = is_missing(x, None if mask else self.missing_input_value)
-        outputs = self._curves(tf.where(missing, tf.zeros_like(x), x), training)
-        imputed = tf.convert_to_tensor(self.missing_output)
+        outputs = self._curves(ops.where(missing, ops.zeros_like(x), x), training)
+        imputed = as_tensor(self.missing_output)
         if mask:
-            share = tf.clip_by_value(mask[0], 0, 1)
+            share = clip(mask[0], 0, 1)
             outputs = share * imputed + (1 - share) * outputs
-        outputs = tf.where(missing, imputed, outputs)
+        outputs = ops.where(missing, imputed, outputs)
         return base.unit_outputs(
-            passes.guarded(outputs) if training else outputs, self.split_outputs
+            without_nan_gradient(outputs) if training else outputs, self.split_outputs
         )
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         """Returns `(batch, units)`, or a list of `(batch, 1)`."""
         return base.unit_shapes(self._check_shape(input_shape)[0], self.units, self.split_outputs)
 
-    def keypoints_inputs(self) -> tf.Tensor:
+    def keypoints_inputs(self) -> Tensor:
         """Returns the inputs at the keypoints, `(keypoints, units)`."""
-        keypoints = tf.constant([self.input_keypoints], self.dtype)
+        keypoints = ops.convert_to_tensor([self.input_keypoints], self.dtype)
         if self.input_keypoints_type != "fixed":
-            keypoints = spaced(keypoints, tf.convert_to_tensor(self.interpolation_logits))
-        return tf.broadcast_to(tf.transpose(keypoints), [len(self.input_keypoints), self.units])
+            keypoints = spaced(keypoints, as_tensor(self.interpolation_logits))
+        return ops.broadcast_to(ops.transpose(keypoints), [len(self.input_keypoints), self.units])
 
-    def keypoints_outputs(self) -> tf.Tensor:
+    def keypoints_outputs(self) -> Tensor:
         """Returns the outputs at the keypoints, `(keypoints, units)`."""
-        outputs = tf.cast(tf.cumsum(tf.cast(self.kernel, tf.float64)), self.dtype)
-        return tf.concat([outputs, outputs[:1]], axis=0) if self.is_cyclic else outputs
+        outputs = ops.cast(ops.cumsum(widened(as_tensor(self.kernel)), 0), self.dtype)
+        return ops.concatenate([outputs, outputs[:1]], axis=0) if self.is_cyclic else outputs
 
     def to_frame(self) -> pd.DataFrame:
         """Returns the learned curves: columns `input` and `output`, by unit and keypoint."""
         ranges = [range(self.units), range(len(self.input_keypoints))]
         columns = {"input": self.keypoints_inputs(), "output": self.keypoints_outputs()}
         return pd.DataFrame(
-            {name: values.numpy().T.ravel() for name, values in columns.items()},
+            {name: ops.convert_to_numpy(values).T.ravel() for name, values in columns.items()},
             pd.MultiIndex.from_product(ranges, names=["unit", "keypoint"]),
         )
 
@@ -213,9 +229,12 @@ class PWLCalibration(base.ConstrainedLayer):
 
     def shape_facts(self, inputs: Any) -> Facts:
         """Tells `certify` what the weights prove."""
-        entries, outputs = self._entries(["its input"]), self.keypoints_outputs().numpy()
+        entries, outputs = (
+            self._entries(["its input"]),
+            ops.convert_to_numpy(self.keypoints_outputs()),
+        )
         if self.impute_missing:
-            outputs = np.r_[outputs, keras.ops.convert_to_numpy(self.missing_output)]
+            outputs = np.r_[outputs, ops.convert_to_numpy(self.missing_output)]
         fixed = self.missing_output_value
         if fixed is not None and not self.rules.output_min <= fixed <= self.rules.output_max:
             why = f"`missing_output_value` is {fixed:g}"
@@ -234,34 +253,42 @@ class PWLCalibration(base.ConstrainedLayer):
         spans = keras.tree.flatten(inputs)
         width = spans[0].low.size
         slots = np.arange(self.units)[:, None] % width + width * np.arange(len(spans))
+        low, high = outputs.min(axis=0), outputs.max(axis=0)
+        if self.extrapolation == "linear":
+            beyond = self._beyond(*(end[slots[:, 0]] for end in wiring.limits(inputs)))
+            low, high = np.minimum(low, beyond.min(axis=0)), np.maximum(high, beyond.max(axis=0))
         watched = self.missing_input_value is not None and len(spans) == 1
         return wiring.wired(
             entries,
             inputs,
             slots,
             [self.rules.monotonicity, 0][: len(spans)],
-            outputs.min(axis=0),
-            outputs.max(axis=0),
+            low,
+            high,
             sentinels=dict.fromkeys(range(width), self.missing_input_value) if watched else {},
         )
 
-    def _curves(self, x: tf.Tensor, training: bool | None) -> tf.Tensor:
-        heights = self._read(self._enforcer, self.kernel, training)
+    def _curves(self, x: Tensor, training: bool | None) -> Tensor:
+        heights = self._read(self.kernel, training)
         if self.is_cyclic:
-            heights = tf.concat([heights, -tf.reduce_sum(heights[1:], 0, keepdims=True)], 0)
-        keypoints = tf.constant([self.input_keypoints], x.dtype)
-        weights, moving = [heights], self.input_keypoints_type != "fixed"
-        if moving:
-            weights.append(tf.convert_to_tensor(self.interpolation_logits))
-        return passes.evaluate(
-            moving_curve if moving else fixed_curve,
+            heights = ops.concatenate([heights, -ops.sum(heights[1:], 0, keepdims=True)], 0)
+        learned = [] if self.input_keypoints_type == "fixed" else [self.interpolation_logits]
+        return base.evaluate(
+            _outputs,
             x,
-            weights,
+            [heights, *map(as_tensor, learned)],
             training,
-            [keypoints],
-            columnwise=True,
+            [constant([self.input_keypoints], x)],
             fuse=self.units > 1,
+            extrapolate=self.extrapolation == "linear",
         )
+
+    def _beyond(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """The `(2, units)` outputs furthest along the continued segments, given input limits."""
+        x, y = map(ops.convert_to_numpy, (self.keypoints_inputs(), self.keypoints_outputs()))
+        rises, gaps = self.kernel.numpy()[[1, -1]], np.diff(x.astype(float), axis=0)[[0, -1]]
+        runs = np.array([np.minimum(low - x[0], 0), np.maximum(high - x[-1], 0)])
+        return y[[0, -1]] + np.where(rises == 0, 0, runs) * rises / np.maximum(gaps, 1e-18)
 
     def _measure_unit(self, heights: np.ndarray) -> list[Measurement]:
         outputs = np.cumsum(heights, dtype=float)
@@ -289,6 +316,9 @@ class PWLCalibration(base.ConstrainedLayer):
             raise invalid(
                 "input_keypoints_type", owner, "'fixed' with `convexity`", self.input_keypoints_type
             )
+        bounded = (self.output_min, self.output_max) != (None, None)
+        if self.extrapolation == "linear" and (bounded or self.is_cyclic):
+            raise invalid("extrapolation", owner, "'flat' with bounds or `is_cyclic`", "linear")
         for argument in ("missing_input_value", "missing_output_value"):
             if getattr(self, argument) is not None and not self.impute_missing:
                 raise invalid(
@@ -296,3 +326,9 @@ class PWLCalibration(base.ConstrainedLayer):
                 )
         if self.missing_output_value is not None:
             check_number("missing_output_value", owner, self.missing_output_value)
+
+
+def _outputs(x: Tensor, heights: Tensor, *places: Tensor, extrapolate: bool) -> Tensor:
+    """`places` are the logits of the gaps, if they are learned, and the keypoints."""
+    keypoints = spaced(places[1], places[0]) if len(places) > 1 else places[0]
+    return layer_curves(x, heights, keypoints, extrapolate)

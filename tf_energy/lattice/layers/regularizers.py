@@ -7,17 +7,21 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_choice, check_number, invalid
 from tf_energy.lattice.ops import penalties
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    as_tensor,
+)
 from tf_energy.lattice.serialization import Configurable, register
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.shapes import is_list, per_input
 
 
 class _LatticeRegularizer(Configurable, keras.regularizers.Regularizer):
-    _penalty: Callable[..., tf.Tensor]
+    _penalty: Callable[..., Tensor]
 
     def __init__(self, lattice_sizes: Sequence[int], l1: Any = 0.0, l2: Any = 0.0) -> None:
         owner = type(self).__name__
@@ -29,10 +33,10 @@ class _LatticeRegularizer(Configurable, keras.regularizers.Regularizer):
             for argument, amount in (("l1", l1), ("l2", l2))
         )
 
-    def __call__(self, x: Any) -> tf.Tensor:
+    def __call__(self, x: Any) -> Tensor:
         """Returns the penalty of a `(vertices, units)` kernel."""
         amounts = (np.array(a)[:, None] if np.ndim(a) else a for a in (self.l1, self.l2))
-        return self._penalty(tf.convert_to_tensor(x), self.lattice_sizes, *amounts)
+        return self._penalty(as_tensor(x), self.lattice_sizes, *amounts)
 
 
 @register
@@ -63,11 +67,11 @@ class _CurveRegularizer(Configurable, keras.regularizers.Regularizer):
             is_cyclic,
         )
 
-    def __call__(self, x: Any) -> tf.Tensor:
+    def __call__(self, x: Any) -> Tensor:
         """Returns the penalty of a `(keypoints, units)` kernel of a first output and rises."""
-        rises = tf.convert_to_tensor(x)[1:]
+        rises = as_tensor(x)[1:]
         if self.is_cyclic:
-            rises = tf.concat([rises, -tf.reduce_sum(rises, axis=0, keepdims=True)], axis=0)
+            rises = ops.concatenate([rises, -ops.sum(rises, axis=0, keepdims=True)], axis=0)
         return penalties.curve_penalty(
             rises, self._order - 1, self.l1, self.l2, cyclic=self.is_cyclic
         )

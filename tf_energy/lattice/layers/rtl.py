@@ -9,23 +9,22 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
-import tensorflow as tf
+from keras import ops
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
-from tf_energy.lattice.layers import (
-    base,
-    constraints,
-    factors,
-    initializers,
-    passes,
-    points,
-    wiring,
-)
+from tf_energy.lattice.layers import base, constraints, initializers, points, wiring
+from tf_energy.lattice.layers.kronecker_factored_lattice import Factors, factored
 from tf_energy.lattice.layers.lattice import interpolate, vertex_frame
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
-from tf_energy.lattice.ops.backend import transposed
-from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    as_tensor,
+    clip,
+    gather,
+    transposed,
+)
+from tf_energy.lattice.ops.interpolation import INTERPOLATIONS, Edge
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.arrangement import rtl_arrangement
 from tf_energy.lattice.spec.inequalities import Measurement
@@ -135,7 +134,7 @@ class RTL(base.ConstrainedLayer):
             each = tuple(
                 group.rules for group in self._groups for _ in range(group.kernel.shape[1])
             )
-            self._enforcer = constraints.for_lattices(each, self.num_projection_iterations)
+            self._projection = constraints.for_lattices(each, self.num_projection_iterations)
 
     def call(self, x: Any, training: bool | None = None) -> Any:
         """Returns the outputs of the lattices."""
@@ -148,20 +147,19 @@ class RTL(base.ConstrainedLayer):
                 _widths(shapes),
             )
         if self._factored:
-            weights = factors.joined(self._groups)
+            weights = [self._joined("scale", 0), self._joined("bias", 0), self._joined("kernel", 2)]
         else:
-            kernel = tf.concat([tf.convert_to_tensor(group.kernel) for group in self._groups], 1)
-            weights = [self._read(self._enforcer, kernel, training)]
-        outputs = passes.evaluate(
+            weights = [self._read(self._joined("kernel", 1), training)]
+        outputs = base.evaluate(
             _outputs,
-            points.joined(x, self.compute_dtype),
+            self._without_gaps(points.joined(x, self.compute_dtype), training),
             weights,
             training,
-            [tf.constant(self.lattices.T)],
+            [as_tensor(self.lattices.T)],
             fuse=self.interpolation == "simplex",
             sizes=self._sizes,
             method="factored" if self._factored else self.interpolation,
-            clip=bool(self.clip_inputs),
+            clips=bool(self.clip_inputs),
             average=bool(self.average_outputs),
         )
         if self.separate_outputs:
@@ -227,16 +225,19 @@ class RTL(base.ConstrainedLayer):
     def _sizes(self) -> tuple[int, ...]:
         return (self.lattice_size,) * self.lattice_rank
 
-    @property
-    def _init_range(self) -> tuple[float, float] | None:
-        return (
-            None
-            if self.init_min is None or self.init_max is None
-            else (self.init_min, self.init_max)
+    def _joined(self, name: str, axis: int) -> Tensor:
+        return ops.concatenate([as_tensor(getattr(group, name)) for group in self._groups], axis)
+
+    def _initializer(self, pattern: tuple[int, ...] | None) -> keras.Initializer:
+        bounds, ends = (self.output_min, self.output_max), (self.init_min, self.init_max)
+        if self._factored:
+            return initializers.factor_initializer(self.kernel_initializer, pattern, *bounds, *ends)
+        return initializers.lattice_initializer(
+            self.kernel_initializer, self._sizes, pattern, *bounds, None, None, *ends
         )
 
     def _check_options(self, owner: str) -> None:
-        bounds = parse_bounds(owner, self.output_min, self.output_max)
+        parse_bounds(owner, self.output_min, self.output_max)
         if (self.init_min, self.init_max) != (None, None):
             check_number(
                 "init_max", owner, self.init_max, check_number("init_min", owner, self.init_min)
@@ -246,9 +247,6 @@ class RTL(base.ConstrainedLayer):
         if not self._factored:
             count_vertices(owner, self._sizes, self.num_lattices)
             lattice_regularizers(owner, self.kernel_regularizer, self._sizes)
-            initializers.lattice_initializer(
-                self.kernel_initializer, LatticeRules.parse(owner, self._sizes)
-            )
         elif self.kernel_regularizer:
             raise invalid(
                 "kernel_regularizer",
@@ -263,8 +261,7 @@ class RTL(base.ConstrainedLayer):
                 "'hypercube' for Kronecker-factored lattices",
                 self.interpolation,
             )
-        else:
-            initializers.factor_initializer(self.kernel_initializer, None, bounds)
+        self._initializer(None)
 
     def _arrange(self, shapes: Any) -> tuple[np.ndarray, np.ndarray]:
         """The inputs of each lattice and which of them increase, sorted by the latter."""
@@ -293,23 +290,21 @@ class RTL(base.ConstrainedLayer):
         kernel = self._add_kernel(
             f"{name}_kernel",
             (self.lattice_size**self.lattice_rank, units),
-            initializers.lattice_initializer(self.kernel_initializer, rules, self._init_range),
+            self._initializer(pattern),
             lattice_regularizers(owner, self.kernel_regularizer, self._sizes),
             constraints.for_lattices((rules,), self.num_projection_iterations),
             rules.measure,
         )
         return _Vertices(rules, kernel)
 
-    def _add_factors(self, name: str, pattern: tuple[int, ...], units: int) -> factors.Factors:
+    def _add_factors(self, name: str, pattern: tuple[int, ...], units: int) -> Factors:
         bounds = parse_bounds(self.name, self.output_min, self.output_max)
-        return factors.Factors.added_to(
+        return Factors.added_to(
             self,
             name,
             KroneckerRules(pattern, bounds),
             (self.lattice_size, units, self.num_terms),
-            initializers.factor_initializer(
-                self.kernel_initializer, pattern, bounds, self._init_range
-            ),
+            self._initializer(pattern),
             initializers.ScaleInitializer(self.output_min, self.output_max),
         )
 
@@ -329,20 +324,20 @@ class _Vertices:
 
 
 def _outputs(
-    x: tf.Tensor, *tensors: tf.Tensor, sizes: Sequence[int], method: str, clip: bool, average: bool
-) -> tf.Tensor:
+    x: Tensor, *tensors: Tensor, sizes: Sequence[int], method: str, clips: bool, average: bool
+) -> Tensor:
     """Takes the weights, then the `(rank, lattices)` columns that the lattices read."""
     *weights, wires = tensors
     columns = transposed(x)
-    if clip:  # Before the columns are repeated.
-        columns = points.onto_grid(columns, sizes[:1])
-    point = tf.gather(columns, wires)
-    edge: points.Edge = "extrapolate" if clip else points.edge_of(False, sizes)
+    if clips:  # Before the columns are repeated.
+        columns = clip(columns, 0, sizes[0] - 1)
+    point = gather(columns, wires)
+    edge: Edge = "extrapolate" if clips else points.edge_of(False, sizes)
     if method == "factored":
-        outputs = factors.evaluate(weights, point, edge)
+        outputs = factored(weights, point, edge)
     else:
         outputs = interpolate(weights[0], point, sizes, method, edge)
-    return tf.reduce_mean(outputs, axis=0)[:, None] if average else transposed(outputs)
+    return ops.mean(outputs, axis=0)[:, None] if average else transposed(outputs)
 
 
 def _by_kind(shapes: Any) -> dict[str, tuple[list[Any], bool]]:

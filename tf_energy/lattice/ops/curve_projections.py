@@ -7,12 +7,22 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    Transform,
+    add_all,
+    clip,
+    constant,
+    gather,
+    matmul,
+    split,
+    widened,
+)
 from tf_energy.lattice.ops.gradients import NormalComponent, normal_component
 from tf_energy.lattice.ops.monotone import min_max, monotone_grid, pool_grid, simplex_threshold
-from tf_energy.lattice.ops.products import Transform
-from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, DenseSolver, System, clip, on_columns
+from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, DenseSolver, System, on_columns
 from tf_energy.lattice.spec.calibrator_rules import CurveRules
 from tf_energy.lattice.spec.inequalities import as_matrix
 
@@ -38,21 +48,21 @@ def curve_projection(rules: Sequence[CurveRules], effort: int = DEFAULT_EFFORT) 
         return lambda outputs: _order(rules, outputs)
     length, approach = max(len(rule.keypoints) for rule in chosen), _approach(chosen, effort)
 
-    def bend(outputs: tf.Tensor) -> tf.Tensor:
-        close = _sums(tf.cast(approach(_rises(outputs[:length])), tf.float64))
+    def bend(outputs: Tensor) -> Tensor:
+        close = _sums(widened(approach(_rises(outputs[:length]))))
         exact = _sums(_hull(chosen, _order(chosen, _pad(chosen, close, length))))
-        return _pad(chosen, tf.cast(exact, outputs.dtype), outputs.shape[0])
+        return _pad(chosen, ops.cast(exact, outputs.dtype), outputs.shape[0])
 
     bend_chosen = on_columns(bent, bend)
     return lambda outputs: _order(rules, bend_chosen(outputs))
 
 
 def curve_normal_component(rules: Sequence[CurveRules], every: bool) -> NormalComponent | None:
-    """Returns the steering that suits `curve_projection`, if any curve needs one.
+    """Returns the normal component that suits `curve_projection`, if any curve needs one.
 
     Args:
         rules: One for each curve.
-        every: Whether curves that are monotone but not convex are steered too.
+        every: Whether curves that are monotone but not convex get one too.
     """
     bent, chosen = _bent(rules)
     parts: list[tuple[list[bool], NormalComponent]] = []
@@ -60,25 +70,25 @@ def curve_normal_component(rules: Sequence[CurveRules], every: bool) -> NormalCo
         length = max(len(rule.keypoints) for rule in chosen)
         in_heights = normal_component(_approach(chosen, DEFAULT_EFFORT), offset_rows=1)
 
-        def bend(outputs: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+        def bend(outputs: Tensor, gradient: Tensor) -> Tensor:
             part = in_heights(_rises(outputs[:length]), _sums(gradient[:length], backwards=True))
-            return tf.pad(_rises(part, backwards=True), [[0, outputs.shape[0] - length], [0, 0]])
+            return ops.pad(_rises(part, backwards=True), [[0, outputs.shape[0] - length], [0, 0]])
 
         parts.append((bent, bend))
     plain = [every and bool(r.monotonicity) and not b for r, b in zip(rules, bent, strict=True)]
     if any(plain):
         parts.append((plain, normal_component(_pooling(list(itertools.compress(rules, plain))))))
 
-    def blocked(outputs: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+    def normal(outputs: Tensor, gradient: Tensor) -> Tensor:
         found = []
         for marks, part in parts:
             columns = np.flatnonzero(marks)
-            own = part(tf.gather(outputs, columns, axis=1), tf.gather(gradient, columns, axis=1))
-            spread = tf.gather(own, np.maximum(np.cumsum(marks) - 1, 0), axis=1)
-            found.append(spread * np.array(marks, float))
-        return tf.add_n(found)
+            own = part(gather(outputs, columns, axis=1), gather(gradient, columns, axis=1))
+            spread = gather(own, np.maximum(np.cumsum(marks) - 1, 0), axis=1)
+            found.append(spread * constant(marks, spread))
+        return add_all(found)
 
-    return blocked if parts else None
+    return normal if parts else None
 
 
 def heights_projection(rules: CurveRules, effort: int = DEFAULT_EFFORT) -> Transform:
@@ -88,11 +98,11 @@ def heights_projection(rules: CurveRules, effort: int = DEFAULT_EFFORT) -> Trans
         return lambda kernel: clip(kernel, *box)
     approach = _approach([rules], effort)
 
-    def project(kernel: tf.Tensor) -> tf.Tensor:
-        outputs = _sums(clip(tf.cast(approach(kernel), tf.float64), *box))
+    def project(kernel: Tensor) -> Tensor:
+        outputs = _sums(clip(widened(approach(kernel)), *box))
         outputs = clip(outputs, *_box([rules], len(rules.keypoints)))
-        heights = _hull([rules], outputs) if rules.convexity else _rises(outputs)
-        return tf.cast(clip(heights, *box), kernel.dtype)
+        heights = _hull([rules], outputs) if _bends(rules) else _rises(outputs)
+        return ops.cast(clip(heights, *box), kernel.dtype)
 
     return project
 
@@ -100,7 +110,7 @@ def heights_projection(rules: CurveRules, effort: int = DEFAULT_EFFORT) -> Trans
 def heights_normal_component(
     rules: CurveRules, effort: int = DEFAULT_EFFORT
 ) -> NormalComponent | None:
-    """Returns the steering that suits `heights_projection`, unless that is a mere clip."""
+    """Returns the normal component that suits `heights_projection`, unless that is a mere clip."""
     if not _is_coupled(rules):
         return None
     return normal_component(_approach([rules], effort), offset_rows=1)
@@ -122,7 +132,7 @@ def _is_coupled(rules: CurveRules) -> bool:
 
 
 def _bends(rules: CurveRules) -> bool:
-    return bool(rules.convexity) and len(rules.keypoints) > 2
+    return any(stop > first + 1 for first, stop, _ in rules.convex_runs)
 
 
 def _approach(rules: Sequence[CurveRules], effort: int) -> Transform:
@@ -145,29 +155,29 @@ def _within_budget(rules: CurveRules) -> Transform:
     start, end = (sign * bound for bound in (rules.output_min, rules.output_max)[::sign])
     clamps = (rules.clamp_min, rules.clamp_max)[::sign]
 
-    def project(heights: tf.Tensor) -> tf.Tensor:
-        first, rises = tf.split(sign * heights, [1, -1])
+    def project(heights: Tensor) -> Tensor:
+        first, rises = split(sign * heights, [1, -1])
         if math.isinf(start):
             amount = simplex_threshold(rises, end - first[0], unlimited=1)
         else:
             amount = simplex_threshold(
-                rises if clamps[0] else tf.concat([first - start, rises], 0), end - start
+                rises if clamps[0] else ops.concatenate([first - start, rises], 0), end - start
             )
-        return clip(heights - sign * (amount if clamps[1] else tf.nn.relu(amount)), low, high)
+        return clip(heights - sign * (amount if clamps[1] else ops.relu(amount)), low, high)
 
     return project
 
 
 def _pooling(rules: Sequence[CurveRules]) -> Transform:
     """The nearest outputs of monotone curves. Their padding stays as it is."""
-    signs = np.array([rule.monotonicity for rule in rules], float)
 
-    def pool(outputs: tf.Tensor) -> tf.Tensor:
+    def pool(outputs: Tensor) -> Tensor:
         length = outputs.shape[0]
         real = np.arange(length)[:, None] < [len(rule.keypoints) for rule in rules]
-        rising = tf.where(real, signs * outputs, tf.reduce_max(signs * outputs, axis=0))
+        signs = constant([rule.monotonicity for rule in rules], outputs)
+        rising = ops.where(real, signs * outputs, ops.max(signs * outputs, axis=0))
         pooled = signs * pool_grid(rising, [length], np.ones((1, 1), bool))
-        return tf.where(real, clip(pooled, *_box(rules, length)), outputs)
+        return ops.where(real, clip(pooled, *_box(rules, length)), outputs)
 
     return pool
 
@@ -177,12 +187,12 @@ def _system(rules: CurveRules, length: int) -> System:
     count = len(rules.keypoints)
     low, high = (limits[:, 0] for limits in _box([rules], count))
     # Some shapes are extreme only at their ends.
-    if rules.monotonicity or rules.convexity < 0:
+    if rules.monotonicity or rules.convexity == -1:
         low[1:-1] = -np.inf
-    if rules.monotonicity or rules.convexity > 0:
+    if rules.monotonicity or rules.convexity == 1:
         high[1:-1] = np.inf
     shapes = [as_matrix([rule], length)[0].toarray() for rule in rules.inequalities() if rule.axes]
-    if rules.monotonicity:  # It bends, so one end has the least slope.
+    if rules.monotonicity and rules.convexity in (1, -1):  # One end has the least slope.
         shapes[0] = shapes[0][[0 if rules.monotonicity == rules.convexity else -1]]
     bounded = np.isfinite(low) | np.isfinite(high)
     matrix = np.concatenate([*shapes, np.eye(count, length)[bounded]])
@@ -198,19 +208,20 @@ def _heights_box(rules: Sequence[CurveRules], length: int) -> tuple[np.ndarray, 
     return low, high
 
 
-def _sums(heights: tf.Tensor, backwards: bool = False) -> tf.Tensor:
+def _sums(heights: Tensor, backwards: bool = False) -> Tensor:
     """Running sums down the rows. `backwards` gives the transposed map, for gradients."""
     if heights.shape[0] > _MAX_SUMMED_BY_PRODUCT:
-        return tf.cumsum(heights, reverse=backwards)
+        sums = ops.cumsum(ops.flip(heights, 0) if backwards else heights, 0)
+        return ops.flip(sums, 0) if backwards else sums
     lower = np.tri(heights.shape[0])
-    return tf.matmul(tf.constant(lower.T if backwards else lower, heights.dtype), heights)
+    return matmul(constant(lower.T if backwards else lower, heights), heights)
 
 
-def _rises(outputs: tf.Tensor, backwards: bool = False) -> tf.Tensor:
+def _rises(outputs: Tensor, backwards: bool = False) -> Tensor:
     """The inverse of `_sums`."""
     if backwards:
-        return outputs - tf.pad(outputs[1:], [[0, 1], [0, 0]])
-    return outputs - tf.pad(outputs[:-1], [[1, 0], [0, 0]])
+        return outputs - ops.pad(outputs[1:], [[0, 1], [0, 0]])
+    return outputs - ops.pad(outputs[:-1], [[1, 0], [0, 0]])
 
 
 def _box(rules: Sequence[CurveRules], length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -224,37 +235,41 @@ def _box(rules: Sequence[CurveRules], length: int) -> tuple[np.ndarray, np.ndarr
     return low, high
 
 
-def _order(rules: Sequence[CurveRules], outputs: tf.Tensor) -> tf.Tensor:
+def _order(rules: Sequence[CurveRules], outputs: Tensor) -> Tensor:
     """Enforces monotonicity, bounds and clamps in one pass."""
     length = outputs.shape[0]
     outputs = clip(outputs, *_box(rules, length))
     directions = np.array([rule.monotonicity for rule in rules], int)
     if not directions.any():
         return outputs
-    signs = tf.constant(np.where(directions < 0, -1, 1), outputs.dtype)
+    signs = constant(np.where(directions < 0, -1, 1), outputs)
     return signs * monotone_grid(signs * outputs, [length], (directions != 0)[None])
 
 
-def _hull(rules: Sequence[CurveRules], outputs: tf.Tensor) -> tf.Tensor:
+def _hull(rules: Sequence[CurveRules], outputs: Tensor) -> Tensor:
     """The heights of the greatest convex curve below, or the least concave one above.
 
-    It keeps the ends, the order and the range.
+    Each run of segments has its own hull, which keeps the ends, the order and the range.
     """
     length = outputs.shape[0]
     inputs = np.stack(
         [np.pad(r.keypoints, (0, length - len(r.keypoints)), "edge") for r in rules], 1
     )
-    signs = np.array([rule.convexity for rule in rules], float)
-    runs = inputs[None, 1:] - inputs[:-1, None]
-    chords = signs * (outputs[None, 1:] - outputs[:-1, None]) / np.where(runs > 0, runs, 1)
-    heights = signs * min_max(chords) * np.diff(inputs, axis=0)
-    return tf.concat([outputs[:1], heights], axis=0)
+    signs, labels = np.ones((length - 1, len(rules))), np.indices((length - 1, len(rules)))[0]
+    for curve, rule in enumerate(rules):
+        for start, stop, sign in rule.convex_runs:
+            signs[start:stop, curve], labels[start:stop, curve] = sign, start
+    spans = inputs[None, 1:] - inputs[:-1, None]
+    per_span = constant(signs / np.where(spans > 0, spans, 1), outputs)
+    chords = (outputs[None, 1:] - outputs[:-1, None]) * per_span
+    heights = min_max(chords, labels) * constant(signs * np.diff(inputs, axis=0), outputs)
+    return ops.concatenate([outputs[:1], heights], axis=0)
 
 
-def _pad(rules: Sequence[CurveRules], outputs: tf.Tensor, length: int) -> tf.Tensor:
+def _pad(rules: Sequence[CurveRules], outputs: Tensor, length: int) -> Tensor:
     """Repeats the last real output of each curve up to `length` rows."""
     last = np.array([len(rule.keypoints) - 1 for rule in rules])
     if last.min() == length - 1:
         return outputs
     rows = np.broadcast_to(np.minimum(np.arange(length)[:, None], last), (length, outputs.shape[1]))
-    return tf.gather(tf.reshape(outputs, [-1]), rows * rows.shape[1] + np.arange(rows.shape[1]))
+    return gather(ops.reshape(outputs, [-1]), rows * rows.shape[1] + np.arange(rows.shape[1]))

@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from tf_energy.lattice.ops.backend import transposed
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    constant,
+    count_up_to,
+    gather,
+    matmul,
+    split,
+    transposed,
+)
 
 # Up to this many keypoints, a product with every ramp beats looking for the right segment.
 _MAX_RAMPS = 48
+# The square of a gap, which a gradient divides by, must stay above zero.
+_NARROWEST = 1e-18
+# Each step with its height.
+ACTIVATIONS = {"relu6": (ops.relu6, 6), "sigmoid": (ops.sigmoid, 1)}
+REDUCTIONS = ("mean", "geometric_mean", "none")
+_MAX_SUMMED_BY_PRODUCT = 32
 
 
-def piecewise_linear(x: tf.Tensor, keypoints: tf.Tensor, heights: tf.Tensor) -> tf.Tensor:
+def piecewise_linear(x: Tensor, keypoints: Tensor, heights: Tensor) -> Tensor:
     """Returns `(inputs, curves, batch)` outputs of curves that are flat beyond their ends.
 
     It adds up one clipped ramp a segment, which is monotone even after rounding.
@@ -21,41 +35,50 @@ def piecewise_linear(x: tf.Tensor, keypoints: tf.Tensor, heights: tf.Tensor) -> 
         keypoints: `(inputs or 1, keypoints)`, in the dtype of `x`. Padding repeats the last.
         heights: `(inputs, curves, keypoints)`: the first output, then the rise of each segment.
     """
-    first, rises = tf.split(heights, [1, -1], axis=2)
+    first, rises = split(heights, [1, -1], axis=2)
     starts, gaps = keypoints[:, :-1, None], (keypoints[:, 1:] - keypoints[:, :-1])[..., None]
     # relu6 clips at both ends in one pass, hence the factor 6.
-    ramps = tf.nn.relu6((x[:, None] - starts) * (6 / tf.maximum(gaps, 1e-18)))
-    return first + tf.matmul(rises / 6, tf.cast(ramps, heights.dtype))
+    ramps = ops.relu6((x[:, None] - starts) * (6 / ops.maximum(gaps, _NARROWEST)))
+    return first + matmul(rises / 6, ops.cast(ramps, heights.dtype))
 
 
-def fixed_curve(inputs: tf.Tensor, heights: tf.Tensor, keypoints: tf.Tensor) -> tf.Tensor:
-    """Returns `(batch, curves)` for `(batch, curves or 1)` inputs and a layer's kernel."""
+def layer_curves(
+    inputs: Tensor, heights: Tensor, keypoints: Tensor, extrapolate: bool = False
+) -> Tensor:
+    """Returns `(batch, curves)` outputs of curves that are stored as a layer stores them.
+
+    Args:
+        inputs: `(batch, curves)`, or `(batch, 1)` if the curves share them.
+        heights: `(keypoints, curves)`.
+        keypoints: `(curves or 1, keypoints)`.
+        extrapolate: Whether the outer segments go on beyond the end keypoints.
+    """
     count, curves = heights.shape
-    if count > _MAX_RAMPS:
-        return _by_search(inputs, heights, keypoints)
-    heights = tf.reshape(transposed(heights), [inputs.shape[1], -1, count])
-    outputs = piecewise_linear(transposed(inputs), keypoints, heights)
-    return transposed(tf.reshape(outputs, [curves, -1]))
+    if count > _MAX_RAMPS or keypoints.shape[0] > 1:
+        outputs = _by_search(inputs, heights, keypoints)
+    else:
+        by_input = ops.reshape(transposed(heights), [inputs.shape[1], -1, count])
+        outputs = piecewise_linear(transposed(inputs), keypoints, by_input)
+        outputs = transposed(ops.reshape(outputs, [curves, -1]))
+    if not extrapolate:
+        return outputs
+    slopes = heights[1:] / ops.maximum(transposed(keypoints[:, 1:] - keypoints[:, :-1]), _NARROWEST)
+    below, above = ops.relu(keypoints[:, 0] - inputs), ops.relu(inputs - keypoints[:, -1])
+    return outputs - below * slopes[0] + above * slopes[-1]
 
 
-def moving_curve(
-    inputs: tf.Tensor, heights: tf.Tensor, logits: tf.Tensor, keypoints: tf.Tensor
-) -> tf.Tensor:
-    """Returns `piecewise_linear` for curves whose keypoints are `spaced` by their own logits."""
-    return _by_search(inputs, heights, spaced(keypoints, logits))
-
-
-def spaced(keypoints: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+def spaced(keypoints: Tensor, logits: Tensor) -> Tensor:
     """Returns `(curves, keypoints)` between the same ends, given the logits of their gaps."""
-    first, last = keypoints[:, :1], keypoints[:, -1:]
+    ends = (ops.broadcast_to(keypoints[:, at, None], [logits.shape[0], 1]) for at in (0, -1))
+    first, last = ends
     # Written out, because oneDNN is as slow to set up a softmax as a transpose.
-    gaps = tf.exp(logits - tf.stop_gradient(tf.reduce_max(logits, 1, keepdims=True)))
-    shares = tf.cumsum(gaps, axis=1, exclusive=True) / tf.reduce_sum(gaps, 1, keepdims=True)
-    starts = tf.minimum(first + (last - first) * shares, last)
-    return tf.concat([starts, tf.tile(last, [logits.shape[0], 1])], axis=1)
+    gaps = ops.exp(logits - ops.stop_gradient(ops.max(logits, 1, keepdims=True)))
+    inner, whole = split(ops.cumsum(gaps, axis=1), [-1, 1], axis=1)
+    inner = ops.minimum(first + (last - first) * (inner / whole), last)
+    return ops.concatenate([first, inner, last], axis=1)
 
 
-def ramp_sums(inputs: tf.Tensor, gaps: tf.Tensor, heights: tf.Tensor) -> tf.Tensor:
+def ramp_sums(inputs: Tensor, gaps: Tensor, heights: Tensor) -> Tensor:
     """Returns `(batch, curves)` outputs of curves that may differ from row to row.
 
     Args:
@@ -63,65 +86,50 @@ def ramp_sums(inputs: tf.Tensor, gaps: tf.Tensor, heights: tf.Tensor) -> tf.Tens
         gaps: `(batch or 1, curves, keypoints - 1)` lengths of the segments. Zeros make steps.
         heights: `(batch or 1, curves, keypoints)`, as in `piecewise_linear`.
     """
-    first, rises = tf.split(heights, [1, -1], axis=2)
+    first, rises = split(heights, [1, -1], axis=2)
     into = inputs[..., None] - _sums_before(gaps)
-    # The addend keeps the square of a gap, which the gradient divides by, above zero.
-    ramps = tf.nn.relu6(into * (6 / (gaps + 1e-18)))
-    return tf.squeeze(first, 2) + tf.reduce_sum(ramps * rises, axis=2) / 6
+    ramps = ops.relu6(into * (6 / (gaps + _NARROWEST)))
+    return ops.squeeze(first, 2) + ops.sum(ramps * rises, axis=2) / 6
 
 
-def is_missing(inputs: tf.Tensor, sentinel: float | None) -> tf.Tensor:
+def is_missing(inputs: Tensor, sentinel: float | None) -> Tensor:
     """Returns where `inputs` are NaN or equal to `sentinel`."""
-    missing = tf.math.is_nan(inputs)
-    return (
-        missing
-        if sentinel is None
-        else missing | tf.equal(inputs, tf.constant(float(sentinel), inputs.dtype))
-    )
+    missing = ops.isnan(inputs)
+    return missing if sentinel is None else missing | (inputs == constant(sentinel, inputs))
 
 
-def _sums_before(values: tf.Tensor) -> tf.Tensor:
+def _sums_before(values: Tensor) -> Tensor:
     """The exclusive running sum along the last axis. For short rows a product is faster."""
     count = values.shape[-1]
     if count > _MAX_RAMPS:
-        return tf.cumsum(values, axis=-1, exclusive=True)
-    return tf.tensordot(values, tf.constant(np.tri(count, k=-1).T, values.dtype), 1)
+        return ops.cumsum(values, axis=-1) - values
+    return ops.matmul(values, constant(np.tri(count, k=-1).T, values))
 
 
-def _by_search(inputs: tf.Tensor, heights: tf.Tensor, keypoints: tf.Tensor) -> tf.Tensor:
+def _by_search(inputs: Tensor, heights: Tensor, keypoints: Tensor) -> Tensor:
     """Looks up each input's segment. `keypoints` has one row, or one for each curve."""
     count, curves = heights.shape
-    x = tf.maximum(tf.minimum(inputs, keypoints[:, -1]), keypoints[:, 0])
-    rows = tf.reshape(transposed(x), [keypoints.shape[0], -1])
-    segment = (
-        tf.searchsorted(keypoints[:, 1:-1], rows, side="right")
-        if count > 2
-        else tf.zeros_like(rows, tf.int32)
-    )
-    segment = tf.transpose(tf.reshape(segment, [x.shape[1], -1]))
-    points = tf.broadcast_to(transposed(keypoints), heights.shape)
-    gaps = tf.maximum(points[1:] - points[:-1], 1e-18)
-    table = tf.stack([points[:-1], gaps, tf.cumsum(heights[:-1]), heights[1:]], axis=-1)
-    found = tf.gather(tf.reshape(table, [-1, 4]), segment * curves + tf.range(curves))
-    start, gap, base, rise = tf.unstack(found, axis=-1)
-    return tf.ensure_shape(base + rise * ((x - start) / gap), [None, curves])
-
-
-# Each step with its height.
-ACTIVATIONS = {"relu6": (tf.nn.relu6, 6), "sigmoid": (tf.sigmoid, 1)}
-REDUCTIONS = ("mean", "geometric_mean", "none")
-_MAX_SUMMED_BY_PRODUCT = 32
+    x = ops.maximum(ops.minimum(inputs, keypoints[:, -1]), keypoints[:, 0])
+    rows = ops.reshape(transposed(x), [keypoints.shape[0], -1])
+    segment = count_up_to(keypoints[:, 1:-1], rows) if count > 2 else ops.zeros_like(rows, "int32")
+    segment = ops.transpose(ops.reshape(segment, [x.shape[1], -1]))
+    points = ops.broadcast_to(transposed(keypoints), heights.shape)
+    gaps = ops.maximum(points[1:] - points[:-1], _NARROWEST)
+    table = ops.stack([points[:-1], gaps, ops.cumsum(heights[:-1], 0), heights[1:]], axis=-1)
+    found = gather(ops.reshape(table, [-1, 4]), segment * curves + constant(range(curves), segment))
+    start, gap, base, rise = ops.unstack(found, axis=-1)
+    return base + rise * ((x - start) / gap)
 
 
 def cdf(
-    inputs: tf.Tensor,
-    locations: tf.Tensor,
-    scales: tf.Tensor | None,
+    inputs: Tensor,
+    locations: Tensor,
+    scales: Tensor | None,
     activation: str,
     reduction: str,
     sparsity_factor: int,
     epsilon: float,
-) -> tf.Tensor:
+) -> Tensor:
     """Returns `(batch, units)`, or `(batch, inputs // sparsity_factor, units)` if not reduced.
 
     Args:
@@ -137,26 +145,26 @@ def cdf(
     _, count, steps, width = locations.shape
     groups, units = count // sparsity_factor, width * sparsity_factor
     # Steps and units share one long last axis, which keeps every loop contiguous.
-    x, starts = inputs[..., None], tf.reshape(locations, [-1, count, steps * width])
+    x, starts = inputs[..., None], ops.reshape(locations, [-1, count, steps * width])
     if scales is None:
         levels = step(x - starts)
-    elif scales.shape[2:] != (1, 1):
-        spread = scales + tf.zeros([count, steps, width], scales.dtype)
-        levels = step((x - starts) * tf.reshape(spread, [-1, count, steps * width]))
+    elif tuple(scales.shape[2:]) != (1, 1):
+        spread = scales + constant(np.zeros((count, steps, width)), scales)
+        levels = step((x - starts) * ops.reshape(spread, [-1, count, steps * width]))
     elif locations.shape[0] == scales.shape[0] == 1:
         levels = step(x * scales[..., 0] - starts * scales[..., 0])  # Spares a pass over the batch.
     else:
         levels = step((x - starts) * scales[..., 0])
     if reduction == "mean":
-        totals = tf.reduce_sum(tf.reshape(levels, [-1, groups, steps * units]), axis=1)
+        totals = ops.sum(ops.reshape(levels, [-1, groups, steps * units]), axis=1)
         if width > _MAX_SUMMED_BY_PRODUCT:
-            totals = tf.reduce_sum(tf.reshape(totals, [-1, steps, width]), axis=1)
+            totals = ops.sum(ops.reshape(totals, [-1, steps, width]), axis=1)
         else:  # XLA would fuse the gradient of a second sum into a loop that it cannot vectorize.
-            adder = tf.constant(np.tile(np.eye(width), (steps, 1)), totals.dtype)
-            totals = tf.matmul(tf.reshape(totals, [-1, steps * width]), adder)
-        return tf.reshape(totals, [-1, units]) / (groups * steps * height)
-    totals = tf.reduce_sum(tf.reshape(levels, [-1, steps, width]), axis=1)
-    shares = tf.reshape(totals, [-1, groups, units]) / (steps * height)
+            adder = constant(np.tile(np.eye(width), (steps, 1)), totals)
+            totals = matmul(ops.reshape(totals, [-1, steps * width]), adder)
+        return ops.reshape(totals, [-1, units]) / (groups * steps * height)
+    totals = ops.sum(ops.reshape(levels, [-1, steps, width]), axis=1)
+    shares = ops.reshape(totals, [-1, groups, units]) / (steps * height)
     if reduction == "geometric_mean":
-        return tf.exp(tf.reduce_mean(tf.math.log(shares + epsilon), axis=1))
+        return ops.exp(ops.mean(ops.log(shares + epsilon), axis=1))
     return shares

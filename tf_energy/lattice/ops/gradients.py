@@ -2,26 +2,32 @@
 
 Adam rescales each weight's gradient on its own. When a rule presses two weights together, both
 then push equally hard however unequal their gradients are, and projected steps come to rest away
-from the optimum. Removing the part of the gradient that the rules block cures this: what is left
-vanishes exactly at the optimum, under any rescaling.
+from the optimum. Removing the gradient's component normal to the active rules cures this: the
+projected gradient vanishes exactly at the optimum, under any rescaling.
 
 It also frees a projection to measure distance in whichever coordinates make it cheap, such as a
-curve's outputs or its rises, provided that the blocked part is found in the same ones.
+curve's outputs or its rises, provided that the normal component is found in the same ones.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-import tensorflow as tf
+from keras import ops
 
-from tf_energy.lattice.ops.products import Transform
+from tf_energy.lattice.ops.backend import (
+    Gradient,
+    Tensor,
+    Transform,
+    as_tensor,
+    custom_gradient,
+    summed_over_replicas,
+)
 
-# Maps `(weights, columns)` and their gradient to the part of it that the rules block.
-NormalComponent = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+# Maps `(weights, columns)` and their gradient to its part that points out of the feasible set.
+NormalComponent = Callable[[Tensor, Tensor], Tensor]
 
-# A rule blocks a gradient if it lies within a step of this share of the weights' spread.
+# A rule is active if it lies within a step of this share of the weights' spread.
 _REACH = 3e-3
 
 
@@ -36,42 +42,36 @@ def normal_component(
         least_spread: Added to the spread. Weights of a known scale can say what counts as flat.
     """
 
-    def blocked(weights: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+    def normal(weights: Tensor, gradient: Tensor) -> Tensor:
         shape = weights[offset_rows:]
-        spread = tf.reduce_max(shape, axis=0) - tf.reduce_min(shape, axis=0)
-        spread += 0.01 * tf.reduce_max(tf.abs(weights), axis=0) + least_spread
-        per_step = tf.reduce_max(tf.abs(gradient), axis=0) / (_REACH * spread)
-        stepped = weights - tf.math.divide_no_nan(gradient, per_step)
+        spread = ops.max(shape, axis=0) - ops.min(shape, axis=0)
+        spread = spread + 0.01 * ops.max(ops.abs(weights), axis=0) + least_spread
+        per_step = ops.max(ops.abs(gradient), axis=0) / (_REACH * spread)
+        stepped = weights - ops.divide_no_nan(gradient, per_step)
         # No projection removes more than the whole gradient, unless the weights start infeasible.
-        limit = tf.norm(gradient, axis=0)
-        return tf.clip_by_value((project(stepped) - stepped) * per_step, -limit, limit)
+        limit = ops.sqrt(ops.sum(gradient * gradient, axis=0))
+        return ops.clip((project(stepped) - stepped) * per_step, -limit, limit)
 
-    return blocked
-
-
-def with_projected_gradient(weights: Any, blocked: NormalComponent | None) -> tf.Tensor:
-    """Returns the value of `weights`, with a gradient that omits its `blocked` part, if any."""
-    value = tf.convert_to_tensor(weights)
-    if blocked is None:
-        return value
-
-    @tf.custom_gradient
-    def steer(weights: tf.Tensor) -> tuple[tf.Tensor, Transform]:
-        def gradient(upstream: tf.Tensor) -> tf.Tensor:
-            upstream = tf.convert_to_tensor(upstream)
-            whole, replicas = _over_replicas(tf.stop_gradient(upstream), weights)
-            return upstream - blocked(tf.stop_gradient(weights), whole) / replicas
-
-        return tf.identity(weights), gradient
-
-    return steer(value)
+    return normal
 
 
-def _over_replicas(gradient: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, int]:
-    """The replicas' summed gradient, and their number. What is blocked is not a sum over rows."""
-    context = tf.distribute.get_replica_context()
-    # Replicas cannot meet inside the backward graph of a nested `tf.function`.
-    is_nested = getattr(gradient, "graph", None) is not getattr(weights, "graph", None)
-    if context is None or context.num_replicas_in_sync == 1 or is_nested:
-        return gradient, 1
-    return context.all_reduce("SUM", gradient), context.num_replicas_in_sync
+def with_projected_gradient(weights: Tensor, normal: NormalComponent | None) -> Tensor:
+    """Returns the value of `weights`, with a gradient that omits its `normal` component, if any."""
+
+    @custom_gradient
+    def identity(weights: Tensor) -> tuple[Tensor, Gradient]:
+        def gradient(upstream: Tensor) -> tuple[Tensor]:
+            assert normal
+            # The normal component is not a sum over rows.
+            whole, replicas = summed_over_replicas(ops.stop_gradient(upstream), weights)
+            return (upstream - normal(ops.stop_gradient(weights), whole) / replicas,)
+
+        return weights, gradient
+
+    return identity(as_tensor(weights)) if normal else as_tensor(weights)
+
+
+@custom_gradient
+def without_nan_gradient(outputs: Tensor) -> tuple[Tensor, Gradient]:
+    """Returns `outputs`. A row whose gradient is NaN, as for a missing label, then passes none."""
+    return outputs, lambda upstream: (ops.where(ops.isnan(upstream), 0.0, upstream),)

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
-from tf_energy.lattice.ops.monotone import monotone_pairs, simplex_threshold
-from tf_energy.lattice.ops.products import Transform
-from tf_energy.lattice.ops.solvers import (
-    DEFAULT_EFFORT,
-    Solver,
-    approach_on_members,
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    Transform,
     clip,
-    in_float64,
+    constant,
+    gather,
+    widened,
 )
+from tf_energy.lattice.ops.monotone import monotone_pairs, simplex_threshold
+from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, Solver, approach_on_members
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules
 from tf_energy.lattice.spec.inequalities import (
     Inequalities,
@@ -32,9 +33,9 @@ def category_projection(rules: CategoryRules, effort: int = DEFAULT_EFFORT) -> T
     members, approach = np.unique(rules.pairs), order_approach(np.array(rules.pairs), effort)
     implied = np.searchsorted(members, close_order("", "", rules.pairs))
 
-    def project(outputs: tf.Tensor) -> tf.Tensor:
-        ordered = monotone_pairs(tf.gather(approach(outputs), members), implied)
-        outputs = tf.tensor_scatter_nd_update(outputs, members[:, None], ordered)
+    def project(outputs: Tensor) -> Tensor:
+        ordered = monotone_pairs(gather(approach(outputs), members), implied)
+        outputs = ops.scatter_update(outputs, members[:, None], ordered)
         return clip(outputs, rules.output_min, rules.output_max)
 
     return project
@@ -62,19 +63,21 @@ def linear_projection(rules: Sequence[LinearRules], effort: int = DEFAULT_EFFORT
         [close_order("", "", ranked)[:, ::-1] * len(rules) + i for i, ranked in enumerate(ranks)]
     )
 
-    def project(weights: tf.Tensor) -> tf.Tensor:
-        weights = approach(weights)
+    def project(stored: Tensor) -> Tensor:
+        weights = approach(widened(stored))
+        scale = constant(scales, weights)
         if len(pairs):
-            effects = tf.reshape(weights * scales, [signs.size, -1])
-            weights = tf.reshape(monotone_pairs(effects, pairs), weights.shape) / scales
+            effects = ops.reshape(weights * scale, [signs.size, -1])
+            weights = ops.reshape(monotone_pairs(effects, pairs), weights.shape) / scale
         if order:
-            # All-zero weights have no direction to keep, so they become even ones.
-            weights = tf.where(tf.reduce_all(tf.equal(weights, 0), axis=0), 1 / scales, weights)
-            weights /= tf.reduce_max(tf.abs(weights), axis=0)
-            weights /= tf.norm(weights, order, axis=0)
-        return weights
+            # Weights that their signs clip away entirely become even ones.
+            weights = ops.where(ops.all(weights == 0, axis=0), 1 / scale, weights)
+            weights = weights / ops.max(ops.abs(weights), axis=0)
+            weights = weights / ops.norm(weights, order, axis=0)
+            weights = ops.where(ops.all(stored == 0, axis=0), 0.0, weights)  # No direction yet.
+        return ops.cast(weights, stored.dtype)
 
-    return in_float64(project)
+    return project
 
 
 def _approach(rules: Sequence[LinearRules], signs: np.ndarray, effort: int) -> Transform:
@@ -91,10 +94,11 @@ def _approach(rules: Sequence[LinearRules], signs: np.ndarray, effort: int) -> T
     order = approach_on_members(_coupled(rules[0], False), effort)
 
     # Neither taking the same from all weights nor a clip at 0 disturbs their order.
-    def project(weights: tf.Tensor) -> tf.Tensor:
+    def project(weights: Tensor) -> Tensor:
         weights = order(weights)
         if averages[0]:
-            weights -= signs * simplex_threshold(signs * weights, 1.0)
+            sign = constant(signs, weights)
+            weights = weights - sign * simplex_threshold(sign * weights, 1.0)
         return clip(weights, low, high)
 
     return project

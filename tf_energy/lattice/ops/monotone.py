@@ -16,14 +16,23 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
+
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    as_tensor,
+    constant,
+    gather,
+    split,
+    widened,
+)
 
 # Pooling a line takes time for the square of its length. Past this, an envelope stands in.
 _MAX_MEANS = 2**24
 _MAX_UNROLLED, _MAX_WINDOWS = 6, 32
 
 
-def pool_grid(kernel: tf.Tensor, sizes: Sequence[int], increasing: np.ndarray) -> tf.Tensor:
+def pool_grid(kernel: Tensor, sizes: Sequence[int], increasing: np.ndarray) -> Tensor:
     """Returns `kernel` made exactly non-decreasing along some axes of each grid.
 
     Args:
@@ -35,66 +44,69 @@ def pool_grid(kernel: tf.Tensor, sizes: Sequence[int], increasing: np.ndarray) -
     for axis, size in enumerate(sizes):
         chosen = np.asarray(increasing[axis], bool)
         if chosen.any():
-            lines = tf.reshape(kernel, [math.prod(sizes[:axis]), size, -1, shape[1]])
-            kernel = _pool(lines) if chosen.all() else tf.where(chosen, _pool(lines), lines)
-    return tf.reshape(kernel, shape)
+            lines = ops.reshape(kernel, [math.prod(sizes[:axis]), size, -1, shape[1]])
+            kernel = _pool(lines) if chosen.all() else ops.where(chosen, _pool(lines), lines)
+    return ops.reshape(kernel, shape)
 
 
-def min_max(means: tf.Tensor) -> tf.Tensor:
-    """Returns `min over j >= k of max over i <= j of means[i, j]`; `(n, n, m)` to `(n, m)`."""
-    upper = np.tri(means.shape[0], dtype=bool).T[..., None]
-    most = tf.reduce_max(tf.where(upper, means, -np.inf), axis=0)
-    return tf.reduce_min(tf.where(upper.swapaxes(0, 1), most[:, None], np.inf), axis=0)
+def min_max(means: Tensor, runs: np.ndarray) -> Tensor:
+    """Returns `min over j >= k of max over i <= j of means[i, j]`; `(n, n, m)` to `(n, m)`.
+
+    Only indices with the same label in the `(n, m or 1)` array `runs` are compared.
+    """
+    upper = np.tri(len(runs), dtype=bool).T[..., None] & (runs[:, None] == runs)
+    most = ops.max(ops.where(upper, means, -np.inf), axis=0)
+    return ops.min(ops.where(upper.swapaxes(0, 1), most[:, None], np.inf), axis=0)
 
 
-def _pool(lines: tf.Tensor) -> tf.Tensor:
+def _pool(lines: Tensor) -> Tensor:
     """Isotonic regression along axis 1 of a tensor with four axes."""
     size = lines.shape[1]
     if size <= _MAX_UNROLLED:
-        return tf.concat(_pool_short(tf.split(lines, size, axis=1)), axis=1)
-    turned = tf.transpose(lines, [1, 0, 2, 3])
-    values = tf.reshape(turned, [size, -1])
-    if size * lines.shape.num_elements() > _MAX_MEANS:
+        return ops.concatenate(_pool_short(ops.split(lines, size, axis=1)), axis=1)
+    turned = ops.transpose(lines, [1, 0, 2, 3])
+    values = ops.reshape(turned, [size, -1])
+    if size * math.prod(lines.shape) > _MAX_MEANS:
         pooled = monotone_grid(values, [size], np.ones((1, 1), bool))
     else:
-        most = tf.cast(_greatest_means(tf.cast(values, tf.float64)), lines.dtype)
-        pooled = -tf.reverse(running_max(-tf.reverse(most, [0])[None])[0], [0])
-    return tf.transpose(tf.reshape(pooled, turned.shape), [1, 0, 2, 3])
+        most = ops.cast(_greatest_means(widened(values)), lines.dtype)
+        pooled = -ops.flip(_running_max(-ops.flip(most, 0)[None])[0], 0)
+    return ops.transpose(ops.reshape(pooled, turned.shape), [1, 0, 2, 3])
 
 
-def _greatest_means(values: tf.Tensor) -> tf.Tensor:
+def _greatest_means(values: Tensor) -> Tensor:
     """For each row, the greatest mean of a window of rows that ends there."""
     size = values.shape[0]
-    padded = tf.concat([tf.fill(values.shape, tf.constant(-np.inf, values.dtype)), values], 0)
+    padded = ops.concatenate([ops.full_like(values, -np.inf), values], 0)
 
     # Sums, not differences of running sums: rounding then keeps the order of two lines.
-    def widen(width, total, most):  # type: ignore[no-untyped-def]
-        total += tf.slice(padded, [size - width, 0], values.shape)
-        return width + 1, total, tf.maximum(most, total / tf.cast(width + 1, total.dtype))
+    def widen(width: Tensor, total: Tensor, most: Tensor) -> tuple[Tensor, ...]:
+        total = total + ops.slice(padded, [size - width, 0], tuple(values.shape))
+        return width + 1, total, ops.maximum(most, total / ops.cast(width + 1, total.dtype))
 
-    state = 1, values, values
+    state: tuple[Tensor, ...] = 1, values, values
     if size > _MAX_WINDOWS:
-        return tf.while_loop(lambda width, *_: width < size, widen, state)[2]
+        return ops.while_loop(lambda width, *_: width < size, widen, state)[2]
     for _ in range(size - 1):
         state = widen(*state)
     return state[2]
 
 
-def _pool_short(values: list[tf.Tensor]) -> list[tf.Tensor]:
+def _pool_short(values: list[Tensor]) -> list[Tensor]:
     """The same with min and max swapped, written out so that it fuses into one elementwise loop."""
-    pooled: list[tf.Tensor] = []
+    pooled: list[Tensor] = []
     for start in range(len(values)):
         means, total = [values[start]], values[start]
         for value in values[start + 1 :]:
-            total += value
+            total = total + value
             means.append(total / (len(means) + 1))
         for end in reversed(range(len(means) - 1)):
-            means[end] = tf.minimum(means[end], means[end + 1])
-        pooled[start:] = map(tf.maximum, pooled[start:], means) if start else means
+            means[end] = ops.minimum(means[end], means[end + 1])
+        pooled[start:] = map(ops.maximum, pooled[start:], means) if start else means
     return pooled
 
 
-def monotone_grid(kernel: tf.Tensor, sizes: Sequence[int], increasing: np.ndarray) -> tf.Tensor:
+def monotone_grid(kernel: Tensor, sizes: Sequence[int], increasing: np.ndarray) -> Tensor:
     """Returns `kernel` made non-decreasing along some axes of each grid.
 
     Args:
@@ -103,17 +115,17 @@ def monotone_grid(kernel: tf.Tensor, sizes: Sequence[int], increasing: np.ndarra
         increasing: Booleans `(axes, grids)`, or `(axes, 1)` if the grids agree.
     """
     # Reversing every axis and the sign turns the lower envelope into an upper one.
-    both = tf.concat([kernel, -tf.reverse(kernel, [0])], axis=1)
+    both = ops.concatenate([kernel, -ops.flip(kernel, 0)], axis=1)
     for axis, size in enumerate(sizes):
         if increasing[axis].any():
-            both = tf.reshape(both, [math.prod(sizes[:axis]), size, -1, both.shape[-1]])
+            both = ops.reshape(both, [math.prod(sizes[:axis]), size, -1, both.shape[-1]])
             chosen = np.tile(np.broadcast_to(increasing[axis], kernel.shape[1]), 2)
-            both = tf.where(chosen, running_max(both), both)
-    upper, mirrored = tf.split(tf.reshape(both, [kernel.shape[0], -1]), 2, axis=1)
-    return 0.5 * upper - 0.5 * tf.reverse(mirrored, [0])
+            both = ops.where(chosen, _running_max(both), both)
+    upper, mirrored = split(ops.reshape(both, [kernel.shape[0], -1]), 2, axis=1)
+    return 0.5 * upper - 0.5 * ops.flip(mirrored, 0)
 
 
-def monotone_pairs(values: tf.Tensor, pairs: np.ndarray) -> tf.Tensor:
+def monotone_pairs(values: Tensor, pairs: np.ndarray) -> Tensor:
     """Returns `values` with `values[low] <= values[high]` for each row of `pairs`.
 
     Args:
@@ -121,17 +133,22 @@ def monotone_pairs(values: tf.Tensor, pairs: np.ndarray) -> tf.Tensor:
         pairs: `(pairs, 2)` indices, closed under transitivity.
     """
     low, high = pairs.T
-    entries = values.shape[0]
-    upper = tf.maximum(values, tf.math.unsorted_segment_max(tf.gather(values, low), high, entries))
-    lower = tf.minimum(values, tf.math.unsorted_segment_min(tf.gather(values, high), low, entries))
+
+    def greatest(values: Tensor, sources: np.ndarray, targets: np.ndarray) -> Tensor:
+        return ops.segment_max(gather(values, sources), as_tensor(targets), values.shape[0])
+
+    upper = ops.maximum(values, greatest(values, low, high))
+    lower = ops.minimum(values, -greatest(-values, high, low))
     return 0.5 * upper + 0.5 * lower
 
 
-def running_max(values: tf.Tensor) -> tf.Tensor:
+def _running_max(values: Tensor) -> Tensor:
     """Returns the running maximum along axis 1, in a logarithmic number of steps."""
     shift = 1
     while shift < values.shape[1]:
-        values = tf.maximum(values, tf.concat([values[:, :shift], values[:, :-shift]], axis=1))
+        values = ops.maximum(
+            values, ops.concatenate([values[:, :shift], values[:, :-shift]], axis=1)
+        )
         shift *= 2
     return values
 
@@ -140,7 +157,7 @@ def running_max(values: tf.Tensor) -> tf.Tensor:
 _MAX_PAIRED = 128
 
 
-def simplex_threshold(values: tf.Tensor, total: float | tf.Tensor, unlimited: int = 0) -> tf.Tensor:
+def simplex_threshold(values: Tensor, total: float | Tensor, unlimited: int = 0) -> Tensor:
     """Returns each column's `t` with `sum(relu(values - t)) - unlimited * t == total`.
 
     It is the largest amount that any set of the tallest values would have to give up by itself.
@@ -152,10 +169,10 @@ def simplex_threshold(values: tf.Tensor, total: float | tf.Tensor, unlimited: in
     """
     rows = values.shape[0]
     if rows > _MAX_PAIRED:
-        sums = tf.cumsum(tf.sort(values, axis=0, direction="DESCENDING"))
-        counts = np.arange(1.0, rows + 1)[:, None]
+        sums = -ops.cumsum(ops.sort(-values, axis=0), 0)
+        counts = constant(np.arange(1, rows + 1)[:, None], values)
     else:
-        giving = tf.cast(values[:, None] >= values, values.dtype)
-        sums, counts = tf.reduce_sum(giving * values[:, None], 0), tf.reduce_sum(giving, 0)
-    amount = tf.reduce_max((sums - total) / (counts + unlimited), axis=0)
-    return tf.maximum(amount, -total / unlimited) if unlimited else amount
+        giving = ops.cast(values[:, None] >= values, values.dtype)
+        sums, counts = ops.sum(giving * values[:, None], 0), ops.sum(giving, 0)
+    amount = ops.max((sums - total) / (counts + unlimited), axis=0)
+    return ops.maximum(amount, -total / unlimited) if unlimited else amount

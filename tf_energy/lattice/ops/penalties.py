@@ -10,21 +10,26 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 from numpy.typing import ArrayLike
+
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    constant,
+)
 
 # The order of the differences of a curve's outputs that each penalty takes.
 CURVE_ORDERS = {"laplacian": 1, "hessian": 2, "wrinkle": 3}
 
 
 def curve_penalty(
-    outputs: tf.Tensor,
+    outputs: Tensor,
     order: int,
     l1: ArrayLike,
     l2: ArrayLike,
     lengths: ArrayLike | None = None,
     cyclic: bool = False,
-) -> tf.Tensor:
+) -> Tensor:
     """Returns the summed penalty of some curves.
 
     Args:
@@ -37,7 +42,9 @@ def curve_penalty(
     """
     terms = outputs
     for _ in range(order):
-        terms = tf.concat([terms[1:], terms[:1]], 0) - terms if cyclic else terms[1:] - terms[:-1]
+        terms = (
+            ops.concatenate([terms[1:], terms[:1]], 0) - terms if cyclic else terms[1:] - terms[:-1]
+        )
     real = (
         True
         if lengths is None
@@ -46,7 +53,7 @@ def curve_penalty(
     return _penalty(terms, np.multiply(l1, real), np.multiply(l2, real))
 
 
-def laplacian(kernel: tf.Tensor, sizes: Sequence[int], l1: ArrayLike, l2: ArrayLike) -> tf.Tensor:
+def laplacian(kernel: Tensor, sizes: Sequence[int], l1: ArrayLike, l2: ArrayLike) -> Tensor:
     """Returns the penalty on the difference along every edge.
 
     Args:
@@ -56,14 +63,14 @@ def laplacian(kernel: tf.Tensor, sizes: Sequence[int], l1: ArrayLike, l2: ArrayL
         l2: Likewise.
     """
     first, second = (np.ones((len(sizes), 1)) * np.asarray(amount) for amount in (l1, l2))
-    total = tf.zeros([], kernel.dtype)
+    total = constant(0, kernel)
     for axis in range(len(sizes)):
         if first[axis].any() or second[axis].any():
-            total += _penalty(_differences(kernel, sizes, [axis]), first[axis], second[axis])
+            total = total + _penalty(_differences(kernel, sizes, [axis]), first[axis], second[axis])
     return total
 
 
-def torsion(kernel: tf.Tensor, sizes: Sequence[int], l1: ArrayLike, l2: ArrayLike) -> tf.Tensor:
+def torsion(kernel: Tensor, sizes: Sequence[int], l1: ArrayLike, l2: ArrayLike) -> Tensor:
     """Returns the penalty on the twist of every face.
 
     Args:
@@ -73,21 +80,21 @@ def torsion(kernel: tf.Tensor, sizes: Sequence[int], l1: ArrayLike, l2: ArrayLik
             then a pair weighs the product of its two amounts.
         l2: Likewise.
     """
-    total = tf.zeros([], kernel.dtype)
+    total = constant(0, kernel)
     for a, b in itertools.combinations(range(len(sizes)), 2):
         first, second = (x[a] * x[b] if x.ndim else x for x in map(np.asarray, (l1, l2)))
         if first.any() or second.any():
-            total += _penalty(_differences(kernel, sizes, [a, b]), first, second)
+            total = total + _penalty(_differences(kernel, sizes, [a, b]), first, second)
     return total
 
 
-def _differences(kernel: tf.Tensor, sizes: Sequence[int], axes: Sequence[int]) -> tf.Tensor:
+def _differences(kernel: Tensor, sizes: Sequence[int], axes: Sequence[int]) -> Tensor:
     """Differences along each of the increasing `axes` in turn, with the lattices last."""
     shape = list(sizes)
     for axis in axes:
-        lines = tf.reshape(kernel, [math.prod(shape[:axis]), shape[axis], -1, kernel.shape[-1]])
+        lines = ops.reshape(kernel, [math.prod(shape[:axis]), shape[axis], -1, kernel.shape[-1]])
         if shape[axis] == 2:
-            low, high = tf.split(lines, 2, axis=1)
+            low, high = ops.split(lines, 2, axis=1)
         else:
             low, high = lines[:, :-1], lines[:, 1:]
         kernel = high - low
@@ -95,9 +102,9 @@ def _differences(kernel: tf.Tensor, sizes: Sequence[int], axes: Sequence[int]) -
     return kernel
 
 
-def _penalty(terms: tf.Tensor, l1: np.ndarray, l2: np.ndarray) -> tf.Tensor:
-    total = tf.zeros([], terms.dtype)
-    for amount, size in ((l1, tf.abs), (l2, tf.square)):
+def _penalty(terms: Tensor, l1: np.ndarray, l2: np.ndarray) -> Tensor:
+    total = constant(0, terms)
+    for amount, size in ((l1, ops.abs), (l2, ops.square)):
         if np.any(amount):
-            total += tf.reduce_sum(size(terms) * tf.constant(amount, terms.dtype))
+            total = total + ops.sum(size(terms) * constant(amount, terms))
     return total

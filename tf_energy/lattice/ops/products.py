@@ -8,10 +8,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
-import tensorflow as tf
+from keras import ops
 from scipy import sparse
 
-Transform = Callable[[tf.Tensor], tf.Tensor]
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    Transform,
+    add_all,
+    constant,
+    gather,
+    matmul,
+)
 
 _MAX_UNROLLED, _MAX_REDUCED = 48, 2048
 # From this many weights on, a diagonal that is this full is worth slicing: faster than a gather,
@@ -24,13 +31,13 @@ def multiplier(matrices: Sequence[sparse.sparray]) -> Transform:
     rows = max(matrix.shape[0] for matrix in matrices)
     if len(matrices) > 1:
         whole = _by_gathers(_interleaved([taller(matrix, rows) for matrix in matrices]))
-        return lambda x: tf.reshape(whole(tf.reshape(x, [-1, 1])), [rows, len(matrices)])
+        return lambda x: ops.reshape(whole(ops.reshape(x, [-1, 1])), [rows, len(matrices)])
     matrix = sparse.csr_array(matrices[0])
     size = min(matrix.shape)
     if size < _MIN_SLICED or rows > size * _MAX_UNROLLED or _is_dense(matrix):
         return _by_gathers(matrix)
     blocks = [_by_diagonals(matrix[start : start + size]) for start in range(0, rows, size)]
-    return lambda x: tf.concat([block(x) for block in blocks], axis=0)
+    return lambda x: ops.concatenate([block(x) for block in blocks], axis=0)
 
 
 def on_diagonals(matrix: sparse.csr_array) -> sparse.csr_array:
@@ -56,14 +63,14 @@ def on_diagonals(matrix: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array((np.ones(rows), (places, np.arange(rows))), shape)
 
 
-def column_sums(values: tf.Tensor) -> tf.Tensor:
+def column_sums(values: Tensor) -> Tensor:
     """Returns the sum of each column."""
-    return tf.reduce_sum(_folded(values, tf.add), axis=0)
+    return ops.sum(_folded(values, ops.add), axis=0)
 
 
-def column_peaks(values: tf.Tensor) -> tf.Tensor:
+def column_peaks(values: Tensor) -> Tensor:
     """Returns the greatest value of each column, or 0 if that is more."""
-    return tf.nn.relu(tf.reduce_max(_folded(values, tf.maximum), axis=0))
+    return ops.relu(ops.max(_folded(values, ops.maximum), axis=0))
 
 
 def taller(matrix: sparse.sparray, rows: int) -> sparse.csr_array:
@@ -96,12 +103,15 @@ def _padded(matrix: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
 def _by_gathers(matrix: sparse.csr_array) -> Transform:
     if _is_dense(matrix):
         dense = matrix.toarray()
-        return lambda x: tf.matmul(tf.constant(dense, x.dtype), x)
+        return lambda x: matmul(constant(dense, x), x)
     index, values = _padded(matrix)
     if index.shape[1] > _MAX_UNROLLED:
-        return lambda x: tf.reduce_sum(tf.gather(x, index) * values[..., None], axis=1)
-    return lambda x: tf.add_n(
-        [tf.gather(x, at) * value[:, None] for at, value in zip(index.T, values.T, strict=True)]
+        return lambda x: ops.sum(gather(x, index) * constant(values[..., None], x), axis=1)
+    return lambda x: add_all(
+        [
+            gather(x, at) * constant(value[:, None], x)
+            for at, value in zip(index.T, values.T, strict=True)
+        ]
     )
 
 
@@ -122,18 +132,20 @@ def _by_diagonals(matrix: sparse.csr_array) -> Transform:
     rest = [_by_gathers(sparse.csr_array(entries))] if entries.nnz else []
     before, after = max(0, -min(diagonals)), max(0, max(diagonals) + rows - columns)
 
-    def multiply(x: tf.Tensor) -> tf.Tensor:
-        padded = tf.pad(x, [[before, after], [0, 0]])
-        terms = [padded[before + at :][:rows] * values for at, values in diagonals.items()]
-        return tf.add_n(terms + [part(x) for part in rest])
+    def multiply(x: Tensor) -> Tensor:
+        padded = ops.pad(x, [[before, after], [0, 0]])
+        terms = [
+            padded[before + at :][:rows] * constant(values, x) for at, values in diagonals.items()
+        ]
+        return add_all(terms + [part(x) for part in rest])
 
     return multiply
 
 
-def _folded(values: tf.Tensor, combine: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
+def _folded(values: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Combines blocks of rows. XLA wakes other threads for a long reduction, which costs more."""
-    blocks = math.ceil(values.shape.num_elements() / _MAX_REDUCED)
+    blocks = math.ceil(math.prod(values.shape) / _MAX_REDUCED)
     if not 1 < blocks <= _MAX_UNROLLED:
         return values
-    padded = tf.pad(values, [[0, -values.shape[0] % blocks], [0, 0]])
-    return functools.reduce(combine, tf.split(padded, blocks))
+    padded = ops.pad(values, [[0, -values.shape[0] % blocks], [0, 0]])
+    return functools.reduce(combine, ops.split(padded, blocks))

@@ -5,17 +5,23 @@ The iterates need not be feasible: each caller ends with an exact repair.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from tf_energy.lattice.ops.products import Transform, column_peaks, column_sums, multiplier, taller
+from tf_energy.lattice.ops.backend import (
+    Tensor,
+    Transform,
+    clip,
+    constant,
+    gather,
+    matmul,
+)
+from tf_energy.lattice.ops.products import column_peaks, column_sums, multiplier, taller
 from tf_energy.lattice.spec.inequalities import Inequalities, as_matrix
 
 DEFAULT_EFFORT = 10
@@ -24,6 +30,12 @@ _MAX_DENSE_ROWS = 64
 _WORK, _FEWEST, _MOST = 50_000, 2, 30
 # In a run this short, watching for its end or for a time to restart costs more than it saves.
 _MAX_UNWATCHED = 30
+# `(A, low, high)` of `low <= A @ x <= high`.
+System = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+_RELAXATION = 1.7
+# An iteration costs less than the loop around it, so several share one round.
+_STRIDE = 4
 
 
 class Solver:
@@ -60,38 +72,39 @@ class Solver:
         work = sum(matrix.nnz for matrix in matrices)
         self._iterations = effort * int(np.clip(_WORK // max(work, 1), _FEWEST, _MOST))
 
-    def __call__(self, weights: tf.Tensor, accuracy: float = 1e-3) -> tf.Tensor:
+    def __call__(self, weights: Tensor, accuracy: float = 1e-3) -> Tensor:
         """Maps `(weights, columns)` to the same. It stops when its moves shrink by `accuracy`."""
         # The unknown is the change, whose rounding is far finer than that of the weights.
         start = self.clip(weights)
-        outside, deficit = weights - start, self._floors - self.apply(start)
-        least, most = self._low - start, self._high - start
+        outside, deficit = weights - start, constant(self._floors, start) - self.apply(start)
+        least, most = (constant(bound, start) - start for bound in (self._low, self._high))
+        steps = constant(self.steps, start)
 
-        def change_for(multipliers: tf.Tensor) -> tf.Tensor:
+        def change_for(multipliers: Tensor) -> Tensor:
             change = outside + self.transposed(multipliers)
-            change = tf.maximum(change, least) if np.isfinite(self._low).any() else change
-            return tf.minimum(change, most) if np.isfinite(self._high).any() else change
+            change = ops.maximum(change, least) if np.isfinite(self._low).any() else change
+            return ops.minimum(change, most) if np.isfinite(self._high).any() else change
 
         # As a loop variable the change is stored. Otherwise XLA computes it anew for each reader.
         def iterate(count, current, ahead, change, age, going):  # type: ignore[no-untyped-def]
-            following = tf.nn.relu(ahead + self.steps * (deficit - self.apply(change)))
+            following = ops.relu(ahead + steps * (deficit - self.apply(change)))
             move, travel = following - ahead, following - current
             ahead = following + (age + 0.5) / (age + 3.5) * travel
-            age += 1
+            age = age + 1
             if self._iterations > _MAX_UNWATCHED:
                 # Momentum starts anew when it has carried the multipliers uphill.
-                age *= tf.cast(column_sums(move * travel) >= 0, age.dtype)
-                going = tf.reduce_any(column_peaks(tf.abs(move)) > enough)
+                age = age * ops.cast(column_sums(move * travel) >= 0, age.dtype)
+                going = ops.any(column_peaks(ops.abs(move)) > enough)
             return count + 1, following, ahead, change_for(ahead), age, going
 
-        enough, zeros = accuracy * column_peaks(self.steps * deficit), tf.zeros_like(deficit)
-        first = zeros, zeros, tf.zeros_like(start), tf.zeros_like(enough), tf.reduce_any(enough > 0)
-        _, _, _, change, _, _ = tf.while_loop(
+        enough, zeros = accuracy * column_peaks(steps * deficit), ops.zeros_like(deficit)
+        first = zeros, zeros, ops.zeros_like(start), ops.zeros_like(enough), ops.any(enough > 0)
+        _, _, _, change, _, _ = ops.while_loop(
             lambda count, *state: state[-1] & (count < self._iterations), iterate, (0, *first)
         )
         return self.clip(start + change)
 
-    def clip(self, weights: tf.Tensor) -> tf.Tensor:
+    def clip(self, weights: Tensor) -> Tensor:
         """Returns `weights` inside `[low, high]`."""
         return clip(weights, self._low, self._high)
 
@@ -99,7 +112,7 @@ class Solver:
 def approach_on_members(rules: Sequence[Inequalities], effort: int = DEFAULT_EFFORT) -> Transform:
     """Returns a solver that works on just the rows which `rules` name, and keeps the others."""
     if not rules:
-        return tf.identity
+        return lambda weights: weights
     members = np.unique(np.concatenate([rule.index.ravel() for rule in rules]))
     matrix, floors = as_matrix(rules, members[-1] + 1)
     solve: Transform
@@ -107,18 +120,9 @@ def approach_on_members(rules: Sequence[Inequalities], effort: int = DEFAULT_EFF
         solve = DenseSolver([(matrix[:, members].toarray(), floors, floors + np.inf)], effort)
     else:
         solve = Solver([(matrix[:, members], floors)], effort=effort)
-    return lambda weights: tf.tensor_scatter_nd_update(
-        weights, members[:, None], solve(tf.gather(weights, members))
+    return lambda weights: ops.scatter_update(
+        weights, members[:, None], solve(gather(weights, members))
     )
-
-
-def clip(values: tf.Tensor, low: ArrayLike, high: ArrayLike) -> tf.Tensor:
-    """Returns `values` inside constant bounds, spending nothing on infinite ones."""
-    if np.isfinite(low).any():
-        values = tf.maximum(values, tf.constant(low, values.dtype))
-    if np.isfinite(high).any():
-        values = tf.minimum(values, tf.constant(high, values.dtype))
-    return values
 
 
 def side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
@@ -134,20 +138,9 @@ def on_columns(chosen: Sequence[bool], transform: Transform) -> Transform:
     columns = np.flatnonzero(chosen)
     merged = np.arange(len(chosen))
     merged[columns] = len(chosen) + np.arange(len(columns))
-    return lambda x: tf.gather(
-        tf.concat([x, transform(tf.gather(x, columns, axis=1))], axis=1), merged, axis=1
+    return lambda x: gather(
+        ops.concatenate([x, transform(gather(x, columns, axis=1))], axis=1), merged, axis=1
     )
-
-
-def compiled(function: Callable[..., tf.Tensor]) -> Any:
-    """Returns `function` under XLA. It is for training alone: an export must be free of it."""
-    # As a partial it has no code object, by which TensorFlow would count closures as retracings.
-    return tf.function(functools.partial(function), jit_compile=True, autograph=False)
-
-
-def in_float64(transform: Transform) -> Transform:
-    """Returns `transform` with the only rounding to the weights' own dtype at its end."""
-    return lambda x: tf.cast(transform(tf.cast(x, tf.float64)), x.dtype)
 
 
 def _step_sizes(matrix: sparse.csr_array) -> np.ndarray:
@@ -162,14 +155,6 @@ def _step_sizes(matrix: sparse.csr_array) -> np.ndarray:
     for _ in range(40):
         vector = matrix.T @ (steps * (matrix @ (vector / np.linalg.norm(vector))))
     return steps / min(1.0, 1.05 * float(np.linalg.norm(vector)))
-
-
-# `(A, low, high)` of `low <= A @ x <= high`.
-System = tuple[np.ndarray, np.ndarray, np.ndarray]
-
-_RELAXATION = 1.7
-# An iteration costs less than the loop around it, so several share one round.
-_STRIDE = 4
 
 
 class DenseSolver:
@@ -200,29 +185,26 @@ class DenseSolver:
         # The iterations that a given accuracy takes grow with the root of the size.
         self._rounds = math.ceil(effort * math.sqrt(size) / 12)
 
-    def __call__(self, weights: tf.Tensor) -> tf.Tensor:
+    def __call__(self, weights: Tensor) -> Tensor:
         """Maps `(weights, columns)` to the same."""
         is_shared = len(self._matrix) == 1
 
-        def times(matrices: np.ndarray, x: tf.Tensor) -> tf.Tensor:
-            return tf.matmul(tf.constant(matrices, x.dtype), x)
-
         # The unknown is the change, whose rounding is far finer than that of the weights.
-        values = times(
-            self._matrix, weights[None] if is_shared else tf.transpose(weights)[..., None]
-        )
-        least, most = self._low - values, self._high - values
+        columns = weights[None] if is_shared else ops.transpose(weights)[..., None]
+        values = matmul(constant(self._matrix, weights), columns)
+        least, most = (constant(bound, values) - values for bound in (self._low, self._high))
+        round_trip = constant(self._round_trip, values)
 
-        def inside(target: tf.Tensor) -> tf.Tensor:
-            return tf.minimum(tf.maximum(target, least), most)
+        def inside(target: Tensor) -> Tensor:
+            return ops.minimum(ops.maximum(target, least), most)
 
-        def iterate(count: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def iterate(count: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
             for _ in range(_STRIDE):
                 clipped = inside(target)
-                target += _RELAXATION * (times(self._round_trip, 2 * clipped - target) - clipped)
+                target = target + _RELAXATION * (matmul(round_trip, 2 * clipped - target) - clipped)
             return count + 1, target
 
-        rounds = self._rounds * tf.cast(tf.reduce_any((least > 0) | (most < 0)), tf.int32)
-        _, target = tf.while_loop(lambda n, _: n < rounds, iterate, (0, tf.zeros_like(values)))
-        change = times(self._back, 2 * inside(target) - target)
-        return weights + (change[0] if is_shared else tf.transpose(change[..., 0]))
+        rounds = self._rounds * ops.cast(ops.any((least > 0) | (most < 0)), "int32")
+        _, target = ops.while_loop(lambda n, _: n < rounds, iterate, (0, ops.zeros_like(values)))
+        change = matmul(constant(self._back, values), 2 * inside(target) - target)
+        return weights + (change[0] if is_shared else ops.transpose(change[..., 0]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -25,6 +26,7 @@ from tf_energy.lattice.spec.shapes import (
     close_order,
     parse_bounds,
     parse_pairs,
+    per_input,
 )
 
 
@@ -35,7 +37,7 @@ class CurveRules:
     Attributes:
         keypoints: The increasing inputs. Only convexity depends on their spacing.
         monotonicity: 1, -1 or 0.
-        convexity: 1 (convex), -1 or 0.
+        convexity: 1 (convex), -1 or 0; or one for each segment, if they differ.
         clamp_min: Whether the lowest output equals `output_min`.
         clamp_max: Whether the highest output equals `output_max`.
         output_min: The lower bound, or -inf.
@@ -44,7 +46,7 @@ class CurveRules:
 
     keypoints: tuple[float, ...]
     monotonicity: int = 0
-    convexity: int = 0
+    convexity: int | tuple[int, ...] = 0
     clamp_min: bool = False
     clamp_max: bool = False
     output_min: float = -math.inf
@@ -63,18 +65,25 @@ class CurveRules:
         output_max: Any = None,
     ) -> Self:
         """Reads the arguments of a `PWLCalibration` layer. Errors name `owner`."""
+        points = parse_keypoints("input_keypoints", owner, keypoints)
+        bends = per_input(
+            "convexity", owner, convexity, len(points) - 1, Convexity.parse, "segments"
+        )
         rules = cls(
-            parse_keypoints("input_keypoints", owner, keypoints),
+            points,
             Monotonicity.parse("monotonicity", owner, monotonicity),
-            Convexity.parse("convexity", owner, convexity),
-            bool(clamp_min),
-            bool(clamp_max),
+            bends if len(set(bends)) > 1 else bends[0],
+            bool(clamp_min) and output_min is not None,
+            bool(clamp_max) and output_max is not None,
             *parse_bounds(owner, output_min, output_max),
         )
         for end, clamp, bound in (("min", clamp_min, output_min), ("max", clamp_max, output_max)):
-            if clamp and (bound is None or not rules.monotonicity):
-                allowed = f"False unless `monotonicity` and `output_{end}` are set"
-                raise invalid(f"clamp_{end}", owner, allowed, clamp)
+            if clamp and bound is None:
+                warnings.warn(
+                    f"`clamp_{end}` of {owner} does nothing without `output_{end}`.", stacklevel=3
+                )
+            elif clamp and not rules.monotonicity:
+                raise invalid(f"clamp_{end}", owner, "False unless `monotonicity` is set", clamp)
         return rules
 
     @property
@@ -83,6 +92,13 @@ class CurveRules:
         lowest, highest = (0, len(self.keypoints) - 1)[:: self.monotonicity or 1]
         ends = (self.clamp_min, lowest, self.output_min), (self.clamp_max, highest, self.output_max)
         return {keypoint: bound for clamped, keypoint, bound in ends if clamped}
+
+    @property
+    def convex_runs(self) -> list[tuple[int, int, int]]:
+        """`(first, stop, sign)` for each run of segments with one convexity."""
+        signs = np.broadcast_to(self.convexity, len(self.keypoints) - 1)
+        edges = [0, *(np.flatnonzero(np.diff(signs)) + 1).tolist(), len(signs)]
+        return [(a, b, int(signs[a])) for a, b in itertools.pairwise(edges) if signs[a]]
 
     def measure(self, weights: ArrayLike, tolerance: float | None = None) -> list[Measurement]:
         """Returns the worst violation of each rule by `(keypoints,)` outputs, padding aside."""
@@ -95,13 +111,15 @@ class CurveRules:
         if sign := self.monotonicity:
             words = f"{Monotonicity(sign).name.lower()} in {{0}}"
             yield Inequalities("monotonicity", (0,), words, stencil(y[1:], y[:-1]), [sign, -sign])
-        if sign := self.convexity:
+        for first, stop, sign in self.convex_runs:
             # How far each output lies below the chord between its neighbours.
-            gaps = np.diff(self.keypoints)
+            at, gaps = y[first + 1 : stop], np.diff(self.keypoints[first : stop + 1])
             share = gaps[1:] / (gaps[1:] + gaps[:-1])
             chord = sign * np.c_[share, -np.ones_like(share), 1 - share]
-            words = f"{Convexity(sign).name.lower()} in {{0}} between its end keypoints"
-            yield Inequalities("convexity", (0,), words, stencil(y[:-2], y[1:-1], y[2:]), chord)
+            ends = f"{self.keypoints[first]:g} and {self.keypoints[stop]:g}"
+            ends = ends if isinstance(self.convexity, tuple) else "its end keypoints"
+            words = f"{Convexity(sign).name.lower()} in {{0}} between {ends}"
+            yield Inequalities("convexity", (0,), words, stencil(at - 1, at, at + 1), chord)
         yield from bound_inequalities(len(y), self.output_min, self.output_max)
         for keypoint, bound in self.pinned.items():
             rule, sign = ("clamp_min", -1) if bound == self.output_min else ("clamp_max", 1)

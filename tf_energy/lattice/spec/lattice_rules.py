@@ -105,7 +105,7 @@ class LatticeRules:
             parse_pairs("monotonic_dominances", owner, monotonic_dominances, rank),
             parse_pairs("range_dominances", owner, range_dominances, rank),
             parse_pairs("joint_monotonicities", owner, joint_monotonicities, rank),
-            _joint_unimodalities(owner, joint_unimodalities, rank),
+            parse_joint_unimodalities(owner, joint_unimodalities, rank),
             *parse_bounds(owner, output_min, output_max),
         )
         close_order("monotonic_dominances", owner, rules.monotonic_dominances)
@@ -244,9 +244,10 @@ def _trusts(argument: str, owner: str, value: Any, rank: int) -> Tuples:
     return tuple(dict.fromkeys(trusts))
 
 
-def _joint_unimodalities(
+def parse_joint_unimodalities(
     owner: str, value: Any, rank: int
 ) -> tuple[tuple[tuple[int, ...], int], ...]:
+    """Returns `(axes, direction)` pairs."""
     argument = "joint_unimodalities"
     rules = [
         (positions(argument, owner, axes, rank), Unimodality.parse(argument, owner, sign))

@@ -104,6 +104,8 @@ class LinearRules:
         if order := self.normalization_order:
             error = np.nan_to_num(abs(np.linalg.norm(weights.astype(float), order) - 1), nan=np.inf)
             words = f"weights have a {order:g}-norm of 1"
+            if not weights.any():
+                error, words = 0, "weights are all zero, with no direction to normalize"
             measurements.append(
                 Measurement("normalization", (), words, float(error), TOLERANCE, "all weights")
             )

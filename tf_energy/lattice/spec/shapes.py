@@ -87,13 +87,18 @@ def is_list(value: Any) -> bool:
 
 
 def per_input(
-    argument: str, owner: str, value: Any, count: int, parse: Callable[[str, str, Any], T]
+    argument: str,
+    owner: str,
+    value: Any,
+    count: int,
+    parse: Callable[[str, str, Any], T],
+    noun: str = "inputs",
 ) -> tuple[T, ...]:
     """Returns one parsed value an input. A single value, or none, stands for all of them."""
     if not is_list(value) or not len(value):
         return (parse(argument, owner, None if is_list(value) else value),) * count
     if len(value) != count:
-        raise invalid(argument, owner, f"a list with an entry for each of {count} inputs", value)
+        raise invalid(argument, owner, f"a list with an entry for each of {count} {noun}", value)
     return tuple(parse(argument, owner, entry) for entry in value)
 
 

@@ -88,7 +88,11 @@ def gumbel_to_potts(model: Model) -> Model:
 def _with_potts_as(kind: type[Potts], model: Model) -> Model:
     check_model(model, "a conversion")
     layers = {"visible": model.visible, "hidden": model.hidden}
-    changed = {k: kind.view(theta=x.theta) for k, x in layers.items() if isinstance(x, Potts)}
+    changed = {
+        k: kind.view(theta=x.theta, **dict(x.structure().constants))
+        for k, x in layers.items()
+        if isinstance(x, Potts)
+    }
     return model.replace(**changed).copy()
 
 

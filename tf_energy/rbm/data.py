@@ -6,15 +6,19 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
 from tf_energy.rbm import arrays
+from tf_energy.rbm.alphabets import Labels, Sequences, codes_for, is_alignment
 from tf_energy.rbm.compiler import block_rows
 from tf_energy.rbm.layers import Discrete, Layer, Potts
+
+Source = ArrayLike | Sequences | tf.data.Dataset
 
 WINDOW_ROWS = 2**16
 WINDOW_BYTES = 2**26
@@ -37,11 +41,25 @@ class Summary(NamedTuple):
     var: np.ndarray
 
 
-def unpack(layer: Layer, packed: Any) -> tf.Tensor:
+def unpack(layer: Layer, packed: np.ndarray | tf.Tensor) -> tf.Tensor:
     """Returns packed rows as states of `layer`."""
     if isinstance(layer, Discrete):
         return layer.encode(tf.cast(packed, tf.int32))
     return tf.cast(packed, layer.dtype)
+
+
+def take_labels(layer: Layer, source: Source, reset: bool = False) -> None:
+    """Gives a Potts layer the letters and residue numbers of the alignment that it will learn.
+
+    A layer that has labels keeps them. So does one that has fields, unless they are to be `reset`
+    or the user spelled out the order of the letters: they may have been learned in another order.
+    """
+    if not (isinstance(layer, Potts) and is_alignment(source)):
+        return
+    fits = (source.codes.shape[1], len(source.alphabet)) == layer.shape
+    settled = layer.labels or (np.any(layer.theta) and not (reset or source.order_given))
+    if fits and not settled:
+        layer.labels = Labels.checked(source.alphabet, source.site_numbers, layer.shape, "training")
 
 
 class Data:
@@ -52,13 +70,15 @@ class Data:
 
     Args:
         layer: The layer whose states the rows are.
-        source: States `(n, *shape)`, or for a Potts layer also codes `(n, *site_shape)`; or a
-            dataset of such rows or batches, each alone or paired with float weights.
+        source: States `(n, *shape)`, or for a Potts layer also codes `(n, *site_shape)` or an
+            alignment; or a dataset of rows or batches, each alone or paired with float weights.
         sample_weight: For an array, `(n,)` finite and positive weights.
         owner: The function to name in errors.
     """
 
-    def __init__(self, layer: Layer, source: Any, sample_weight: Any, owner: str) -> None:
+    def __init__(
+        self, layer: Layer, source: Source, sample_weight: ArrayLike | None, owner: str
+    ) -> None:
         self.layer, self._owner = layer.snapshot(), owner
         self.row_shape, self.dtype = layer.shape, np.dtype(layer.dtype.as_numpy_dtype)
         if isinstance(layer, Discrete):
@@ -149,8 +169,11 @@ class Data:
         single = rows.shape.rank == len(sites) or tuple(rows.shape) == shape
         return dataset.batch(min(self._block, 4096)) if single else dataset
 
-    def _pack(self, source: Any, sample_weight: Any) -> Rows:
-        layer, x = self.layer, np.asarray(source)
+    def _pack(self, source: Source, sample_weight: ArrayLike | None) -> Rows:
+        layer, codes = self.layer, None
+        if isinstance(layer, Potts):
+            codes = codes_for(source, layer.labels, layer.shape, self._owner)
+        x = np.asarray(source) if codes is None else np.atleast_2d(codes)
         if x.dtype.kind not in "biuf":
             raise invalid("data", self._owner, "a numeric array or a tf.data.Dataset", source)
         coded = isinstance(layer, Potts) and x.ndim > 0 and x.shape[1:] == layer.site_shape

@@ -9,18 +9,21 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import h5py
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import brief, invalid
 from tf_energy._files import atomic_path
 from tf_energy.rbm import layers as units
+from tf_energy.rbm.alphabets import Labels, letters_of
 from tf_energy.rbm.arrays import float_dtype
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM, check_model
 
+T = TypeVar("T")
 Path = str | os.PathLike[str]
 
 FORMAT_VERSION = "1.0.0"
@@ -48,18 +51,30 @@ def save(model: RBM, path: Path, overwrite: bool = False) -> None:
         write_model(file, model)
 
 
-def load(path: Path, layer_types: Iterable[type[Layer]] = ()) -> RBM:
+def load(
+    path: Path, layer_types: Iterable[type[Layer]] = (), *, alphabet: str | None = None
+) -> RBM:
     """Reads a model, in the dtype of the file.
 
     Args:
         path: A file from `save`, from the `checkpoint` of `pcd`, or from the Julia package.
         layer_types: Your own unit types, if the file names any.
+        alphabet: The letters of a sequence model's colours, in order, for a file that does not
+            hold them. Julia's never do, and usually have the gap last.
+
+    Returns:
+        An `RBM`, `CenteredRBM` or `StandardizedRBM`, as was stored.
 
     Raises:
         ValueError: The file is damaged, of another kind, or from a newer version.
     """
     with reading(path) as file:
-        return read_model(file, layer_types)
+        model = read_model(file, layer_types)
+    if alphabet is not None:
+        if model.alphabet not in (None, letters_of(alphabet, "load")):
+            raise invalid("alphabet", "load", f"None or the stored {model.alphabet!r}", alphabet)
+        model.set_alphabet(alphabet)
+    return model
 
 
 @contextlib.contextmanager
@@ -89,13 +104,22 @@ def write_model(file: h5py.Group, model: RBM) -> None:
     kind = next(kind for kind in KINDS if isinstance(model, kind))
     file[_VERSION_KEY], file["rbm_type"] = FORMAT_VERSION, kind.__name__
     for side, layer in (("visible", model.visible), ("hidden", model.hidden)):
-        if constants := dict(layer.structure().constants):
-            raise invalid(side, "save", "a layer that its parameters describe in full", constants)
+        check_storable(layer, side, "save")
+        if layer.labels:
+            file[f"{side}_alphabet"] = layer.labels.alphabet
+            if layer.labels.site_numbers:
+                write_array(file, f"{side}_site_numbers", layer.labels.site_numbers)
         file[f"{side}_type"] = type(layer).__name__
         write_array(file, f"{side}_par", np.stack(layer.leaves(), -1))
     write_array(file, "weights", model.mirrored().w)
     for name in KINDS[kind]:
         write_array(file, name, getattr(model, name))
+
+
+def check_storable(layer: Layer, argument: str, owner: str) -> None:
+    """Refuses a layer that has attributes which no file would hold."""
+    if constants := {k: v for k, v in layer.structure().constants if k != "labels"}:
+        raise invalid(argument, owner, "a layer that its parameters describe in full", constants)
 
 
 def read_model(file: h5py.Group, layer_types: Iterable[type[Layer]]) -> RBM:
@@ -111,9 +135,14 @@ def read_model(file: h5py.Group, layer_types: Iterable[type[Layer]]) -> RBM:
         if values.shape[-1:] != (len(unit.parameters),):
             allowed = f"of shape (..., {len(unit.parameters)}) for {unit.__name__} units"
             raise invalid(f"{side}_par", "the file", allowed, values.shape)
-        return unit(
+        result = unit(
             **dict(zip(unit.parameters, np.moveaxis(values, -1, 0), strict=True)), dtype=dtype
         )
+        if f"{side}_alphabet" in file:
+            key, letters = f"{side}_site_numbers", read_text(file, f"{side}_alphabet")
+            numbers = read_array(file, key) if key in file else None
+            result.labels = Labels.checked(letters, numbers, result.shape, "the file")
+        return result
 
     visible, hidden, weights = layer("visible"), layer("hidden"), stored["weights"]
     if weights.shape != hidden.shape + visible.shape:
@@ -124,7 +153,7 @@ def read_model(file: h5py.Group, layer_types: Iterable[type[Layer]]) -> RBM:
     return kind(visible, hidden, w, *(stored[name] for name in KINDS[kind]))
 
 
-def write_array(file: h5py.Group, name: str, values: Any) -> None:
+def write_array(file: h5py.Group, name: str, values: ArrayLike) -> None:
     """Writes an array with a checksum, which HDF5 has for all but scalars."""
     array = np.asarray(values)
     file.create_dataset(name, data=array, fletcher32=array.ndim > 0)
@@ -163,7 +192,7 @@ def _dataset(file: h5py.Group, name: str) -> h5py.Dataset:
     return dataset
 
 
-def _named(file: h5py.Group, name: str, classes: Iterable[Any]) -> Any:
+def _named(file: h5py.Group, name: str, classes: Iterable[type[T]]) -> type[T]:
     by_name, text = {each.__name__: each for each in classes}, read_text(file, name)
     if text not in by_name:
         hint = "" if name == "rbm_type" else ", or a class passed in `layer_types`"

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_energy._checks import check_number, invalid
 from tf_energy.rbm import arrays
-
-if TYPE_CHECKING:
-    from tf_energy.rbm.layers.base import Parameters
-    from tf_energy.rbm.model import RBM
+from tf_energy.rbm.energy import Energy
+from tf_energy.rbm.layers.base import Parameters
 
 
 class Gradient(NamedTuple):
@@ -22,14 +20,14 @@ class Gradient(NamedTuple):
     hidden: Parameters
     w: tf.Tensor
 
-    def leaves(self, model: RBM) -> list[tf.Tensor]:
+    def leaves(self, model: Energy) -> list[tf.Tensor]:
         """Returns the tensors in the order of `model.leaves()`, which offsets and scales end."""
         visible = (self.visible[name] for name in model.visible.parameters)
         return [*visible, *(self.hidden[name] for name in model.hidden.parameters), self.w]
 
 
 def summed_free_energy_gradient(
-    model: RBM, v: tf.Tensor, inputs: tf.Tensor, weights: tf.Tensor
+    model: Energy, v: tf.Tensor, inputs: tf.Tensor, weights: tf.Tensor
 ) -> Gradient:
     """Returns the gradient of `weights @ free_energy(v)`.
 
@@ -75,7 +73,7 @@ class Penalties:
         return {name: strength for name, strength in checked.items() if strength}
 
 
-def regularize(gradient: Gradient, model: RBM, **penalties: Any) -> Gradient:
+def regularize(gradient: Gradient, model: Energy, **penalties: Any) -> Gradient:
     """Returns `gradient` plus that of the penalties, which take the names that `pcd` gives them."""
     if not isinstance(gradient, Gradient):
         raise invalid("gradient", "regularize", "a Gradient", gradient)
@@ -85,7 +83,7 @@ def regularize(gradient: Gradient, model: RBM, **penalties: Any) -> Gradient:
 
 
 def add_penalties(
-    gradient: Gradient, model: RBM, strengths: dict[str, Any], on_plain_model: bool
+    gradient: Gradient, model: Energy, strengths: dict[str, Any], on_plain_model: bool
 ) -> Gradient:
     """As `regularize`, for strengths that may be tensors. An absent name costs nothing."""
     target = model.plain() if on_plain_model else model

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_energy._checks import check_number
 from tf_energy.rbm import gauges
-from tf_energy.rbm.data import Data
+from tf_energy.rbm.data import Data, take_labels
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Noise, Seed, Streams
@@ -48,6 +48,7 @@ def initialize(
     if not isinstance(model, Layer):
         check_model(model, "initialize")
     layer = model if isinstance(model, Layer) else target.visible
+    take_labels(layer, data, reset=True)
     rows = None if data is None else Data(layer, data, sample_weight, "initialize")
     mean, var = (None, None) if rows is None else (rows.summary.mean, rows.summary.var)
     visible = layer.initialized(mean, var, epsilon)

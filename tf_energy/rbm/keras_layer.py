@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_format_version, invalid
 from tf_energy.rbm import files
+from tf_energy.rbm.alphabets import Labels
 from tf_energy.rbm.layers import Layer, Potts
 from tf_energy.rbm.model import RBM, check_model
 
@@ -107,16 +109,21 @@ class KerasLayer(keras.layers.Layer):
 
 
 def _describe(layer: Layer) -> dict[str, Any]:
-    if constants := dict(layer.structure().constants):
-        allowed = "of layers that their parameters describe in full, to be saved"
-        raise invalid("model", "KerasLayer", allowed, constants)
-    return {"unit": keras.saving.get_registered_name(type(layer)), "shape": list(layer.shape)}
+    files.check_storable(layer, "model", "KerasLayer")
+    labels = dataclasses.asdict(layer.labels) if layer.labels else {}
+    name = keras.saving.get_registered_name(type(layer))
+    return {"unit": name, "shape": list(layer.shape), **labels}
 
 
-def _blank(unit: str, shape: list[int]) -> Layer:
+def _blank(
+    unit: str, shape: list[int], alphabet: str | None = None, site_numbers: list[int] | None = None
+) -> Layer:
     known = {each.__name__: each for each in files.UNIT_TYPES}
     kind = keras.saving.get_registered_object(unit, module_objects=known)
     if not (isinstance(kind, type) and issubclass(kind, Layer)):
         allowed = f"one of {', '.join(known)}, or a unit type in `custom_objects`"
         raise invalid("unit", "a stored KerasLayer", allowed, unit)
-    return kind(shape=shape)
+    layer = kind(shape=shape)
+    if alphabet:
+        layer.labels = Labels.checked(alphabet, site_numbers, layer.shape, "a stored KerasLayer")
+    return layer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -9,6 +10,7 @@ import tensorflow as tf
 from tf_energy._checks import check_integer, check_number
 from tf_energy.rbm import arrays
 from tf_energy.rbm.compiler import repeat
+from tf_energy.rbm.layers import Layer, nsReLU
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.sampling import finish_sweep, run_chains
 from tf_energy.rbm.streams import Seed, Streams
@@ -32,6 +34,30 @@ def metropolis(model: RBM, v: Any, beta: Any = 1.0, steps: int = 1, seed: Seed =
         beta = check_number("beta", "metropolis", beta, 0)
     v, beta = model.visible.check_shape(v, "v"), arrays.as_float(beta, model.dtype)
     return run_chains(_metropolis, model, v, steps, seed, beta)
+
+
+def sample_at_temperature(
+    model: RBM, v: tf.Tensor, temperature: float, steps: int, streams: Streams
+) -> tf.Tensor:
+    """Samples `exp(-F(v) / temperature)`, also where `metropolis` would refuse every proposal.
+
+    The proposals are sweeps of the model whose whole energy is divided by the temperature. Its law
+    differs only through the entropy of the hidden units, which the last half of the steps corrects.
+    """
+    plain, beta = model.plain(), 1 / temperature
+    # Dividing a unit that has no scale of its own by the root keeps its spread as it was.
+    root = math.sqrt(beta) if isinstance(plain.hidden, nsReLU) else beta
+
+    def scaled(layer: Layer, factor: float) -> Layer:
+        linear = [name for name in layer.parameters if name not in ("eta", "xi")]
+        return layer.replace(**{name: factor * getattr(layer, name) for name in linear})
+
+    proposal = plain.replace(
+        visible=scaled(plain.visible, beta), hidden=scaled(plain.hidden, root), w=root * plain.w
+    )
+    v = proposal.sample_v_from_v(v, steps // 2, streams.fold(0))
+    arguments = tf.constant(beta, model.dtype), proposal
+    return run_chains(_metropolis, plain, v, steps - steps // 2, streams.fold(1), *arguments)
 
 
 def metropolis_trajectory(
@@ -59,17 +85,28 @@ def cold_metropolis(model: RBM, v: Any, steps: int = 1) -> tf.Tensor:
 
 
 def _metropolis(
-    model: RBM, v: tf.Tensor, steps: tf.Tensor, beta: tf.Tensor, streams: Streams
+    model: RBM,
+    v: tf.Tensor,
+    steps: tf.Tensor,
+    beta: tf.Tensor,
+    proposal: RBM | None = None,
+    *,
+    streams: Streams,
 ) -> tf.Tensor:
     def evaluated(v: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Adds the proposal's inputs, and by how much the target's energy exceeds its own."""
         inputs = model.inputs_h_from_v(v)
-        return v, inputs, model.free_energy_from_inputs(v, inputs)
+        energy = model.free_energy_from_inputs(v, inputs)
+        if proposal is None:
+            return v, inputs, (beta - 1) * energy
+        inputs = proposal.inputs_h_from_v(v)
+        return v, inputs, beta * energy - proposal.free_energy_from_inputs(v, inputs)
 
     def step(index: tf.Tensor, old: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
-        new = evaluated(finish_sweep(model, old[1], streams.fold(index).fold(0)))
+        new = evaluated(finish_sweep(proposal or model, old[1], streams.fold(index).fold(0)))
         luck = streams.fold(index).fold(1).uniform((), model.dtype)
         # Written as a refusal, so that a start with infinite free energy is left at beta = 1.
-        refused = tf.math.log(luck) > (1 - beta) * (new[2] - old[2])
+        refused = tf.math.log(luck) > old[2] - new[2]
         return tuple(
             tf.where(refused[(..., *[None] * (len(kept.shape) - 1))], kept, proposed)
             for kept, proposed in zip(old, new, strict=True)

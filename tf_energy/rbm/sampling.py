@@ -7,21 +7,19 @@ other compiled loops.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
 from tf_energy._checks import check_integer
 from tf_energy.rbm import arrays
 from tf_energy.rbm.compiler import map_rows, repeat
+from tf_energy.rbm.energy import Energy
 from tf_energy.rbm.streams import Seed, Streams
-
-if TYPE_CHECKING:
-    from tf_energy.rbm.model import RBM
 
 
 def run_chains(
-    kernel: Callable[..., Any], model: RBM, v: Any, steps: Any, seed: Seed, *arguments: Any
+    kernel: Callable[..., Any], model: Energy, v: Any, steps: Any, seed: Seed, *arguments: Any
 ) -> Any:
     """Applies `kernel(model, v, steps, *arguments, streams=)` to any batch of visible states."""
     if not tf.is_tensor(steps):
@@ -30,23 +28,23 @@ def run_chains(
     return map_rows(kernel, model, v, model.visible.shape, steps, *arguments, streams=streams)
 
 
-def draw_hidden(model: RBM, v: tf.Tensor, streams: Streams) -> tf.Tensor:
+def draw_hidden(model: Energy, v: tf.Tensor, streams: Streams) -> tf.Tensor:
     """Kernel: `h` given `v`."""
     return model.hidden.sample_from_inputs(model.inputs_h_from_v(v), streams)
 
 
-def draw_visible(model: RBM, h: tf.Tensor, streams: Streams) -> tf.Tensor:
+def draw_visible(model: Energy, h: tf.Tensor, streams: Streams) -> tf.Tensor:
     """Kernel: `v` given `h`."""
     return model.visible.sample_from_inputs(model.inputs_v_from_h(h), streams)
 
 
-def finish_sweep(model: RBM, inputs: tf.Tensor, streams: Streams) -> tf.Tensor:
+def finish_sweep(model: Energy, inputs: tf.Tensor, streams: Streams) -> tf.Tensor:
     """Kernel: the `v` after one sweep that starts from the hidden layer's `inputs`."""
     h = model.hidden.sample_from_inputs(inputs, streams.fold(0))
     return draw_visible(model, h, streams.fold(1))
 
 
-def gibbs(model: RBM, v: tf.Tensor, steps: Any, streams: Streams) -> tf.Tensor:
+def gibbs(model: Energy, v: tf.Tensor, steps: Any, streams: Streams) -> tf.Tensor:
     """Kernel: `v` after `steps` sweeps."""
 
     def sweep(index: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
@@ -55,7 +53,7 @@ def gibbs(model: RBM, v: tf.Tensor, steps: Any, streams: Streams) -> tf.Tensor:
     return repeat(steps, sweep, v)
 
 
-def reconstruction_error(model: RBM, v: tf.Tensor, steps: Any, streams: Streams) -> tf.Tensor:
+def reconstruction_error(model: Energy, v: tf.Tensor, steps: Any, streams: Streams) -> tf.Tensor:
     """Kernel: the mean absolute change of `v` in `steps` sweeps."""
     change = tf.abs(gibbs(model, v, steps, streams) - v)
     return tf.reduce_mean(arrays.to_matrix(change, model.visible.shape), 1)

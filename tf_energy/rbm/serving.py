@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
 from tf_energy._checks import check_integer, check_number
 from tf_energy.rbm import sampling
+from tf_energy.rbm.energy import Energy
 from tf_energy.rbm.streams import Streams
 from tf_energy.serving import ServingSpec, Signature
-
-if TYPE_CHECKING:
-    from tf_energy.rbm.model import RBM
-    from tf_energy.serving.spec import Tensors
+from tf_energy.serving.spec import Tensors
 
 
-def for_serving(model: RBM, log_partition: Any = None, steps: int = 1) -> ServedRBM:
+def for_serving(model: Energy, log_partition: Any = None, steps: int = 1) -> ServedRBM:
     """Returns the model with export options, to be passed to `tf_energy.export`.
 
     Args:
@@ -36,7 +34,7 @@ def for_serving(model: RBM, log_partition: Any = None, steps: int = 1) -> Served
 class ServedRBM:
     """A model and its export options."""
 
-    model: RBM
+    model: Energy
     log_partition: float | None
     steps: int
 

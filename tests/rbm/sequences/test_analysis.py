@@ -2,7 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
-from scipy.stats import linregress
+from scipy.special import softmax
+from scipy.stats import entropy, linregress
 
 from tests.rbm import oracles
 from tf_energy import rbm
@@ -107,3 +108,26 @@ def test_a_model_that_does_not_suit_is_refused():
             function(longer, EVERY_SEQUENCE)
     with pytest.raises(ValueError, match="an Alignment"):
         rbm.fit_family("family.fasta")
+
+
+@pytest.mark.parametrize("hidden", [rbm.dReLU, rbm.Binary], ids=oracles.name)
+def test_a_temperature_raises_the_law_to_a_power(eager, hidden):
+    model = oracles.random_model(rbm.Potts, hidden, rbm.StandardizedRBM)
+    law = softmax(-oracles.free_energy(model, EVERY_SEQUENCE.one_hot()) / 0.6)
+    samples = rbm.sample_sequences(model, EVERY_SEQUENCE, 8000, temperature=0.6, steps=40, seed=0)
+    counts = np.bincount(samples.codes @ [9, 3, 1], minlength=27)
+    assert (abs(counts - 8000 * law) < 4 * np.sqrt(8000 * law) + 2).all()
+
+
+def test_importance_is_the_divergence_from_the_model_without_the_unit(eager):
+    model = oracles.random_model(rbm.Potts, rbm.dReLU, rbm.StandardizedRBM, ((3,), (2,)))
+    plain, states = rbm.unstandardize(model), EVERY_SEQUENCE.one_hot(float)
+    law = softmax(-oracles.free_energy(model, states))
+    w, mean = plain.w.numpy(), law @ plain.mean_h_from_v(states).numpy()
+    held = rbm.RBM(rbm.Potts(plain.visible.theta + mean[0] * w[..., 0]), plain.hidden, w * [0, 1])
+    expected = entropy(law, softmax(-oracles.free_energy(held, states)))
+    assert rbm.unit_importance(model, EVERY_SEQUENCE, law)[0] == pytest.approx(expected, 1e-4)
+
+    axes = rbm.plots.plot_unit_inputs(model, EVERY_SEQUENCE, [1], law).axes[0]
+    heights = np.histogram(np.tensordot(states, w[..., 1]), 50, weights=law)[0]
+    np.testing.assert_allclose([bar.get_height() for bar in axes.patches], heights, atol=1e-9)

@@ -23,6 +23,7 @@ c/3-8  -KI.w.
 a      -LE
 b.2    ALE
 c/3-8  A-E
+#=GC RF xxx
 //
 """
 
@@ -157,3 +158,39 @@ def test_writing_keeps_an_existing_file_and_one_record_for_each_sequence(tmp_pat
     assert path.read_text() == "mine"
     alignment.write_fasta(path, overwrite=True)
     assert path.read_text() == ">a >b\nMKV\n"
+
+
+def test_stockholms_reference_line_marks_the_match_columns(read):
+    hits = "# STOCKHOLM 1.0\n#=GS b DE a hit\na/5-9 MK--V-LE\nb HRSTSCYN\n#=GC RF xx..xx.x\n//"
+    alignment = read(hits)
+    assert (alignment.sequences(), alignment.descriptions) == (["MKV-E", "HRSCN"], ["", "a hit"])
+    assert alignment.focus("a").site_numbers.tolist() == [5, 6, 7, 9]
+    assert read(hits, insertions="keep").length == 8
+    with pytest.raises(ValueError, match="marks 4 of 7 columns"):
+        read(hits.replace("RF x", "RF "))
+
+
+def test_stockholm_rows_that_share_a_name_stay_apart(read):
+    alignment = read("# STOCKHOLM 1.0\na MK\na MR\nb MW\n\na VL\na IL\nb AL\n//")
+    assert (alignment.names, alignment.sequences()) == (["a", "a", "b"], ["MKVL", "MRIL", "MWAL"])
+    with pytest.raises(KeyError, match="several rows"):
+        alignment["a"]
+    assert read("# STOCKHOLM 1.0\na MK\nb MW\na L\nb E\n//").sequences() == ["MKL", "MWE"]
+    with pytest.raises(ValueError, match="repeat in order"):
+        read("# STOCKHOLM 1.0\na MK\nb MW\na VL\nb AL\n//")
+
+
+def test_a_focus_counts_insertions_and_ambiguous_residues(read):
+    alignment = read(">other\nMRVALE\n>query/21-28\nmMK-ggXLE\n", "family.a3m")
+    focused = alignment.focus("query")
+    assert focused.sequences() == ["MRALE", "MK-LE"]
+    assert focused.site_numbers.tolist() == [22, 23, 26, 27, 28]
+    assert focused[["query/21-28"], 1:3].site_numbers.tolist() == [23, 26]
+    assert alignment[::-1, 3:].focus().site_numbers.tolist() == [26, 27, 28]
+    assert alignment.focus("other").site_numbers.tolist() == [1, 2, 3, 4, 5, 6]
+    with pytest.raises(KeyError, match="'absent'"):
+        alignment.focus("absent")
+    cut = read(">query/21-28\nMK-LE\n")
+    with pytest.raises(ValueError, match="spans 8 residues"):
+        cut.focus()
+    assert cut.focus(first=21).site_numbers.tolist() == [21, 22, 23, 24]

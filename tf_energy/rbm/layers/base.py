@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy.rbm import arrays
+from tf_energy.rbm.alphabets import Labels
 from tf_energy.rbm.arrays import Shape
 from tf_energy.rbm.module import Parametrized
 from tf_energy.rbm.streams import Noise, Seed, Streams
@@ -36,6 +37,7 @@ class Layer(Parametrized):
         scale_powers: The power of `k` that multiplies each parameter when the units are divided
             by `k`. Empty for units without a scale.
         domain: The values that the units take, in words.
+        labels: The letters and residue numbers of a Potts layer that models sequences.
     """
 
     parameters: ClassVar[Mapping[str, float]]
@@ -44,6 +46,7 @@ class Layer(Parametrized):
     domain: ClassVar[str] = "finite numbers"
 
     theta: Any
+    labels: Labels | None = None
     _dtype_is_open = False
 
     def __init__(self, *values: Any, shape: Any = None, dtype: Any = None, **named: Any) -> None:

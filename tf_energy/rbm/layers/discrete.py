@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy.rbm.alphabets import codes_for
 from tf_energy.rbm.arrays import Shape, sum_last
 from tf_energy.rbm.layers.base import Layer, Moments
 from tf_energy.rbm.layers.exponential import ExponentialFamily
@@ -169,6 +170,12 @@ class Potts(_Fields):
 
     def decode(self, x: tf.Tensor) -> tf.Tensor:
         return tf.argmax(x, -1, tf.int32)
+
+    def check_shape(self, x: Any, argument: str = "x") -> Any:
+        codes = codes_for(x, self.labels, self.shape, "the model")
+        if codes is None:
+            return super().check_shape(x, argument)
+        return np.eye(self.colors, dtype=np.uint8)[codes]
 
     def check_parameters(self) -> None:
         if not self.shape:

@@ -2,25 +2,46 @@
 
 from __future__ import annotations
 
+import copy
 import gzip
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from tf_energy._checks import check_number, invalid
+from tf_energy._checks import brief, check_integer, check_number, invalid
 from tf_energy._files import atomic_path
+from tf_energy.rbm import alphabets
 from tf_energy.rbm.arrays import positive_weights
-from tf_energy.rbm.sequences import alphabets
 from tf_energy.rbm.sequences.identity import count_neighbors, distinct_rows, nearest_distances
+
+Selection = slice | ArrayLike
+
+_IS_RESIDUE = np.array([chr(point) not in "-.~*" for point in range(128)])
+_RANGE = re.compile(r"/(\d+)-(\d+)$")
+
+
+class _Places(NamedTuple):
+    """Which residue of its own sequence each letter is, `(n, L)`, from 1 and with 0 for a gap."""
+
+    residues: np.ndarray
+    totals: np.ndarray
 
 
 class Alignment:
     """`n` aligned sequences of `L` sites over `q` letters.
 
-    `alignment[rows]` and `alignment[rows, sites]` select by slices, indices or masks. As an array,
-    an alignment is its codes, so `pcd` and `evidence` take it as data.
+    `alignment[rows]` and `alignment[rows, sites]` select by slices, indices or masks, and rows
+    also by name. Models, `pcd` and `evidence` take an alignment as data.
+
+    >>> alignment = Alignment.from_sequences(["MK-LE", "MRVLE"], names=["query/21-24", "other"])
+    >>> focused = alignment.focus("query")
+    >>> focused["other"].sequences(), focused.site_numbers.tolist()
+    (['MRLE'], [21, 22, 23, 24])
 
     Args:
         codes: Positions in the alphabet, `(n, L)`, or one-hot samples of a model, `(n, L, q)`.
@@ -28,6 +49,7 @@ class Alignment:
         names: One word for each sequence; by default `sequence_1`, `sequence_2`, ...
         descriptions: What follows the name in a FASTA header.
         ambiguous: See the attribute.
+        site_numbers: The residue number of each site, `(L,)`.
 
     Attributes:
         codes: Read-only int32, `(n, L)`.
@@ -35,15 +57,19 @@ class Alignment:
         names: The name of each sequence.
         descriptions: The rest of each header.
         ambiguous: How often each ambiguous letter of the source was read as a gap.
+        site_numbers: Those given or found by `focus`, `(L,)`, or else None.
+        order_given: False if the order of the letters is only our default for text, which a model
+            that does not know its own alphabet cannot rely on.
     """
 
     def __init__(
         self,
-        codes: Any,
+        codes: ArrayLike,
         alphabet: str,
         names: Iterable[str] | None = None,
         descriptions: Iterable[str] | None = None,
         ambiguous: Mapping[str, int] | None = None,
+        site_numbers: ArrayLike | None = None,
     ) -> None:
         self.alphabet = alphabets.letters_of(alphabet, "Alignment")
         self.codes = _checked_codes(np.asarray(codes), len(self.alphabet))
@@ -55,6 +81,11 @@ class Alignment:
             if len(texts) != count or not all(isinstance(text, str) for text in texts):
                 raise invalid(argument, "Alignment", f"{count} strings, one a sequence", texts)
         self.ambiguous = dict(ambiguous or {})
+        shape = self.length, len(self.alphabet)
+        numbers = alphabets.Labels.checked(alphabet, site_numbers, shape, "Alignment").site_numbers
+        self.site_numbers = None if numbers is None else np.array(numbers)
+        self.order_given = True
+        self._places: _Places | None = None
         self._neighbors: dict[float, np.ndarray] = {}
 
     @classmethod
@@ -64,8 +95,14 @@ class Alignment:
         alphabet: str | None = None,
         names: Iterable[str] | None = None,
         descriptions: Iterable[str] | None = None,
+        *,
+        match_columns: Sequence[np.ndarray] | None = None,
     ) -> Self:
-        """Returns the alignment of one or more strings, of equal length and in either case."""
+        """Returns the alignment of one or more strings, of equal length and in either case.
+
+        `match_columns` has a mask for each string, of the characters that are aligned. The others
+        are insertions, which only count when residues are numbered.
+        """
         owner = "Alignment.from_sequences"
         rows = [sequences] if isinstance(sequences, str) else list(sequences)
         if not rows or not all(isinstance(row, str) for row in rows):
@@ -74,8 +111,13 @@ class Alignment:
         if len(names) != len(rows):
             raise invalid("names", owner, f"{len(rows)} strings, one a sequence", names)
         letters = None if alphabet is None else alphabets.letters_of(alphabet, owner)
-        codes, letters, ambiguous = alphabets.encode(rows, names, letters)
-        return cls(codes, letters, names, descriptions, ambiguous)
+        masks = match_columns or [slice(None)] * len(rows)
+        matched, places, totals = zip(*map(_matched, rows, masks), strict=True)
+        codes, letters, ambiguous = alphabets.encode(matched, names, letters)
+        alignment = cls(codes, letters, names, descriptions, ambiguous)
+        alignment.order_given = letters == alphabet
+        alignment._places = _Places(np.stack(places), np.array(totals))
+        return alignment
 
     @property
     def length(self) -> int:
@@ -87,7 +129,7 @@ class Alignment:
         letters = np.frombuffer(self.alphabet.encode(), np.uint8)
         return [letters[row].tobytes().decode() for row in self.codes]
 
-    def one_hot(self, dtype: Any = np.float32) -> np.ndarray:
+    def one_hot(self, dtype: DTypeLike = np.float32) -> np.ndarray:
         """Returns the states of a Potts layer, `(n, L, q)`."""
         return np.eye(len(self.alphabet), dtype=dtype)[self.codes]
 
@@ -105,7 +147,9 @@ class Alignment:
             )
         return 1 / self._neighbors[identity]
 
-    def frequencies(self, sample_weight: Any = None, pseudocount: float = 0.0) -> np.ndarray:
+    def frequencies(
+        self, sample_weight: ArrayLike | None = None, pseudocount: float = 0.0
+    ) -> np.ndarray:
         """Returns the frequency of each letter at each site, `(L, q)`.
 
         Args:
@@ -120,9 +164,51 @@ class Alignment:
 
     def nearest_identity(self, other: Alignment) -> np.ndarray:
         """Returns the identity of each sequence with the closest one in `other`, `(n,)`."""
-        check_alignment(other, "other", "Alignment.nearest_identity", like=self)
+        other = like(self, other, "other", "Alignment.nearest_identity")
         distances = nearest_distances(self.codes, other.codes, len(self.alphabet))
         return (self.length - distances) / self.length
+
+    def focus(self, sequence: str | int = 0, first: int | None = None) -> Self:
+        """Returns the sites at which one sequence has a residue, numbered as its residues are.
+
+        Insertions that were dropped on reading still count.
+
+        Args:
+            sequence: Its name, with or without the "/21-280", or its row.
+            first: The number of its first residue; by default from such a name, or else 1.
+
+        Raises:
+            ValueError: The range in the name is not as long as the sequence.
+        """
+        sites, numbers = self.residue_numbers(sequence, first)
+        focused = self[:, sites]
+        focused.site_numbers = numbers
+        return focused
+
+    def residue_numbers(
+        self, sequence: str | int = 0, first: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the sites that `focus` would keep, and the number that it would give each."""
+        owner, rows = "Alignment.focus", self._rows(sequence)
+        if len(rows) != 1:
+            raise invalid("sequence", owner, "one name or row", sequence)
+        residues, totals = self._places or _places_of(self)
+        residues, total = residues[rows[0]].astype(int), totals[rows[0]]
+        if not residues.any():
+            raise invalid("sequence", owner, "one that has a residue", sequence)
+        if first is None:
+            first = _first_number(self.names[rows[0]], total)
+        first, sites = check_integer("first", owner, first, -(10**6)), np.flatnonzero(residues)
+        return sites, residues[sites] + first - 1
+
+    def with_alphabet(self, alphabet: str) -> Self:
+        """Returns the same sequences with their codes in another order of the letters."""
+        letters = alphabets.letters_of(alphabet, "Alignment.with_alphabet")
+        result = copy.copy(self)
+        result.codes = alphabets.recode(self.codes, self.alphabet, letters, "with_alphabet")
+        result.codes.flags.writeable = False
+        result.alphabet, result.order_given = letters, letters == alphabet
+        return result
 
     def unique(self) -> Self:
         """Returns the first copy of each distinct sequence."""
@@ -141,7 +227,7 @@ class Alignment:
     def write_fasta(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Writes aligned FASTA, whole or not at all, and gzipped if `path` ends in ".gz"."""
         headers = map(" ".join, zip(self.names, self.descriptions, strict=True))
-        opener: Any = gzip.open if os.fspath(path).endswith(".gz") else open
+        opener = gzip.open if os.fspath(path).endswith(".gz") else open
         with (
             atomic_path(path, overwrite) as partial,
             opener(partial, "wt", encoding="utf-8") as file,
@@ -153,15 +239,23 @@ class Alignment:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, key: Any) -> Self:
-        rows, sites = key if isinstance(key, tuple) else (key, slice(None))
-        rows = np.atleast_1d(np.arange(len(self))[rows])
-        sites = np.atleast_1d(np.arange(self.length)[sites])
+    def __getitem__(self, key: Selection | tuple[Selection, Selection]) -> Self:
+        chosen, columns = key if isinstance(key, tuple) else (key, slice(None))
+        rows, sites = self._rows(chosen), np.atleast_1d(np.arange(self.length)[columns])
+        cells = np.ix_(rows, sites)
         texts = ([each[row] for row in rows] for each in (self.names, self.descriptions))
         names, descriptions = texts
-        return type(self)(self.codes[np.ix_(rows, sites)], self.alphabet, names, descriptions)
+        part = type(self)(self.codes[cells], self.alphabet, names, descriptions)
+        part.order_given = self.order_given
+        if self.site_numbers is not None:
+            part.site_numbers = self.site_numbers[sites]
+        # Once sites are gone, the codes no longer tell how many residues came before each.
+        if self._places or len(sites) < self.length:
+            residues, totals = self._places or _places_of(self)
+            part._places = _Places(residues[cells], totals[rows])
+        return part
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.codes, dtype, copy=copy)
 
     def __repr__(self) -> str:
@@ -170,20 +264,86 @@ class Alignment:
         kind = alphabets.kind_of(self.alphabet) or repr(self.alphabet)
         return f"<Alignment of {len(self):,} sequences x {self.length} sites, {kind}{note}>"
 
+    def _rows(self, key: Selection) -> np.ndarray:
+        if isinstance(key, slice) or np.asarray(key).dtype.kind not in "OUT":
+            return np.atleast_1d(np.arange(len(self))[key])
+        exact, bare = defaultdict(list), defaultdict(list)
+        for row, name in enumerate(self.names):
+            exact[name].append(row)
+            bare[_RANGE.sub("", name)].append(row)
+        wanted = np.atleast_1d(key).tolist()
+        found = [exact[name] or bare[name] for name in wanted]
+        for name, rows in zip(wanted, found, strict=True):
+            if not rows:
+                raise KeyError(f"No sequence is named {name!r}. The names are {brief(self.names)}.")
+            if len(rows) > 1:
+                shared = {row: self.names[row] for row in rows}
+                raise KeyError(f"{name!r} names several rows; give the row: {brief(shared)}.")
+        return np.array([rows[0] for rows in found])
 
-def check_alignment(value: Any, argument: str, owner: str, like: Alignment | None = None) -> None:
-    """Raises unless `value` is an alignment, with the sites and letters of `like` if given."""
+
+def check_alignment(value: object, argument: str, owner: str) -> None:
+    """Raises unless `value` is an alignment."""
     if not isinstance(value, Alignment):
         raise invalid(argument, owner, "an Alignment, such as read_alignment returns", value)
-    if like is not None and (value.length, value.alphabet) != (like.length, like.alphabet):
-        raise invalid(argument, owner, f"of {like.length} sites over {like.alphabet!r}", value)
 
 
-def sequence_weights(alignment: Alignment, sample_weight: Any, owner: str) -> np.ndarray:
+def one_sequence(
+    value: Alignment | str, alphabet: str | None, argument: str, owner: str
+) -> Alignment:
+    """Returns a string, or an alignment that has one row, as such an alignment."""
+    if isinstance(value, str):
+        return Alignment.from_sequences("".join(value.split()), alphabet, [argument])
+    if not isinstance(value, Alignment) or len(value) != 1:
+        raise invalid(argument, owner, "a string, or one sequence such as alignment[name]", value)
+    return value
+
+
+def like(alignment: Alignment, other: Alignment, argument: str, owner: str) -> Alignment:
+    """Returns `other` with the codes of `alignment`, whose sites it must have."""
+    check_alignment(other, argument, owner)
+    if other.length != alignment.length:
+        raise invalid(argument, owner, f"of {alignment.length} sites", other)
+    return other.with_alphabet(alignment.alphabet)
+
+
+def sequence_weights(
+    alignment: Alignment, sample_weight: ArrayLike | None, owner: str, progress: bool = True
+) -> np.ndarray:
     """Returns the checked weights, by default those of the alignment, `(n,)`."""
     if sample_weight is None:
-        return alignment.weights()
+        return alignment.weights(progress=progress)
     return positive_weights(sample_weight, (len(alignment),), owner).numpy()
+
+
+def _matched(row: str, mask: np.ndarray | slice) -> tuple[str, np.ndarray, int]:
+    """Returns the aligned part of a row, its part of `_Places`, and the count of its residues."""
+    points = np.frombuffer(row.encode("utf-32-le"), np.uint32)
+    is_residue = _IS_RESIDUE.take(points, mode="clip")
+    places = is_residue.cumsum(dtype=np.min_scalar_type(len(row)))
+    total = int(places[-1]) if row else 0
+    return points[mask].tobytes().decode("utf-32-le"), (places * is_residue)[mask], total
+
+
+def _places_of(alignment: Alignment) -> _Places:
+    is_residue = alignment.codes != alignment.alphabet.find(alphabets.GAP)
+    places = is_residue.cumsum(1, np.min_scalar_type(alignment.length))
+    return _Places(places * is_residue, places[:, -1])
+
+
+def _first_number(name: str, residues: int) -> int:
+    if not (match := _RANGE.search(name)):
+        return 1
+    first, last = map(int, match.groups())
+    if first > last:  # Coordinates on the other strand of a genome number nothing.
+        return 1
+    if last - first + 1 != residues:
+        raise ValueError(
+            f"The name {name!r} spans {last - first + 1} residues, but its row has {residues}. "
+            "If insertions were cut from the file, the numbers after them would be wrong: read one "
+            f"that still has them. To number the residues in a row anyway, pass `first={first}`."
+        )
+    return first
 
 
 def _numbered(count: int) -> list[str]:

@@ -7,13 +7,19 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+from scipy.special import logsumexp
 
-from tf_energy._checks import check_integer, invalid
+from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._progress import progress_bar
+from tf_energy.rbm.alphabets import codes_for
 from tf_energy.rbm.compiler import block_rows
+from tf_energy.rbm.data import Data, unpack
 from tf_energy.rbm.history import History
 from tf_energy.rbm.initialization import initialize
 from tf_energy.rbm.layers import Potts, dReLU
+from tf_energy.rbm.metropolis_chains import sample_at_temperature
 from tf_energy.rbm.model import RBM, StandardizedRBM, check_model
 from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, sequence_weights
 from tf_energy.rbm.streams import Seed, Streams
@@ -31,7 +37,7 @@ def fit_family(
     hidden: int = 200,
     *,
     iters: int = 6000,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     history: History | None = None,
     seed: Seed = None,
     **options: Any,
@@ -74,11 +80,11 @@ def fit_family(
     if history is not None:
         defaults |= {"callback": history, "callback_every": _UPDATES_BETWEEN_RECORDS}
     visible = Potts(shape=(alignment.length, len(alignment.alphabet)))
-    model, streams = StandardizedRBM(visible, dReLU(shape=(hidden,))), Streams.from_seed(seed)
+    model = StandardizedRBM(visible, dReLU(shape=(hidden,)))
     initialize(visible, alignment, weights, epsilon=1 / (effective + 2))
     # `pcd` draws the weights, once it has set the scales that they should suit.
     state = pcd(
-        model, alignment, iters=iters, sample_weight=weights, seed=streams, **(defaults | options)
+        model, alignment, iters=iters, sample_weight=weights, seed=seed, **(defaults | options)
     )
     if history is not None:
         history.record(model, state.iteration)
@@ -90,30 +96,35 @@ def sample_sequences(
     alignment: Alignment,
     count: int = 1000,
     *,
+    temperature: float = 1.0,
     steps: int = 1000,
     seed: Seed = None,
     progress: bool = True,
 ) -> Alignment:
-    """Returns new sequences, named `sample_1`, `sample_2`, ...
+    """Draws new sequences, each the end of a Gibbs chain of its own.
 
-    Each ends a Gibbs chain of its own. Chains start from independent letters at the frequencies
-    of the family, so every correlation in the result comes from the model.
+    Chains start from independent letters at the frequencies of the family, so every correlation in
+    the result comes from the model.
 
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.
         alignment: The family.
         count: The number of sequences.
+        temperature: The law is `p(v)^(1 / temperature)`. Below 1, sequences are more probable and
+            less diverse.
         steps: The sweeps of each chain.
         seed: The same seed gives the same sequences.
         progress: Whether a long run shows a progress bar.
+
+    Returns:
+        The sequences `sample_1`, `sample_2`, ..., with the letters and numbers of `alignment`.
     """
     owner = "sample_sequences"
-    check_alignment(alignment, "alignment", owner)
-    check_family_model(model, owner, alignment)
-    count, streams = check_integer("count", owner, count), Streams.from_seed(seed)
-    layer: Any = model.visible
-    parts = []
-    profile = layer.initialized(alignment.frequencies(np.ones(len(alignment))))
+    family = for_model(model, alignment, owner)
+    count, steps = check_integer("count", owner, count), check_integer("steps", owner, steps, 0)
+    temperature = check_number("temperature", owner, temperature, 0.01, 100)
+    layer, streams, parts = model.visible, Streams.from_seed(seed), []
+    profile = layer.initialized(family.frequencies(np.ones(len(family))))
     block = block_rows(4 * layer.size)
     with progress_bar("Sampling", count, progress, "sequence") as bar:
         for first in range(0, count, block):
@@ -121,17 +132,63 @@ def sample_sequences(
             v = profile.sample_from_inputs(
                 np.zeros((size, *layer.shape)), seeds.fold(0).split(size)
             )
-            parts.append(layer.decode(model.sample_v_from_v(v, steps, seeds.fold(1))))
+            if temperature == 1:
+                v = model.sample_v_from_v(v, steps, seeds.fold(1))
+            else:
+                v = sample_at_temperature(model, v, temperature, steps, seeds.fold(1))
+            parts.append(np.argmax(v, -1))
             bar.update(size)
     names = (f"sample_{number}" for number in range(1, count + 1))
-    return Alignment(np.concatenate(parts), alignment.alphabet, names)
+    numbers = model.site_numbers if family.site_numbers is None else family.site_numbers
+    samples = Alignment(np.concatenate(parts), family.alphabet, names, site_numbers=numbers)
+    return samples.with_alphabet(alignment.alphabet)
 
 
-def check_family_model(model: Any, owner: str, alignment: Alignment | None = None) -> None:
-    """Raises unless the visible layer is a row of Potts sites, those of `alignment` if given."""
+def unit_importance(
+    model: RBM, alignment: Alignment, sample_weight: ArrayLike | None = None
+) -> np.ndarray:
+    """Measures how much the model would lose if each hidden unit were held at its mean.
+
+    That is the Kullback-Leibler divergence from the model to the one without the unit, with the
+    family's sequences standing for samples. It is the same in every gauge.
+
+    Args:
+        model: A model with a Potts visible layer of shape `(L, q)`.
+        alignment: The family.
+        sample_weight: The weights of its sequences; by default `alignment.weights()`.
+
+    Returns:
+        Nats a sequence, at least 0, `hidden.site_shape`.
+    """
+    inputs, weights = unit_inputs(model, alignment, sample_weight, "unit_importance")
+    hidden = model.plain().hidden.map(lambda leaf: tf.cast(leaf, tf.float64))
+    shares = np.reshape(weights / weights.sum(), (-1, *[1] * len(hidden.site_shape)))
+    linear = inputs * np.average(hidden.mean_from_inputs(inputs), 0, weights)
+    gains = hidden.cgfs(inputs).numpy() - (linear.sum(-1) if isinstance(hidden, Potts) else linear)
+    return np.maximum((shares * gains).sum(0) + logsumexp(-gains, 0, shares), 0)
+
+
+def unit_inputs(
+    model: RBM, alignment: Alignment, sample_weight: ArrayLike | None, owner: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the plain model's hidden inputs `(n, *hidden.shape)`, and the sequences' weights."""
+    alignment, plain = for_model(model, alignment, owner), model.plain()
+    weights = sequence_weights(alignment, sample_weight, owner)
+    blocks = Data(model.visible, alignment, None, owner).blocks()
+    inputs = [plain.inputs_h_from_v(unpack(model.visible, rows)) for rows, _ in blocks]
+    return np.concatenate(inputs), weights
+
+
+def check_family_model(model: RBM, owner: str) -> None:
+    """Raises unless the visible layer is a row of Potts sites."""
     check_model(model, owner)
     if not isinstance(model.visible, Potts) or len(model.visible.shape) != 2:
         raise invalid("model", owner, "one with a Potts visible layer of shape (L, q)", model)
-    if alignment is not None and (alignment.length, len(alignment.alphabet)) != model.visible.shape:
-        allowed = "of {} sites over {} letters, as the model is".format(*model.visible.shape)
-        raise invalid("alignment", owner, allowed, alignment)
+
+
+def for_model(model: RBM, alignment: Alignment, owner: str) -> Alignment:
+    """Returns an alignment that suits a family's model, with its codes in the model's order."""
+    check_alignment(alignment, "alignment", owner)
+    check_family_model(model, owner)
+    codes_for(alignment, model.visible.labels, model.visible.shape, owner)
+    return alignment.with_alphabet(model.alphabet or alignment.alphabet)

@@ -1,20 +1,73 @@
-"""The effect of every single substitution."""
+"""The effects of mutations: every single substitution at once, or variants by name."""
 
 from __future__ import annotations
 
-from typing import Any
+import re
+from collections.abc import Iterable
 
 import numpy as np
 import tensorflow as tf
 
+from tf_energy._checks import brief, invalid
+from tf_energy.rbm import alphabets
 from tf_energy.rbm.compiler import block_rows, map_rows
+from tf_energy.rbm.energy import States
 from tf_energy.rbm.likelihood import checked_states
 from tf_energy.rbm.model import RBM
-from tf_energy.rbm.sequences.alignment import Alignment
-from tf_energy.rbm.sequences.family import check_family_model
+from tf_energy.rbm.sequences.alignment import Alignment, one_sequence
+from tf_energy.rbm.sequences.family import check_family_model, for_model
+
+_SUBSTITUTION = re.compile(r"(\D)(-?\d+)(\D)", re.ASCII)
+_SEPARATORS = re.compile(r"[\s:,;/+]+")
 
 
-def mutation_scores(model: RBM, sequences: Any) -> np.ndarray:
+def score_variants(model: RBM, wild_type: Alignment | str, variants: Iterable[str]) -> np.ndarray:
+    """Scores named mutants, such as "H24A" and the double mutant "A42G:L57P".
+
+    The numbers are the `site_numbers` of the wild type or else of the model. Without either, they
+    count the wild type's residues, from the 21 of a name like "name/21-280" or else from 1.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.RBM(rbm.Potts([[0.0, 0.0], [0.0, 2.0]]), rbm.Binary(shape=(1,)))
+    >>> model.set_alphabet("HP", site_numbers=[21, 22])
+    >>> rbm.score_variants(model, "HH", ["H21P", "H21P:H22P"])
+    array([0., 2.])
+
+    Args:
+        model: A model of a family.
+        wild_type: A string of the model's `L` sites, or one row of an alignment. A model with
+            `site_numbers` also takes the whole protein, or the stretch from its first site to its
+            last.
+        variants: The names. Substitutions are joined by any of ":,;/+" or a space. "WT" is the
+            wild type, and "H24-" a gap.
+
+    Returns:
+        `log p(variant) - log p(wild type)`, `(len(variants),)`: exact, with all epistasis.
+
+    Raises:
+        ValueError: A name cannot be read, has another letter than the wild type, or has a residue
+            that the model lacks. The message gives the name.
+    """
+    owner = "score_variants"
+    check_family_model(model, owner)
+    wild = _at_sites(model, one_sequence(wild_type, model.alphabet, "wild_type", owner))
+    wild = for_model(model, wild, owner)
+    numbers = model.site_numbers if wild.site_numbers is None else wild.site_numbers
+    sites, numbers = wild.residue_numbers() if numbers is None else (range(wild.length), numbers)
+    site_of = dict(zip(numbers.tolist(), sites, strict=True))
+    names = [variants] if isinstance(variants, str) else list(variants)
+    codes = np.repeat(wild.codes.astype(np.uint8), len(names) + 1, 0)
+    for row, name in enumerate(names):
+        _substitute(codes[row], name, site_of, wild.alphabet)
+    # Free energies of hundreds of nats would leave float32 few digits for their differences.
+    wide, block = model.map(lambda leaf: tf.cast(leaf, tf.float64)), block_rows(model.visible.size)
+    one_hot = np.eye(len(wild.alphabet), dtype=np.uint8)
+    parts = np.split(codes, range(block, len(codes), block))
+    energies = np.concatenate([wide.free_energy(one_hot[part]) for part in parts])
+    return np.where((codes == codes[-1]).all(1), 0, energies[-1] - energies)[:-1]
+
+
+def mutation_scores(model: RBM, sequences: States) -> np.ndarray:
     """Returns `log p(mutant) - log p(sequence)` for every site and letter, `(*batch, L, q)`.
 
     This is exact, since `log Z` cancels. A sequence's own letters score 0, and a mutant that the
@@ -22,14 +75,60 @@ def mutation_scores(model: RBM, sequences: Any) -> np.ndarray:
 
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.
-        sequences: An alignment, or one-hot states `(*batch, L, q)`.
+        sequences: An alignment, a string, a list of strings, or one-hot states `(*batch, L, q)`.
+
+    Returns:
+        The scores, with the letters in the model's order, `model.alphabet`.
     """
-    is_alignment = isinstance(sequences, Alignment)
-    check_family_model(model, "mutation_scores", sequences if is_alignment else None)
-    v = sequences.one_hot(np.uint8) if is_alignment else sequences
-    v, layer = checked_states(model, v, "mutation_scores"), model.visible
+    check_family_model(model, "mutation_scores")
+    v, layer = checked_states(model, sequences, "mutation_scores"), model.visible
     block = block_rows(layer.size * model.hidden.size, minimum=1)
     return np.asarray(map_rows(_scores, model.plain(), v, layer.shape, block=block))
+
+
+def _at_sites(model: RBM, wild: Alignment) -> Alignment:
+    """Cuts a wild type that is longer than the model to the model's residues."""
+    numbers = model.site_numbers
+    if numbers is None or wild.length <= len(numbers):
+        return wild
+    if wild.length == np.ptp(numbers) + 1:
+        sites = numbers - numbers.min()
+    else:
+        present, own = wild.residue_numbers()
+        if not np.isin(numbers, own).all():
+            return wild
+        sites = present[np.searchsorted(own, numbers)]
+    cut = wild[:, sites]
+    cut.site_numbers = numbers
+    return cut
+
+
+def _substitute(codes: np.ndarray, name: str, site_of: dict[int, int], letters: str) -> None:
+    """Turns the wild type's `codes` into those of the variant."""
+    if not isinstance(name, str):
+        raise invalid("variants", "score_variants", "names such as 'H24A'", name)
+    problem, changed = f"Cannot score the variant {brief(name)}:", set()
+    text = name.strip().upper()
+    for part in [] if text == "WT" else _SEPARATORS.split(text):
+        if not (match := _SUBSTITUTION.fullmatch(part)):
+            raise ValueError(f"{problem} write it like 'H24A', or 'A42G:L57P' for several.")
+        old, new = (alphabets.spelled(letter, letters) for letter in match.group(1, 3))
+        if (number := int(match[2])) not in site_of:
+            raise ValueError(
+                f"{problem} the model has no residue {number}. It has {len(site_of)} of those "
+                f"from {min(site_of)} to {max(site_of)}."
+            )
+        if number in changed:
+            raise ValueError(f"{problem} it changes residue {number} twice.")
+        if (present := letters[codes[site_of[number]]]) != old:
+            raise ValueError(
+                f"{problem} the wild type has {present} at {number}, not {old}. Its residues are "
+                f"numbered from {min(site_of)}; `Alignment.focus` sets the numbers."
+            )
+        if new not in letters:
+            raise ValueError(f"{problem} {new!r} is not in the alphabet {letters!r}.")
+        codes[site_of[number]] = letters.index(new)
+        changed.add(number)
 
 
 def _scores(model: RBM, v: tf.Tensor) -> tf.Tensor:

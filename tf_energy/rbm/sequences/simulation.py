@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_energy._checks import check_integer, check_number, invalid
-from tf_energy.rbm.sequences import alphabets
+from tf_energy.rbm import alphabets
 from tf_energy.rbm.sequences.alignment import Alignment
-from tf_energy.rbm.sequences.couplings import MIN_SEPARATION
+from tf_energy.rbm.sequences.contacts import MIN_SEPARATION
 
 
 class SimulatedFamily(NamedTuple):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
-from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, sequence_weights
+from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, like, sequence_weights
 
 MAX_ENTRIES = 25_000
 """The most sites times letters for which a table of all pairs is made. It then takes 2.5 GB."""
@@ -56,7 +56,10 @@ class Comparison:
 
 
 def compare_statistics(
-    real: Alignment, generated: Any, sample_weight: Any = None, generated_weight: Any = None
+    real: Alignment,
+    generated: Alignment | ArrayLike,
+    sample_weight: ArrayLike | None = None,
+    generated_weight: ArrayLike | None = None,
 ) -> Comparison:
     """Compares the frequencies and the connected pair correlations of two sets of sequences.
 
@@ -70,7 +73,7 @@ def compare_statistics(
     check_alignment(real, "real", owner)
     if not isinstance(generated, Alignment):
         generated = Alignment(generated, real.alphabet)
-    check_alignment(generated, "generated", owner, like=real)
+    generated = like(real, generated, "generated", owner)
     check_pair_table("real", owner, real.length * len(real.alphabet))
     if generated_weight is None:
         generated_weight = np.ones(len(generated))

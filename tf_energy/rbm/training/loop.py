@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_energy._checks import check_integer, invalid
 from tf_energy._progress import progress_bar
 from tf_energy.rbm import arrays, files
-from tf_energy.rbm.data import Data, unpack
+from tf_energy.rbm.data import Data, take_labels, unpack
 from tf_energy.rbm.layers import Discrete, ExponentialFamily
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Seed
@@ -119,6 +119,7 @@ def pcd(
     if settings.bfloat16 and model.dtype != tf.float32:
         raise invalid("bfloat16", "pcd", "False for a float64 model", True)
 
+    take_labels(model.visible, data)
     workers = distribution_of(model.w)
     kept = state.feed.data if state and state.feed else None
     reused = kept is not None and kept.dataset is data and sample_weight is None

@@ -1,0 +1,147 @@
+import h5py
+import keras
+import numpy as np
+import pytest
+
+from tests.rbm import oracles
+from tf_energy import rbm
+
+pytestmark = pytest.mark.usefixtures("eager")
+
+ROWS = ["AC-G", "UUGA", "-CGG"]
+GAP_LAST = "ACGU-"
+STATES = np.eye(5)[[[GAP_LAST.index(letter) for letter in row] for row in ROWS]]
+
+
+@pytest.fixture
+def unlabelled():
+    rng = np.random.default_rng(0)
+    visible, hidden = rbm.Potts(rng.normal(size=(4, 5))), rbm.dReLU(shape=(3,))
+    return rbm.StandardizedRBM(visible, hidden, rng.normal(size=(4, 5, 3)), 0.2, 0.1, 0.5, 2.0)
+
+
+@pytest.fixture
+def model(unlabelled):
+    unlabelled.set_alphabet(GAP_LAST, [21, 22, 25, 26])
+    return unlabelled
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, v: model.free_energy(v),
+        lambda model, v: model.energy(v, np.ones(3)),
+        lambda model, v: model.mean_h_from_v(v),
+        lambda model, v: model.total_var_h_from_v(v),
+        lambda model, v: model.free_energy_gradient(v).w,
+        lambda model, v: model.log_likelihood(v, 0.0),
+        lambda model, v: model.log_pseudolikelihood(v, exact=True),
+        lambda model, v: model.sample_v_from_v(v, seed=0),
+        lambda model, v: rbm.mutation_scores(model, v),
+        lambda model, v: rbm.sample_clamped(model, v, sites=[0], steps=1, seed=0),
+        lambda model, v: rbm.standardize_from_data(model.copy(), v).offset_v,
+    ],
+)
+def test_sequences_in_any_form_mean_their_letters(model, call):
+    expected = call(model, STATES)
+    as_dna = rbm.Alignment.from_sequences([row.replace("U", "T") for row in ROWS])
+    for form in (rbm.Alignment.from_sequences(ROWS), as_dna, ROWS, np.char.lower(ROWS)):
+        np.testing.assert_allclose(call(model, form), expected)
+
+
+def test_one_string_has_no_batch_axis_and_must_fit(model):
+    np.testing.assert_allclose(model.free_energy(ROWS[1]), oracles.free_energy(model, STATES)[1])
+    assert model.free_energy(ROWS[1]).shape == ()
+    protein = rbm.Alignment.from_sequences("ACTG", "protein")
+    for wrong, message in (("ACG", "4 sites"), ("ACGE", "'E'"), (protein, "'T'")):
+        with pytest.raises(ValueError, match=message):
+            model.free_energy(wrong)
+
+
+def test_analyses_do_not_depend_on_the_order_of_an_alignment(model):
+    first, last = (rbm.Alignment.from_sequences(ROWS, letters) for letters in ("rna", GAP_LAST))
+    for function in (rbm.contact_scores, rbm.effective_couplings, rbm.unit_importance):
+        np.testing.assert_allclose(function(model, first), function(model, last))
+    a, b = (rbm.sample_sequences(model, each, 5, steps=1, seed=0) for each in (first, last))
+    assert a.sequences() == b.sequences() and (a.alphabet, b.alphabet) == ("-ACGU", GAP_LAST)
+    assert first.nearest_identity(last).tolist() == [1, 1, 1]
+
+
+def test_a_model_without_an_alphabet_must_be_told_the_order(unlabelled):
+    for guessed in (ROWS, *(rbm.Alignment.from_sequences(ROWS, name) for name in (None, "rna"))):
+        for call in (rbm.mutation_scores, rbm.pcd, rbm.RBM.free_energy):
+            with pytest.raises(ValueError, match="set_alphabet"):
+                call(unlabelled, guessed)
+    spelled = rbm.Alignment.from_sequences(ROWS, GAP_LAST)[:2]
+    np.testing.assert_allclose(unlabelled.free_energy(spelled), unlabelled.free_energy(STATES[:2]))
+
+
+def test_training_takes_the_labels_of_its_alignment():
+    alignment = rbm.Alignment.from_sequences(ROWS, names=["a/7-9", "b", "c"]).focus("a")
+    for train in (rbm.initialize, lambda model, data: rbm.pcd(model, data, iters=0)):
+        model = rbm.RBM(rbm.Potts(shape=(3, 5)), rbm.Binary(shape=(2,)))
+        train(model, alignment)
+        assert (model.alphabet, model.site_numbers.tolist()) == ("-ACGU", [7, 8, 9])
+
+
+def test_labels_survive_conversions_and_files(model, tmp_path):
+    rbm.save(model, tmp_path / "model.h5")
+    config = keras.saving.serialize_keras_object(rbm.KerasLayer(model))
+    for other in (
+        rbm.center(model),
+        rbm.potts_to_gumbel(model),
+        model.mirror().mirror(),
+        rbm.load(tmp_path / "model.h5"),
+        keras.saving.deserialize_keras_object(config).to_rbm(),
+    ):
+        assert (other.alphabet, other.site_numbers.tolist()) == (GAP_LAST, [21, 22, 25, 26])
+    with pytest.raises(ValueError, match="the stored 'ACGU-'"):
+        rbm.load(tmp_path / "model.h5", alphabet="rna")
+
+    with h5py.File(tmp_path / "model.h5", "a") as file:
+        assert file["rbm_hdf5_file_format_version"][()] == b"1.0.0"
+        del file["visible_alphabet"], file["visible_site_numbers"]
+    assert rbm.load(tmp_path / "model.h5").alphabet is None
+    told = rbm.load(tmp_path / "model.h5", alphabet=GAP_LAST)
+    np.testing.assert_allclose(told.free_energy(ROWS), model.free_energy(STATES))
+
+
+def test_a_stored_family_still_opens(request):
+    model = rbm.load(request.path.parents[1] / "fixtures" / "family.h5")
+    np.testing.assert_allclose(rbm.score_variants(model, "HH", ["H21P", "H24P"]), [1, 3])
+
+
+def test_variants_are_differences_of_log_probability(model):
+    mutants = ["CCGG", "CCG-", "ACGG", "ACUG", "ACGG"]
+    states = rbm.Alignment.from_sequences(mutants, GAP_LAST).one_hot()
+    energies = oracles.free_energy(model, states)
+    names = ["A21C", "a21c, G26-", "WT", "G25T", "C22C"]
+    whole = "U" * 20 + "ACAAGG" + "UU"
+    for wild in ("ACGG", "ACAAGG", whole, rbm.Alignment.from_sequences("ACGG")):
+        scores = rbm.score_variants(model, wild, names)
+        np.testing.assert_allclose(scores, energies[2] - energies, atol=1e-9)
+    assert rbm.score_variants(model, "ACGG", []).shape == (0,)
+
+
+def test_without_site_numbers_variants_count_the_wild_types_residues(unlabelled):
+    unlabelled.set_alphabet(GAP_LAST)
+    named = rbm.Alignment.from_sequences("A-CG", names=["x/10-12"])
+    expected = rbm.mutation_scores(unlabelled, "A-CG")[2, 3]
+    assert rbm.score_variants(unlabelled, "A-CG", "C2U") == pytest.approx(expected)
+    assert rbm.score_variants(unlabelled, named, ["C11U"]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("A21C:U22A", "has C at 22, not U"),
+        ("A23C", "no residue 23"),
+        ("A21C:C21G", "twice"),
+        ("A21X", "'X' is not in the alphabet"),
+        ("21C", "like 'H24A'"),
+        ("", "like 'H24A'"),
+    ],
+)
+def test_a_bad_variant_is_refused_by_name(model, name, message):
+    with pytest.raises(ValueError, match=f"'{name}'.*{message}"):
+        rbm.score_variants(model, "ACGG", ["A21C", name])

@@ -1,0 +1,230 @@
+"""The energy of a model and what follows from it in closed form. Samplers build on this."""
+
+from __future__ import annotations
+
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from tf_energy.rbm import arrays
+from tf_energy.rbm.alphabets import Sequences
+from tf_energy.rbm.compiler import map_rows
+from tf_energy.rbm.layers import Layer
+from tf_energy.rbm.module import Parametrized
+
+Array = np.ndarray | tf.Tensor
+States = ArrayLike | tf.Tensor | Sequences
+MeanVar = tuple[tf.Tensor, tf.Tensor]
+
+
+class Energy(Parametrized):
+    """Two layers and the weights between them: the part of an `RBM` that compiled kernels use."""
+
+    visible: Layer
+    hidden: Layer
+    w: tf.Variable | tf.Tensor
+    # The subclasses that have these hold variables here. None saves the arithmetic.
+    offset_v: tf.Variable | tf.Tensor | None = None
+    offset_h: tf.Variable | tf.Tensor | None = None
+    scale_v: tf.Variable | tf.Tensor | None = None
+    scale_h: tf.Variable | tf.Tensor | None = None
+
+    @property
+    def dtype(self) -> tf.DType:
+        """float32 or float64."""
+        return self.visible.dtype
+
+    def check_parameters(self) -> None:
+        """Raises unless every parameter is finite and within its range."""
+        self.visible.check_parameters()
+        self.hidden.check_parameters()
+        for name in self._field_names()[2:]:
+            value, owner = tf.convert_to_tensor(getattr(self, name)), type(self).__name__
+            arrays.require(name, owner, "finite", value, tf.math.is_finite(value))
+            if name.startswith("scale"):
+                arrays.require(name, owner, "positive", value, value > 0)
+
+    # Energies.
+
+    def standardized_v(self, v: States) -> tf.Tensor:
+        """Returns `(v - offset_v) / scale_v`, which is what the weights see."""
+        return _standardized(arrays.as_float(self._v(v), self.dtype), self.offset_v, self.scale_v)
+
+    def standardized_h(self, h: States) -> tf.Tensor:
+        """Returns `(h - offset_h) / scale_h`, which is what the weights see."""
+        return _standardized(arrays.as_float(self._h(h), self.dtype), self.offset_h, self.scale_h)
+
+    def inputs_h_from_v(self, v: States) -> tf.Tensor:
+        """Returns the input that each hidden unit gets, `(*batch, *hidden.shape)`."""
+        inputs = self._through_weights(self.standardized_v(v), self.visible, self.hidden, "")
+        return _standardized(inputs, None, self.scale_h)
+
+    def inputs_v_from_h(self, h: States) -> tf.Tensor:
+        """Returns the input that each visible unit gets, `(*batch, *visible.shape)`."""
+        inputs = self._through_weights(self.standardized_h(h), self.hidden, self.visible, "b")
+        return _standardized(inputs, None, self.scale_v)
+
+    def interaction_energy(self, v: States, h: States) -> tf.Tensor:
+        """Returns the part of the energy that the weights carry. Batch axes broadcast."""
+        centered = _standardized(arrays.as_float(self._h(h), self.dtype), self.offset_h, None)
+        return -arrays.sum_last(self.inputs_h_from_v(v) * centered, len(self.hidden.shape))
+
+    def energy(self, v: States, h: States) -> tf.Tensor:
+        """Returns `E(v, h)`, `(*batch,)`. The batch axes of `v` and `h` broadcast."""
+        return self.interaction_energy(v, h) + self.visible.energy(v) + self.hidden.energy(h)
+
+    def free_energy(self, v: States) -> tf.Tensor:
+        """Returns `F(v)`, minus the log of the sum of `exp(-E(v, h))` over `h`, `(*batch,)`."""
+        return map_rows(_free_energy, self, self._v(v), self.visible.shape)
+
+    def free_energy_from_inputs(self, v: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
+        """Returns `F(v)` where `inputs_h_from_v(v)` is known already."""
+        free_energy = self.visible.energy(v) - self.hidden.cgf(inputs)
+        if self.offset_h is None:
+            return free_energy
+        return free_energy + arrays.sum_last(inputs * self.offset_h, len(self.hidden.shape))
+
+    def delta_energy(self) -> tf.Tensor:
+        """Returns the constant by which the energy exceeds that of the equivalent plain model."""
+        zeros = (tf.zeros(layer.shape, self.dtype) for layer in (self.visible, self.hidden))
+        return self.interaction_energy(*zeros)
+
+    def weight_norms(self) -> tf.Tensor:
+        """Returns the norm of each hidden unit's weights in the plain model, `hidden.shape`."""
+        axes = list(range(len(self.visible.shape)))
+        return tf.sqrt(tf.reduce_sum(tf.square(self.plain_weights()), axes))
+
+    # One layer given the other.
+
+    def mean_h_from_v(self, v: States) -> tf.Tensor:
+        """Returns the mean of `h` given `v`."""
+        return self._h_given(v, "mean_from_inputs")
+
+    def mean_v_from_h(self, h: States) -> tf.Tensor:
+        """Returns the mean of `v` given `h`."""
+        return self._v_given(h, "mean_from_inputs")
+
+    def var_h_from_v(self, v: States) -> tf.Tensor:
+        """Returns the variance of `h` given `v`."""
+        return self._h_given(v, "var_from_inputs")
+
+    def var_v_from_h(self, h: States) -> tf.Tensor:
+        """Returns the variance of `v` given `h`."""
+        return self._v_given(h, "var_from_inputs")
+
+    def mode_h_from_v(self, v: States) -> tf.Tensor:
+        """Returns the most probable `h` given `v`."""
+        return self._h_given(v, "mode_from_inputs")
+
+    def mode_v_from_h(self, h: States) -> tf.Tensor:
+        """Returns the most probable `v` given `h`."""
+        return self._v_given(h, "mode_from_inputs")
+
+    def total_mean_h_from_v(self, v: States, sample_weight: ArrayLike | None = None) -> tf.Tensor:
+        """Returns the mean of `h` over a batch of `v`, `hidden.shape`."""
+        return self.hidden.total_mean_from_inputs(self.inputs_h_from_v(v), sample_weight)
+
+    def total_mean_v_from_h(self, h: States, sample_weight: ArrayLike | None = None) -> tf.Tensor:
+        """Returns the mean of `v` over a batch of `h`, `visible.shape`."""
+        return self.visible.total_mean_from_inputs(self.inputs_v_from_h(h), sample_weight)
+
+    def total_var_h_from_v(self, v: States, sample_weight: ArrayLike | None = None) -> tf.Tensor:
+        """Returns the variance of `h` over a batch of `v`, `hidden.shape`."""
+        return self.total_meanvar_h_from_v(v, sample_weight)[1]
+
+    def total_var_v_from_h(self, h: States, sample_weight: ArrayLike | None = None) -> tf.Tensor:
+        """Returns the variance of `v` over a batch of `h`, `visible.shape`."""
+        return self.total_meanvar_v_from_h(h, sample_weight)[1]
+
+    def total_meanvar_h_from_v(self, v: States, sample_weight: ArrayLike | None = None) -> MeanVar:
+        """Returns the mean and variance of `h` over a batch of `v`."""
+        return self.hidden.total_meanvar_from_inputs(self.inputs_h_from_v(v), sample_weight)
+
+    def total_meanvar_v_from_h(self, h: States, sample_weight: ArrayLike | None = None) -> MeanVar:
+        """Returns the mean and variance of `v` over a batch of `h`."""
+        return self.visible.total_meanvar_from_inputs(self.inputs_v_from_h(h), sample_weight)
+
+    # Related models.
+
+    def mirror(self) -> Self:
+        """Returns a new model with the visible and hidden layers exchanged."""
+        return self.mirrored().copy()
+
+    def mirrored(self) -> Self:
+        """Returns a view with the visible and hidden layers exchanged."""
+        split, rank = len(self.visible.shape), len(self.w.shape)
+        swapped = {name: getattr(self, _OPPOSITE[name]) for name in self._field_names()}
+        swapped["w"] = tf.transpose(self.w, [*range(split, rank), *range(split)])
+        return self.replace(**swapped)
+
+    def plain(self) -> Energy:
+        """Returns a view of the model without offsets and scales that has the same distribution."""
+        visible, hidden = self.visible, self.hidden
+        if self.offset_v is not None:
+            visible = visible.shifted(self.inputs_v_from_h(tf.zeros_like(self.offset_h)))
+            hidden = hidden.shifted(self.inputs_h_from_v(tf.zeros_like(self.offset_v)))
+        return Energy.view(visible=visible, hidden=hidden, w=self.plain_weights())
+
+    def plain_weights(self) -> tf.Tensor:
+        """Returns `w / (scale_v scale_h)`, the weights of the plain model."""
+        return self.unscaled(tf.convert_to_tensor(self.w))
+
+    def unscaled(self, w: tf.Tensor) -> tf.Tensor:
+        """Divides an array shaped like the weights by both scales."""
+        if self.scale_v is None:
+            return w
+        return w * self.along_visible(1 / self.scale_v) * (1 / self.scale_h)
+
+    def along_visible(self, x: tf.Tensor) -> tf.Tensor:
+        """Reshapes one value for each visible unit so that it broadcasts against the weights."""
+        return tf.reshape(x, self.visible.shape + (1,) * len(self.hidden.shape))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.visible!r}, {self.hidden!r})"
+
+    def _field_names(self) -> tuple[str, ...]:
+        return "visible", "hidden", "w"
+
+    def _variable(self, name: str, value: tf.Tensor) -> tf.Variable:
+        return tf.Variable(value, name=name, trainable=name == "w")
+
+    def _v(self, v: States) -> Array:
+        return self.visible.check_shape(v, "v")
+
+    def _h(self, h: States) -> Array:
+        return self.hidden.check_shape(h, "h")
+
+    def _h_given(self, v: States, method: str) -> tf.Tensor:
+        return map_rows(_hidden_statistic, self, self._v(v), self.visible.shape, method=method)
+
+    def _v_given(self, h: States, method: str) -> tf.Tensor:
+        return map_rows(_visible_statistic, self, self._h(h), self.hidden.shape, method=method)
+
+    def _through_weights(self, x: tf.Tensor, source: Layer, target: Layer, flip: str) -> tf.Tensor:
+        # A view whose weights are bfloat16 asks for bfloat16 products.
+        w = tf.reshape(self.w, (self.visible.size, self.hidden.size))
+        rows = arrays.product(arrays.to_matrix(x, source.shape), w, w.dtype, flip)
+        return arrays.from_rows(rows, arrays.batch_shape(x, source.shape), target.shape)
+
+
+_PAIRS = {"visible": "hidden", "w": "w", "offset_v": "offset_h", "scale_v": "scale_h"}
+_OPPOSITE = _PAIRS | {right: left for left, right in _PAIRS.items()}
+
+
+def _standardized(x: tf.Tensor, offset: tf.Tensor | None, scale: tf.Tensor | None) -> tf.Tensor:
+    x = x if offset is None else x - offset
+    return x if scale is None else x * (1 / scale)
+
+
+def _free_energy(model: Energy, v: tf.Tensor) -> tf.Tensor:
+    return model.free_energy_from_inputs(v, model.inputs_h_from_v(v))
+
+
+def _hidden_statistic(model: Energy, v: tf.Tensor, method: str) -> tf.Tensor:
+    return getattr(model.hidden, method)(model.inputs_h_from_v(v))
+
+
+def _visible_statistic(model: Energy, h: tf.Tensor, method: str) -> tf.Tensor:
+    return getattr(model.visible, method)(model.inputs_v_from_h(h))

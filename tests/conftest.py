@@ -10,7 +10,7 @@ import hypothesis
 import pytest
 import tensorflow as tf
 
-from tf_energy.estimator.compiler import Compiled
+from tf_energy._runtime.compiler import Trace
 
 hypothesis.settings.register_profile(
     "quick",
@@ -35,14 +35,14 @@ def _same_weights_in_every_run():
 @pytest.fixture
 def xla_accepts(monkeypatch):
     """Fails the test if XLA refuses a graph, which would otherwise only show as slow steps."""
-    call, outcomes = Compiled.__call__, []
+    call, outcomes = Trace.__call__, []
 
     def watched(self, *arguments, xla=True):
         results = call(self, *arguments, xla=xla)
-        outcomes.append(xla and self.can_compile)
+        outcomes.append(xla and self.xla)
         return results
 
-    monkeypatch.setattr(Compiled, "__call__", watched)
+    monkeypatch.setattr(Trace, "__call__", watched)
     yield
     assert outcomes and all(outcomes)
 

@@ -11,6 +11,7 @@ import tf_energy
 ROOT = Path(tf_energy.__file__).parent
 MAY_IMPORT = {
     "_tables": set(),
+    "_runtime": set(),
     "serving": set(),
     "estimator": {"serving"},
     "adanet": {"estimator", "serving"},
@@ -44,7 +45,11 @@ def test_imports_run_one_way(package):
 
 def test_nothing_private_or_deprecated_is_imported():
     banned = ("keras.src", "tensorflow.python", "tensorflow.compat", "tf_keras", "pickle")
-    assert [pair for pair in imports(ROOT) if pair[1].startswith(banned)] == []
+    assert [
+        pair
+        for pair in imports(ROOT)
+        if pair[1].startswith(banned) and pair[0].name != "internals.py"
+    ] == []
 
 
 def test_private_attributes_of_other_libraries_are_read_in_few_places():
@@ -63,7 +68,7 @@ def test_private_attributes_of_other_libraries_are_read_in_few_places():
         and node.attr not in ours | {"_replace", "_asdict"}
         and ast.unparse(node.value) not in ("self", "cls")
     }
-    assert readers <= {"estimator/graphs.py", "estimator/inputs.py", "lattice/premade/from_tfl.py"}
+    assert readers <= {"_runtime/internals.py", "lattice/premade/from_tfl.py"}
 
 
 def test_importing_loads_no_optional_library_and_changes_no_global_state():

@@ -8,7 +8,7 @@ import sys
 from tests.adanet.builders import Dense
 from tests.estimator.problems import classification, shuffled
 from tf_energy import adanet, estimator
-from tf_energy.estimator import records
+from tf_energy._runtime import records
 
 
 def die():

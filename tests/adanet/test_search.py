@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.adanet.builders import Constant, Dense, Script, constant_labels, search
 from tests.estimator.problems import PLAIN, batches, classification
 from tf_energy import adanet, estimator
+from tf_energy._runtime import compiler, internals
 from tf_energy.adanet import ensemble
 
 
@@ -31,7 +32,7 @@ def test_simple_dnn_learns_under_xla_with_text_among_its_features(tmp_path):
     generator = adanet.simple_dnn.Generator(None, keras.optimizers.Adam(0.02), 16, 0, True)
     fitted = adanet.Estimator(estimator.BinaryClassHead(), generator, 150, max_iterations=2, seed=0)
     fitted.train(batches(features, labels, size=96).repeat(), max_steps=299)
-    assert all(steps.can_compile for steps in fitted._current[1]._traces.values())
+    assert all(steps._run.xla for steps in fitted._current[1]._traces.values())
     assert list(fitted.history["outcome"]).count("leading") == 1
     results = fitted.train(batches(features, labels).repeat()).evaluate(batches(features, labels))
     assert (results["global_step"], results["iteration"]) == (300, 1)
@@ -254,7 +255,7 @@ def test_mistakes_get_clear_errors():
             fitted.train(input_fn)
 
 
-def test_an_ensemble_that_does_not_grow_compiles_nothing_new_and_trains_the_same():
+def test_an_ensemble_that_does_not_grow_compiles_nothing_new_and_trains_the_same(monkeypatch):
     def run(jit_compile):
         builder = adanet.simple_dnn.Generator().generate_candidates(None, 0, [], [])[:1]
         options = {"ensemble_strategies": [ensemble.SoloStrategy()], "force_grow": True}
@@ -262,6 +263,11 @@ def test_an_ensemble_that_does_not_grow_compiles_nothing_new_and_trains_the_same
         fitted = search(*[builder] * 3, steps=5, config=config, **options)
         return fitted.train(batches(*classification(64)).repeat())
 
+    compiled_graphs, detached = [], internals.detached
+    monkeypatch.setattr(compiler._cache, "entries", {})
+    monkeypatch.setattr(
+        internals, "detached", lambda graph: compiled_graphs.append(graph) or detached(graph)
+    )
     compiled, plain = run(True), run(False)
-    assert len(compiled._compiler._kept) == 1
+    assert len(compiled_graphs) == 1
     np.testing.assert_allclose(compiled.history["loss"], plain.history["loss"], 1e-5)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution
 
 here = Distribution.resolve()
 gathered = here.gather({"text": "é" * 999 * here.index, "array": np.arange(here.index + 1)})

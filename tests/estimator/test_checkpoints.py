@@ -15,7 +15,8 @@ from tests.estimator.problems import (
     shuffled,
 )
 from tf_energy import estimator
-from tf_energy.estimator import checkpoints, records
+from tf_energy._runtime import records
+from tf_energy.estimator import checkpoints
 
 
 def trainer(folder, units=3, activation="relu", head=None, optimizer="adam"):

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from tests.workers import launch
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution
 
 
 def test_a_plain_process_is_its_own_chief():

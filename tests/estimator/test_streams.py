@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tf_energy import estimator
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator.streams import Stream
 
 

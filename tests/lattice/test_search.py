@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tf_energy import lattice
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.lattice.configs import DominanceConfig, FeatureConfig, TrustConfig
 from tf_energy.lattice.scikit.finest import finest_features
 from tf_energy.lattice.scikit.folds import FOLDS, FoldModel

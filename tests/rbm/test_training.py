@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.rbm import oracles
 from tests.rbm.oracles import KINDS, name, random_model
 from tf_energy import rbm
+from tf_energy._runtime import compiler
 from tf_energy.rbm.training import engine
 
 SGD, Adam = keras.optimizers.SGD, keras.optimizers.Adam
@@ -201,11 +202,11 @@ def test_sample_weights_count_like_repeats():
 def test_a_second_call_compiles_nothing(monkeypatch):
     train(binary(), BITS, iters=2, optimizer=SGD(0.1), l2_weights=0.1, progress=True)
     monkeypatch.setattr(engine, "_Program", None)
-    misses = rbm.compiler._compile.cache_info().misses
+    misses = compiler._cache.operations
     options = {"steps": 3, "l2_weights": 0.2, "callback": lambda **_: None, "progress": True}
     model = binary(1)
     train(model, BITS[:19], iters=5, optimizer=SGD(0.0), seed=3, **options)
-    assert rbm.compiler._compile.cache_info().misses == misses
+    assert compiler._cache.operations == misses
     assert_same(model, binary(1))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet.proposal import Member
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.streams import Stream
 
 

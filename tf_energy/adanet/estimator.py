@@ -285,7 +285,7 @@ class Estimator(BaseEstimator):
                 frozen_in_step=self._distribution.replicas > 1,
             )
         search.check_layers([*iteration.members, *iteration.entries])
-        self._current = iteration, Loop(iteration, self.config, self._distribution, self._compiler)
+        self._current = iteration, Loop(iteration, self.config, self._distribution)
         return self._current
 
     def _is_spent(self, stream: Stream, seen: int) -> bool:

@@ -9,11 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet.proposal import Entry, Member, Part, Proposal
 from tf_energy.adanet.selection import Scorer
 from tf_energy.estimator import Loss, graphs
 from tf_energy.estimator.arguments import call_with_declared
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.inputs import Table
 from tf_energy.estimator.program import MAIN_STREAM, Task

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet import replay, selection
 from tf_energy.adanet.iteration import Iteration
 from tf_energy.adanet.materializing import ReportMaterializer, materialize
@@ -13,7 +14,6 @@ from tf_energy.adanet.proposal import Entry
 from tf_energy.adanet.selection import Evaluator, Scorer
 from tf_energy.adanet.subnetwork import MaterializedReport
 from tf_energy.estimator import Head, inputs
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.streams import Stream
 

@@ -10,10 +10,10 @@ import keras
 import numpy as np
 
 from tf_energy._checks import invalid
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet.proposal import Member
 from tf_energy.adanet.subnetwork import MaterializedReport, Report, Subnetwork
 from tf_energy.estimator import Head, evaluation, graphs, metrics
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.inputs import Input, Table
 
 

@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy._runtime import internals
 from tf_energy.adanet.ensemble import Candidate, Ensemble, Ensembler, Strategy
 from tf_energy.adanet.subnetwork import Builder, Generator, MaterializedReport, Subnetwork
 from tf_energy.estimator import Head, RunConfig, Summary, graphs
@@ -257,7 +258,7 @@ class Proposal:
         if strays := [s for s in sources if graphs.node_of(s).is_input and id(s) not in known]:
             allowed = "computed from `features`, not from a `keras.Input` of its own"
             raise invalid("logits", repr(label), allowed, strays)
-        graphs.follow_mode(nodes)
+        internals.follow_mode(nodes)
         # One Keras model holds all members, and its layers' names must differ.
         for operation in {node.operation for node in nodes}:
             if not re.match(r"t\d+\.", operation.name):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tf_energy._checks import invalid
+from tf_energy._runtime import internals
 from tf_energy.adanet.proposal import Entry, Member, Part, Proposal, SearchSpace
 from tf_energy.adanet.subnetwork import MaterializedReport
 from tf_energy.estimator import checkpoints, graphs
@@ -117,7 +118,7 @@ class Search:
         # A pruned member stays if one that is kept reads its tensors.
         candidates = [*self._needed, *proposal.members.values()]
         self._needed = [member for member in candidates if member.nodes & winner.graph]
-        graphs.forget_calls(self.space.features, winner.graph)
+        internals.forget_calls(graphs.symbolic(self.space.features), winner.graph)
         self.incumbent = winner
         self.reports += [MaterializedReport(**report) for report in record["reports"]]
         self._records.append(record)

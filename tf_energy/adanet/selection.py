@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet.proposal import Entry, Member, SearchSpace
 from tf_energy.estimator import Arrays, Head, evaluation, graphs, inputs
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.hooks import sign_of
 from tf_energy.estimator.inputs import Input, Table

@@ -18,11 +18,11 @@ import tensorflow as tf
 from tf_energy import serving
 from tf_energy._checks import check_integer, check_list, invalid
 from tf_energy._progress import progress_bar
+from tf_energy._runtime import check_process, require_tensorflow
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import checkpoints, evaluation, inputs
 from tf_energy.estimator.bookmark import Bookmark
-from tf_energy.estimator.compiler import Compiler
 from tf_energy.estimator.config import RunConfig
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.head_serving import with_head
 from tf_energy.estimator.heads import Head
@@ -92,6 +92,7 @@ class BaseEstimator(abc.ABC):
         metric_fn: MetricFunction | None = None,
     ) -> None:
         owner = type(self).__name__
+        require_tensorflow(owner)
         if not isinstance(head, Head):
             raise invalid("head", owner, "a head from `tf_energy.estimator`", head)
         if not isinstance(config, RunConfig | None):
@@ -103,7 +104,6 @@ class BaseEstimator(abc.ABC):
         folder, seed = self.config.model_dir, self.config.tf_random_seed
         self._folder = None if folder is None else checkpoints.local_folder(folder)
         self._distribution = Distribution.resolve(self.config.train_distribute)
-        self._compiler = Compiler()
         self._metric_fn = metric_fn
         self._seed = random.getrandbits(31) if seed is None else int(seed)
         self._is_open = False
@@ -313,6 +313,7 @@ class BaseEstimator(abc.ABC):
 
     def _open(self) -> None:
         """Takes up the checkpoint, if there is one. Only the chief needs to see the folder."""
+        check_process()
         folder = self._folder
         # Opening is collective, so several workers do it only once.
         may_reopen = self._bookmark.stream is None and self._distribution.workers == 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator.inputs import Input
 from tf_energy.estimator.streams import Stream
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from tf_energy._checks import brief, invalid
 from tf_energy._files import atomic_path
-from tf_energy.estimator import records
+from tf_energy._runtime import records
 
 FILE_NAME = "tf_energy.ckpt"
 FORMAT = "tf_energy.estimator"

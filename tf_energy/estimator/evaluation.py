@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import metrics
 from tf_energy.estimator.arguments import call_with_declared
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.inputs import Table
 

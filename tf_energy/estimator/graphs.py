@@ -1,8 +1,4 @@
-"""Cutting a symbolic Keras graph into sections that run apart.
-
-Keras has no public way to walk from a tensor to the call that made it, so all knowledge of its
-nodes is kept in this file.
-"""
+"""Cutting a symbolic Keras graph into sections that run apart."""
 
 from __future__ import annotations
 
@@ -13,10 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_energy._runtime import jit
+from tf_energy._runtime.internals import Node, node_of
 from tf_energy.estimator.features import conform
-from tf_energy.estimator.program import graph_function
 
-Node = Any
 _LOOKUPS = (keras.layers.IntegerLookup, keras.layers.Hashing, keras.layers.HashedCrossing)
 # A wider look-up, one-hot over a large vocabulary, is too big to hold for many batches at once.
 _MAX_LOOKUP_WIDTH = 1024
@@ -36,12 +32,6 @@ def distinct(tensors: Iterable[Any]) -> list[Any]:
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
-def node_of(tensor: keras.KerasTensor) -> Node:
-    """Returns the call that made `tensor`."""
-    operation, index, _ = tensor._keras_history
-    return operation._inbound_nodes[index]
-
-
 def walk(
     outputs: Any, stop: Callable[[Node], bool] = lambda node: False
 ) -> tuple[list[Node], list[keras.KerasTensor]]:
@@ -57,17 +47,6 @@ def walk(
             nodes[node] = None
             pending += node.input_tensors
     return list(nodes), list(sources.values())
-
-
-def in_order(model: keras.Model) -> list[Node]:
-    """Returns the calls in a model's graph, inputs first."""
-    by_depth = keras.Function(model.inputs, model.outputs)._nodes_by_depth
-    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
-
-
-def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """Returns the layers that a layer holds directly."""
-    return layer._flatten_layers(include_self=False, recursive=False)
 
 
 def variables_of(nodes: Iterable[Node]) -> list[Any]:
@@ -101,20 +80,6 @@ def is_lookup(node: Node) -> bool:
     if any(width is None or width > _MAX_LOOKUP_WIDTH for width in widths):
         return False
     return not variables_of(walk(node.outputs)[0])
-
-
-def follow_mode(nodes: Iterable[Node]) -> None:
-    """Makes layers that were called with `training=None` follow the mode of the whole model."""
-    for node in nodes:
-        if node.arguments.kwargs.get("training", False) is None:
-            del node.arguments.kwargs["training"]
-
-
-def forget_calls(sources: Any, kept: Iterable[Node]) -> None:
-    """Unlinks all but the `kept` calls from `sources`, so that their layers can be freed."""
-    kept = set(kept)
-    for operation in {node.operation for node in (*kept, *map(node_of, symbolic(sources)))}:
-        operation._outbound_nodes[:] = [node for node in operation._outbound_nodes if node in kept]
 
 
 def describe(layer: Any) -> dict[str, Any]:
@@ -181,7 +146,7 @@ class Network:
         self._inputs, self._outputs = used_inputs(inputs, outputs), outputs
         self._tensors = distinct(symbolic(outputs))
         self._section = Section(self._tensors)
-        self._run = graph_function(self._compute) if traced else self._compute
+        self._run = jit(self._compute, xla=False, any_rows=True) if traced else self._compute
 
     def __call__(self, raw: Any) -> Any:
         """Returns the outputs for `(rows, ...)` features."""

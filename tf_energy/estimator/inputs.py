@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,16 +15,13 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import check_integer, invalid
+from tf_energy._runtime import internals
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator.arguments import call_with_declared, declares
-from tf_energy.estimator.distribution import Distribution
 
 # Inference runs on blocks of about this size, however the input is batched.
 BLOCK_ROWS = 4096
 _TABLE_BYTES = 2**23
-_NEVER_ENDS_ITS_INPUT = re.compile(
-    r"_(Parallel|Padded|Flat)?"
-    r"(Batch|Filter|Interleave|Map|Options|Prefetch|Rebatch|Shard|Shuffle|Skip|Unbatch)Dataset"
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -162,12 +158,7 @@ def is_endless(data: tf.data.Dataset | Arrays) -> bool:
     """Whether training input is known never to end."""
     if isinstance(data, Arrays):
         return data.epochs is None
-    # TensorFlow loses count after a filter and the like, so look at what feeds it.
-    while data.cardinality() == tf.data.UNKNOWN_CARDINALITY:
-        if not _NEVER_ENDS_ITS_INPUT.fullmatch(type(data).__name__):
-            return False
-        (data,) = data._inputs()
-    return bool(data.cardinality() == tf.data.INFINITE_CARDINALITY)
+    return internals.is_endless(data)
 
 
 def endless_error(owner: str, remedy: str) -> ValueError:

@@ -108,7 +108,7 @@ class Estimator(BaseEstimator):
                 model, self.head, self.optimizer, summary, self._metric_fn, names
             )
         self._blueprint, self._program = blueprint, program
-        self._loop = Loop(program, self.config, self._distribution, self._compiler)
+        self._loop = Loop(program, self.config, self._distribution)
         return self._loop
 
     def _train(self, training: Training) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_energy._runtime import jit
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import evaluation, features, graphs
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.inputs import Table
-from tf_energy.estimator.program import MAIN_STREAM, Task, graph_function
+from tf_energy.estimator.program import MAIN_STREAM, Task
 from tf_energy.estimator.summaries import Summary
 from tf_energy.estimator.train_ops import Batch, Forward, Loss, Minimize, TrainOpSpec
 
@@ -51,11 +52,11 @@ class KerasProgram:
             Task("model", TrainOpSpec(train_op), model.variables, summary)
         ]
         self._pack = packer_of(model)
-        self._traced_front = self._pack and graph_function(self._pack)
+        self._traced_front = self._pack and jit(self._pack, xla=False, any_rows=True)
         self._core, self._layout = model, None
         if getattr(model, "inputs", None) and not self._pack:
             self._cut_off_lookups(model)
-        self._infer = graph_function(self._outputs)
+        self._infer = jit(self._outputs, xla=False, any_rows=True)
 
     def front(self, raw: Any) -> Any:
         """Maps raw features to what the core reads."""
@@ -109,7 +110,7 @@ class KerasProgram:
         def look_up(columns: Any) -> list[tf.Tensor]:
             return graphs.fill(sources, lookups.compute(graphs.bind(model.inputs, columns)))
 
-        self._traced_front = graph_function(look_up)
+        self._traced_front = jit(look_up, xla=False, any_rows=True)
 
     def _logits(self, inputs: Any, training: bool) -> Any:
         logits = self._core(inputs, training=training)

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import checkpoints, inputs
-from tf_energy.estimator.compiler import Compiler
 from tf_energy.estimator.config import RunConfig
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.hooks import HookRunner, RunContext
 from tf_energy.estimator.program import MAIN_STREAM, Program, Task
 from tf_energy.estimator.slots import Slots
@@ -74,10 +73,7 @@ class Loop:
         recent: Task name to its mean loss over the latest call.
     """
 
-    def __init__(
-        self, program: Program, config: RunConfig, distribution: Distribution, compiler: Compiler
-    ) -> None:
-        self._compiler = compiler
+    def __init__(self, program: Program, config: RunConfig, distribution: Distribution) -> None:
         self.program, self._config, self._distribution = program, config, distribution
         self._tasks = {task.name: task for task in program.tasks}
         self.step = 0
@@ -266,9 +262,7 @@ class Loop:
         if key not in self._traces:
             step = functools.partial(self.program.step, active=active)
             width, counter = len(self._tasks), self.program.counter
-            self._traces[key] = Steps(
-                step, width, tables, shards, counter, self._distribution, self._compiler
-            )
+            self._traces[key] = Steps(step, width, tables, shards, counter, self._distribution)
         return self._traces[key]
 
     def _find_slots(self, tables: Mapping[str, Any], run: Run) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
 
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.inputs import Table
 from tf_energy.estimator.summaries import Summary
@@ -66,22 +66,3 @@ class Program(Protocol):
 
     def resolve(self, values: list[Any], features: Any) -> list[Any]:
         """Returns `values` with any symbolic tensors computed on some raw features."""
-
-
-def graph_function(function: Callable[..., Any]) -> Callable[[Any], Any]:
-    """Returns `function` of nested `(rows, ...)` tensors, traced once for any number of rows."""
-    traced: dict[str, Any] = {}
-
-    def run(columns: Any) -> Any:
-        specs = tf.nest.map_structure(
-            lambda column: tf.TensorSpec([None, *column.shape[1:]], column.dtype), columns
-        )
-        # Flat arguments keep users' column names out of the graph's node names.
-        if (key := repr(specs)) not in traced:
-            flat = tf.function(
-                lambda *parts: function(tf.nest.pack_sequence_as(specs, parts)), autograph=False
-            )
-            traced[key] = flat.get_concrete_function(*tf.nest.flatten(specs))
-        return traced[key](*tf.nest.flatten(columns))
-
-    return run

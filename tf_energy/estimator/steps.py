@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.estimator.compiler import Compiled, Compiler
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime import jit
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator.streams import MAX_STEPS_PER_CALL, most_steps
 from tf_energy.estimator.train_ops import Batch
 
@@ -27,7 +27,6 @@ class Steps:
         own_shards: The streams in which each worker has rows of its own.
         counter: Goes up by one with each step.
         distribution: Where the steps run.
-        compiler: Compiles them, unless they are distributed.
     """
 
     def __init__(
@@ -38,7 +37,6 @@ class Steps:
         own_shards: set[str],
         counter: tf.Variable,
         distribution: Distribution,
-        compiler: Compiler,
     ) -> None:
         self._step, self._width, self._counter = step, width, counter
         self._own_shards, self._distribution = own_shards, distribution
@@ -47,12 +45,9 @@ class Steps:
         )
         indices = dict.fromkeys(tables, tf.TensorSpec([None, None], tf.int32))
         # One trace serves every batch size, with and without XLA.
-        self._run = Compiled(self._loop, (specs, indices, tf.TensorSpec([], tf.int32)), compiler)
-
-    @property
-    def can_compile(self) -> bool:
-        """Whether XLA may run these steps."""
-        return self._distribution.strategy is None and self._run.can_compile
+        self._run = jit(self._loop, xla=distribution.strategy is None, differentiable=False).trace(
+            specs, indices, tf.TensorSpec([], tf.int32)
+        )
 
     def variables(self) -> list[tf.Variable]:
         """Returns every variable that the steps use, in order of first use."""
@@ -74,7 +69,7 @@ class Steps:
             padded[name] = np.zeros((most_steps(rows.shape[1]), rows.shape[1]), np.int32)
             padded[name][:count] = rows[:count]
         arguments = tables, tf.nest.map_structure(tf.constant, padded), tf.constant(count)
-        return self._run(*arguments, xla=xla and self.can_compile).numpy()[:count]
+        return self._run(*arguments, xla=xla).numpy()[:count]
 
     def _loop(self, tables: Any, indices: Any, count: tf.Tensor) -> tf.Tensor:
         strategy = self._distribution.strategy

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import inputs
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.inputs import Arrays, Input, Table
 
 MAX_STEPS_PER_CALL = 256

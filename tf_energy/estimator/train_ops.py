@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy._runtime import internals
 from tf_energy._weights import apply_constraints
 from tf_energy.estimator.flat_update import FlatVariables
 from tf_energy.estimator.heads import Head
@@ -18,7 +19,6 @@ from tf_energy.estimator.heads import Head
 OptimizerLike: TypeAlias = (
     str | keras.optimizers.Optimizer | Callable[[], keras.optimizers.Optimizer]
 )
-_NOT_IN_CONFIG = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +132,7 @@ def new_optimizer(optimizer: OptimizerLike, owner: str) -> keras.optimizers.Opti
         made = keras.optimizers.get(optimizer)
     elif isinstance(optimizer, keras.optimizers.Optimizer):
         allowed = "a function that makes it, as this one cannot be copied from its config"
-        if any(getattr(optimizer, name, None) for name in _NOT_IN_CONFIG):
+        if internals.has_decay_exclusions(optimizer):
             raise invalid("optimizer", owner, f"{allowed} (`exclude_from_weight_decay`)", optimizer)
         try:
             made = type(optimizer).from_config(optimizer.get_config())

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_energy._runtime import cached, jit, map_blocks, padded_size, require_tensorflow
 from tf_energy.rbm.arrays import Shape, as_float, batch_shape, from_rows
 from tf_energy.rbm.module import Parametrized
 from tf_energy.rbm.streams import Streams
@@ -35,27 +34,16 @@ def _run(
         return function(*views, **static)
     structures = tuple([x.structure() if isinstance(x, Parametrized) else None for x in arguments])
     tensors = [
-        leaf if isinstance(leaf, tf.Tensor) else tf.convert_to_tensor(leaf)
-        for x in arguments
-        for leaf in (x.leaves() if isinstance(x, Parametrized) else [x])
+        leaf for x in arguments for leaf in (x.leaves() if isinstance(x, Parametrized) else [x])
     ]
-    specs = tuple([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
-    compiled = _compile(function, structures, specs, tuple(static.items()))
-    # The bare function spares binding the arguments, which takes longer than a small batch.
-    return (
-        compiled(*tensors) if differentiable else compiled.inference_fn.call_preflattened(tensors)
-    )
 
-
-@functools.lru_cache(maxsize=256)
-def _compile(function: Callable[..., Any], structures: Any, specs: Any, static: Any) -> Any:
     def flat(*tensors: tf.Tensor) -> Any:
         remaining = iter(tensors)
         arguments = [each.view(remaining) if each else next(remaining) for each in structures]
-        return function(*arguments, **dict(static))
+        return function(*arguments, **static)
 
-    compiled = tf.function(flat, jit_compile=True, autograph=False)
-    return compiled.get_concrete_function(*(tf.TensorSpec(*spec) for spec in specs))
+    key = function, structures, differentiable, *static.items()
+    return cached(key, lambda: jit(flat, differentiable=differentiable))(*tensors)
 
 
 def block_rows(width: int, minimum: int = 128) -> int:
@@ -90,12 +78,14 @@ def map_rows(
     Returns:
         What `function` returns, with the axes `batch` in front.
     """
+    require_tensorflow("An RBM")
     batch = batch_shape(x, shape)
     flat = len(x.shape) == len(shape) + 1
     if not flat:
         x = (tf if tf.is_tensor(x) else np).reshape(x, (-1, *shape))
 
-    def call(rows: tf.Tensor, first: int) -> Any:
+    def call(rows: np.ndarray | tf.Tensor, first: int) -> Any:
+        rows = as_float(rows, model.dtype)
         if streams is None:
             return run(function, model, rows, *arguments, **static)
         given = streams.keys, tf.constant(first, tf.int64), model, rows, *arguments
@@ -103,13 +93,9 @@ def map_rows(
 
     if tf.executing_eagerly():
         block = block or block_rows(model.visible.size + model.hidden.size)
-        parts = [
-            _call_padded(call, x if len(x) <= block else x[i : i + block], model.dtype, i)
-            for i in range(0, max(len(x), 1), block)
-        ]
-        result = parts[0] if len(parts) == 1 else tf.nest.map_structure(_concatenate, *parts)
+        result = map_blocks(call, x, block)
     else:
-        result = call(as_float(x, model.dtype), 0)
+        result = call(x, 0)
     if flat:
         return result
     return tf.nest.map_structure(lambda y: from_rows(y, batch, tuple(y.shape[1:])), result)
@@ -117,7 +103,7 @@ def map_rows(
 
 def sum_rows(function: Callable[..., Any], model: Any, x: tf.Tensor, weights: tf.Tensor) -> Any:
     """Returns `function(model, x, weights)`, which is a sum over rows with `(rows,)` weights."""
-    if tf.executing_eagerly() and len(x) and (missing := _padded_size(len(x)) - len(x)):
+    if tf.executing_eagerly() and len(x) and (missing := padded_size(len(x)) - len(x)):
         x = tf.gather(x, np.arange(len(x) + missing, dtype=np.int32) % len(x))
         weights = tf.concat([weights, tf.zeros(missing, weights.dtype)], 0)
     return run(function, model, x, weights)
@@ -138,27 +124,3 @@ def _with_streams(
     function = static.pop("random")
     streams = Streams(key).split(batch_shape(rows, tuple(rows.shape[1:]))[0], first)
     return function(model, rows, *arguments, streams=streams, **static)
-
-
-def _call_padded(call: Callable[[tf.Tensor, int], Any], x: Any, dtype: tf.DType, first: int) -> Any:
-    count = len(x)
-    if not (missing := _padded_size(count) - count):
-        return call(as_float(x, dtype), first)
-    if tf.is_tensor(x):
-        rows = tf.concat([as_float(x, dtype), tf.zeros((missing, *x.shape[1:]), dtype)], 0)
-    else:
-        padded = np.zeros((count + missing, *x.shape[1:]), dtype.as_numpy_dtype)
-        padded[:count] = x
-        rows = tf.constant(padded)
-    return tf.nest.map_structure(lambda y: tf.split(y, [count, missing])[0], call(rows, first))
-
-
-def _padded_size(count: int) -> int:
-    """XLA compiles for each batch size, so sizes are rounded up to a few in each octave."""
-    unit = 1 << max(count - 1, 0).bit_length()
-    unit = unit if unit <= 64 else unit // 8
-    return max(1, math.ceil(count / unit)) * unit
-
-
-def _concatenate(*parts: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.concat(parts, 0)

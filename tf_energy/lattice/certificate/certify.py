@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from tf_energy._checks import invalid
+from tf_energy._runtime import internals
 from tf_energy.estimator import graphs
 from tf_energy.lattice.certificate import keras_layers, signals
 from tf_energy.lattice.certificate.claims import Claims
@@ -121,7 +122,7 @@ class _GraphWalk:
 
     def _follow(self, model: keras.Model, inputs: Sequence[Signal]) -> list[Signal]:
         known = {id(tensor): signal for tensor, signal in zip(model.inputs, inputs, strict=True)}
-        for node in graphs.in_order(model):
+        for node in internals.in_order(model):
             if not all(id(tensor) in known for tensor in node.outputs):
                 outputs = self._call(node, [known[id(tensor)] for tensor in node.input_tensors])
                 known.update(zip(map(id, node.outputs), outputs, strict=True))
@@ -211,7 +212,7 @@ class _GraphWalk:
         results = [self._claims.unknown(inputs, _row(tensor), why, also) for tensor in outputs]
         if isinstance(layer, keras.Layer):
             makes_mask = type(layer).compute_mask is not keras.Layer.compute_mask
-            if makes_mask or _is_own_code(layer) or graphs.sublayers(layer):
+            if makes_mask or _is_own_code(layer) or internals.sublayers(layer):
                 self._masking = self._masking | results[0].sources
         return results
 
@@ -230,7 +231,7 @@ class _GraphWalk:
         if facts is not None:
             yield from facts.entries
         elif isinstance(layer, keras.Layer):
-            for part in graphs.sublayers(layer):
+            for part in internals.sublayers(layer):
                 yield from self._entries_inside(part)
 
 
@@ -243,8 +244,8 @@ def _has_graph(model: object) -> bool:
 def _all_calls(layer: object) -> Iterator[graphs.Node]:
     """Yields the calls in the graphs of a layer and of all those inside it."""
     if _has_graph(layer):
-        yield from graphs.in_order(layer)
-    for part in graphs.sublayers(layer) if isinstance(layer, keras.Layer) else ():
+        yield from internals.in_order(layer)
+    for part in internals.sublayers(layer) if isinstance(layer, keras.Layer) else ():
         yield from _all_calls(part)
 
 

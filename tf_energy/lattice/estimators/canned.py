@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from tf_energy import estimator
 from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import inputs
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.features import without
 from tf_energy.estimator.heads import LossFunction
 from tf_energy.estimator.inputs import Input, Table

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.estimator.compiler import Compiled
+from tf_energy._runtime import jit
 from tf_energy.lattice.premade.batches import NUMBERS_PER_CALL, Batches, count_rows
 
 STEPS_PER_CALL = 64
@@ -51,7 +51,7 @@ class StepLoop:
 
     def __init__(self, step: Callable[[Any], Any], results: Callable[[], Any]) -> None:
         self._step, self._results = step, results
-        self._functions: dict[str, Compiled] = {}
+        self._functions: dict[str, Any] = {}
 
     def run(self, batches: Batches, usual_size: int, per_call: int) -> Any:
         """Takes a step on each batch, and returns the metrics."""
@@ -78,7 +78,9 @@ class StepLoop:
             specs = tf.nest.map_structure(
                 lambda array: tf.TensorSpec([None, None, *array.shape[2:]], array.dtype), block
             )
-            self._functions[key] = Compiled(self._loop, (specs, tf.TensorSpec([], tf.int32)))
+            self._functions[key] = jit(self._loop, differentiable=False).trace(
+                specs, tf.TensorSpec([], tf.int32)
+            )
         return self._functions[key](*tf.nest.map_structure(tf.constant, (block, count)))
 
     def _loop(self, block: Any, count: tf.Tensor) -> Any:

@@ -16,8 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from tf_energy import estimator
 from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import check_finite, column_names, read
-from tf_energy.estimator.distribution import Distribution
 from tf_energy.estimator.features import layer_name
 from tf_energy.estimator.head_serving import with_head
 from tf_energy.lattice.configs import FeatureConfig, ModelConfig

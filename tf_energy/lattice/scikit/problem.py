@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tf_energy import estimator
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution
 
 # With fewer steps than this, compiling costs more than it saves.
 _STEPS_WORTH_COMPILING = 200

@@ -6,15 +6,14 @@ the same structure, and when an update diverges, the values from before it are s
 
 from __future__ import annotations
 
-import collections
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy._runtime import cached, jit
 from tf_energy.rbm.compiler import repeat
 from tf_energy.rbm.data import unpack
 from tf_energy.rbm.gradients import Gradient
@@ -23,10 +22,6 @@ from tf_energy.rbm.streams import Streams
 from tf_energy.rbm.training import optimizers, update
 from tf_energy.rbm.training.replicas import Replicas, beside
 from tf_energy.rbm.training.update import Chains, Knobs, Switches
-
-_KEPT_PROGRAMS = 16
-_programs: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
-_lock = threading.Lock()
 
 
 class Job(NamedTuple):
@@ -86,18 +81,9 @@ def program_for(
         program = _Program(work_model, work_optimizer, switches, replicas)
         if [v.shape for v in program.variables] != [value.shape for value in job.values]:
             raise invalid("optimizer", "pcd", "new, or built for this model", optimizer)
-        compiled = tf.function(program.run, jit_compile=not replicas.strategy, autograph=False)
-        concrete = compiled.get_concrete_function(specs)
-        # A concrete function holds its variables weakly.
-        return lambda job, keep=program: concrete(job)
+        return jit(program.run, xla=not replicas.strategy, differentiable=False).trace(specs)
 
-    with _lock:
-        if key not in _programs:
-            _programs[key] = beside(None, trace)
-        _programs.move_to_end(key)
-        if len(_programs) > _KEPT_PROGRAMS:
-            _programs.popitem(last=False)
-        return _programs[key]
+    return cached(key, lambda: beside(None, trace))
 
 
 class _Program:

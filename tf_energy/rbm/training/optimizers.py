@@ -9,12 +9,12 @@ import keras
 import numpy as np
 
 from tf_energy._checks import invalid
+from tf_energy._runtime import internals
 from tf_energy.rbm.data import Data
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.training.replicas import beside
 
 _DEFAULT_NAME = "pcd_default"
-_Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 def default_optimizer() -> keras.optimizers.Optimizer:
@@ -61,10 +61,10 @@ def recipe(optimizer: keras.optimizers.Optimizer) -> tuple[Any, ...] | None:
 
     A constant learning rate is a variable, and so no part of it.
     """
-    schedule = _schedule(optimizer)
+    schedule = internals.schedule_of(optimizer)
     constant = any(variable.name == "learning_rate" for variable in optimizer.variables)
     # Exclusions from weight decay, like a subclass's own arguments, are missing from a config.
-    complete = _stock(optimizer) and not any("exclude_from" in name for name in vars(optimizer))
+    complete = _stock(optimizer) and not internals.has_decay_exclusions(optimizer)
     if not complete or not (constant or schedule) or hasattr(optimizer, "inner_optimizer"):
         return None
     try:
@@ -79,7 +79,7 @@ def recipe(optimizer: keras.optimizers.Optimizer) -> tuple[Any, ...] | None:
 
 def twin(optimizer: keras.optimizers.Optimizer, model: RBM) -> keras.optimizers.Optimizer:
     """Returns an optimizer with the same recipe, built on another model."""
-    config, schedule = optimizer.get_config(), _schedule(optimizer)
+    config, schedule = optimizer.get_config(), internals.schedule_of(optimizer)
     if schedule is not None:
         # A stock schedule is shared by recipe, so later changes to this one must not show.
         copied = type(schedule).from_config(schedule.get_config()) if _stock(schedule) else schedule
@@ -93,10 +93,6 @@ def hand_over(old: keras.optimizers.Optimizer, new: keras.optimizers.Optimizer) 
         for source, target in zip(old.variables, new.variables, strict=True):
             if target.name != "learning_rate":
                 target.assign(source)
-
-
-def _schedule(optimizer: keras.optimizers.Optimizer) -> Any:
-    return next((value for value in vars(optimizer).values() if isinstance(value, _Schedule)), None)
 
 
 def _stock(instance: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution
 
 T = TypeVar("T")
 

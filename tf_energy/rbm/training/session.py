@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_energy.estimator.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.rbm import arrays
 from tf_energy.rbm.data import Data
 from tf_energy.rbm.gradients import Gradient

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.estimator import records
+from tf_energy._runtime import records
 
 T = TypeVar("T")
 

@@ -1,0 +1,144 @@
+"""All that we use of TensorFlow and Keras beyond their public interfaces.
+
+A new release of either may break what is here, and should break nothing else.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import keras
+import tensorflow as tf
+from tensorflow.core.framework import tensor_pb2
+from tensorflow.python.eager import context, record
+
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
+# A function as TensorFlow's runtime holds it. `call_flat` takes its arguments, then its captures.
+RuntimeFunction: TypeAlias = Any
+# One call of a Keras layer or operation on symbolic tensors.
+Node: TypeAlias = Any
+
+# How TensorFlow identifies `DeviceCompiler<xla::LocalExecutable, xla::LocalClient>`, the class of
+# its store of executables: its `Hash64` of the mangled name.
+_DEVICE_COMPILER = 0x6B406BD7CBE180FF
+_NEVER_ENDS_ITS_INPUT = re.compile(
+    r"_(Parallel|Padded|Flat)?"
+    r"(Batch|Filter|Interleave|Map|Options|Prefetch|Rebatch|Shard|Shuffle|Skip|Unbatch)Dataset"
+)
+
+
+def under_xla() -> bool:
+    """Returns whether the function being traced is, or is part of, one that XLA compiles."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_recording() -> bool:
+    """Returns whether a gradient tape is open."""
+    return record.could_possibly_record()
+
+
+def has_started() -> bool:
+    """Returns whether TensorFlow has run anything, and so has started its threads."""
+    current = context.context_safe()
+    return current is not None and current._initialized
+
+
+def detached(concrete: ConcreteFunction) -> tuple[RuntimeFunction, int]:
+    """Returns the function without its Python graph and its variables, and its operation count."""
+    copies: dict[bytes, RuntimeFunction] = {}
+
+    def copy(old: RuntimeFunction) -> RuntimeFunction:
+        if old.name not in copies:
+            children = list(map(copy, old.children))
+            copies[old.name] = type(old)(old.name, old._bound_context, old.function_type, children)
+        return copies[old.name]
+
+    function = copy(concrete.inference_fn)
+    return function, sum(len(each.definition.node_def) for each in copies.values())
+
+
+def free_executables() -> bool:
+    """Frees all that XLA has compiled for the CPU. What is called again is compiled again.
+
+    TensorFlow keeps executables in one resource of the device until the process ends, and does
+    not guard one that is running. So this does nothing, and returns False, while another thread
+    is inside TensorFlow.
+    """
+    proto = tensor_pb2.TensorProto(dtype=tf.resource.as_datatype_enum)
+    with tf.init_scope(), tf.device("CPU:0"):
+        device = tf.constant(0).device
+        proto.resource_handle_val.add(
+            device=device,
+            container="localhost",
+            name="xla_device_compiler",
+            hash_code=_DEVICE_COMPILER,
+        )
+        handle = tf.raw_ops.ParseTensor(serialized=proto.SerializeToString(), out_type=tf.resource)
+        for thread, top in sys._current_frames().items():
+            modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(top))
+            if thread != threading.get_ident() and any(
+                module.startswith(("tensorflow.", "keras.")) for module in modules
+            ):
+                return False
+        tf.raw_ops.DestroyResourceOp(resource=handle, ignore_lookup_error=True)
+    return True
+
+
+def is_endless(dataset: tf.data.Dataset) -> bool:
+    """Returns whether a dataset is known never to end."""
+    # TensorFlow loses count after a filter and the like, so look at what feeds it.
+    while dataset.cardinality() == tf.data.UNKNOWN_CARDINALITY:
+        if not _NEVER_ENDS_ITS_INPUT.fullmatch(type(dataset).__name__):
+            return False
+        (dataset,) = dataset._inputs()
+    return bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+
+
+def schedule_of(
+    optimizer: keras.optimizers.Optimizer,
+) -> keras.optimizers.schedules.LearningRateSchedule | None:
+    """Returns the optimizer's learning-rate schedule, if it has one."""
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
+
+
+def has_decay_exclusions(optimizer: keras.optimizers.Optimizer) -> bool:
+    """Returns whether `exclude_from_weight_decay` was used, which a config does not show."""
+    names = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
+    return any(getattr(optimizer, name, None) for name in names)
+
+
+def node_of(tensor: keras.KerasTensor) -> Node:
+    """Returns the call that made `tensor`."""
+    operation, index, _ = tensor._keras_history
+    return operation._inbound_nodes[index]
+
+
+def in_order(model: keras.Model) -> list[Node]:
+    """Returns the calls in a model's graph, inputs first."""
+    by_depth = keras.Function(model.inputs, model.outputs)._nodes_by_depth
+    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """Returns the layers that a layer holds directly."""
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def follow_mode(nodes: Iterable[Node]) -> None:
+    """Makes layers that were called with `training=None` follow the mode of the whole model."""
+    for node in nodes:
+        if node.arguments.kwargs.get("training", False) is None:
+            del node.arguments.kwargs["training"]
+
+
+def forget_calls(sources: Iterable[keras.KerasTensor], kept: Iterable[Node]) -> None:
+    """Unlinks all but the `kept` calls from `sources`, so that their layers can be freed."""
+    kept = set(kept)
+    for operation in {node.operation for node in (*kept, *map(node_of, sources))}:
+        operation._outbound_nodes[:] = [node for node in operation._outbound_nodes if node in kept]

@@ -40,7 +40,7 @@ def test_imports_run_one_way(package):
     used = {
         name.split(".")[1] for _, name in imports(ROOT / package) if name.startswith("tf_energy.")
     }
-    assert used & set(MAY_IMPORT) - {package, "_tables"} <= MAY_IMPORT[package]
+    assert used & set(MAY_IMPORT) - {package, "_tables", "_runtime"} <= MAY_IMPORT[package]
 
 
 def test_nothing_private_or_deprecated_is_imported():

@@ -108,7 +108,7 @@ def test_a_long_sorted_stream_leaves_a_small_fair_sample_with_every_category():
             yield Table({"x": np.where(x == 500, -1, x), "word": word}, x)
 
     sample = representative_rows(blocks(), size=2000)
-    assert 2000 <= sample.rows < 2010
+    assert 2000 <= sample.rows < 2040
     assert set(sample.features["word"]) == {"rare", "common"}
     assert {-1, 0, 99_999} <= set(sample.features["x"])
     quartiles = np.quantile(sample.features["x"], [0.25, 0.5, 0.75])

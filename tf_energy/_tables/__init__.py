@@ -3,7 +3,7 @@
 Only `_tables.lookup`, which matches categories inside a graph, imports TensorFlow.
 """
 
-from tf_energy._tables.categories import Category, Vocabulary, canonical, count_categories
+from tf_energy._tables.categories import Category, Vocabulary, as_text, canonical, count_categories
 from tf_energy._tables.columns import TIMES, Column, ColumnLike, Kind, check_kind
 from tf_energy._tables.reading import (
     Table,
@@ -25,6 +25,7 @@ __all__ = [
     "Table",
     "Vocabulary",
     "as_matrix",
+    "as_text",
     "canonical",
     "check_finite",
     "check_kind",

@@ -83,6 +83,14 @@ def count_categories(column: Column, weights: np.ndarray | None = None) -> dict[
     return dict(totals if column.ordered else sorted(totals.items()))
 
 
+def as_text(column: Column) -> np.ndarray:
+    """Returns the rows as a graph takes them: canonical text, bytes as they are, "" for a gap."""
+    values, codes = column.factorized()
+    entries = _entries(values, column.kind)
+    words = [each if isinstance(each, str | bytes) else str(canonical(each)) for each in entries]
+    return np.array([*words, ""], object)[codes]
+
+
 class Vocabulary:
     """Known categories, and every spelling that stands for one.
 

@@ -50,6 +50,11 @@ class Column:
     def __len__(self) -> int:
         return len(self.values if self.codes is None else self.codes)
 
+    @property
+    def shape(self) -> tuple[int]:
+        """`(rows,)`, as for an array."""
+        return (len(self),)
+
     def __getitem__(self, rows: np.ndarray | slice) -> Column:
         if self.codes is None:
             return dataclasses.replace(self, values=self.values[rows])

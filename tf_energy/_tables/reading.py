@@ -145,11 +145,13 @@ def read_column(name: str, column: ColumnLike) -> Column:
     if np.ma.isMaskedArray(column):
         return _from_numpy(name, np.where(np.ma.getmask(column), None, np.ma.getdata(column)))
     if not isinstance(column, np.ndarray):
-        if hasattr(column, "__arrow_c_array__") and hasattr(column, "to_pandas"):
-            return read_column(name, column.to_pandas(integer_object_nulls=True))
         series = nw.from_native(column, pass_through=True, allow_series=True)
         if isinstance(series, nw.Series):
             return _from_narwhals(name, series)
+        if series is column and hasattr(
+            column, "__arrow_c_array__"
+        ):  # One chunk of an Arrow column.
+            return read_column(name, column.to_pandas(integer_object_nulls=True))
     return _from_numpy(name, np.asarray(column))
 
 
@@ -278,7 +280,8 @@ def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
         whole = _from_numpy(name, series.drop_nulls().to_numpy())
         return _spread(whole, ~series.is_null().to_numpy())
     if dtype == nw.Categorical and series.implementation.is_pyarrow():
-        return read_column(name, series.to_pandas())  # Its categories may be of any type.
+        # Its categories may be of any type. Narwhals's own `to_pandas` would fill its gaps.
+        return read_column(name, series.to_native().to_pandas())
     is_declared = dtype in (nw.Categorical, nw.Enum)
     if not is_declared and (dtype != nw.String or len(series) < FEW_ROWS):
         return _from_numpy(name, np.fromiter(series.to_list(), object, len(series)))

@@ -257,6 +257,7 @@ class Estimator(BaseEstimator):
             raise invalid(
                 "features", "train", f"those that the search began with, {names[0]}", names[1]
             )
+        features.check_kinds(stream.sample[0].features, self._blueprint)
         return self._search
 
     def _start_search(self, blueprint: dict[str, Any]) -> Search:
@@ -329,6 +330,7 @@ class Estimator(BaseEstimator):
 
     def _outputs(self, raw: Any) -> Outputs:
         best, _, scorer = self._serve()
+        features.check_kinds(raw, self._blueprint)
         return scorer(raw)[best.name]
 
     def _complete(self, results: dict[str, Any]) -> dict[str, Any]:

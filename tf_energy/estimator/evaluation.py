@@ -11,6 +11,7 @@ import numpy as np
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import metrics
 from tf_energy.estimator.arguments import call_with_declared
+from tf_energy.estimator.features import as_arrays
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.inputs import Table
 
@@ -91,7 +92,7 @@ def evaluate(
         for name, outputs in forward(table.features).items():
             values: Mapping[str, Any] = {}
             if metric_fn is not None:
-                given = {"features": table.features, "labels": table.labels}
+                given = {"features": as_arrays(table.features), "labels": table.labels}
                 values = call_with_declared(
                     metric_fn, predictions=outputs.predictions(head), **given
                 )

@@ -10,10 +10,10 @@ from typing import Any
 
 import keras
 import numpy as np
-import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import check_columns, invalid
+from tf_energy._tables import TIMES, Column, as_text, check_kind, read_column
 from tf_energy.estimator.inputs import Table
 
 
@@ -24,21 +24,41 @@ def without(features: Any, names: Collection[str]) -> Any:
     return features
 
 
-def describe(features: Any, *others: Any) -> dict[str, Any]:
+def describe(features: Any, *others: Any, name: str = "features") -> dict[str, Any]:
     """Returns the structure, row shapes and dtypes of some rows, as JSON.
 
     Args:
         features: A `(rows, ...)` array or tensor, or dicts and lists of them.
         *others: The same features from other rows. Axes on which they differ are left open.
+        name: For error messages.
     """
     if isinstance(features, Mapping):
-        parts = {name: describe(features[name], *(o[name] for o in others)) for name in features}
-        return {"dict": parts}
+        parts = {k: describe(features[k], *(o[k] for o in others), name=k) for k in features}
+        return {"dict": parts, "order": list(map(str, parts))}
     if isinstance(features, list | tuple):
         return {"list": [describe(*parts) for parts in zip(features, *others, strict=True)]}
     axes = zip(*(column.shape[1:] for column in (features, *others)), strict=True)
     shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
-    return {"shape": shape, "dtype": as_tensor(features).dtype.name}
+    described = {"shape": shape, "dtype": as_tensor(features, name).dtype.name}
+    if isinstance(features, Column) and not features.gaps().all():
+        return described | {"kind": features.kind}
+    return described if isinstance(features, Column) else described | {"kind": "number"}
+
+
+def column_order(description: Mapping[str, Any]) -> list[str]:
+    """Returns the described columns as the table had them; by name in a version 1 checkpoint."""
+    return description.get("order") or sorted(description.get("dict", ()))
+
+
+def check_kinds(features: Any, description: Mapping[str, Any] | None) -> None:
+    """Refuses columns that were times in training and are numbers now, and the like."""
+    for name, part in (description or {}).get("dict", {}).items():
+        column = features.get(name) if isinstance(features, Mapping) else None
+        is_checked = isinstance(column, Column) or (
+            part.get("kind") in TIMES and isinstance(column, np.ndarray)
+        )
+        if is_checked and part.get("dtype") != "string":
+            check_kind(read_column(name, column), part.get("kind"))
 
 
 def describe_sample(sample: Sequence[Table], weight_columns: Collection[str]) -> dict[str, Any]:
@@ -58,19 +78,44 @@ def placeholders(description: Mapping[str, Any], name: str = "features") -> Any:
         for key, part in description["dict"].items():
             plain = layer_name(key)
             made[key] = placeholders(part, plain if plain == key else f"column{len(made)}.{plain}")
+        for position, key in enumerate(column_order(description)):
+            if key in made and not tf.nest.is_nested(made[key]):
+                made[key].table_position = position
         return made
     if "list" in description:
         return [placeholders(part, f"{name}_{i}") for i, part in enumerate(description["list"])]
     return keras.Input(description["shape"], dtype=description["dtype"], name=name)
 
 
-def as_tensor(column: Any) -> tf.Tensor:
-    """Returns a column as a tensor. Among text, a gap becomes the empty string."""
-    if isinstance(column, np.ndarray) and column.dtype == object:
-        is_text = pd.api.types.infer_dtype(column.ravel()) in ("string", "bytes", "empty")
-        column = np.where(pd.isna(column), "" if is_text else np.nan, column)
-        column = column if is_text else column.astype(np.float32)
-    return tf.convert_to_tensor(column)
+def as_tensor(column: Any, name: str = "features", wanted: str | None = None) -> tf.Tensor:
+    """Returns a column as a tensor: times as seconds, and a gap as NaN or the empty string.
+
+    Args:
+        column: An array, a tensor or a `Column`.
+        name: For error messages.
+        wanted: The dtype that a model takes, which decides for dates and for numbers in text.
+    """
+    is_typed = isinstance(column, np.ndarray) and column.dtype.kind in "OMm"
+    if not (is_typed or isinstance(column, Column)):
+        return tf.convert_to_tensor(column)
+    read = read_column(name, column if isinstance(column, Column) else np.ravel(column))
+    is_text = read.kind == "text" or (read.declared and read.kind in TIMES)
+    if wanted is not None:
+        is_text = wanted == "string" and read.kind not in ("number", "flag")
+    elif not is_text and not read.declared and len(read) and not len(read.values):
+        is_text = True  # Nothing but `None`.
+    if is_text:
+        values = as_text(read)
+    elif read.values.dtype.kind in "iub" and not read.gaps().any():
+        values = np.asarray(read)
+    else:
+        values = read.numbers()
+    return tf.convert_to_tensor(values.reshape(np.shape(column)))
+
+
+def as_arrays(features: Any) -> Any:
+    """Returns features for a user's function: arrays and tensors only."""
+    return tf.nest.map_structure(lambda c: np.asarray(c) if isinstance(c, Column) else c, features)
 
 
 def conform(features: Any, wanted: Any, name: str = "features") -> Any:
@@ -84,7 +129,11 @@ def conform(features: Any, wanted: Any, name: str = "features") -> Any:
         return [conform(*pair, name) for pair in zip(features, wanted, strict=True)]
     if tf.nest.is_nested(features):
         raise invalid(name, "the input", f"one array of shape {wanted.shape}", type(features))
-    column = features if keras.backend.is_keras_tensor(features) else as_tensor(features)
+    column = (
+        features
+        if keras.backend.is_keras_tensor(features)
+        else as_tensor(features, name, wanted.dtype)
+    )
     shape, dtype = tuple(column.shape[1:]), tf.as_dtype(column.dtype)
     if shape != wanted.shape[1:] and {shape, wanted.shape[1:]} == {(), (1,)}:
         column = keras.ops.expand_dims(column, 1) if shape == () else keras.ops.squeeze(column, 1)
@@ -118,8 +167,8 @@ def arrange_for(model: keras.Model, features: Any, names: Collection[str] = ()) 
     """Returns the features as `model` takes them.
 
     Named inputs get the columns of those names. A lone input with another name, and a
-    `Sequential` model without one, get columns side by side, in order of name: those in `names`,
-    or by default all.
+    `Sequential` model without one, get columns side by side: those in `names`, or by default all
+    of some `placeholders`, in the order of the training table.
     """
     known = getattr(model, "inputs", None)
     if not known:
@@ -136,15 +185,24 @@ def arrange_for(model: keras.Model, features: Any, names: Collection[str] = ()) 
 
 
 def _side_by_side(features: Any, names: Collection[str]) -> Any:
-    if names and isinstance(features, Mapping):
+    if not isinstance(features, Mapping):
+        features = {"features": features}
+    elif names:
         features = _select(features, names)
-    columns = tf.nest.flatten(features)
-    columns = [c if keras.backend.is_keras_tensor(c) else as_tensor(c) for c in columns]
+    else:
+        order = sorted(features, key=lambda n: (getattr(features[n], "table_position", 0), n))
+        features = _select(features, order)
+    named = [
+        (name, column if keras.backend.is_keras_tensor(column) else as_tensor(column, name))
+        for name, part in features.items()
+        for column in tf.nest.flatten(part)
+    ]
+    columns = [column for _, column in named]
     if len(columns) == 1:
         return columns[0] if len(columns[0].shape) > 1 else keras.ops.expand_dims(columns[0], 1)
-    if any(column.dtype == "string" for column in columns):
-        allowed = "numbers, or go to inputs of the model that are named after them"
-        raise invalid("features", "the input", allowed, "text")
+    if text := [name for name, column in named if column.dtype == "string"]:
+        allowed = "numbers, or go to a `keras.Input` of that name with a lookup layer"
+        raise invalid("`, `".join(text), "the input", allowed, "text")
     return keras.ops.concatenate([as_matrix(column) for column in columns], axis=1)
 
 

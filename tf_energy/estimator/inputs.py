@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import pandas as pd
 import tensorflow as tf
 
+from tf_energy import _tables
 from tf_energy._checks import check_integer, invalid
 from tf_energy._runtime import internals
 from tf_energy._runtime.distribution import Distribution
@@ -82,7 +83,7 @@ class Arrays:
     `evaluate` and `predict` read each row once, in order.
 
     Args:
-        features: A DataFrame, or an array, list or dict of `(rows, ...)` arrays.
+        features: A pandas, Polars or Arrow table, or an array, list or dict of arrays.
         labels: `(rows, ...)` or a DataFrame, or a dict of such arrays for a `MultiHead`.
         weights: `(rows,)` example weights.
         batch_size: Rows in a training step, on all replicas together.
@@ -102,10 +103,13 @@ class Arrays:
         shuffle: bool = True,
         seed: int = 0,
     ) -> None:
-        if isinstance(features, list | tuple):
+        if (names := _tables.column_names(features)) is not None:
+            columns = map(_as_feature, names, _tables.select(features, names))
+            features = dict(zip(names, columns, strict=True))
+        elif isinstance(features, list | tuple):
             features = [np.asarray(column) for column in features]
         else:
-            features = _as_arrays(features)
+            features = np.asarray(features)
         self.table = Table(features, _as_targets(labels), _as_targets(weights))
         if len(set(lengths := [column.shape[:1] for column in self.table.columns])) > 1:
             raise invalid("features`, `labels` and `weights", "Arrays", "equally long", lengths)
@@ -120,19 +124,23 @@ class Arrays:
 Input: TypeAlias = tf.data.Dataset | Arrays | Callable[..., Any]
 
 
-def _as_arrays(value: Any) -> Any:
-    named = isinstance(value, pd.DataFrame) and not isinstance(value.columns, pd.RangeIndex)
-    if named and value.columns.has_duplicates:
-        raise invalid("columns", "Arrays", "free of repeated names", list(value.columns))
-    if named or isinstance(value, dict):
-        return {name: np.asarray(column) for name, column in value.items()}
-    return None if value is None else np.asarray(value)
+def _as_feature(name: str, column: _tables.ColumnLike) -> np.ndarray | _tables.Column:
+    """Plain numbers as an array. Text, categories and times keep what an array would lose."""
+    # A column that cannot be read is refused only if a model asks for it.
+    with contextlib.suppress(ValueError):
+        if np.ndim(column[:1] if isinstance(column, list) else column) == 1:
+            read = _tables.read_column(name, column)
+            is_plain = read.codes is None and read.values.dtype.kind in "fiub"
+            return read.values if is_plain else read
+    return np.asarray(column)
 
 
 def _as_targets(value: Any) -> Any:
-    arrays = _as_arrays(value)
-    is_named_frame = isinstance(value, pd.DataFrame) and isinstance(arrays, dict)
-    return FrameColumns(arrays) if is_named_frame else arrays
+    if isinstance(value, Mapping):
+        return {name: np.asarray(column) for name, column in value.items()}
+    if (names := _tables.column_names(value)) is None:
+        return None if value is None else np.asarray(value)
+    return FrameColumns(zip(names, map(np.asarray, _tables.select(value, names)), strict=True))
 
 
 def open_input(source: Input, distribution: Distribution) -> tf.data.Dataset | Arrays:

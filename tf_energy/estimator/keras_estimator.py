@@ -103,7 +103,7 @@ class Estimator(BaseEstimator):
                 allowed = "made inside `strategy.scope()`, or a function that makes it"
                 raise invalid("model", "Estimator", allowed, model)
             summary = self._summary("train")
-            names = list((blueprint or {}).get("dict", ()))
+            names = features.column_order(blueprint or {})
             program = KerasProgram(
                 model, self.head, self.optimizer, summary, self._metric_fn, names
             )
@@ -113,6 +113,7 @@ class Estimator(BaseEstimator):
 
     def _train(self, training: Training) -> None:
         loop = self._loop or self._start(self._design(training.stream), is_new=True)
+        features.check_kinds(training.stream.sample[0].features, self._blueprint)
         if not training.is_resumed:
             loop.restart()
         self._fallback = loop.get_state()
@@ -148,6 +149,7 @@ class Estimator(BaseEstimator):
 
     def _outputs(self, raw: Any) -> Outputs:
         assert self._program is not None
+        features.check_kinds(raw, self._blueprint)
         return self._program.infer(raw)
 
     def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:

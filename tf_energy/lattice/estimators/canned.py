@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_energy import estimator
-from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy._checks import check_choice, check_integer, check_list, invalid
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import inputs
 from tf_energy.estimator.features import without
@@ -26,6 +26,7 @@ from tf_energy.lattice.premade.from_data import from_data, resolve_features
 from tf_energy.lattice.premade.models import MODELS
 
 _LEARNING_RATE = 0.01
+_FEWEST_ENDLESS_BATCHES, _MOST_ENDLESS_BATCHES = 1024, 50_000
 
 
 class CannedEstimator(estimator.Estimator):
@@ -37,7 +38,7 @@ class CannedEstimator(estimator.Estimator):
         feature_columns: The features to use, as names or `tf.feature_column`s. By default every
             feature of the input.
         feature_analysis_input_fn: One pass over the rows from which keypoints and vocabularies
-            come. By default the training input: all of it if its length is known, else its start.
+            come. By default the training input: all of it, unless it never ends.
         feature_analysis_weight_column: A feature that weighs rows when keypoints are chosen.
         feature_analysis_weight_reduction: Whether a value weighs the `"mean"` or the `"sum"` of
             its rows.
@@ -53,6 +54,7 @@ class CannedEstimator(estimator.Estimator):
     """
 
     _sample_rows = SAMPLE_ROWS
+    _limit: int | None = None
 
     def __init__(
         self,
@@ -100,17 +102,42 @@ class CannedEstimator(estimator.Estimator):
         self._dtype = tf.as_dtype(dtype).name
         self._samples: list[Table | None] = []
 
+    def train(
+        self,
+        input_fn: Input,
+        hooks: Iterable[object] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+    ) -> Self:
+        """As `Estimator.train`. The first call reads the analysis input before it trains."""
+        hooks = check_list("hooks", "train", hooks)
+        limit = steps or max_steps
+        self._limit = check_integer("steps", "train", limit) if limit else 0 if hooks else None
+        return super().train(input_fn, hooks, steps, max_steps)
+
+    def _batches_to_analyse(self, source: Input) -> int | None:
+        """All of an input that ends. Of another, at least as many as training will take."""
+        data = inputs.open_input(source, Distribution())
+        if isinstance(data, estimator.Arrays) or data.cardinality() >= 0:
+            return None
+        if inputs.is_endless(data):
+            return min(max(self._limit or 0, _FEWEST_ENDLESS_BATCHES), _MOST_ENDLESS_BATCHES)
+        # Without a limit or a hook, training too relies on an end.
+        return None if self._limit is None else max(self._limit, _MOST_ENDLESS_BATCHES)
+
     def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
         # Reading a shuffled dataset advances its seed. So every worker reads these, and so does
         # a resumed run, for the training input to come out the same.
         if self._loop is None or (resumed and self._bookmark.stream is None):
-            source = self._analysis_input
-            if source is None and _has_known_length(input_fn):
-                source = input_fn
+            source, steps = self._analysis_input, None
+            if source is None:
+                source, steps = input_fn, self._batches_to_analyse(input_fn)
             is_crystals = getattr(self._model_config, "lattices", None) == "crystals"
             prefitting = self._prefitting_input if is_crystals else None
             samples = [
-                self._sample(source, "feature_analysis_input_fn", None),
+                self._sample(
+                    source, "feature_analysis_input_fn" if self._analysis_input else "train", steps
+                ),
                 self._sample(prefitting, "prefitting_input_fn", self._prefitting_steps),
             ]
             self._samples = samples if self._loop is None else []
@@ -119,7 +146,10 @@ class CannedEstimator(estimator.Estimator):
     def _sample(self, source: Input | None, owner: str, steps: int | None) -> Table | None:
         if source is None:
             return None
-        tables = inputs.read_blocks(source, owner, steps)
+        data = inputs.open_input(source, Distribution())
+        if isinstance(data, estimator.Arrays):
+            return data.table.take(slice(steps and steps * data.batch_size))
+        tables = inputs.read_blocks(data, owner, steps)
         return representative_rows(self._with_progress("analysis", tables))
 
     def _design(self, stream: Stream) -> Any:
@@ -265,8 +295,3 @@ class CannedRegressor(CannedEstimator):
             model_dir,
             **options,
         )
-
-
-def _has_known_length(source: Input) -> bool:
-    data = inputs.open_input(source, Distribution())
-    return isinstance(data, estimator.Arrays) or bool(data.cardinality() > 0)

@@ -16,6 +16,8 @@ from tf_energy.lattice.spec.features import MAX_BUCKETS
 SAMPLE_ROWS = 100_000
 # A numeric column with no more values than this may be categorical, so all of them are kept.
 _FEW_VALUES = 1_000
+# Several, as the most extreme values may be special codes.
+_EXTREMES = 8
 
 
 def representative_rows(tables: Iterable[Table], size: int = SAMPLE_ROWS) -> Table:
@@ -28,7 +30,7 @@ def representative_rows(tables: Iterable[Table], size: int = SAMPLE_ROWS) -> Tab
     keys: list[np.ndarray] = []
     unsifted = 0
     for table in tables:
-        held.append(table.map(np.asarray))
+        held.append(table)
         keys.append(random.random(table.rows))
         unsifted += table.rows
         if unsifted > max(size, held[0].rows):
@@ -39,6 +41,8 @@ def representative_rows(tables: Iterable[Table], size: int = SAMPLE_ROWS) -> Tab
 
 def _sift(tables: list[Table], keys: list[np.ndarray], size: int) -> tuple[Table, np.ndarray]:
     """Keeps the rows with the lowest random keys, which are a uniform sample of all so far."""
+    if len(tables) == 1 and tables[0].rows <= size:
+        return tables[0], keys[0]
     parts = [(table.features, table.labels, table.weights) for table in tables]
     table = Table(*tf.nest.map_structure(_join, *parts))
     order = np.concatenate(keys)
@@ -52,16 +56,15 @@ def _sift(tables: list[Table], keys: list[np.ndarray], size: int) -> tuple[Table
 
 
 def _join(*columns: Any) -> np.ndarray | None:
-    return None if columns[0] is None else np.concatenate(columns)
+    return None if columns[0] is None else np.concatenate(list(map(np.asarray, columns)))
 
 
 def _witnesses(values: np.ndarray) -> np.ndarray:
-    """The first row of each category, or of the two lowest and two highest numbers."""
+    """The first row of each category, or of the lowest and the highest numbers."""
     distinct = pd.Series(values, dtype=values.dtype if values.dtype == object else None)
     distinct = distinct.dropna().drop_duplicates()
     if values.dtype.kind in "fiu" and len(distinct) > _FEW_VALUES:
-        # Two, as the most extreme may be a `default_value` that stands for "missing".
-        distinct = pd.concat([distinct.nsmallest(2), distinct.nlargest(2)])
+        distinct = pd.concat([distinct.nsmallest(_EXTREMES), distinct.nlargest(_EXTREMES)])
     if len(distinct) > MAX_BUCKETS:
         allowed = f"free of text columns with more than {MAX_BUCKETS:,} categories"
         raise invalid("input_fn", "feature analysis", allowed, distinct.iloc[:3].tolist())

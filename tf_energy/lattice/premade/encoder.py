@@ -8,10 +8,11 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy._tables import Column, Table, as_matrix, canonical, read, read_column, select
+from tf_energy._tables import TIMES, Column, Table, as_matrix, as_text, read, read_column, select
 from tf_energy._tables.lookup import count_below, look_up
 from tf_energy._tables.reading import check_column_shape
 from tf_energy.lattice.spec.features import Feature, encode
@@ -178,17 +179,13 @@ def _codes(block: tf.Tensor, features: Sequence[Feature]) -> tf.Tensor:
 
 def _as_sent(feature: Feature, column: Column, dtype: tf.DType) -> np.ndarray:
     """A column in the dtype of an export's input, with what stands for a gap there."""
-    codes, gaps = feature.encode(column), column.gaps()
+    codes = np.nan_to_num(feature.encode(column), nan=-1)
     if dtype == tf.string:
-        if column.kind == "text":
-            text = column.map(
-                lambda values: np.array([str(canonical(v)) for v in values], object), 0
-            )
-        else:
-            text = np.array([*feature.vocabulary, ""], object)[
-                np.nan_to_num(codes, nan=-1).astype(int)
-            ]
-        return np.where(gaps, "", text)
+        if column.kind in TIMES or pd.api.types.infer_dtype(column.values) in ("string", "bytes"):
+            return as_text(column)
+        return np.array([*feature.vocabulary, ""], object)[codes.astype(int)]
+    if feature.vocabulary and column.kind == "text":
+        column = read_column(feature.name, np.array([*feature.vocabulary, None])[codes.astype(int)])
     if dtype.is_floating:
         return column.numbers().astype(dtype.as_numpy_dtype)
     if dtype == tf.bool:
@@ -200,7 +197,7 @@ def _as_sent(feature: Feature, column: Column, dtype: tf.DType) -> np.ndarray:
         *(feature.vocabulary or range(len(feature.keypoints))),
         ABSENT_ID % 2**64 if dtype.is_unsigned else ABSENT_ID,
     ]
-    return np.array(ids, dtype.as_numpy_dtype)[np.nan_to_num(codes, nan=-1).astype(int)]
+    return np.array(ids, dtype.as_numpy_dtype)[codes.astype(int)]
 
 
 class SetEncoder(Encoder):

@@ -1,0 +1,127 @@
+"""Every interface reads a table alike."""
+
+import datetime
+
+import keras
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+
+import tf_energy
+from tests.estimator.problems import PLAIN
+from tests.lattice.tables import scramble
+from tests.tables.forms import forms, sample
+from tf_energy import adanet, estimator, lattice
+
+TRAINING, LABELS = sample(200)
+TABLE = sample(40, seed=1)[0]
+LINEAR = lattice.configs.CalibratedLinearConfig()
+NUMERIC = ["wait", "count", "flag"]
+
+
+def outputs_of(trained):
+    def predict(table):
+        return [row["predictions"] for row in trained.predict(estimator.Arrays(table))]
+
+    return predict
+
+
+def one_input(width):
+    model = keras.Sequential([keras.Input((width,)), keras.layers.Dense(1)])
+    model.set_weights([10.0 ** np.arange(width)[:, None], np.zeros(1)])
+    model.trainable = False
+    return model
+
+
+@pytest.fixture(scope="module")
+def premade():
+    return scramble(lattice.premade.from_data(LINEAR, TRAINING, LABELS), 0.3)
+
+
+@pytest.fixture(scope="module")
+def version(premade, tmp_path_factory):
+    return tf_energy.export(premade, tmp_path_factory.mktemp("export"))
+
+
+@pytest.fixture(scope="module")
+def interfaces(premade, version, served):
+    rows, head = estimator.Arrays(TRAINING, LABELS), estimator.RegressionHead()
+    numeric = estimator.Arrays(TRAINING[NUMERIC], LABELS)
+    canned = lattice.estimators.CannedRegressor(LINEAR, config=PLAIN).train(rows, steps=3)
+    plain = estimator.Estimator(one_input(3), head, config=PLAIN).train(numeric, steps=1)
+    generator = adanet.simple_dnn.Generator(initial_num_layers=1)
+    search = adanet.Estimator(head, generator, 2, max_iterations=1, config=PLAIN).train(rows)
+    scikit = lattice.LatticeRegressor({"count": 1}, model_config=LINEAR, max_steps=20)
+    found = {
+        "premade": premade,
+        "scikit-learn": scikit.fit(TRAINING, LABELS).predict,
+        "canned": outputs_of(canned),
+        "Keras": outputs_of(plain),
+        "AdaNet": outputs_of(search),
+        "explain": lambda table: lattice.explain.contributions(premade, table, table),
+        "export": lambda table: served.predict(version, premade.encoder.request(table))["output"],
+    }
+    return {name: (predict, np.asarray(predict(TABLE))) for name, predict in found.items()}
+
+
+@settings(max_examples=12)
+@given(forms())
+def test_every_form_of_a_table_gives_the_same_predictions(interfaces, rewrite):
+    for name, (predict, expected) in interfaces.items():
+        assert np.isfinite(expected).all() and len(np.unique(expected)) > 30, name
+        np.testing.assert_allclose(predict(rewrite(TABLE)), expected, 1e-5, 1e-5, err_msg=name)
+
+
+def test_no_interface_takes_numbers_for_durations(interfaces):
+    for predict, _ in interfaces.values():
+        with pytest.raises(ValueError, match=r"`wait`.*durations"):
+            predict(TABLE.assign(wait=TABLE["wait"].dt.seconds))
+
+
+def test_an_export_takes_rows_as_they_were_trained(interfaces, version, served):
+    np.testing.assert_allclose(interfaces["export"][1], interfaces["premade"][1], 1e-5, 1e-5)
+    inputs = served.signatures(version)["serving_default"]["inputs"]
+    dtypes = {name: inputs[name][0] for name in ("flag", "rooms", "id", "month")}
+    assert dtypes == {"flag": "bool", "rooms": "float64", "id": "int64", "month": "string"}
+
+
+def test_a_tf_example_holds_float_categories_and_other_spellings(premade, version, served):
+    rows = [{"rate": rate, "home": " RENT", "flag": 1} for rate in (0.1, 0.2, 0.7)]
+    table = {name: [row.get(name) for row in rows] for name in TABLE} | {"home": ["Rent"] * 3}
+    np.testing.assert_allclose(served.regress(version, rows), premade(table)[:, 0], 1e-5)
+
+
+def test_a_lone_input_gets_the_training_tables_order_even_after_reopening(tmp_path):
+    table, head = pl.DataFrame({"b": [1.0, 1.0], "a": [2.0, 2.0]}), estimator.RegressionHead()
+    rows = estimator.Arrays(table, [0, 0])
+
+    def alone():
+        return estimator.Estimator(one_input(2), head, model_dir=tmp_path / "a", config=PLAIN)
+
+    def pooled():
+        pool = {"m": adanet.AutoEnsembleSubestimator(one_input(2), prediction_only=True)}
+        return adanet.AutoEnsembleEstimator(head, pool, 1, model_dir=tmp_path / "b", config=PLAIN)
+
+    for make in (alone, pooled):
+        make().train(rows, steps=1)
+        assert outputs_of(make())(table["a", "b"])[0] == pytest.approx(21)
+
+
+@pytest.mark.parametrize("value", ["text", [1, 2], datetime.time(9)])
+def test_a_column_that_a_keras_model_cannot_take_is_named(value):
+    rows = estimator.Arrays(pd.DataFrame({"a": [1.0, 2.0], "odd": [value] * 2}), [0, 1])
+    with pytest.raises(ValueError, match="`odd`"):
+        estimator.Estimator(one_input(2), estimator.RegressionHead()).train(rows, steps=1)
+
+
+def test_a_canned_estimator_analyses_all_of_a_sorted_input_of_unknown_length():
+    day = np.arange(1500, dtype="float32")
+    columns = {"day": day, "city": np.where(day < 1499, "early", "late")}
+    rows = tf.data.Dataset.from_tensor_slices((columns, day)).batch(1).filter(lambda *_: True)
+    canned = lattice.estimators.CannedRegressor(LINEAR, config=PLAIN).train(rows, steps=1)
+    found = canned.model.model_config.feature_config_by_name
+    assert found("day").pwl_calibration_input_keypoints[-1] == 1499
+    assert found("city").vocabulary_list == ["early", "late"]

@@ -53,7 +53,7 @@ def interfaces(premade, version, served):
     canned = lattice.estimators.CannedRegressor(LINEAR, config=PLAIN).train(rows, steps=3)
     plain = estimator.Estimator(one_input(3), head, config=PLAIN).train(numeric, steps=1)
     generator = adanet.simple_dnn.Generator(initial_num_layers=1)
-    search = adanet.Estimator(head, generator, 2, max_iterations=1, config=PLAIN).train(rows)
+    search = adanet.Estimator(head, generator, 2, max_iterations=1, config=PLAIN).train(numeric)
     scikit = lattice.LatticeRegressor({"count": 1}, model_config=LINEAR, max_steps=20)
     found = {
         "premade": premade,
@@ -120,7 +120,7 @@ def test_a_column_that_a_keras_model_cannot_take_is_named(value):
 def test_a_canned_estimator_analyses_all_of_a_sorted_input_of_unknown_length():
     day = np.arange(1500, dtype="float32")
     columns = {"day": day, "city": np.where(day < 1499, "early", "late")}
-    rows = tf.data.Dataset.from_tensor_slices((columns, day)).batch(1).filter(lambda *_: True)
+    rows = tf.data.Dataset.from_tensor_slices((columns, day**0.5)).batch(1).filter(lambda *_: True)
     canned = lattice.estimators.CannedRegressor(LINEAR, config=PLAIN).train(rows, steps=1)
     found = canned.model.model_config.feature_config_by_name
     assert found("day").pwl_calibration_input_keypoints[-1] == 1499

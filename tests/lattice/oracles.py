@@ -88,7 +88,9 @@ def curve_rows(keypoints, monotonicity=0, convexity=0, clamp_min=False, clamp_ma
     """The same for the outputs at a `PWLCalibration`'s keypoints."""
     eye, gaps = np.eye(len(keypoints)), np.diff(keypoints)[:, None]
     bends = np.diff(np.diff(eye, axis=0) / gaps, axis=0) / (1 / gaps[1:] + 1 / gaps[:-1])
-    blocks = [(monotonicity * np.diff(eye, axis=0), 0), (convexity * bends, 0)]
+    signs = convexity * np.ones(len(gaps))
+    signs = np.where(signs[1:] == signs[:-1], signs[1:], 0)[:, None]
+    blocks = [(monotonicity * np.diff(eye, axis=0), 0), (signs * bends, 0)]
     for sign, name, clamped in ((1, "output_min", clamp_min), (-1, "output_max", clamp_max)):
         if name in bounds:
             blocks.append((sign * eye, sign * bounds[name]))

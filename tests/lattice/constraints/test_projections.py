@@ -3,14 +3,15 @@
 import functools
 import math
 
+import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import optimize
 
 from tests.lattice import oracles
+from tf_energy.lattice.ops.backend import as_tensor, compiled
 from tf_energy.lattice.ops.curve_projections import curve_projection, heights_projection
 from tf_energy.lattice.ops.lattice_projections import lattice_projection
 from tf_energy.lattice.ops.linear_projections import linear_projection
@@ -24,6 +25,14 @@ from tf_energy.lattice.spec.linear_rules import LinearRules
 seeds = st.integers(0, 2**32 - 1)
 scales = st.sampled_from([1e-3, 1.0, 1e6])
 SIZES = [3, 2, 4, 3]
+in_float64 = pytest.mark.skipif(
+    keras.config.x64_mode() == "off", reason="Keras computes in 32 bits"
+)
+
+
+def on_arrays(function, compiles=True):
+    function = compiled(function) if compiles or keras.backend.backend() == "jax" else function
+    return lambda values: keras.ops.convert_to_numpy(function(as_tensor(values)))
 
 
 def random_bounds(random):
@@ -71,7 +80,7 @@ def allowed_lattices():
         )
     )
     assert len(found) > 25
-    return found, tf.function(lattice_projection([r for r, _ in found]), jit_compile=True)
+    return found, on_arrays(lattice_projection([r for r, _ in found]))
 
 
 def assert_feasible(weights, rows, floors):
@@ -89,9 +98,7 @@ def test_any_allowed_mixture_holds_after_any_step_and_then_stays_put(seed, scale
         .normal(0, scale, (math.prod(SIZES), len(lattices)))
         .astype("float32")
     )
-    for column, again, (rules, system) in zip(
-        kernel.numpy().T, project(kernel).numpy().T, lattices, strict=True
-    ):
+    for column, again, (rules, system) in zip(kernel.T, project(kernel).T, lattices, strict=True):
         assert_feasible(column, *system)
         assert all(measurement.holds for measurement in rules.measure(column))
         np.testing.assert_allclose(again, column, atol=1e-5 * abs(column).max())
@@ -119,13 +126,15 @@ def curves():
                 arguments["monotonicity"] and f"output_{end}" in arguments and random.integers(2)
             )
         keypoints = np.cumsum(np.exp(random.normal(0, 3, random.integers(2, 10))))
+        if len(found) % 4 == 3:
+            arguments["convexity"] = np.sort(random.integers(-1, 2, len(keypoints) - 1)).tolist()
         found.append(
             (
                 CurveRules.parse("a test", keypoints, **arguments),
                 oracles.curve_rows(keypoints, **arguments),
             )
         )
-    return found, tf.function(curve_projection([r for r, _ in found]), jit_compile=True)
+    return found, on_arrays(curve_projection([r for r, _ in found]))
 
 
 @given(seeds, scales)
@@ -137,7 +146,7 @@ def test_curves_of_different_lengths_hold_and_stay_padded(seed, scale):
         for r, _ in found
     ]
     for column, (rules, system) in zip(
-        project(np.array(outputs, "float32").T).numpy().T, found, strict=True
+        project(np.array(outputs, "float32").T).T, found, strict=True
     ):
         length = len(rules.keypoints)
         assert_feasible(column[:length], *system)
@@ -150,7 +159,7 @@ def test_heights_hold(seed, scale):
     random = np.random.default_rng(seed)
     rules, system = curves()[0][random.integers(60)]
     heights = random.normal(0, scale, (len(rules.keypoints), 3)).astype("float32")
-    for column in heights_projection(rules, effort=1)(tf.constant(heights)).numpy().T:
+    for column in on_arrays(heights_projection(rules, effort=1), False)(heights).T:
         assert_feasible(np.cumsum(column, dtype=float), *system)
 
 
@@ -160,6 +169,7 @@ def assert_nearest(found, given, rows, floors):
     assert np.mean((found - given) ** 2) == pytest.approx(least, rel=1e-4, abs=1e-12)
 
 
+@in_float64
 @given(seeds, st.sampled_from([2, 7, 150]))
 def test_monotone_heights_go_to_the_nearest_feasible_ones(seed, length):
     random = np.random.default_rng(seed)
@@ -169,20 +179,22 @@ def test_monotone_heights_go_to_the_nearest_feasible_ones(seed, length):
     heights, keypoints = random.normal(0, 1, (length, 1)), np.arange(length)
     project = heights_projection(CurveRules.parse("a test", keypoints, **arguments))
     rows, floors = oracles.curve_rows(keypoints, **arguments)
-    found = project(tf.constant(heights)).numpy()
+    found = on_arrays(project, False)(heights)
     assert_nearest(found[:, 0], heights[:, 0], rows @ np.tri(length), floors)
 
 
+@in_float64
 @given(seeds)
 def test_ranked_averages_go_to_the_nearest_feasible_ones(seed):
     signs = np.array([1, 1, 1, -1])
     rules = LinearRules.parse("a test", 4, signs.tolist(), [(0, 1), (1, 2)], normalization_order=1)
     weights = np.random.default_rng(seed).normal(0, 0.5, (4, 1))
     rows = np.r_[[[1, -1, 0, 0], [0, 1, -1, 0]], np.diag(signs), [signs, -signs]]
-    found = linear_projection([rules], effort=30)(tf.constant(weights)).numpy()
+    found = on_arrays(linear_projection([rules], effort=30), False)(weights)
     assert_nearest(found[:, 0], weights[:, 0], rows, np.r_[np.zeros(6), 1, -1])
 
 
+@in_float64
 def test_products_by_diagonals_and_by_columns_are_those_of_the_matrices():
     random, sizes = np.random.default_rng(0), [6, 6, 5, 6]
     rules = LatticeRules.parse(
@@ -193,12 +205,13 @@ def test_products_by_diagonals_and_by_columns_are_those_of_the_matrices():
     assert moves.shape[0] > moves.shape[1] and moves.sum(axis=1).max() == 1
     for matrices in ([moves @ plain], [(moves @ plain).T], [plain, -plain[:99]], [plain[:9]]):
         x = random.normal(size=(matrices[0].shape[1], 2))
-        found = multiplier(matrices)(tf.constant(x)).numpy()
+        found = on_arrays(multiplier(matrices), False)(x)
         for column, matrix in enumerate((matrices * 2)[:2]):
             expected = matrix @ x[:, column]
             np.testing.assert_allclose(found[: len(expected), column], expected, atol=1e-12)
 
 
+@in_float64
 @given(seeds, scales, st.sampled_from([None, 1, 2, np.inf]))
 def test_linear_weights_hold(seed, scale, order):
     ranked = LinearRules.parse(
@@ -206,17 +219,18 @@ def test_linear_weights_hold(seed, scale, order):
     )
     loose = LinearRules.parse("a test", 5, [0, 0, 0, 0, -1], normalization_order=order)
     weights = np.random.default_rng(seed).normal(0, scale, (5, 2))
-    w, other = linear_projection([ranked, loose], effort=1)(tf.constant(weights)).numpy().T
+    w, other = on_arrays(linear_projection([ranked, loose], effort=1), False)(weights).T
     assert w[4] >= w[0] >= w[1] >= 0 >= other[4]
     assert -w[2] * 1e-3 >= -w[3] * 1e3 * (1 - 1e-12) >= 0
     if order:
         np.testing.assert_allclose(np.linalg.norm([w, other], order, axis=1), 1)
 
 
+@in_float64
 @given(seeds, st.integers(2, 50))
 def test_pooling_a_line_is_isotonic_regression(seed, size):
     values = np.random.default_rng(seed).normal(size=(size, 1))
-    pooled = pool_grid(tf.constant(values), [size], np.ones((1, 1), bool))
+    pooled = pool_grid(as_tensor(values), [size], np.ones((1, 1), bool))
     np.testing.assert_allclose(
         pooled[:, 0], optimize.isotonic_regression(values[:, 0]).x, atol=1e-12
     )
@@ -228,7 +242,7 @@ def test_one_pass_of_pooling_orders_a_grid_exactly(seed, sizes):
     kernel = random.normal(size=(math.prod(sizes), 2)).astype("float32")
     increasing = random.random((len(sizes), 2)) < 0.7
     assume(increasing.any())
-    pooled = pool_grid(tf.constant(kernel), sizes, increasing).numpy()
+    pooled = keras.ops.convert_to_numpy(pool_grid(as_tensor(kernel), sizes, increasing))
     for axis, unit in np.argwhere(increasing):
         assert np.diff(pooled[:, unit].reshape(sizes), axis=axis).min() >= 0
     np.testing.assert_allclose(pooled.mean(axis=0), kernel.mean(axis=0), atol=1e-6)

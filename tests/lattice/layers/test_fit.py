@@ -55,11 +55,11 @@ def test_averaged_weights_obey_the_rules_wherever_they_are_used_or_saved(tmp_pat
         1, kernel_constraint=lattice.linear_layer.LinearConstraints(1, normalization_order=2)
     )
     model = keras.Model(x, [curve(x[:, :1]), product(2 * x), own(x)])
-    inner = keras.optimizers.AdamW(0.05, weight_decay=0.5, use_ema=True, ema_momentum=0.8)
-    model.compile(keras.optimizers.LossScaleOptimizer(inner), ["mse"] * 3)
     path = tmp_path / "epoch.keras"
     callbacks = [keras.callbacks.SwapEMAWeights(True), keras.callbacks.ModelCheckpoint(path)]
     for chosen in ([], callbacks):
+        inner = keras.optimizers.AdamW(0.05, weight_decay=0.5, use_ema=True, ema_momentum=0.8)
+        model.compile(inner if chosen else keras.optimizers.LossScaleOptimizer(inner), ["mse"] * 3)
         model.fit(X, [WAVES] * 3, epochs=2, callbacks=chosen, verbose=0)
         found = keras.saving.load_model(path, compile=False) if chosen else model
         for layer in (curve, product):

@@ -13,7 +13,7 @@ from keras import ops
 
 from tf_energy._weights import apply_constraints
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status, certificate_assets
-from tf_energy.lattice.layers.constraints import Projection
+from tf_energy.lattice.layers.constraints import Projection, shared
 from tf_energy.lattice.ops.backend import (
     Tensor,
     Transform,
@@ -158,7 +158,7 @@ def evaluate(
     return without_nan_gradient(outputs) if training else outputs
 
 
-@functools.lru_cache(maxsize=128)
+@shared
 def _pass(
     function: Callable[..., Tensor], fused_weights: int, **options: Hashable
 ) -> Callable[..., Tensor]:

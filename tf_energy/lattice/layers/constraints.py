@@ -6,13 +6,14 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 from keras import ops
 
-from tf_energy._runtime.averages import moving_averages
+from tf_energy._runtime import cached
+from tf_energy._runtime.internals import moving_averages
 from tf_energy.lattice.ops.backend import (
     Tensor,
     as_tensor,
@@ -36,7 +37,14 @@ from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.linear_rules import LinearRules
 from tf_energy.lattice.spec.shapes import parse_bounds, parse_increasing, per_input
 
-_shared = functools.lru_cache(maxsize=128)
+T = TypeVar("T")
+
+
+def shared(make: Callable[..., T]) -> Callable[..., T]:
+    """Decorates a function so that equal arguments share a result, and what it has compiled."""
+    return lambda *given, **named: cached(
+        (make, *given, *named.items()), lambda: make(*given, **named)
+    )
 
 
 class Projection(keras.constraints.Constraint):
@@ -75,7 +83,7 @@ class Projection(keras.constraints.Constraint):
         return with_projected_gradient(weight, self._normal if training else None)
 
 
-@_shared
+@shared
 def for_lattices(rules: tuple[LatticeRules, ...], effort: int) -> Projection:
     """Returns the projection of a kernel with one of `rules` a unit, or one for all."""
     coupled = any(any(rule.monotonicities) or not rule.only_monotone for rule in rules)
@@ -90,20 +98,20 @@ def for_curve(rules: CurveRules, effort: int) -> Projection:
     return _for_curve(rules, effort)
 
 
-@_shared
+@shared
 def _for_curve(rules: CurveRules, effort: int) -> Projection:
     normal = heights_normal_component(rules, effort)
     return Projection(heights_projection(rules, effort), normal=normal)
 
 
-@_shared
+@shared
 def for_categories(rules: CategoryRules) -> Projection:
     """Returns the projection of a table of outputs."""
     project = category_projection(rules)
     return Projection(project, normal=normal_component(project) if rules.pairs else None)
 
 
-@_shared
+@shared
 def for_linear(rules: LinearRules) -> Projection:
     """Returns the projection of the weights of a sum."""
     project = linear_projection([rules])
@@ -125,7 +133,7 @@ def project_kernel(rules: KroneckerRules, kernel: Tensor, scale: Tensor) -> Tens
     return ops.reshape(transposed(factors, [0, 3, 1, 2]), kernel.shape)
 
 
-@_shared
+@shared
 def _for_factors(rules: KroneckerRules) -> Callable[..., Tensor]:
     return compiled(functools.partial(project_kernel, rules))
 

@@ -18,6 +18,8 @@ import tensorflow as tf
 from keras import ops
 from numpy.typing import ArrayLike
 
+from tf_energy._runtime import jit, pad_rows, padded_size, under_xla
+
 # A tensor of whichever back end Keras runs on. Their classes share no base.
 Tensor: TypeAlias = Any
 Transform = Callable[[Tensor], Tensor]
@@ -25,8 +27,6 @@ Gradient = Callable[[Tensor], tuple[Tensor, ...]]
 
 _NAME = keras.backend.backend()
 _IS_TF = _NAME == "tensorflow"
-# XLA compiles once for each shape, so a batch of unknown size is padded to one of these.
-_ROWS = np.outer(2 ** np.arange(4, 30), [2, 3]).ravel().astype(np.int32)
 
 if _NAME == "jax":
     import jax
@@ -191,18 +191,11 @@ def untraced() -> contextlib.AbstractContextManager[object]:
     return tf.init_scope() if _IS_TF else jax.ensure_compile_time_eval()
 
 
-def under_xla() -> bool:
-    """Returns whether the function being traced is, or is part of, one that XLA compiles."""
-    return tf.__internal__.get_enclosing_xla_context() is not None
-
-
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Returns `function` under XLA. It is for training alone: an export must be free of it."""
     if _NAME == "jax":  # A GPU's short products could not keep the rules.
         return jax.default_matmul_precision("highest")(jax.jit(function))
-    # As a partial it has no code object, by which TensorFlow would count closures as retracings.
-    jit = functools.partial(tf.function, jit_compile=True, autograph=False)
-    return jit(functools.partial(function)) if _IS_TF else function
+    return jit(function) if _IS_TF else function
 
 
 def in_one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -212,17 +205,16 @@ def in_one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """
     if not _IS_TF:
         return jax.jit(function) if _NAME == "jax" else function
-    traced = tf.function(functools.partial(function), autograph=False)
 
-    @functools.lru_cache(maxsize=128)
+    @functools.cache
     def graph(*specs: tuple[tuple[int | None, ...], tf.DType]) -> Callable[..., Tensor]:
-        return traced.get_concrete_function(*itertools.starmap(tf.TensorSpec, specs))
+        return jit(function, xla=False).trace(*itertools.starmap(tf.TensorSpec, specs)).run
 
     def call(x: Tensor, *others: Tensor) -> Tensor:
         if not tf.executing_eagerly():
             return function(x, *others)
         specs = [(tuple(other.shape), other.dtype) for other in others]
-        return graph(((None, *x.shape[1:]), x.dtype), *specs)(x, *others)
+        return graph(((None, *x.shape[1:]), x.dtype), *specs)([x, *others])
 
     return call
 
@@ -260,8 +252,7 @@ def fused(function: Callable[..., Tensor], weights: int) -> Callable[..., Tensor
         if x.shape[0] and not tf.executing_eagerly():
             return run(x, *others[:weights])
         rows = tf.shape(x)[0]
-        room = tf.gather(_ROWS, tf.searchsorted(_ROWS, [rows])[0])
-        padded = tf.pad(x, [[0, room - rows], *[[0, 0]] * (x.shape.rank - 1)])
+        padded = pad_rows(x, padded_size(rows, free=32))
         outputs = run(tf.ensure_shape(padded, [None, *x.shape[1:]]), *others[:weights])
         return tf.ensure_shape(outputs[:rows], [x.shape[0], *outputs.shape[1:]])
 

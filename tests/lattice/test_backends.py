@@ -1,0 +1,103 @@
+"""What is particular to JAX and PyTorch. `make test-backends` runs it."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import tf_energy
+from tf_energy import adanet, estimator, lattice, rbm
+from tf_energy.lattice import configs, layers
+
+BACKEND = keras.backend.backend()
+pytestmark = pytest.mark.skipif(BACKEND == "tensorflow", reason="it tests the other back ends")
+torch_only = pytest.mark.skipif(BACKEND != "torch", reason="it is a PyTorch program")
+X = np.random.default_rng(0).random((512, 2)).astype("float32")
+
+
+@torch_only
+def test_a_layer_keeps_its_rules_in_a_pytorch_loop():
+    import torch
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mix = torch.nn.Linear(2, 1)
+            self.curve = layers.PWLCalibration(np.linspace(-2, 2, 9), 1, 0, 1, monotonicity=1)
+            self.curve.build((None, 1))
+
+        def forward(self, x):
+            return self.curve(self.mix(x), training=self.training)
+
+    torch.manual_seed(0)
+    network, x = Network(), torch.tensor(X)
+    y = (2 * x[:, :1] - x[:, 1:]) ** 2
+    optimizer = torch.optim.Adam(network.parameters(), 0.05)
+    optimizer.register_step_post_hook(lambda *_: network.curve.finalize_constraints())
+    for _ in range(100):
+        optimizer.zero_grad()
+        (loss := torch.mean((network(x) - y) ** 2)).backward()
+        optimizer.step()
+        network.curve.assert_constraints()
+    assert loss < 1.2 * torch.mean(torch.relu(y - 1) ** 2) + 0.05
+
+
+@torch_only
+@pytest.mark.parametrize("method", ["hypercube", "simplex"])
+def test_a_penalty_on_slopes_has_its_gradient(method):
+    import torch
+
+    layer = layers.Lattice([3, 2], interpolation=method, kernel_initializer="random_normal")
+    x = torch.tensor(X[:9], requires_grad=True)
+
+    def penalty():
+        (slopes,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+        return (slopes**2).sum()
+
+    before = penalty()
+    (gradient,) = torch.autograd.grad(before, layer.kernel.value)
+    # The penalty is a quadratic form of the kernel.
+    assert (gradient * layer.kernel.value).sum().item() == pytest.approx(2 * before.item(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        configs.CalibratedLinearConfig,
+        configs.CalibratedLatticeConfig,
+        lambda features: configs.CalibratedLatticeEnsembleConfig(features, "random", 3, 2),
+    ],
+    ids=["linear", "lattice", "ensemble"],
+)
+def test_a_premade_model_fits_a_table_with_text(config):
+    table = pd.DataFrame(X, columns=["size", "age"]).assign(city=["Oslo", "Lima"] * 256)
+    labels = table["size"] - table["age"] + (table["city"] == "Oslo")
+    features = [
+        configs.FeatureConfig("size", monotonicity="increasing"),
+        configs.FeatureConfig("age", monotonicity="decreasing"),
+        configs.FeatureConfig("city"),
+    ]
+    model = lattice.premade.from_data(config(features), table, labels)
+    model.compile(keras.optimizers.Adam(0.05), "mse")
+    model.fit(table, labels, batch_size=64, epochs=15, verbose=0)
+    assert np.mean((model.predict(table, verbose=0)[:, 0] - labels) ** 2) < 0.05 * labels.var()
+    assert lattice.certify(model).ok
+
+
+def dense():
+    return keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda _: rbm.BinaryRBM(2, 2),
+        lambda _: estimator.Estimator(dense(), estimator.RegressionHead(), "adam"),
+        lambda _: adanet.Estimator(estimator.RegressionHead(), adanet.simple_dnn.Generator(), 5),
+        lambda folder: tf_energy.export(dense(), folder),
+    ],
+    ids=["rbm", "estimator", "adanet", "export"],
+)
+def test_what_needs_tensorflow_says_so_at_once(start, tmp_path):
+    with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):
+        start(tmp_path)

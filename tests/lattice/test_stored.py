@@ -17,7 +17,9 @@ EXPECTED = json.loads((FIXTURES / "expected.json").read_text("utf-8"))
 def test_a_stored_model_gives_its_recorded_outputs_and_is_still_certified(name):
     model, recorded = keras.saving.load_model(FIXTURES / f"{name}.keras"), EXPECTED[name]
     inputs = recorded["inputs"]
-    outputs = model(inputs if isinstance(inputs, dict) else np.array(inputs, "float32"))
+    outputs = keras.ops.convert_to_numpy(
+        model(inputs if isinstance(inputs, dict) else np.array(inputs, "float32"))
+    )
     np.testing.assert_allclose(outputs, recorded["outputs"], rtol=1e-5, atol=1e-5)
     assert not lattice.certify(model).violations
 
@@ -28,7 +30,8 @@ def test_a_stored_config_builds_the_same_model():
     model = lattice.premade.CalibratedLatticeEnsemble(config)
     model.load_weights(FIXTURES / "ensemble.keras")
     recorded = EXPECTED["ensemble"]
-    np.testing.assert_allclose(model(recorded["inputs"]), recorded["outputs"], rtol=1e-5, atol=1e-5)
+    outputs = keras.ops.convert_to_numpy(model(recorded["inputs"]))
+    np.testing.assert_allclose(outputs, recorded["outputs"], rtol=1e-5, atol=1e-5)
 
 
 def test_a_truncated_file_is_refused(tmp_path):

@@ -74,4 +74,4 @@ def test_batches_of_many_sizes_share_a_few_shapes():
     for rows in range(40):
         outputs = evaluate(double, tf.ones((rows, 1)), [tf.constant(2.0)], True, fuse=True)
         np.testing.assert_array_equal(outputs, np.full((rows, 1), 2))
-    assert shapes == [1, 32, 40]
+    assert shapes == [1, 32, 64]

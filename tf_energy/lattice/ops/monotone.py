@@ -121,7 +121,7 @@ def monotone_grid(kernel: Tensor, sizes: Sequence[int], increasing: np.ndarray) 
             both = ops.reshape(both, [math.prod(sizes[:axis]), size, -1, both.shape[-1]])
             chosen = np.tile(np.broadcast_to(increasing[axis], kernel.shape[1]), 2)
             both = ops.where(chosen, _running_max(both), both)
-    upper, mirrored = split(ops.reshape(both, [kernel.shape[0], -1]), 2, axis=1)
+    upper, mirrored = ops.split(ops.reshape(both, [kernel.shape[0], -1]), 2, axis=1)
     return 0.5 * upper - 0.5 * ops.flip(mirrored, 0)
 
 

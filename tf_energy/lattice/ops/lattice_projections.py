@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -15,6 +17,7 @@ from tf_energy.lattice.ops.backend import (
     Transform,
     clip,
     constant,
+    gather,
     widened,
 )
 from tf_energy.lattice.ops.monotone import pool_grid
@@ -50,10 +53,8 @@ def lattice_projection(
     low, high = np.array([(rule.output_min, rule.output_max) for rule in rules]).T
     solve = None
     if any(mixed):
-        chosen = [rule for rule in rules if not rule.only_monotone]
-        whole = _mixed_projection(tuple(chosen), effort)
-        rough = functools.partial(whole.approach, accuracy=_ROUGH)
-        solve = on_columns(mixed, whole if exact else rough)
+        chosen = tuple(rule for rule in rules if not rule.only_monotone)
+        solve = on_columns(mixed, _by_slices(chosen, effort, exact))
 
     def project(kernel: Tensor) -> Tensor:
         if solve:
@@ -65,6 +66,30 @@ def lattice_projection(
     return project
 
 
+def _by_slices(rules: tuple[LatticeRules, ...], effort: int, exact: bool) -> Transform:
+    """Each setting of the axes that no rule names is a smaller problem, and so becomes a column."""
+    sizes, named = rules[0].sizes, sorted(itertools.chain(*rules[0].linked_axes))
+    free = [axis for axis in range(len(sizes)) if axis not in named] if len(rules) == 1 else []
+    slices = math.prod(sizes[axis] for axis in free)
+    if free:
+        smaller = tuple(1 if axis in free else size for axis, size in enumerate(sizes))
+        rules = (dataclasses.replace(rules[0], sizes=smaller),)
+    whole = _mixed_projection(rules, effort, slices)
+    solve = whole if exact else functools.partial(whole.approach, accuracy=_ROUGH)
+    if not free:
+        return solve
+    order = (
+        np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes).transpose(named + free).ravel()
+    )
+    back = np.argsort(order).astype(np.int32)
+
+    def project(kernel: Tensor) -> Tensor:
+        columns = ops.reshape(gather(kernel, order), [len(order) // slices, -1])
+        return gather(ops.reshape(solve(columns), kernel.shape), back)
+
+    return project
+
+
 class _MixedProjection:
     """Gets close with the solver, then takes the least step towards an interior point.
 
@@ -72,7 +97,7 @@ class _MixedProjection:
     are solved exactly first, and the point is interior to the rest.
     """
 
-    def __init__(self, rules: Sequence[LatticeRules], effort: int) -> None:
+    def __init__(self, rules: Sequence[LatticeRules], effort: int, slices: int) -> None:
         rules = rules[:1] if len(set(rules)) == 1 else rules
         systems, ties, points, depths = {}, {}, {}, {}
         for rule in set(rules):
@@ -86,7 +111,7 @@ class _MixedProjection:
             points[rule] = ties[rule] @ (point - point.mean())
             depths[rule] = np.where(strict, matrix @ points[rule], 0)
         low, high = np.array([(r.output_min, r.output_max) for r in rules]).T
-        self.approach = Solver([systems[r] for r in rules], low, high, effort)
+        self.approach = Solver([systems[r] for r in rules], low, high, effort, slices)
         self._pushes = _PUSHES * effort
         self._tie: Transform = lambda kernel: kernel
         if any(matrix.nnz != matrix.shape[0] for matrix in ties.values()):

@@ -23,7 +23,6 @@ from tf_energy.lattice.ops.backend import (
     as_tensor,
     constant,
     gather,
-    split,
     widened,
 )
 

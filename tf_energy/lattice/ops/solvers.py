@@ -49,6 +49,7 @@ class Solver:
         low: Broadcasts to `(weights, columns)`.
         high: Likewise.
         effort: Scales the limit on iterations.
+        copies: How many columns make one model's weights. The limit falls as the work grows.
 
     Attributes:
         apply: The product with `A`.
@@ -62,6 +63,7 @@ class Solver:
         low: ArrayLike = -np.inf,
         high: ArrayLike = np.inf,
         effort: int = DEFAULT_EFFORT,
+        copies: int = 1,
     ) -> None:
         matrices = [matrix for matrix, _ in systems]
         self.apply = multiplier(matrices)
@@ -69,7 +71,7 @@ class Solver:
         self._floors = side_by_side([floors for _, floors in systems])
         self.transposed = multiplier([taller(m, len(self._floors)).T for m in matrices])
         self._low, self._high = np.asarray(low, float), np.asarray(high, float)
-        work = sum(matrix.nnz for matrix in matrices)
+        work = copies * sum(matrix.nnz for matrix in matrices)
         self._iterations = effort * int(np.clip(_WORK // max(work, 1), _FEWEST, _MOST))
 
     def __call__(self, weights: Tensor, accuracy: float = 1e-3) -> Tensor:

@@ -1,0 +1,129 @@
+"""Building an ONNX graph from named values and NumPy constants."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
+
+Value: TypeAlias = str
+Declared: TypeAlias = tuple[DTypeLike, Sequence[int | str]]
+
+# The first with RegexFullMatch. ONNX Runtime has them since 1.17.
+_OPSETS, _IR_VERSION = {"": 20, "ai.onnx.ml": 4}, 9
+
+
+class Graph:
+    """Collects nodes. `graph("Add", x, 1.0)` adds one and returns the name of its output.
+
+    Args:
+        reserved: Names that no inner value may have.
+    """
+
+    def __init__(self, reserved: Sequence[str]) -> None:
+        taken = set(reserved)
+        self._names = (name for n in itertools.count() if (name := f"_{n}") not in taken)
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: dict[tuple[object, ...], onnx.TensorProto] = {}
+
+    def __call__(self, operator: str, *inputs: Value | ArrayLike, **attributes: object) -> Value:
+        """Adds a node with one output. Inputs that are not names become constants."""
+        return self._add(operator, inputs, [next(self._names)], attributes)[0]
+
+    def split(self, value: Value, parts: int) -> list[Value]:
+        """Returns equal parts of a value, along its first axis."""
+        names = list(itertools.islice(self._names, parts))
+        return self._add("Split", [value], names, {"num_outputs": parts})
+
+    def join(self, values: Sequence[Value]) -> Value:
+        """Concatenates along the first axis."""
+        return values[0] if len(values) == 1 else self("Concat", *values, axis=0)
+
+    def cast(self, value: Value, dtype: DTypeLike) -> Value:
+        """Returns the value in that dtype."""
+        return self("Cast", value, to=_type_code(dtype))
+
+    def take(self, table: np.ndarray, index: Value, rank: int) -> Value:
+        """Returns `table.ravel()[index]`, for an index of that rank."""
+        # GatherElements is five times as fast as Gather on single numbers.
+        flat = self("GatherElements", table.ravel(), self("Reshape", index, [-1]))
+        return flat if rank == 1 else self("Reshape", flat, self("Shape", index), allowzero=1)
+
+    def choose(
+        self, condition: Value, then: Callable[[], Value], other: Callable[[], Value]
+    ) -> Value:
+        """Returns the value of one of two functions. Only its nodes are run."""
+        return self("If", condition, then_branch=self._body(then), else_branch=self._body(other))
+
+    def map(self, function: Callable[..., Value], *values: Value) -> Value:
+        """Applies a function to each slice of some values along axis 1, and stacks there."""
+        body = self._body(function, len(values))
+        axes = {"scan_input_axes": [1] * len(values), "scan_output_axes": [1]}
+        return self("Scan", *values, body=body, num_scan_inputs=len(values), **axes)
+
+    def model(
+        self, inputs: Mapping[str, Declared], outputs: Mapping[str, tuple[Value, Declared]]
+    ) -> onnx.ModelProto:
+        """Returns the model with those inputs and outputs, by name."""
+        for name, (value, _) in outputs.items():
+            self._add("Identity", [value], [name], {})
+        sides = [
+            [
+                helper.make_tensor_value_info(n, _type_code(d), shape)
+                for n, (d, shape) in side.items()
+            ]
+            for side in (inputs, {name: declared for name, (_, declared) in outputs.items()})
+        ]
+        return helper.make_model(
+            helper.make_graph(self._nodes, "lattice", *sides, list(self._constants.values())),
+            opset_imports=[helper.make_opsetid(*opset) for opset in _OPSETS.items()],
+            ir_version=_IR_VERSION,
+            producer_name="tf_energy",
+        )
+
+    def _add(
+        self,
+        operator: str,
+        inputs: Sequence[Value | ArrayLike],
+        outputs: list[Value],
+        attributes: Mapping[str, object],
+    ) -> list[Value]:
+        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        domain = "ai.onnx.ml" if operator == "LabelEncoder" else ""
+        node = helper.make_node(operator, names, outputs, domain=domain)
+        node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
+        self._nodes.append(node)
+        return outputs
+
+    def _constant(self, values: ArrayLike) -> Value:
+        array = np.asarray(values)
+        content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        key = array.dtype, array.shape, hashlib.sha256(content).digest()
+        if key not in self._constants:
+            self._constants[key] = numpy_helper.from_array(array, next(self._names))
+        return self._constants[key].name
+
+    def _body(self, function: Callable[..., Value], arguments: int = 0) -> onnx.GraphProto:
+        inputs = list(itertools.islice(self._names, arguments))
+        with self._scope():
+            output = self("Identity", function(*inputs))
+            sides = [list(map(helper.make_empty_tensor_value_info, s)) for s in (inputs, [output])]
+            return helper.make_graph(self._nodes, output, *sides, list(self._constants.values()))
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        # A body has its own constants: those of the outer graph are passed in on every call.
+        outer, self._nodes, self._constants = (self._nodes, self._constants), [], {}
+        yield
+        self._nodes, self._constants = outer
+
+
+def _type_code(dtype: DTypeLike) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -1,0 +1,304 @@
+"""A fitted model's scores as ONNX nodes.
+
+The NumPy scorer's steps would be several times slower in ONNX Runtime, so these are its own. Rows
+come last in every array. Many rows are scored in chunks and blocks that fit the processor's cache;
+a single row takes all terms of a kind at once.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from tf_energy.lattice.exports.onnx_graph import Graph, Value
+from tf_energy.lattice.exports.pieces import Pieces, cut, is_looked_up
+from tf_energy.lattice.spec.features import Feature
+from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term
+from tf_energy.lattice.spec.scorer import distinct_curves
+
+_CHUNK = 512
+# Of a block, in numbers for each row.
+_BLOCK = 256
+# With more vertices than this in all, the size-2 lattices are evaluated in float32.
+_MAX_PRECISE_VERTICES = 1024
+
+
+def scores(graph: Graph, fitted: FittedModel, columns: Sequence[Value], rows: Value) -> Value:
+    """Returns the `(outputs, rows)` scores before the link.
+
+    Args:
+        graph: Where the nodes go.
+        fitted: The model.
+        columns: `(rows,)` for each feature: float64 numbers, or int64 pieces if it is looked up.
+        rows: `(1,)` their length.
+    """
+    totals = _Terms(graph, fitted.features, fitted.terms, fitted.intercept)(columns, rows)
+    if curves := fitted.output_curves:
+        sums = [Feature(str(curve.feature), curve.keypoints) for curve in curves]
+        last = _Terms(graph, sums, [Term(c.feature, (c,)) for c in curves], np.zeros(len(curves)))
+        totals = last(graph.split(graph("Reshape", totals, [-1]), len(curves)), rows)
+    if np.isfinite(fitted.bounds).any():
+        totals = graph("Clip", totals, *np.array(fitted.bounds, float))
+    if fitted.offset is not None:
+        totals = graph("Add", totals, columns[fitted.offset])
+    units = len(fitted.intercept)
+    return graph("MatMul", np.tri(units + 1, units, -1), totals) if fitted.ordered else totals
+
+
+class _Terms:
+    """Sums terms. Each value is first located: its piece, and how far along that piece it is."""
+
+    def __init__(
+        self, graph: Graph, features: Sequence[Feature], terms: Sequence[Term], start: np.ndarray
+    ) -> None:
+        self.graph, self.start = graph, np.array(start, float)[:, None]
+        self.kinds: dict[tuple[str, int, object], list[Term]] = collections.defaultdict(list)
+        for term in terms:
+            curve = term.as_curve()
+            plain = Term(term.unit, (curve,)) if curve else term
+            self.kinds[_kind(plain)].append(plain)
+        owned = collections.defaultdict(list)
+        for curve in distinct_curves([term for each in self.kinds.values() for term in each]):
+            owned[curve.feature].append(curve)
+        used = sorted(owned, key=lambda column: is_looked_up(features[column]))
+        self.pieces = {column: cut(features[column], owned[column]) for column in used}
+        self.rows = {c: (row, at) for row, f in enumerate(used) for at, c in enumerate(owned[f])}
+        self.tables = list(self.pieces.values())
+
+    def __call__(self, columns: Sequence[Value], rows: Value) -> Value:
+        graph = self.graph
+        if not self.pieces:
+            return graph("Expand", self.start, rows)
+        located = self._locate(columns, rows)
+        return graph.choose(
+            graph("LessOrEqual", rows, 1),
+            lambda: self._sums(*located, in_blocks=False),
+            lambda: self._in_chunks(located, rows),
+        )
+
+    def _locate(self, columns: Sequence[Value], rows: Value) -> list[Value]:
+        """The `(features, rows)` pieces, and the fractions of the way through them."""
+        graph, located = self.graph, []
+        for searched in (True, False):
+            chosen = {f: p for f, p in self.pieces.items() if bool(len(p.edges)) == searched}
+            if chosen:
+                shape = graph("Concat", [len(chosen)], rows, axis=0)
+                x = graph("Reshape", graph.join([columns[f] for f in chosen]), shape, allowzero=1)
+                if searched:
+                    located.append(_search(graph, x, list(chosen.values())))
+                else:  # Nothing rises within a category, so any finite fraction will do.
+                    located.append((graph.cast(x, np.int32), graph.cast(x, float)))
+        return [graph.join(each) for each in zip(*located, strict=True)]
+
+    def _in_chunks(self, located: Sequence[Value], rows: Value) -> Value:
+        graph = self.graph
+        count = graph("Div", graph("Add", rows, _CHUNK - 1), _CHUNK)
+        size = graph("Div", graph("Add", rows, graph("Sub", count, 1)), count)
+        padding = graph("Concat", [0, 0, 0], graph("Sub", graph("Mul", count, size), rows), axis=0)
+        shape = graph("Concat", [len(self.pieces)], count, size, axis=0)
+        chunks = [graph("Reshape", graph("Pad", each, padding), shape) for each in located]
+        sums = graph.map(functools.partial(self._sums, in_blocks=True), *chunks)
+        return graph("Slice", graph("Reshape", sums, [len(self.start), -1]), [0], rows, [1])
+
+    def _sums(self, pieces: Value, fractions: Value, in_blocks: bool) -> Value:
+        graph = self.graph
+
+        def blocks(items: Sequence, width: int) -> Iterable[Sequence]:
+            size = max(1, _BLOCK // width) if in_blocks else len(items)
+            return (items[at : at + size] for at in range(0, len(items), size))
+
+        def calibrate(curves: Sequence[Curve], dtype: type = float, shift: float = 0) -> Value:
+            owners, places = np.array([self.rows[curve] for curve in curves]).T
+            chosen = [(self.tables[row], at) for row, at in zip(owners, places, strict=True)]
+            bases = np.concatenate([table.bases[at] for table, at in chosen]) + shift
+            rises = np.concatenate([table.rises[at] for table, at in chosen])
+            firsts = _firsts(len(table.starts) for table, _ in chosen)
+            index = graph("Add", graph("Gather", pieces, owners), firsts)
+            along = graph("Gather", single if dtype is np.float32 else fractions, owners)
+            base, rise = (graph.take(each.astype(dtype), index, 2) for each in (bases, rises))
+            return graph("Add", base, graph("Mul", rise, along))
+
+        cubes = [term for (kind, *_), each in self.kinds.items() if kind == "cube" for term in each]
+        if cubes:
+            many = sum(2 ** len(term.curves) for term in cubes) > _MAX_PRECISE_VERTICES
+            dtype = np.float32 if many else float
+            single, curves = graph.cast(fractions, dtype), distinct_curves(cubes)
+            centred = [calibrate(block, dtype, -0.5) for block in blocks(curves, 4)]
+            ones = graph("Expand", np.ones((1, 1), dtype), graph("Shape", pieces, start=1))
+            coordinates = graph.join([ones, *centred])
+            rows = {curve: 1 + row for row, curve in enumerate(curves)}
+
+        total, start = None, self.start.copy()
+        for (kind, rank, _), terms in self.kinds.items():
+            for block in blocks(terms, _width(kind, terms[0])):
+                units = np.eye(len(start))[:, [term.unit for term in block]]
+                if kind == "cube":
+                    polynomials = _polynomials(block)
+                    start[:, 0] += units @ polynomials[:, 0]
+                    polynomials[:, 0] = 0
+                    axes = np.array([[rows[curve] for curve in term.curves] for term in block]).T
+                    evaluate = _cubes_by_products if in_blocks else _cubes_by_horner
+                    arrays = polynomials.astype(dtype), units.astype(dtype)
+                    part = graph.cast(evaluate(graph, coordinates, axes, *arrays), float)
+                else:
+                    values = calibrate(
+                        [term.curves[axis] for axis in range(rank) for term in block]
+                    )
+                    if kind != "curve":
+                        points = graph("Reshape", values, [rank, len(block), -1])
+                        values = _LATTICES[kind](graph, points, block)
+                    part = graph("MatMul", units, values)
+                total = graph("Add", total, part) if total else part
+        return graph("Add", total, start)
+
+
+def _kind(term: Term) -> tuple[str, int, object]:
+    """Terms of one kind can share nodes."""
+    rank = len(term.curves)
+    if term.values is None:
+        return "curve", 1, None
+    if isinstance(term.values, Factored):
+        return "factored", rank, term.values.factors.shape
+    if term.simplex:
+        return "simplex", rank, None
+    return "cube" if term.values.shape == (2,) * rank else "cells", rank, None
+
+
+def _width(kind: str, term: Term) -> int:
+    """About how many float32 numbers a term needs for each row."""
+    rank = len(term.curves)
+    if isinstance(term.values, Factored):
+        return 4 * rank * len(term.values.factors)
+    return {"cube": 2 ** math.ceil(rank / 2), "cells": 4 * 2**rank}.get(kind, 8 * rank)
+
+
+def _firsts(lengths: Iterable[int]) -> np.ndarray:
+    """The `(tables, 1)` positions at which tables of these lengths start, once joined."""
+    return np.cumsum([0, *lengths], dtype=np.int32)[:-1, None]
+
+
+def _search(graph: Graph, x: Value, tables: Sequence[Pieces]) -> tuple[Value, Value]:
+    """Locates `(features, rows)` numbers by binary search. NaN reaches no edge, and so piece 0."""
+    depth = max(len(table.edges) for table in tables).bit_length()
+    edges, starts, scales = np.full((3, len(tables), 2**depth), np.nan)
+    for row, table in enumerate(tables):
+        count = len(table.starts)
+        edges[row, 1:count] = table.edges
+        starts[row, :count], scales[row, :count] = table.starts, table.scales
+    at = graph.cast(graph("GreaterOrEqual", x, edges[:, [2 ** (depth - 1)]]), np.int32)
+    for step in 2 ** np.arange(depth - 1)[::-1]:
+        middle = graph("GatherElements", edges[:, step :: 2 * step], at, axis=1)
+        above = graph.cast(graph("GreaterOrEqual", x, middle), np.int32)
+        at = graph("Add", graph("Add", at, at), above)
+    finite = graph("Where", graph("IsNaN", x), 0.0, graph("Clip", x, -1e300, 1e300))
+    start, scale = (graph("GatherElements", each, at, axis=1) for each in (starts, scales))
+    return at, graph("Mul", graph("Sub", finite, start), scale)
+
+
+def _polynomials(terms: Sequence[Term]) -> np.ndarray:
+    """Size-2 lattices as `(terms, 2 ** rank)` coefficients around their centres."""
+    values = np.array([term.values for term in terms], float)
+    for axis in range(1, values.ndim):
+        low, high = np.split(values, 2, axis)
+        values = np.concatenate([(low + high) / 2, high - low], axis)
+    return values.reshape(len(terms), -1)
+
+
+def _cubes_by_horner(
+    graph: Graph, coordinates: Value, axes: np.ndarray, polynomials: np.ndarray, units: np.ndarray
+) -> Value:
+    """Has few nodes, each over all lattices: the fastest way for one row."""
+    low, high = np.split(polynomials.T[..., None], 2)
+    for axis, rows in enumerate(axes):
+        values = graph("Add", graph("Mul", high, graph("Gather", coordinates, rows)), low)
+        if axis < len(axes) - 1:
+            low, high = graph.split(values, 2)
+    return graph("MatMul", units, graph("Squeeze", values, [0]))
+
+
+def _cubes_by_products(
+    graph: Graph, coordinates: Value, axes: np.ndarray, polynomials: np.ndarray, units: np.ndarray
+) -> Value:
+    """Leaves most of the work to a matrix product between the monomials of two halves of axes."""
+    count, half = len(polynomials), len(axes) // 2
+
+    def monomials(chosen: np.ndarray) -> Value:
+        product = None
+        for axis, rows in enumerate(chosen[::-1]):
+            one_and_x = np.stack([0 * rows, rows], axis=1)[..., None]
+            factor = graph("Gather", coordinates, one_and_x if axis else one_and_x.swapaxes(1, 2))
+            product = graph("Mul", factor, product) if product else factor
+            if axis:
+                product = graph("Reshape", product, [count, 1, 2 ** (axis + 1), -1])
+        return graph("Squeeze", product, [1])
+
+    values = graph("MatMul", polynomials.reshape(count, 2**half, -1), monomials(axes[half:]))
+    values = graph("Reshape", graph("Mul", values, monomials(axes[:half])), [count * 2**half, -1])
+    return graph("MatMul", np.repeat(units, 2**half, axis=1), values)
+
+
+def _cells(graph: Graph, points: Value, terms: Sequence[Term]) -> tuple[Value, Value]:
+    """The cell of `(rank, terms, rows)` points along each axis, and their offsets within it."""
+    last = np.array([np.shape(term.values) for term in terms]).T[..., None] - 2
+    cells = graph("Min", graph.cast(points, np.int32), np.maximum(last, 0).astype(np.int32))
+    return cells, graph("Sub", points, graph.cast(cells, float))
+
+
+def _corners(
+    graph: Graph, cells: Value, terms: Sequence[Term]
+) -> tuple[np.ndarray, np.ndarray, Value]:
+    """All vertex values, the `(rank, terms, 1)` strides, and the lowest corner of each cell."""
+    grids = [np.asarray(term.values, float) for term in terms]
+    sizes = np.array([grid.shape for grid in grids]).T[..., None]
+    strides = (np.cumprod(sizes[::-1], axis=0)[::-1] // sizes * (sizes > 1)).astype(np.int32)
+    steps = graph.split(graph("Mul", cells, strides), len(sizes))
+    corner = functools.reduce(functools.partial(graph, "Add"), steps)
+    corner = graph("Add", corner, _firsts(grid.size for grid in grids))
+    return np.concatenate([grid.ravel() for grid in grids]), strides, corner
+
+
+def _multilinear(graph: Graph, points: Value, terms: Sequence[Term]) -> Value:
+    cells, offsets = _cells(graph, points, terms)
+    table, strides, corner = _corners(graph, cells, terms)
+    bits = np.indices([2] * len(strides), np.int32).reshape(len(strides), -1)
+    values = graph.take(table, graph("Add", corner, np.tensordot(bits.T, strides, 1)), 3)
+    for offset in graph.split(offsets, len(strides)):
+        low, high = graph.split(values, 2)
+        values = graph("Add", low, graph("Mul", graph("Sub", high, low), offset))
+    return graph("Squeeze", values, [0])
+
+
+def _simplex(graph: Graph, points: Value, terms: Sequence[Term]) -> Value:
+    """Steps from the lowest corner along the axes in order of falling offset."""
+    cells, offsets = _cells(graph, points, terms)
+    table, strides, corner = _corners(graph, cells, terms)
+    total = graph.take(table, corner, 3)
+    for axis, offset in enumerate(graph.split(offsets, len(strides))):
+        # Among equal offsets, the earlier axis goes first.
+        earlier = (np.arange(len(strides)) < axis)[:, None, None]
+        tied = graph("And", graph("Equal", offsets, offset), earlier)
+        ahead = graph.cast(graph("Or", graph("Greater", offsets, offset), tied), np.int32)
+        steps = graph.split(graph("Mul", ahead, strides), len(strides))
+        at = functools.reduce(functools.partial(graph, "Add"), steps, corner)
+        low, high = (graph.take(table, i, 3) for i in (at, graph("Add", at, strides[axis])))
+        total = graph("Add", total, graph("Mul", graph("Sub", high, low), offset))
+    return graph("Squeeze", total, [0])
+
+
+def _factored(graph: Graph, points: Value, terms: Sequence[Term]) -> Value:
+    cells, offsets = _cells(graph, points, terms)
+    each = [term.values.factors for term in terms if isinstance(term.values, Factored)]
+    factors = np.array(each, float).transpose(2, 1, 0, 3)  # (rank, products, terms, size)
+    firsts = np.arange(0, factors.size, factors.shape[-1], np.int32).reshape(*factors.shape[:3], 1)
+    index = graph("Add", graph("Unsqueeze", cells, [1]), firsts)
+    low, rise = (graph.take(t, index, 4) for t in (factors, np.diff(factors, append=0)))
+    values = graph("Add", low, graph("Mul", rise, graph("Unsqueeze", offsets, [1])))
+    product = functools.reduce(functools.partial(graph, "Mul"), graph.split(values, len(factors)))
+    return graph("ReduceSum", product, [0, 1], keepdims=0)
+
+
+_LATTICES: Mapping = {"cells": _multilinear, "simplex": _simplex, "factored": _factored}

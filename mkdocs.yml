@@ -30,6 +30,7 @@ plugins:
 
 nav:
   - Home: index.md
+  - tables.md
   - Lattices:
       - lattice/estimators.md
       - lattice/premade.md

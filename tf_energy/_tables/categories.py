@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import datetime
 import decimal
-import enum
 import functools
 import itertools
 import math
@@ -43,8 +42,8 @@ def canonical(value: object) -> Category:
     >>> canonical(pd.Interval(0.0, 2.5))
     '(0, 2.5]'
     """
-    if isinstance(value, enum.Enum):
-        return canonical(value.value)
+    if isinstance(value, str):
+        return str.__str__(value)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, bool | np.bool_):
@@ -58,7 +57,7 @@ def canonical(value: object) -> Category:
     if isinstance(value, datetime.date | np.datetime64):
         time = pd.Timestamp(value)
         return str(time.tz_convert("UTC")) if time.tz else str(time).removesuffix(" 00:00:00")
-    if isinstance(value, pd.Interval):
+    if isinstance(value, pd.Interval) and isinstance(value.left, int | float | np.number):
         opening, closing = "[" if value.closed_left else "(", "]" if value.closed_right else ")"
         return f"{opening}{canonical(value.left)}, {canonical(value.right)}{closing}"
     return str(value)

@@ -269,25 +269,30 @@ def _from_pandas(name: str, array: pd.api.extensions.ExtensionArray) -> Column:
 
 def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
     dtype = series.dtype
-    if dtype.is_float() or dtype in (nw.Date, nw.Datetime, nw.Duration):
+    kind, is_small = type(dtype), len(series) < FEW_ROWS
+    if dtype.is_float() or kind in (nw.Date, nw.Datetime, nw.Duration):
         column = _from_numpy(name, series.to_numpy())
         if getattr(dtype, "time_zone", None):
             column.kind = "zoned time"
         return column
-    if dtype.is_integer() or dtype == nw.Boolean:
+    if dtype.is_integer() or kind is nw.Boolean:
         if not series.null_count():
             return _from_numpy(name, series.to_numpy())
         whole = _from_numpy(name, series.drop_nulls().to_numpy())
         return _spread(whole, ~series.is_null().to_numpy())
-    if dtype == nw.Categorical and series.implementation.is_pyarrow():
+    if kind is nw.Categorical and series.implementation.is_pyarrow():
         # Its categories may be of any type. Narwhals's own `to_pandas` would fill its gaps.
         return read_column(name, series.to_native().to_pandas())
-    is_declared = dtype in (nw.Categorical, nw.Enum)
-    if not is_declared and (dtype != nw.String or len(series) < FEW_ROWS):
-        return _from_numpy(name, np.fromiter(series.to_list(), object, len(series)))
+    is_declared = kind in (nw.Categorical, nw.Enum)
+    if kind is not nw.Enum and (is_small or not (is_declared or kind is nw.String)):
+        column = _from_numpy(name, np.fromiter(series.to_list(), object, len(series)))
+        column.declared = is_declared
+        return column
     text = series.cast(nw.String)
-    is_ordered = isinstance(dtype, nw.Enum)
-    words = list(dtype.categories) if is_ordered else text.unique().drop_nulls().to_list()
+    levels = (
+        dtype.categories if isinstance(dtype, nw.Enum) else text.unique().drop_nulls().to_list()
+    )
+    words, is_ordered = list(levels), kind is nw.Enum
     codes = np.full(len(series), -1)
     if words:
         places = text.fill_null(words[0]).replace_strict(

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
+from tf_energy._tables import Table, read
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig, ModelConfig
 from tf_energy.lattice.premade import crystals
 from tf_energy.lattice.premade.base import PremadeModel
 from tf_energy.lattice.premade.models import MODELS
 from tf_energy.lattice.premade.structure import resolve_lattices
-from tf_energy.lattice.spec.analysis import compute_keypoints, keypoints_of
+from tf_energy.lattice.spec.analysis import compute_keypoints, keypoints_of, summarize
+from tf_energy.lattice.spec.feature_config import ColumnSummary
 from tf_energy.lattice.spec.features import is_categorical, parse_features
 
 __all__ = [
@@ -30,34 +33,44 @@ __all__ = [
 ]
 
 
+class _Keypoints(dict[str, np.ndarray]):
+    """Keypoints by feature, which take along what else the table showed of each column."""
+
+    summaries: dict[str, ColumnSummary]
+
+
 def compute_feature_keypoints(
     feature_configs: Sequence[FeatureConfig],
-    features: Mapping[str, Any],
-    weights: Any = None,
+    features: Table,
+    weights: ArrayLike | None = None,
     weight_reduction: str = "mean",
-) -> dict[str, Any]:
-    """Returns the keypoints of each numeric column of a dict or DataFrame."""
-    declared = {config.name: config for config in feature_configs}
-    configs = [declared.get(name) or FeatureConfig(name) for name in features]
-    return {
-        config.name: keypoints_of(config, features[config.name], weights, weight_reduction)
-        for config in configs
-        if not is_categorical(config)
-    }
+) -> dict[str, np.ndarray]:
+    """Returns the keypoints of each numeric column of a table with names."""
+    declared, found = {config.name: config for config in feature_configs}, _Keypoints()
+    found.summaries = {}
+    for name, column in read(features).items():
+        config = declared.get(name) or FeatureConfig(name)
+        if not is_categorical(config):
+            found[name] = keypoints_of(config, column, weights, weight_reduction)
+        found.summaries[name] = summarize(config, column, weights)
+    return found
 
 
 def set_feature_keypoints(
     feature_configs: list[FeatureConfig],
-    feature_keypoints: Mapping[str, Any],
+    feature_keypoints: Mapping[str, ArrayLike],
     add_missing_feature_configs: bool,
 ) -> None:
     """Puts keypoints into the configs, adding a default config for a new name if asked."""
-    declared = {config.name: config for config in feature_configs}
-    for name, keypoints in feature_keypoints.items():
-        if name in declared:
-            declared[name].pwl_calibration_input_keypoints = keypoints
-        elif add_missing_feature_configs:
-            feature_configs.append(FeatureConfig(name, pwl_calibration_input_keypoints=keypoints))
+    declared = {config.name for config in feature_configs}
+    if add_missing_feature_configs:
+        feature_configs += [FeatureConfig(n) for n in feature_keypoints if n not in declared]
+    summaries = getattr(feature_keypoints, "summaries", {})
+    for config in feature_configs:
+        config.training_column = summaries.get(config.name, config.training_column)
+        if config.name in feature_keypoints:
+            keypoints = np.asarray(feature_keypoints[config.name])
+            config.pwl_calibration_input_keypoints = keypoints.tolist()
 
 
 def compute_label_keypoints(

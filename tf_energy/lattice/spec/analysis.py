@@ -65,7 +65,11 @@ def resolve_configs(
             if not is_categorical(config):
                 keypoints = keypoints_of(config, column, weights, weight_reduction)
                 config.pwl_calibration_input_keypoints = keypoints.tolist()
-        config.training_column = config.training_column or _summarize(config, column, weights)
+        if config.training_column is None:
+            config.training_column = summarize(config, column, weights)
+            if flag:
+                own = summarize(FeatureConfig(flag), columns[flag], weights)
+                config.training_column.missing_flag = own
     return configs
 
 
@@ -229,7 +233,8 @@ def _holds_words(config: FeatureConfig, column: Column) -> bool:
     return bool(unread)
 
 
-def _summarize(config: FeatureConfig, column: Column, weights: ArrayLike | None) -> ColumnSummary:
+def summarize(config: FeatureConfig, column: Column, weights: ArrayLike | None) -> ColumnSummary:
+    """Returns the kind and the typical values of a feature's column."""
     mass = np.ones(len(column))
     if weights is not None:
         mass = check_finite("weights", f"feature {config.name!r}", weights).ravel().astype(float)

@@ -142,12 +142,14 @@ class ColumnSummary(Config):
         has_gaps: Whether any row was missing.
         values: The commonest categories, or quantiles of the numbers.
         shares: The share of the rows that each of them stands for.
+        missing_flag: The same of the column that `is_missing_name` names.
     """
 
     kind: Kind | None
     has_gaps: bool
     values: Sequence[Category]
     shares: Sequence[float]
+    missing_flag: ColumnSummary | None = None
 
 
 @dataclasses.dataclass(eq=False)

@@ -217,13 +217,17 @@ def parse_features(owner: str, configs: Sequence[FeatureConfig] | None) -> list[
         if count > 1:
             raise invalid("feature_configs", owner, "free of repeated names", name)
     features = [_parse(config) for config in configs]
-    flags = dict.fromkeys(feature.missing_flag for feature in features if feature.missing_flag)
+    flags = {f.missing_flag: f.training_column for f in features if f.missing_flag}
     names = {feature.name for feature in features}
     for feature in features:
         # A flag also switches another feature off, which no rule on the flag could bind.
         if feature.name in flags and (feature.monotone or feature.direction or feature.convexity):
             raise invalid("is_missing_name", owner, "a column without shape rules", feature.name)
-    return features + [Feature(flag, np.array([0.0, 1.0])) for flag in flags if flag not in names]
+    return features + [
+        Feature(flag, np.array([0.0, 1.0]), training_column=summary and summary.missing_flag)
+        for flag, summary in flags.items()
+        if flag not in names
+    ]
 
 
 def learns_keypoints(argument: str, owner: str, keypoints_type: str) -> bool:
@@ -367,6 +371,8 @@ def _ordered_pairs(
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in monotonicity):
         raise invalid("monotonicity", owner, "a list of (low, high) pairs", monotonicity)
     codes = {category: code for code, category in enumerate(vocabulary)}
+    # An order must spell its words exactly, but dates and intervals may come in any spelling.
+    codes |= {s: c for s, c in Vocabulary(vocabulary).spellings.items() if not str(s)[:1].isalpha()}
     if not vocabulary or _takes_codes(config, vocabulary):
         codes |= {code: code for code in range(buckets)}
     if config.num_buckets and config.default_value is not None:

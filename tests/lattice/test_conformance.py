@@ -214,6 +214,12 @@ def premade_sets(dtype):
     return premade.AggregateFunction(config, dtype), [uniform(3), uniform(3, high=2)]
 
 
+@case(premade.FrozenModel)
+def premade_frozen(dtype):
+    model, inputs = premade_lattice(dtype)
+    return premade.from_fitted(model.fitted(), dtype=dtype), inputs
+
+
 def public_classes():
     """The exported layers and models, but for the bases of others."""
     found = {
@@ -333,7 +339,7 @@ def test_xla_and_an_open_batch_size(example):
 @pytest.mark.parametrize("name", CASES)
 def test_float64(name):
     _, model, inputs = build(name, "float64")
-    assert {weight.dtype for weight in model.trainable_weights} == {"float64"}
+    assert {weight.dtype for weight in model.trainable_weights} <= {"float64"}
     assert {numpy(output).dtype.name for output in model(inputs).values()} == {"float64"}
     assert lattice.certify(model).ok
 

@@ -151,7 +151,7 @@ def test_outputs_are_learned_independently():
     [
         (lambda m: m.body.calibrators.kernel, "calibrator"),
         (lambda m: m.body.lattices_0.kernel, "lattice"),
-        (lambda m: m.body.combination.kernel, "linear combination"),
+        (lambda m: m.body.combination.kernel, "lattice"),
         (lambda m: m.output_stage.calibrators.kernel, "the output"),
     ],
 )

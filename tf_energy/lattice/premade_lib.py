@@ -11,9 +11,8 @@ from numpy.typing import ArrayLike
 
 from tf_energy._tables import Table, read
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig, ModelConfig
-from tf_energy.lattice.premade import crystals
-from tf_energy.lattice.premade.base import PremadeModel
-from tf_energy.lattice.premade.models import MODELS
+from tf_energy.lattice.premade import structure
+from tf_energy.lattice.premade.models import MODELS, PremadeModel
 from tf_energy.lattice.premade.structure import resolve_lattices
 from tf_energy.lattice.spec.analysis import compute_keypoints, keypoints_of, summarize
 from tf_energy.lattice.spec.feature_config import ColumnSummary
@@ -122,7 +121,7 @@ def construct_prefitting_model_config(
     model_config: CalibratedLatticeEnsembleConfig, feature_names: Sequence[str] | None = None
 ) -> CalibratedLatticeEnsembleConfig:
     """Returns the ensemble to train briefly before `set_crystals_lattice_ensemble`."""
-    return crystals.prefitting_config(model_config, _names(model_config, feature_names))
+    return structure.prefitting_config(model_config, _names(model_config, feature_names))
 
 
 def set_crystals_lattice_ensemble(
@@ -133,7 +132,7 @@ def set_crystals_lattice_ensemble(
 ) -> None:
     """Replaces `lattices="crystals"` by lattices of the features that interact."""
     names = _names(prefitting_model_config, feature_names)
-    model_config.lattices = crystals.grow_crystals(
+    model_config.lattices = structure.grow_crystals(
         model_config, names, prefitting_model.learned_lattices()
     )
 

@@ -15,11 +15,12 @@ import numpy as np
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
 from tf_energy.estimator import graphs
-from tf_energy.lattice.certificate import keras_layers, signals
+from tf_energy.lattice.certificate import keras_layers, signals, terms
 from tf_energy.lattice.certificate.claims import Claims
 from tf_energy.lattice.certificate.facts import facts_of
 from tf_energy.lattice.certificate.records import Certificate, Entry, Scope, Status
 from tf_energy.lattice.certificate.signals import Signal
+from tf_energy.lattice.spec.fitted import FittedModel
 
 # A layer with more links is not followed.
 _MAX_LINKS = 2**24
@@ -48,6 +49,9 @@ def certify(model: object) -> Certificate:
         *before, (name, last) = steps
         is_alone = all(step in (None, "passthrough") for _, step in before)
         return certify(last) if is_alone else _of_last_step(certify(last), name)
+    if isinstance(fitted := getattr(model, "fitted_", model), FittedModel):
+        name = type(model).__name__
+        return Certificate(name, tuple(terms.entries(fitted, name)))
     for attribute in ("best_estimator_", "model_", "model"):
         if (inner := getattr(model, attribute, None)) is not None:
             return certify(inner)

@@ -181,8 +181,9 @@ class Claims:
         ):
             self.note(inputs.moves.any(axis=(0, 2)), f"the monotonicity of {name!r} is not proved")
             return ~usable
-        for slot, value in facts.sentinels.items():
-            if inputs.identity[slot] >= 0 and inputs.low[slot] <= value <= inputs.high[slot]:
+        for slot, values in facts.sentinels.items():
+            within = (inputs.low[slot] <= value <= inputs.high[slot] for value in np.ravel(values))
+            if inputs.identity[slot] >= 0 and any(within):
                 self.note(
                     inputs.moves[slot].any(axis=1),
                     f"{name!r} may take a computed value for its missing one",

@@ -46,7 +46,7 @@ class Facts:
         low: Broadcasts to `(outputs,)`: proven lower limits.
         high: Likewise, upper limits.
         orders: For an input whose direction is along an order of categories, its pairs.
-        sentinels: For an input with a value that stands for "missing", that value.
+        sentinels: For an input with values that stand for "missing", those values.
     """
 
     entries: Sequence[Entry] = ()

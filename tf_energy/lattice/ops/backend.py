@@ -18,7 +18,7 @@ import tensorflow as tf
 from keras import ops
 from numpy.typing import ArrayLike
 
-from tf_energy._runtime import jit, pad_rows, padded_size, under_xla
+from tf_energy._runtime import as_input, jit, pad_rows, padded_size, under_xla
 
 # A tensor of whichever back end Keras runs on. Their classes share no base.
 Tensor: TypeAlias = Any
@@ -60,6 +60,13 @@ def as_tensor(values: Tensor | keras.Variable) -> Tensor:
 def constant(values: ArrayLike, like: Tensor) -> Tensor:
     """Returns NumPy values as a tensor with the dtype of `like`."""
     return ops.convert_to_tensor(np.asarray(values, keras.backend.standardize_dtype(like.dtype)))
+
+
+def model_constant(values: ArrayLike, like: Tensor | None = None) -> Tensor:
+    """As `constant`, for what differs among models of one shape, which then share an executable."""
+    dtype = None if like is None else keras.backend.standardize_dtype(like.dtype)
+    array = np.asarray(values, dtype)
+    return as_tensor(as_input(array) if _IS_TF else array)
 
 
 def widened(values: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from tf_energy.lattice.ops.backend import (
     as_tensor,
     constant,
     gather,
+    model_constant,
     widened,
 )
 
@@ -44,7 +45,8 @@ def pool_grid(kernel: Tensor, sizes: Sequence[int], increasing: np.ndarray) -> T
         chosen = np.asarray(increasing[axis], bool)
         if chosen.any():
             lines = ops.reshape(kernel, [math.prod(sizes[:axis]), size, -1, shape[1]])
-            kernel = _pool(lines) if chosen.all() else ops.where(chosen, _pool(lines), lines)
+            pooled = _pool(lines)
+            kernel = pooled if chosen.all() else ops.where(model_constant(chosen), pooled, lines)
     return ops.reshape(kernel, shape)
 
 

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from tf_energy.lattice.ops.backend import (
     Tensor,
     constant,
+    model_constant,
 )
 
 # The order of the differences of a curve's outputs that each penalty takes.
@@ -106,5 +107,5 @@ def _penalty(terms: Tensor, l1: np.ndarray, l2: np.ndarray) -> Tensor:
     total = constant(0, terms)
     for amount, size in ((l1, ops.abs), (l2, ops.square)):
         if np.any(amount):
-            total = total + ops.sum(size(terms) * constant(amount, terms))
+            total = total + ops.sum(size(terms) * model_constant(amount, terms))
     return total

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tf_energy.lattice.premade.base import PremadeModel
 from tf_energy.lattice.premade.from_data import from_data
 from tf_energy.lattice.premade.from_tfl import from_tfl
+from tf_energy.lattice.premade.frozen import FrozenModel, from_fitted
 from tf_energy.lattice.premade.models import (
     MODELS,
     AggregateFunction,
     CalibratedLattice,
     CalibratedLatticeEnsemble,
     CalibratedLinear,
+    PremadeModel,
 )
 
 __all__ = [
@@ -19,8 +20,10 @@ __all__ = [
     "CalibratedLattice",
     "CalibratedLatticeEnsemble",
     "CalibratedLinear",
+    "FrozenModel",
     "PremadeModel",
     "from_data",
+    "from_fitted",
     "from_tfl",
     "get_custom_objects",
 ]
@@ -28,4 +31,6 @@ __all__ = [
 
 def get_custom_objects(custom_objects: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Returns the premade classes beside `custom_objects`. Only legacy `.h5` files need them."""
-    return {model.__name__: model for model in MODELS.values()} | dict(custom_objects or {})
+    return {model.__name__: model for model in (*MODELS.values(), FrozenModel)} | dict(
+        custom_objects or {}
+    )

@@ -1,44 +1,77 @@
-"""All calibrators of a model in one variable."""
+"""All calibrators of a model in one variable, evaluated in a few padded blocks."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
+from numpy.typing import DTypeLike
 from scipy.special import softmax
 
 from tf_energy.lattice.layers.constraints import Projection
+from tf_energy.lattice.ops import backend
+from tf_energy.lattice.ops.backend import Gradient, Tensor, constant, gather, model_constant, split
+from tf_energy.lattice.ops.curve_projections import curve_normal_component, curve_projection
+from tf_energy.lattice.ops.curves import piecewise_linear, spaced
 from tf_energy.lattice.ops.gradients import normal_component, with_projected_gradient
 from tf_energy.lattice.ops.linear_projections import order_approach
 from tf_energy.lattice.ops.monotone import monotone_pairs
-from tf_energy.lattice.premade.banks import plan_banks
-from tf_energy.lattice.premade.findings import Finding, bounded
+from tf_energy.lattice.ops.penalties import CURVE_ORDERS, curve_penalty
 from tf_energy.lattice.premade.regularization import Amounts
-from tf_energy.lattice.premade.routing import cut, rearrange
+from tf_energy.lattice.spec.calibrator_rules import CurveRules
 from tf_energy.lattice.spec.features import Feature
+from tf_energy.lattice.spec.scorer import Gaps, Namespace
 from tf_energy.lattice.spec.shapes import close_order
+from tf_energy.lattice.spec.terms import Curve
 
 Range = tuple[float, float]
 
+# Up to this many categories are the keypoints of a curve. More are looked up.
+_MAX_RAMP_CATEGORIES = 32
+# Keypoints that are closer than this are measured in units of their range.
+_NARROWEST = 1e-12
 
-@dataclasses.dataclass(frozen=True)
-class Curve:
-    """One calibrator: its `outputs` at its `keypoints`, and for a `missing` value."""
 
-    keypoints: np.ndarray
-    outputs: np.ndarray
-    missing: float
+class GraphNamespace(Namespace):
+    """The scorer's array functions, on tensors."""
+
+    index = np.int32
+    where, floor, concatenate = map(staticmethod, (ops.where, ops.floor, ops.concatenate))
+    ones_like, matmul = staticmethod(ops.ones_like), staticmethod(backend.matmul)
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        return model_constant(values)
+
+    def cast(self, values: Tensor, dtype: DTypeLike) -> Tensor:
+        return ops.cast(values, np.dtype(dtype).name)
+
+    def clip(self, values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        low, high = (e if ops.is_tensor(e) else constant(e, values) for e in (low, high))
+        return ops.minimum(ops.maximum(values, low), high)
+
+    def take(self, values: Tensor, index: Tensor) -> Tensor:
+        return gather(values, index)
+
+    def sum(self, values: Tensor) -> Tensor:
+        return ops.sum(values, axis=0)
+
+    def count(self, flags: Tensor) -> Tensor:
+        return ops.sum(ops.cast(flags, "int32"), axis=0)
+
+
+GRAPH = GraphNamespace()
 
 
 class Calibrators(keras.layers.Layer):
     """Maps each use of each feature through a curve or a table of its own.
 
-    The kernel is flat: feature by feature, then use by use, a missing-value offset followed by
-    the output at each keypoint or category. How it is padded for computing is not stored.
+    The kernel is flat: feature by feature, then use by use. A calibrator has an offset for a gap
+    and one for each special value, followed by the output at each keypoint or category. Offsets
+    count from the mean of those outputs, so what training never meets acts like a typical value.
 
     Args:
         features: The columns of the input.
@@ -46,7 +79,11 @@ class Calibrators(keras.layers.Layer):
         bounds: The range of each one's outputs.
         initial: Each one's first `(uses, keypoints)` outputs.
         amounts: Their penalties.
-        steers_all: Whether the gradients of monotone curves and ordered categories are steered.
+        projects_all: Whether the gradients of monotone curves and ordered categories are
+            projected, as those of convex curves are.
+
+    Attributes:
+        places: For each feature, the `(uses, offsets + keypoints)` positions in the kernel.
     """
 
     def __init__(
@@ -56,140 +93,241 @@ class Calibrators(keras.layers.Layer):
         bounds: Sequence[Range],
         initial: Sequence[np.ndarray],
         amounts: Amounts,
-        steers_all: bool = True,
+        projects_all: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(autocast=False, **kwargs)
-        self.features, self._amounts = tuple(features), amounts
-        self.rules = tuple(f.rules(*ends) for f, ends in zip(features, bounds, strict=True))
-        sizes = [n * (1 + len(f.keypoints)) for f, n in zip(features, uses, strict=True)]
-        positions = np.split(np.arange(sum(sizes), dtype=np.int32), np.cumsum(sizes)[:-1])
-        self.places = tuple(
-            each.reshape(-1, 1 + len(f.keypoints))
-            for f, each in zip(features, positions, strict=True)
+        self.features, self.bounds, self._amounts = tuple(features), tuple(bounds), amounts
+        widths = [1 + len(f.special_values) + len(f.keypoints) for f in features]
+        ends = np.cumsum(np.multiply(uses, widths))
+        positions = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
+        self.places = tuple(p.reshape(-1, w) for p, w in zip(positions, widths, strict=True))
+        weights, logits, orders = np.zeros(ends[-1]), np.zeros(ends[-1]), []
+        for feature, place, outputs, limits in zip(
+            features, self.places, initial, bounds, strict=True
+        ):
+            feature.rules(*limits)  # Refuses those that contradict each other.
+            place = place[:, -len(feature.keypoints) :]
+            weights[place], logits[place[:, 1:]] = outputs, _logits(feature.keypoints)
+            orders.append(place[:, _order(feature)].reshape(-1, 2))
+        self._blocks = tuple(
+            _Block(columns, features, self.places, bounds, projects_all)
+            for columns in _group(features, self.places)
         )
-        self._banks = tuple(plan_banks(features, self.places, self.rules, steers_all))
-        self._padded = np.concatenate([bank.index.ravel() for bank in self._banks])
-        weights, logits, orders = np.zeros(sum(sizes)), np.zeros(sum(sizes)), []
-        for feature, place, outputs in zip(features, self.places, initial, strict=True):
-            weights[place[:, 1:]] = outputs
-            logits[place[:, 2:]] = _logits(feature.keypoints)
-            pairs = close_order("monotonicity", f"feature {feature.name!r}", feature.pairs)
-            orders.append(place[:, 1:][:, pairs].reshape(-1, 2))
-        self._order = np.concatenate(orders)
-        self._blocked = None
-        if steers_all and len(self._order):
-            self._blocked = normal_component(order_approach(self._order))
-        self.kernel = self.add_weight(
-            name="kernel",
-            shape=weights.shape,
-            initializer=keras.initializers.Constant(weights),
-            constraint=Projection(self._project),
-            regularizer=self._penalty if amounts else None,
+        self._padded = np.concatenate([block.index.ravel() for block in self._blocks])
+        self._order, self._normal = np.concatenate(orders), None
+        if projects_all and len(self._order):
+            self._normal = normal_component(order_approach(self._order))
+        penalty = self._penalty if amounts else None
+        self.kernel = add_weight(
+            self, "kernel", weights, constraint=Projection(self._project), regularizer=penalty
         )
         self.keypoint_logits = None
-        if any(f.learned_keypoints and n for f, n in zip(features, uses, strict=True)):
-            self.keypoint_logits = self.add_weight(
-                name="keypoint_logits",
-                shape=logits.shape,
-                initializer=keras.initializers.Constant(logits),
-            )
+        if any(block.kind == "moving" for block in self._blocks):
+            self.keypoint_logits = add_weight(self, "keypoint_logits", logits)
         self.built = True
 
     def rows(self, columns: np.ndarray, uses: np.ndarray) -> np.ndarray:
         """Returns the output rows that hold these uses of these features."""
         first, row = np.zeros(len(self.features), np.int32), 0
-        for bank in self._banks:
-            count, stride = bank.index.shape[:2]
-            first[bank.columns] = row + stride * np.arange(count)
+        for block in self._blocks:
+            count, stride = block.index.shape[:2]
+            first[block.columns] = row + stride * np.arange(count)
             row += count * stride
         return first[columns] + uses
 
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+    def call(self, inputs: Tensor) -> Tensor:
         """Maps `(features, batch)` to `(rows, batch)`."""
-        names = [feature.name for feature in self.features]
-        if any(feature.missing_flag for feature in self.features):
-            flags = tf.gather(
-                inputs, [names.index(f.missing_flag or f.name) for f in self.features]
-            )
-            flagged = np.array([[bool(feature.missing_flag)] for feature in self.features])
-            inputs = tf.where(
-                flagged & (tf.abs(flags) > 0), tf.constant(np.nan, inputs.dtype), inputs
-            )
-        views = self._views(self._steered(self.kernel))
-        moving = self.keypoint_logits is not None
-        logits = self._views(self.keypoint_logits) if moving else [None] * len(views)
-        return tf.concat(
-            [
-                bank(view, tf.gather(inputs, bank.columns), spacing)
-                for bank, view, spacing in zip(self._banks, views, logits, strict=True)
-            ],
-            axis=0,
-        )
+        gaps = Gaps(self.features, keras.backend.standardize_dtype(inputs.dtype))
+        x, views = gaps(inputs, GRAPH), self._views(self._read(self.kernel))
+        logits = views if self.keypoint_logits is None else self._views(self.keypoint_logits)
+        blocks = zip(self._blocks, views, logits, strict=True)
+        return ops.concatenate([block(x, gaps, *own) for block, *own in blocks], axis=0)
 
     def read(self) -> dict[tuple[int, int], Curve]:
         """Returns the calibrator of each `(feature, use)`."""
-        kernel = self.kernel.numpy()
-        logits = kernel if self.keypoint_logits is None else self.keypoint_logits.numpy()
+        kernel, logits = self._values()
         curves = {}
-        for column, feature in enumerate(self.features):
+        for column, (feature, place) in enumerate(zip(self.features, self.places, strict=True)):
             points = feature.keypoints
-            for use, place in enumerate(self.places[column]):
+            offsets, outputs = np.split(kernel[place], [-len(points)], axis=1)
+            missing = offsets + outputs @ _mean_weights(feature)[:, None]
+            for use, own in enumerate(place[:, 1 - len(points) :]):
                 if feature.learned_keypoints:
-                    shares = np.cumsum(softmax(logits[place[2:]].astype(float)))
-                    points = points[0] + np.ptp(feature.keypoints) * np.r_[0, shares]
-                outputs = kernel[place[1:]]
-                curves[column, use] = Curve(points, outputs, outputs.mean() + kernel[place[0]])
+                    shares = np.r_[0, np.cumsum(softmax(logits[own]))]
+                    points = points[0] + np.ptp(feature.keypoints) * shares
+                curves[column, use] = Curve(column, points, outputs[use], missing[use])
         return curves
 
     def write(self, curves: Mapping[tuple[int, int], Curve]) -> None:
         """Sets calibrators. A fixed curve is read off at this feature's keypoints."""
-        kernel = self.kernel.numpy()
-        logits = kernel.copy() if self.keypoint_logits is None else self.keypoint_logits.numpy()
+        kernel, logits = self._values()
         for (column, use), curve in curves.items():
             feature, place = self.features[column], self.places[column][use]
             outputs = curve.outputs
             if feature.learned_keypoints:
-                logits[place[2:]] = _logits(curve.keypoints)
+                logits[place[1 - len(outputs) :]] = _logits(curve.keypoints)
             else:
                 outputs = np.interp(feature.keypoints, curve.keypoints, outputs)
-            kernel[place] = np.r_[np.nan_to_num(curve.missing - outputs.mean()), outputs]
-        self.kernel.assign(kernel)
-        if self.keypoint_logits is not None:
-            self.keypoint_logits.assign(logits)
+            offsets = np.nan_to_num(curve.missing - outputs @ _mean_weights(feature))
+            kernel[place] = np.r_[offsets, outputs]
+        for weight, values in zip(self.weights, (kernel, logits), strict=False):
+            weight.assign(values)
 
-    def findings(self) -> Iterator[Finding]:
-        """Yields how well each calibrator obeys each of its rules."""
-        for (column, use), curve in self.read().items():
-            rules, name = self.rules[column], self.features[column].name
-            part = f"calibrator {use} of {name}"
-            for measurement in rules.measure(curve.outputs):
-                yield Finding(measurement, part, (name,))
-            with_gap = np.append(curve.outputs, curve.missing)
-            yield from bounded(with_gap, (rules.output_min, rules.output_max), part)
+    def _values(self) -> tuple[np.ndarray, np.ndarray]:
+        """The kernel, and the keypoints' logits if there are any."""
+        return self.kernel.numpy().astype(float), self.weights[-1].numpy().astype(float)
 
-    def _steered(self, kernel: Any) -> tf.Tensor:
-        flat = tf.convert_to_tensor(kernel)
-        return (
-            flat
-            if self._blocked is None
-            else with_projected_gradient(flat[:, None], self._blocked)[:, 0]
-        )
+    def _read(self, kernel: keras.Variable) -> Tensor:
+        flat = backend.as_tensor(kernel)
+        return with_projected_gradient(flat[:, None], self._normal)[:, 0] if self._normal else flat
 
-    def _views(self, flat: Any) -> list[tf.Tensor]:
-        padded = rearrange(tf.convert_to_tensor(flat), self._padded)
-        return cut(padded, [bank.index.shape for bank in self._banks])
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        padded = rearrange(backend.as_tensor(flat), self._padded)
+        return cut(padded, [block.index.shape for block in self._blocks])
 
-    def _project(self, kernel: tf.Tensor) -> tf.Tensor:
+    def _project(self, kernel: Tensor) -> Tensor:
         if len(self._order):
             kernel = monotone_pairs(kernel, self._order)
-        views = zip(self._banks, self._views(kernel), strict=True)
-        padded = tf.concat([tf.reshape(bank.project(view), [-1]) for bank, view in views], 0)
-        return tf.gather(padded, np.unique(self._padded, return_index=True)[1].astype(np.int32))
+        views = zip(self._blocks, self._views(kernel), strict=True)
+        padded = ops.concatenate([ops.reshape(block.project(view), [-1]) for block, view in views])
+        first_uses = np.unique(self._padded, return_index=True)[1].astype(np.int32)
+        return gather(padded, model_constant(first_uses))
 
-    def _penalty(self, kernel: Any) -> tf.Tensor:
-        views = zip(self._banks, self._views(self._steered(kernel)), strict=True)
-        return tf.add_n([bank.penalty(view, self._amounts) for bank, view in views])
+    def _penalty(self, kernel: keras.Variable) -> Tensor:
+        views = zip(self._blocks, self._views(self._read(kernel)), strict=True)
+        return backend.add_all([block.penalty(view, self._amounts) for block, view in views])
+
+
+class _Block:
+    """Some features' calibrators as a `(features, uses, offsets + keypoints)` view of the kernel.
+
+    Padding repeats a feature's last calibrator, and a calibrator's last offset and last output.
+
+    Attributes:
+        columns: The features' positions in the encoded matrix.
+        index: The kernel position of each entry of the view.
+    """
+
+    def __init__(
+        self,
+        columns: Sequence[int],
+        features: Sequence[Feature],
+        places: Sequence[np.ndarray],
+        bounds: Sequence[Range],
+        projects_all: bool,
+    ) -> None:
+        own = [features[column] for column in columns]
+        self.columns, self.kind = np.array(columns), _kind(own[0])
+        parts = [np.split(places[c], [-len(features[c].keypoints)], axis=1) for c in columns]
+        offsets, outputs = (_stack(part) for part in zip(*parts, strict=True))
+        self.index = np.concatenate([offsets, outputs], axis=2)
+        self._offsets, uses = offsets.shape[2], offsets.shape[1]
+        self._keypoints = _stack([feature.keypoints for feature in own])
+        self._is_real = np.zeros(self.index.shape, bool)
+        self._is_real.flat[np.unique(self.index, return_index=True)[1]] = True
+        self._mean_weights = _stack([_mean_weights(f) for f in own], "constant")[:, None]
+        self._low, self._high = np.array(bounds)[self.columns].T[..., None, None]
+        self._categorical = np.array([[feature.categorical] for feature in own])
+        # The order of categories is not a rule of curves, so it is enforced before these.
+        rules = [
+            CurveRules((0, 1), 0, 0, False, False, *ends) if f.categorical else f.rules(*ends)
+            for f, ends in zip(own, (bounds[column] for column in columns), strict=True)
+        ]
+        each: list[Any] = [rule for rule in rules for _ in range(uses)]
+        self._project_curves = curve_projection(each)
+        self._normal = curve_normal_component(each, projects_all)
+
+    def __call__(self, inputs: Tensor, gaps: Gaps, view: Tensor, logits: Tensor) -> Tensor:
+        """Returns `(features * uses, batch)` outputs, given all inputs with their gaps placed."""
+        offsets, outputs = self._parts(view)
+        missing, (features, uses, _) = self._mean(outputs) + offsets, self.index.shape
+        x = inputs if len(self.columns) == inputs.shape[0] else gather(inputs, self.columns)
+        if self.kind == "table":
+            is_gap = x > model_constant(self._keypoints[:, -1:], x)
+            entries = ops.cast(ops.where(is_gap, outputs.shape[2], x), "int32")
+            table = ops.reshape(ops.concatenate([outputs, missing], axis=2), [-1])
+            starts = np.arange(0, self.index.size, self.index.shape[2], dtype=np.int32)
+            calibrated = gather(table, entries[:, None] + starts.reshape(features, uses, 1))
+        else:
+            calibrated = self._interpolate(x, gaps, missing, outputs, logits)
+        return ops.reshape(calibrated, [features * uses, -1])
+
+    def project(self, view: Tensor) -> Tensor:
+        """Returns the view with the rules of its curves and all bounds enforced."""
+        offsets, outputs = split(view, [self._offsets, -1], axis=2)
+        curves = self._project_curves(self._as_curves(outputs))
+        outputs = ops.reshape(ops.transpose(curves), outputs.shape)
+        low, high = (
+            model_constant(end, view) - self._mean(outputs) for end in (self._low, self._high)
+        )
+        return ops.concatenate([ops.minimum(ops.maximum(offsets, low), high), outputs], axis=2)
+
+    def penalty(self, view: Tensor, amounts: Amounts) -> Tensor:
+        """Returns the summed penalties, given the amounts of all the model's features."""
+
+        def each(name: str) -> np.ndarray:
+            return amounts.of(name)[:, self.columns, None] * self._is_real[..., 0]
+
+        offsets, outputs = self._parts(view)
+        real_offsets, real_outputs = np.split(self._is_real, [self._offsets], axis=2)
+        spread = offsets * model_constant(real_offsets, view)
+        if self._categorical.any():
+            counted = model_constant(real_outputs & self._categorical[..., None], view)
+            spread = ops.concatenate([spread, (outputs - self._mean(outputs)) * counted], axis=2)
+        total = curve_penalty(self._as_curves(spread), 0, *each("shrinkage").reshape(2, -1))
+        for name, order in CURVE_ORDERS.items():
+            l1, l2 = (each(name) * ~self._categorical).reshape(2, -1)
+            lengths = real_outputs.sum(axis=2).ravel()
+            total += curve_penalty(self._as_curves(outputs), order, l1, l2, lengths)
+        return total
+
+    def _interpolate(
+        self, x: Tensor, gaps: Gaps, missing: Tensor, outputs: Tensor, logits: Tensor
+    ) -> Tensor:
+        """Each curve is continued to the right, with a flat step around each place of `gaps`.
+
+        On a step no rounding can pass a gradient to the output of a value that did not occur.
+        """
+        count, keypoints = self._offsets, self._keypoints
+        centers = np.repeat(gaps.places[count - 1 :: -1, self.columns, 0].T, 2, axis=1)
+        edges = centers + gaps.span[self.columns] * np.tile([-0.25, 0.25], count)
+        edges = np.c_[centers[:, :1] - gaps.span[self.columns], edges[:, :-1]]
+        if count > 1:
+            missing = gather(missing, np.repeat(np.arange(count)[::-1], 2)[:-1], axis=2)
+        table = ops.concatenate([outputs, outputs[:, :, -1:], missing], axis=2)
+        heights = table - ops.pad(table[:, :, :-1], [[0, 0], [0, 0], [1, 0]])
+        runs = np.diff(keypoints)
+        if self.kind == "moving" or (runs[runs > 0] < _NARROWEST).any():
+            first, extent = keypoints[:, :1], np.ptp(keypoints, axis=1, keepdims=True)
+            scale = 1 / np.where(extent, extent, 1)
+            x = (x - model_constant(first, x)) * model_constant(scale, x)
+            edges, keypoints = (edges - first) * scale, (keypoints - first) * scale
+        if self.kind == "fixed":
+            return piecewise_linear(x, model_constant(np.c_[keypoints, edges], x), heights)
+        uses, is_real = outputs.shape[1], self._is_real[:, :1, count + 1 :]
+        logits = logits[:, :, count + 1 :] + model_constant(np.where(is_real, 0, -np.inf), logits)
+        logits = ops.reshape(logits, [-1, is_real.shape[2]])
+        moved = spaced(constant([[0, 1]], logits), logits)
+        moved = ops.concatenate(
+            [moved, model_constant(np.repeat(edges, uses, axis=0), moved)], axis=1
+        )
+        x = gather(ops.cast(x, moved.dtype), np.repeat(np.arange(len(edges)), uses))
+        return piecewise_linear(x, moved, ops.reshape(heights, [-1, 1, heights.shape[2]]))
+
+    def _parts(self, view: Tensor) -> tuple[Tensor, Tensor]:
+        """The offsets, and the outputs with their gradient projected."""
+        offsets, outputs = split(view, [self._offsets, -1], axis=2)
+        if self._normal:
+            curves = with_projected_gradient(self._as_curves(outputs), self._normal)
+            outputs = ops.reshape(ops.transpose(curves), outputs.shape)
+        return offsets, outputs
+
+    def _as_curves(self, values: Tensor) -> Tensor:
+        return ops.transpose(ops.reshape(values, [-1, values.shape[2]]))
+
+    def _mean(self, outputs: Tensor) -> Tensor:
+        return ops.sum(outputs * model_constant(self._mean_weights, outputs), axis=2, keepdims=True)
 
 
 def initial_outputs(
@@ -198,8 +336,7 @@ def initial_outputs(
     """Returns feasible `(uses, keypoints)` outputs. Even steps spread quantiles over the span."""
     count = len(feature.keypoints)
     if feature.categorical:
-        shares = random.uniform(0.25, 0.75, (uses, count))
-        order = close_order("monotonicity", f"feature {feature.name!r}", feature.pairs)
+        shares, order = random.uniform(0.25, 0.75, (uses, count)), _order(feature)
         below = np.bincount(order[:, 1], minlength=count)[np.unique(order)]
         shares[:, np.unique(order)] = below / below.max(initial=1)
     else:
@@ -207,6 +344,80 @@ def initial_outputs(
         rising = (points - points[0]) / np.ptp(points)
         shares = np.tile(1 - rising if feature.direction < 0 else rising, (uses, 1))
     return span[0] + (span[1] - span[0]) * shares
+
+
+def add_weight(layer: keras.Layer, name: str, values: np.ndarray, **options: Any) -> keras.Variable:
+    """Gives a layer a weight that starts at these values."""
+    start = keras.initializers.Constant(values)
+    return layer.add_weight(name=name, shape=values.shape, initializer=start, **options)
+
+
+def rearrange(values: Tensor, index: np.ndarray) -> Tensor:
+    """Gathers rows when only the first use of each has a gradient, such as a padded permutation.
+
+    The gradient is then a gather too, which XLA fuses, instead of a scatter.
+    """
+    rows, first_use = np.unique(index, return_index=True)
+    back = np.zeros(values.shape[0], np.int32)
+    back[rows] = first_use
+    used = np.isin(np.arange(len(back)), rows).reshape(-1, *[1] * (len(values.shape) - 1))
+
+    @backend.custom_gradient
+    def pick(values: Tensor) -> tuple[Tensor, Gradient]:
+        def gradient(upstream: Tensor) -> tuple[Tensor]:
+            returned = gather(upstream, model_constant(back))
+            return (returned if used.all() else ops.where(model_constant(used), returned, 0),)
+
+        return gather(values, model_constant(index)), gradient
+
+    return pick(values)
+
+
+def cut(values: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    """Splits the leading axis into consecutive blocks of these shapes."""
+    blocks = split(values, [math.prod(shape) for shape in shapes])
+    rest = [-1] * (len(values.shape) - 1)
+    return [ops.reshape(b, [*shape, *rest]) for b, shape in zip(blocks, shapes, strict=True)]
+
+
+def _group(features: Sequence[Feature], places: Sequence[np.ndarray]) -> list[list[int]]:
+    """The features in use, in few groups, such that padding at most doubles the work."""
+    kinds = [_kind(feature) for feature in features]
+    groups: list[list[int]] = []
+    used = [column for column, place in enumerate(places) if len(place)]
+    for column in sorted(used, key=lambda c: (kinds[c], places[c].shape[::-1])):
+        if groups and kinds[groups[-1][0]] == kinds[column]:
+            shapes = np.array([places[member].shape for member in [*groups[-1], column]])
+            if len(shapes) * shapes.max(axis=0).prod() <= 2 * shapes.prod(axis=1).sum() + 4096:
+                groups[-1].append(column)
+                continue
+        groups.append([column])
+    return [sorted(group) for group in groups]
+
+
+def _kind(feature: Feature) -> str:
+    if feature.categorical and len(feature.keypoints) > _MAX_RAMP_CATEGORIES:
+        return "table"
+    return "moving" if feature.learned_keypoints else "fixed"
+
+
+def _mean_weights(feature: Feature) -> np.ndarray:
+    """The mean is over the training rows where a gap's offset had no rows to be learned from.
+
+    Elsewhere it is over the keypoints, as in weights that were stored without those shares.
+    """
+    column, count = feature.training_column, len(feature.keypoints)
+    is_learned = column and column.has_gaps and not feature.special_values
+    return np.full(count, 1 / count) if is_learned or feature.shares is None else feature.shares
+
+
+def _order(feature: Feature) -> np.ndarray:
+    return close_order("monotonicity", f"feature {feature.name!r}", feature.pairs)
+
+
+def _stack(arrays: Sequence[np.ndarray], padding: Any = "edge") -> np.ndarray:
+    shape = np.max([array.shape for array in arrays], axis=0)
+    return np.stack([np.pad(a, np.c_[0 * shape, shape - a.shape], padding) for a in arrays])
 
 
 def _logits(keypoints: np.ndarray) -> np.ndarray:

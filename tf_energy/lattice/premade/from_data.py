@@ -14,10 +14,9 @@ from tf_energy._checks import invalid
 from tf_energy._tables import Table, check_finite, column_names, read, select
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 from tf_energy.lattice.configs import AggregateFunctionConfig, FeatureConfig, ModelConfig
-from tf_energy.lattice.premade import crystals
-from tf_energy.lattice.premade.base import PremadeModel
+from tf_energy.lattice.premade import structure
 from tf_energy.lattice.premade.encoder import flatten_sets
-from tf_energy.lattice.premade.models import MODELS
+from tf_energy.lattice.premade.models import MODELS, PremadeModel
 from tf_energy.lattice.spec.analysis import compute_keypoints, input_names, resolve_configs
 from tf_energy.lattice.spec.shapes import parse_bounds
 
@@ -76,10 +75,10 @@ def from_data(
     options = {"dtype": dtype, "units": units or width, "num_classes": num_classes}
     if getattr(config, "lattices", None) == "crystals":
         names = [feature.name for feature in resolved.feature_configs]
-        trial = MODELS[type(config)](crystals.prefitting_config(resolved, names), **options)
+        trial = MODELS[type(config)](structure.prefitting_config(resolved, names), **options)
         examples = prefitting_data or (features, targets, sample_weight)
         _prefit(trial, logits_output, prefitting_optimizer, *examples)
-        resolved.lattices = crystals.grow_crystals(resolved, names, trial.learned_lattices())
+        resolved.lattices = structure.grow_crystals(resolved, names, trial.learned_lattices())
     return MODELS[type(config)](resolved, **options)
 
 

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from tf_energy._checks import invalid
-from tf_energy.lattice.premade.base import PremadeModel
-from tf_energy.lattice.premade.calibrators import Curve
-from tf_energy.lattice.premade.kronecker_group import KroneckerGroup
-from tf_energy.lattice.premade.lattice_body import LatticeBody, axis_order
-from tf_energy.lattice.premade.linear_body import LinearBody
-from tf_energy.lattice.premade.models import MODELS
-from tf_energy.lattice.premade.set_body import SetBody
+from tf_energy.lattice.premade.bodies import LatticeBody, LinearBody, SetBody
+from tf_energy.lattice.premade.lattices import KroneckerGroup
+from tf_energy.lattice.premade.models import MODELS, PremadeModel
 from tf_energy.lattice.spec.feature_config import Config
+from tf_energy.lattice.spec.terms import Curve
+
+_NO_GAP = np.array([np.nan])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +61,9 @@ def from_tfl(trained_model: Any) -> PremadeModel:
     if stage.calibrators:
         curve = _curve(layers["tfl_output_calib"], 0)
         outputs = (curve.outputs - stage.center) / stage.scale
-        stage.calibrators.write({(0, 0): Curve(curve.keypoints - 0.5, outputs, np.nan)})
+        stage.calibrators.write(
+            {(0, 0): dataclasses.replace(curve, keypoints=curve.keypoints - 0.5, outputs=outputs)}
+        )
     if isinstance(body, LinearBody):
         _copy_linear(body, layers, center, scale)
     elif isinstance(body, SetBody):
@@ -117,12 +118,12 @@ def _ensemble_sources(config: Any, layers: dict[str, Any]) -> list[_Source]:
 
 def _curve(layer: Any, unit: int) -> Curve:
     if hasattr(layer, "num_buckets"):
-        return Curve(np.arange(layer.num_buckets), layer.kernel.numpy()[:, unit], np.nan)
-    missing = np.ravel(layer.missing_output)[unit] if layer.impute_missing else np.nan
+        return Curve(0, np.arange(layer.num_buckets), layer.kernel.numpy()[:, unit], _NO_GAP)
+    missing = np.ravel(layer.missing_output)[[unit]] if layer.impute_missing else _NO_GAP
     keypoints = np.asarray(layer.input_keypoints, float)
     if layer.input_keypoints_type != "fixed":
         keypoints = layer.keypoints_inputs().numpy()[:, unit].astype(float)
-    return Curve(keypoints, layer.keypoints_outputs().numpy()[:, unit], missing)
+    return Curve(0, keypoints, layer.keypoints_outputs().numpy()[:, unit], missing)
 
 
 def _copy_combination(
@@ -154,7 +155,7 @@ def _copy_lattices(
         for position, member in enumerate(itertools.islice(members, len(stored[0].T))):
             sources, layers = units[member.unit]
             source = sources[member.index]
-            order = axis_order(body.features, body.design.lattices[member.index])
+            order = body.design.axis_order(member.index)
             for axis, column, use in zip(order, member.columns, member.uses, strict=True):
                 name, unit = source.inputs[axis]
                 curves[column, use] = _curve(layers[f"tfl_calib_{name}"], unit)
@@ -183,10 +184,10 @@ def _copy_linear(body: LinearBody, layers: dict[str, Any], center: float, scale:
     elif weights.any():
         shifts[abs(weights).argmax()] += offset / weights.flat[abs(weights).argmax()]
     curves = {}
-    for column, (feature, shift) in enumerate(zip(body.features, shifts, strict=True)):
+    for column, (feature, shift) in enumerate(zip(body.design.features, shifts, strict=True)):
         curve = _curve(layers[f"tfl_calib_{feature.name}"], 0)
         outputs, missing = (curve.outputs + shift) / scale, (curve.missing + shift) / scale
-        curves[column, 0] = Curve(curve.keypoints, outputs, missing)
+        curves[column, 0] = Curve(column, curve.keypoints, outputs, missing)
     body.calibrators.write(curves)
     body.kernel.assign(weights)
 
@@ -206,5 +207,5 @@ def _copy_sets(
     _copy_lattices(body.middle, [([source], curves)], center, scale)
     halved = [_curve(layer, 0) for layer in middle]
     body.middle.calibrators.write(
-        {(i, 0): Curve(c.keypoints / 2, c.outputs, np.nan) for i, c in enumerate(halved)}
+        {(i, 0): Curve(i, c.keypoints / 2, c.outputs, _NO_GAP) for i, c in enumerate(halved)}
     )

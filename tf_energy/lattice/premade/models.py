@@ -1,25 +1,245 @@
-"""The premade models. Each says only how its config becomes a body."""
+"""The premade models, and what they share with one that is built from a fitted model."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
+import pandas as pd
 import tensorflow as tf
+from keras import ops
 
-from tf_energy._checks import invalid
+from tf_energy._checks import check_choice, check_format_version, check_integer, invalid
+from tf_energy._losses import Link
 from tf_energy.lattice import configs
-from tf_energy.lattice.premade.base import PremadeModel
-from tf_energy.lattice.premade.encoder import SetEncoder
-from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
-from tf_energy.lattice.premade.linear_body import LinearBody
-from tf_energy.lattice.premade.set_body import SetBody
+from tf_energy.lattice.certificate import Facts, terms
+from tf_energy.lattice.certificate.certify import certificate_assets
+from tf_energy.lattice.ops.backend import Tensor, constant, matmul
+from tf_energy.lattice.premade.bodies import Design, LatticeBody, LinearBody, OutputStage, SetBody
+from tf_energy.lattice.premade.encoder import ABSENT_ID, Encoder, SetEncoder, is_packed
+from tf_energy.lattice.premade.regularization import feature_amounts
 from tf_energy.lattice.premade.structure import resolve_lattices
+from tf_energy.lattice.premade.table_model import TableModel
+from tf_energy.lattice.spec.features import Feature, parse_features
+from tf_energy.lattice.spec.fitted import FittedModel
 from tf_energy.lattice.spec.relations import Relations
+from tf_energy.serving import ServingSpec
+
+FORMAT_VERSION = 1
 
 _serializable = keras.saving.register_keras_serializable(package="tf_energy")
+
+
+class LatticeModel(TableModel):
+    """A Keras model on tables that is certified, inspected and exported through `fitted`."""
+
+    # Found by `tf_energy.export` when this model is part of another.
+    export_audit = staticmethod(certificate_assets)
+
+    def fitted(self) -> FittedModel:
+        """Returns the model, with its present weights, as plain arrays."""
+        raise NotImplementedError
+
+    def learned_calibrators(self, feature: str) -> list[pd.Series]:
+        """Returns each calibrator of a feature: lattice coordinates, or terms of the output.
+
+        Each is indexed by keypoint or category, then by any special value, and by NaN for a gap.
+        """
+        check_choice("feature", "learned_calibrators", feature, self.encoder.names)
+        column = self.encoder.names.index(feature)
+        f, series = self.encoder.features[column], []
+        for use, curve in enumerate(c for c in self._stages()[0].curves if c.feature == column):
+            inputs = [*f.vocabulary, *curve.keypoints[len(f.vocabulary) :], *f.special_values]
+            outputs = np.r_[curve.outputs, np.roll(curve.missing, -1)]
+            series.append(pd.Series(outputs, pd.Index([*inputs, np.nan], name=feature), name=use))
+        return series
+
+    def learned_lattices(self) -> list[pd.Series]:
+        """Returns each lattice, output by output: vertex values by each feature's vertex number."""
+        series = []
+        for number, columns, grid in self._lattices():
+            names = [self.encoder.names[column] for column in columns]
+            index = pd.MultiIndex.from_product(list(map(range, grid.shape)), names=names)
+            series.append(pd.Series(grid.ravel(), index, name=number))
+        return series
+
+    def shape_facts(self, inputs: Any) -> Facts:
+        """Tells `lattice.certify` what the weights prove."""
+        first, *later = stages = self._stages()
+        features: list[Any] = list(self.encoder.features)
+        if isinstance(inputs, Mapping) and not is_packed(inputs):
+            features = list(
+                map(dict(zip(self.encoder.names, features, strict=True)).get, sorted(inputs))
+            )
+        if len(columns := keras.tree.flatten(inputs)) == len(features) and inputs is not None:
+            # A column of a set model has an entry for each item.
+            features = [f for f, span in zip(features, columns, strict=True) for _ in span.low.flat]
+        numeric = {at: f for at, f in enumerate(features) if f and not f.categorical}
+        last = stages[-1]
+        limits = last.bounds if last.offset is None and not last.ordered else (-np.inf, np.inf)
+        low, high = np.exp(limits) if last.link is Link.LOG else limits
+        return Facts(
+            terms.entries(first, self.name, *later),
+            np.array([[f.monotone * (f.direction or 1) if f else 0 for f in features]]),
+            reaches=[feature is not None for feature in features],
+            low=low,
+            high=high,
+            orders={at: f.pairs for at, f in enumerate(features) if f and f.pairs},
+            sentinels={
+                at: codes
+                for at, f in numeric.items()
+                if (codes := f.special_values if f.default_value is None else (f.default_value,))
+            },
+        )
+
+    def serving_spec(self) -> ServingSpec:
+        """Tells `tf_energy.export` the inputs, outputs and certificate of this model."""
+        inputs = self.encoder.input_specs()
+        return ServingSpec(
+            inputs=inputs,
+            predict=lambda columns: {"output": self(self.encoder.from_served(columns))},
+            variables=self.weights,
+            example=self.encoder.example(),
+            missing={name: ABSENT_ID for name, spec in inputs.items() if spec.dtype.is_integer},
+            assets=certificate_assets(self),
+        )
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.export`, given an `input_signature`. `tf_energy.export` needs none."""
+        if len(args) < 4 and kwargs.get("input_signature") is None:
+            allowed = "given. For a SavedModel, `tf_energy.export(model, base_dir)` needs none"
+            raise invalid("input_signature", f"{type(self).__name__}.export", allowed, None)
+        super().export(*args, **kwargs)
+
+    def _stages(self) -> list[FittedModel]:
+        """The fitted model; for a set model, that of an item and that of the set."""
+        return [self.fitted()]
+
+    def _lattices(self) -> list[tuple[int, Sequence[int], np.ndarray]]:
+        """The number, the features and the vertex values of each lattice."""
+        lattices = [term for term in self.fitted().terms if term.values is not None]
+        lattices.sort(key=lambda term: term.unit)
+        return [(at, term.features, np.asarray(term.values)) for at, term in enumerate(lattices)]
+
+
+class PremadeModel(LatticeModel):
+    """A Keras model whose rules hold from construction and after every optimizer step.
+
+    Args:
+        model_config: The model, with keypoints and vocabularies given. `from_data` finds them.
+        dtype: float32 or float64.
+        units: The number of outputs. Each obeys every rule, with weights of its own.
+        num_classes: Makes the outputs the logits of that many classes. The rules then bind the
+            log-odds of each class against the one before, so an increasing feature never lowers
+            the probability of "this class or a later one".
+
+    Attributes:
+        model_config: A copy of the config, with the features of each lattice listed.
+    """
+
+    config_class: ClassVar[type[configs.ModelConfig]]
+    encoder_class: ClassVar[type[Encoder]] = Encoder
+
+    def __init__(
+        self,
+        model_config: Any = None,
+        dtype: Any = tf.float32,
+        *,
+        units: int = 1,
+        num_classes: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        owner = type(self).__name__
+        if not isinstance(model_config, self.config_class):
+            raise invalid("model_config", owner, f"a {self.config_class.__name__}", model_config)
+        config = model_config.copy()
+        dtype = check_choice("dtype", owner, tf.as_dtype(dtype).name, ("float32", "float64"))
+        features = parse_features(owner, config.feature_configs)
+        super().__init__(self.encoder_class(features, dtype), dtype=dtype, **kwargs)
+        self.model_config: Any = config
+        self.units, self.num_classes = check_integer("units", owner, units), num_classes
+        if num_classes is not None:
+            if units != 1 or (config.output_min, config.output_max) != (None, None):
+                allowed = "None when there are `units` or output bounds"
+                raise invalid("num_classes", owner, allowed, num_classes)
+            self.units = check_integer("num_classes", owner, num_classes, 2)
+        functions = count_functions(features, units, num_classes)
+
+        relations = Relations.parse(config.feature_configs or (), features)
+        seed = check_integer("random_seed", owner, getattr(config, "random_seed", 0), 0)
+        self.output_stage = stage = OutputStage(config, functions, dtype=dtype)
+        options = {field.name for field in dataclasses.fields(Design)} - {"lattices"}
+        design = Design(
+            tuple(features),
+            relations,
+            feature_amounts(config, features),
+            [range(len(config.feature_configs or ()))],
+            functions,
+            stage.body_bounds,
+            stage.body_scale,
+            **{name: value for name, value in vars(config).items() if name in options},
+        )
+        self.body = self._make_body(design, np.random.default_rng(seed))
+        self.row_cost = self.body.row_cost
+        self.built = True
+
+    def compute_outputs(self, encoded: Tensor) -> Tensor:
+        """Maps the encoded table to `(batch, units)`."""
+        outputs = ops.transpose(self.output_stage(self._run_body(encoded)))
+        return outputs if self.body.design.units == self.units else ordered_logits(outputs)
+
+    def fitted(self) -> FittedModel:
+        """Returns the model, with its present weights, as plain arrays.
+
+        Its `scores` are this model's outputs. With classes, its `predict` gives probabilities.
+        """
+        return self._with_outputs(self.body.fitted())
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the JSON-safe arguments of this model."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "model_config": self.model_config.get_config(),
+            "units": 1 if self.num_classes else self.units,
+            "num_classes": self.num_classes and self.units,
+            "dtype": self.dtype,
+            "name": self.name,
+            "trainable": self.trainable,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        """Returns an untrained model with the arguments that `get_config` gave."""
+        arguments = dict(config)
+        version = arguments.pop("format_version", FORMAT_VERSION)
+        check_format_version(cls.__name__, version, FORMAT_VERSION)
+        described = arguments.pop("model_config")
+        return cls(cls.config_class.from_config(described, custom_objects), **arguments)
+
+    def _make_body(self, design: Design, random: np.random.Generator) -> Any:
+        """Builds the body, given the design of one lattice on all features."""
+        return LatticeBody(design, random, dtype=self.dtype)
+
+    def _run_body(self, encoded: Tensor) -> Tensor:
+        return self.body(ops.transpose(encoded))
+
+    def _with_outputs(self, body: FittedModel) -> FittedModel:
+        fitted = self.output_stage.after(body)
+        if not self.num_classes:
+            return fitted
+        classes, ordered = tuple(range(self.units)), len(body.intercept) < self.units
+        return dataclasses.replace(fitted, link=Link.SOFTMAX, classes=classes, ordered=ordered)
+
+    def _lattices(self) -> list[tuple[int, Sequence[int], np.ndarray]]:
+        """In output units before they are averaged, or in `[0, 1]` if more layers follow."""
+        stage, body = self.output_stage, getattr(self.body, "items", self.body)
+        is_inner = body is not self.body or stage.calibrators is not None
+        center, scale = (0.5, 1.0) if is_inner else (stage.center, stage.scale)
+        grids = body.grids(scale) if isinstance(body, LatticeBody) else []
+        return [(each.index, each.columns, center + np.asarray(grid)) for each, grid in grids]
 
 
 @_serializable
@@ -27,7 +247,9 @@ class CalibratedLinear(PremadeModel):
     """A weighted sum of calibrated features. See `PremadeModel` for the arguments."""
 
     config_class = configs.CalibratedLinearConfig
-    body_class = LinearBody
+
+    def _make_body(self, design: Design, random: np.random.Generator) -> LinearBody:
+        return LinearBody(design, random, dtype=self.dtype)
 
 
 @_serializable
@@ -35,7 +257,6 @@ class CalibratedLattice(PremadeModel):
     """One lattice on calibrated features. See `PremadeModel` for the arguments."""
 
     config_class = configs.CalibratedLatticeConfig
-    body_class = LatticeBody
 
 
 @_serializable
@@ -43,12 +264,11 @@ class CalibratedLatticeEnsemble(PremadeModel):
     """Many small lattices on calibrated features. See `PremadeModel` for the arguments."""
 
     config_class = configs.CalibratedLatticeEnsembleConfig
-    body_class = LatticeBody
 
-    def _design(self, plain: Design, relations: Relations) -> Design:
+    def _make_body(self, design: Design, random: np.random.Generator) -> LatticeBody:
         config = self.model_config
         if config.use_bias and (
-            np.isfinite(plain.bounds).any() or not config.use_linear_combination
+            np.isfinite(design.bounds).any() or not config.use_linear_combination
         ):
             allowed = "False, unless a linear combination has no output bound or calibration"
             raise invalid("use_bias", type(config).__name__, allowed, config.use_bias)
@@ -56,9 +276,9 @@ class CalibratedLatticeEnsemble(PremadeModel):
         position = {name: column for column, name in enumerate(names)}
         lattices = [[position[name] for name in each] for each in resolve_lattices(config, names)]
         if config.fix_ensemble_for_2d_constraints:
-            lattices = [relations.complete(lattice) for lattice in lattices]
+            lattices = [design.relations.complete(lattice) for lattice in lattices]
         config.lattices = [[names[column] for column in lattice] for lattice in lattices]
-        return dataclasses.replace(plain, lattices=lattices)
+        return super()._make_body(dataclasses.replace(design, lattices=lattices), random)
 
 
 @_serializable
@@ -70,15 +290,21 @@ class AggregateFunction(PremadeModel):
     """
 
     config_class = configs.AggregateFunctionConfig
-    body_class = SetBody
     encoder_class = SetEncoder
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.supports_jit = False  # XLA would compile anew for each number of items in a batch.
 
-    def _body_options(self) -> dict[str, Any]:
-        return {"config": self.model_config}
+    def fitted(self) -> FittedModel:
+        """Refuses: a function of a set is not a sum of terms on one row."""
+        raise invalid("model", "fitted", "a model of rows, not of sets", type(self).__name__)
+
+    def _stages(self) -> list[FittedModel]:
+        return [self.body.items.fitted(), self._with_outputs(self.body.middle.fitted())]
+
+    def _make_body(self, design: Design, random: np.random.Generator) -> SetBody:
+        return SetBody(design, random, self.model_config, dtype=self.dtype)
 
     def _run_body(self, encoded: tf.RaggedTensor) -> tf.Tensor:
         return self.body(tf.transpose(encoded.values), encoded.value_rowids(), encoded.nrows())
@@ -88,3 +314,16 @@ MODELS: dict[type, type[PremadeModel]] = {
     model.config_class: model
     for model in (CalibratedLinear, CalibratedLattice, CalibratedLatticeEnsemble, AggregateFunction)
 }
+
+
+def count_functions(features: Sequence[Feature], units: int, num_classes: int | None) -> int:
+    """Returns how many functions a model learns. Classes have an order only if a rule needs one."""
+    if num_classes is None:
+        return units
+    ruled = any(f.monotone or f.unimodality or f.convexity for f in features)
+    return num_classes - 1 if ruled else num_classes
+
+
+def ordered_logits(steps: Tensor) -> Tensor:
+    """Turns `(batch, classes - 1)` log-odds of each class against the one before into logits."""
+    return matmul(steps, constant(np.tri(steps.shape[-1] + 1, steps.shape[-1], -1).T, steps))

@@ -17,9 +17,9 @@ import tensorflow as tf
 from tf_energy import estimator
 from tf_energy.estimator.heads import Targets
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
+from tf_energy.lattice.premade.bodies import Design, LatticeBody
 from tf_energy.lattice.premade.encoder import Encoder
-from tf_energy.lattice.premade.lattice_body import Design, LatticeBody
-from tf_energy.lattice.premade.output_stage import ordered_logits
+from tf_energy.lattice.premade.models import ordered_logits
 from tf_energy.lattice.premade.regularization import Amounts, feature_amounts
 from tf_energy.lattice.scikit.merging import Term
 from tf_energy.lattice.scikit.problem import Problem
@@ -78,8 +78,8 @@ class FoldModel(keras.Model):
             for lattice in part.draw(survey, len(offsets), random):
                 lattices.append(relations.complete([copy * len(features) + c for c in lattice]))
                 sums.append(part.unit * (np.arange(_MODELS) == candidate * FOLDS + fold))
-        design = Design(lattices, len(offsets), (-np.inf, np.inf), scale=1.0)
-        self.body = LatticeBody(copies, relations, design, amounts, random, dtype="float32")
+        design = Design(copies, relations, amounts, lattices, len(offsets), (-np.inf, np.inf), 1.0)
+        self.body = LatticeBody(design, random, dtype="float32")
         self._sums = np.array(sums, "float32")
         self._scatter_weights(random)
         self.built = True
@@ -95,7 +95,11 @@ class FoldModel(keras.Model):
         order = [member.index for member in self.body.members if not member.unit]
         sums = tf.matmul(self._sums[order].T, self.body.lattice_outputs(columns))
         logits = tf.transpose(sums) + self._offsets
-        logits = logits if len(self._offsets) == self._width else ordered_logits(logits)
+        logits = (
+            logits
+            if len(self._offsets) == self._width
+            else ordered_logits(tf.reshape(logits, [-1, len(self._offsets)]))
+        )
         return tf.reshape(logits, [-1, _MODELS * self._width])
 
     def terms(self, candidate: int, weight: float) -> Iterator[Term]:
@@ -106,7 +110,7 @@ class FoldModel(keras.Model):
         )
         for member, grid in self.body.grids():
             if share := shares[member.index]:
-                names = [self.body.features[column].name for column in member.columns]
+                names = [self.body.design.features[column].name for column in member.columns]
                 own = [curves[pair] for pair in zip(member.columns, member.uses, strict=True)]
                 yield Term(member.unit, names, own, weight * share * grid.astype(float))
 

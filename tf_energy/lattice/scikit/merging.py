@@ -11,8 +11,8 @@ import numpy as np
 
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
 from tf_energy.lattice.premade import CalibratedLatticeEnsemble
-from tf_energy.lattice.premade.calibrators import Curve
 from tf_energy.lattice.spec.features import is_categorical
+from tf_energy.lattice.spec.terms import Curve
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tf_energy import estimator
 from tf_energy._checks import invalid
 from tf_energy.lattice.configs import FeatureConfig, ModelConfig
 from tf_energy.lattice.premade import PremadeModel, from_data
-from tf_energy.lattice.premade.base import count_functions
+from tf_energy.lattice.premade.models import count_functions
 from tf_energy.lattice.scikit.finest import finest_features, sets_keypoints
 from tf_energy.lattice.scikit.folds import FOLDS, FoldHead, FoldModel
 from tf_energy.lattice.scikit.merging import Term, merge

@@ -24,7 +24,7 @@ class Config:
 
     def get_config(self) -> dict[str, Any]:
         """Returns the options as plain lists, dicts, strings and numbers."""
-        return {f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        return {f.name: plain(getattr(self, f.name)) for f in dataclasses.fields(self)}
 
     @classmethod
     def from_config(
@@ -72,17 +72,18 @@ class Config:
         return added
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """Returns a value as lists, dicts, strings and numbers."""
     if type(value) in (str, int, float):
         return value
     if isinstance(value, Config):
         return {"class_name": type(value).__name__, "config": value.get_config()}
     if hasattr(value, "__array__"):
-        return _plain(np.asarray(value).tolist())
+        return plain(np.asarray(value).tolist())
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return value
 
 

@@ -12,6 +12,8 @@ from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.shapes import TrustDirection
 
+Rules = tuple[tuple[int, ...], ...]
+
 # The most features whose rules are checked as if they shared one lattice.
 _MAX_CHECKED_TOGETHER = 24
 
@@ -26,9 +28,9 @@ class Relations:
         dominances: `(dominant, weak)` pairs.
     """
 
-    edgeworth: tuple[tuple[int, int, int], ...] = ()
-    trapezoid: tuple[tuple[int, int, int], ...] = ()
-    dominances: tuple[tuple[int, int], ...] = ()
+    edgeworth: Rules = ()
+    trapezoid: Rules = ()
+    dominances: Rules = ()
 
     @classmethod
     def parse(cls, configs: Sequence[FeatureConfig], features: Sequence[Feature]) -> Self:
@@ -62,7 +64,7 @@ class Relations:
         return relations
 
     @property
-    def all(self) -> tuple[tuple[int, ...], ...]:
+    def all(self) -> Rules:
         """Every rule."""
         return self.edgeworth + self.trapezoid + self.dominances
 
@@ -78,24 +80,31 @@ class Relations:
                     columns.append(leader)
         return columns
 
-    def rules(self, features: Sequence[Feature], columns: Sequence[int]) -> LatticeRules:
-        """Returns the unbounded rules of the lattice whose axes read these features."""
+    def within(self, columns: Sequence[int]) -> Relations:
+        """Returns the rules that bind the lattice whose axes read these features, by its axes."""
 
-        def local(rules: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        def local(rules: Rules) -> Rules:
             held = [rule for rule in rules if rule[0] in columns and rule[1] in columns]
-            return [(columns.index(a), columns.index(b), *rest) for a, b, *rest in held]
+            return tuple((columns.index(a), columns.index(b), *rest) for a, b, *rest in held)
 
-        axes = [features[column] for column in columns]
-        dominances = local(self.dominances)
+        return Relations(local(self.edgeworth), local(self.trapezoid), local(self.dominances))
+
+    def range_dominances(self, sizes: Sequence[int]) -> Rules:
+        """Returns the dominances for which steeper in each cell does not mean further in all."""
+        return tuple(pair for pair in self.dominances if any(sizes[axis] > 2 for axis in pair))
+
+    def rules(self, features: Sequence[Feature], columns: Sequence[int]) -> LatticeRules:
+        """Returns the checked, unbounded rules of the lattice whose axes read these features."""
+        axes, local = [features[column] for column in columns], self.within(columns)
+        sizes = [axis.lattice_size for axis in axes]
         return LatticeRules.parse(
             "the model",
-            [axis.lattice_size for axis in axes],
+            sizes,
             [int(axis.monotone) for axis in axes],
             [axis.unimodality for axis in axes],
-            local(self.edgeworth),
-            local(self.trapezoid),
-            dominances,
-            # Beyond two vertices an axis, steeper in each cell no longer means further in all.
-            [pair for pair in dominances if any(axes[axis].lattice_size > 2 for axis in pair)],
+            local.edgeworth,
+            local.trapezoid,
+            local.dominances,
+            local.range_dominances(sizes),
             names=[axis.name for axis in axes],
         )

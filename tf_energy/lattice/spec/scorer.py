@@ -28,17 +28,21 @@ _MAX_PRECISE_VERTICES = 1024
 
 
 class Namespace:
-    """The array functions that scoring needs, in NumPy. A graph overrides each of them."""
+    """The array functions that scoring needs, in NumPy. A graph overrides them."""
 
     index: type = np.intp
     where, floor, matmul = map(staticmethod, (np.where, np.floor, np.matmul))
     concatenate, ones_like = map(staticmethod, (np.concatenate, np.ones_like))
 
+    def constant(self, values: np.ndarray) -> Array:
+        """Returns an operand that differs among models of one shape."""
+        return values
+
     def cast(self, values: Array, dtype: np.typing.DTypeLike) -> Array:
         """Returns `values` in that dtype."""
         return values.astype(dtype, copy=False)
 
-    def clip(self, values: Array, low: np.typing.ArrayLike, high: np.typing.ArrayLike) -> Array:
+    def clip(self, values: Array, low: Array, high: Array) -> Array:
         """Returns `values` within the limits."""
         return values.clip(low, high)
 
@@ -59,7 +63,7 @@ NUMPY = Namespace()
 
 
 class Gaps:
-    """Moves gaps and special values to places of their own, left of each feature's keypoints.
+    """Moves gaps and special values to places of their own, right of each feature's keypoints.
 
     A curve then needs no case for them: its `missing` outputs are further points on it. Other
     values end up within half a `span` of the keypoints.
@@ -85,10 +89,10 @@ class Gaps:
         for curve in curves:
             first[curve.feature] = min(first[curve.feature], curve.keypoints[0])
             last[curve.feature] = max(last[curve.feature], curve.keypoints[-1])
-        self.span = each([max(b - a, abs(a)) or 1 for a, b in zip(first, last, strict=True)])
+        self.span = each([max(b - a, -a, b) or 1 for a, b in zip(first, last, strict=True)])
         self._limits = each(first) - self.span / 2, each(last) + self.span / 2
         count = max(len(feature.special_values) for feature in features)
-        self.places = each(first) - each(2 + np.arange(1 + count))[..., None] * self.span
+        self.places = each(last) + each(np.arange(2 + count, 1, -1))[..., None] * self.span
         self._categorical = np.array([[feature.categorical] for feature in features])
         buckets = np.nextafter(each([len(feature.keypoints) for feature in features]), 0)
         self._known = [np.where(self._categorical, *e) for e in ((0, -np.inf), (buckets, np.inf))]
@@ -118,19 +122,19 @@ class Gaps:
 
     def __call__(self, x: Array, xp: Namespace) -> Array:
         """Maps `(features, rows)` encoded values to finite ones."""
-        placed = xp.clip(x, *self._limits)
+        placed = xp.clip(x, *map(xp.constant, self._limits))
         if self._has_categories:
-            known = (x >= self._known[0]) & (x <= self._known[1])
+            known = (x >= self._known[0]) & (x <= xp.constant(self._known[1]))
             placed = xp.where(self._categorical, xp.floor(placed), placed)
         else:
             known = x >= self._known[0]  # False for NaN.
         for default in self._defaults:
             known &= x != default
         for code, place in self._specials:
-            placed = xp.where(x == code, place, placed)
+            placed = xp.where(x == code, xp.constant(place), placed)
         if self._flagged is not None:
             known &= ~((abs(xp.take(x, self._flags)) > 0) & self._flagged)
-        return xp.where(known, placed, self._gap)
+        return xp.where(known, placed, xp.constant(self._gap))
 
 
 class Scorer:
@@ -221,23 +225,22 @@ class _Curves:
     """Curves of any kind, as tables with an entry for each segment."""
 
     def __init__(self, curves: Sequence[Curve], gaps: Gaps) -> None:
-        left, dtype = len(gaps.places) + 1, gaps.span.dtype
-        longest = left + max(len(curve.keypoints) for curve in curves)
+        places, dtype = len(gaps.places), gaps.span.dtype
+        longest = 1 + max(len(curve.keypoints) for curve in curves) + places
         self._stride = 1 << (longest // _MAX_COUNTED).bit_length()
         width = math.ceil(longest / self._stride) * self._stride
         starts = np.full((len(curves), width), np.inf, dtype)
         bases, slopes = np.zeros((2, len(curves), width), dtype)
         for row, curve in enumerate(curves):
-            points, outputs = curve.keypoints, curve.outputs
-            places, end = gaps.places[::-1, curve.feature, 0], left + len(points)
-            starts[row, : left - 1] = places
-            starts[row, left - 1] = places[-1] + gaps.span[curve.feature, 0]
-            starts[row, left:end] = _rounded_up(points, dtype)
-            bases[row, left - 1 - len(curve.missing) : left - 1] = curve.missing[::-1]
-            bases[row, left - 1] = outputs[0]
-            bases[row, left:end] = np.interp(starts[row, left:end], points, outputs)
-            runs = points[1:] - points[:-1]
-            slopes[row, left : end - 1] = (outputs[1:] - outputs[:-1]) / np.where(runs, runs, 1)
+            # A flat segment comes first, and one for each place last.
+            points, outputs, end = curve.keypoints, curve.outputs, 1 + len(curve.keypoints)
+            starts[row, 1:end] = _rounded_up(points, dtype)
+            starts[row, 0], runs = starts[row, 1], points[1:] - points[:-1]
+            starts[row, end : end + places] = gaps.places[::-1, curve.feature, 0]
+            bases[row, 0] = outputs[0]
+            bases[row, 1:end] = np.interp(starts[row, 1:end], points, outputs)
+            bases[row, end + places - len(curve.missing) : end + places] = curve.missing[::-1]
+            slopes[row, 1 : end - 1] = (outputs[1:] - outputs[:-1]) / np.where(runs, runs, 1)
         self._features = np.array([curve.feature for curve in curves])
         self._counted = starts.T[self._stride :: self._stride, :, None].copy()
         self._rows = width * np.arange(len(curves))[:, None]
@@ -270,7 +273,7 @@ class _Ramps:
         self._limits = np.sort(ends, axis=0).astype(dtype)
         jumps = np.zeros((len(gaps.places), len(curves), 1), dtype)
         for row, curve in enumerate(curves):
-            jumps[: len(curve.missing), row, 0] = curve.missing - curve.outputs[0]
+            jumps[: len(curve.missing), row, 0] = curve.missing - curve.outputs[1]
         self._jumps = [(place, jump) for place, jump in enumerate(jumps) if jump.any()]
 
     def __call__(self, x: Array, at_place: Array, xp: Namespace) -> Array:

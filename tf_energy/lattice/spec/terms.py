@@ -61,6 +61,8 @@ class Term:
         errors: Standard errors, if known: of `values`, or of a lone curve's `outputs` followed by
             its `missing`.
         simplex: Whether the lattice blends `rank + 1` corners of a cell instead of all.
+        ends: If a lone curve is a weighted calibrator with rules of its own, the term's values at
+            that calibrator's lower and upper bound. Only certificates read them.
     """
 
     unit: int
@@ -68,19 +70,9 @@ class Term:
     values: np.ndarray | Factored | None = None
     errors: np.ndarray | None = None
     simplex: bool = False
+    ends: np.ndarray | None = None
 
     @property
     def features(self) -> tuple[int, ...]:
         """The feature on each axis."""
         return tuple(curve.feature for curve in self.curves)
-
-    def as_curve(self) -> Curve | None:
-        """Returns the term as a curve by itself, if it is one, or a line on one."""
-        curve = self.curves[0]
-        if self.values is None:
-            return curve
-        if self.values.shape != (2,):
-            return None
-        low, high = np.asarray(self.values)
-        outputs, missing = (low + (high - low) * each for each in (curve.outputs, curve.missing))
-        return Curve(curve.feature, curve.keypoints, outputs, missing)

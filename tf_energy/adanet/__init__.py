@@ -5,6 +5,7 @@ from tf_energy.adanet.auto_ensemble import AutoEnsembleEstimator, AutoEnsembleSu
 from tf_energy.adanet.ensemble import Ensemble, MixtureWeightType, WeightedSubnetwork
 from tf_energy.adanet.estimator import Estimator
 from tf_energy.adanet.materializing import ReportMaterializer
+from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.adanet.selection import Evaluator
 from tf_energy.adanet.subnetwork import Subnetwork
 from tf_energy.estimator import Summary
@@ -16,6 +17,7 @@ __all__ = [
     "Estimator",
     "Evaluator",
     "MixtureWeightType",
+    "Preprocessing",
     "ReportMaterializer",
     "Subnetwork",
     "Summary",

@@ -15,6 +15,7 @@ from tf_energy._checks import invalid
 from tf_energy.adanet import model_copies
 from tf_energy.adanet.ensemble import Ensembler, Strategy
 from tf_energy.adanet.estimator import LOSS_DECAY, Estimator
+from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.adanet.selection import Evaluator
 from tf_energy.adanet.subnetwork import Builder, Generator, Subnetwork
 from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize
@@ -145,12 +146,18 @@ class _ModelBuilder(Builder):
         self.train_input_fn = None if member.prediction_only else member.train_input_fn
         self._logits_fn, self._last_layer_fn = logits_fn, last_layer_fn
 
-    def build_subnetwork(self, features: Any) -> Subnetwork:  # type: ignore[override]
+    def build_subnetwork(  # type: ignore[override]
+        self, features: Any, preprocessing: Preprocessing
+    ) -> Subnetwork:
         member, original = self._member, self._member.estimator
+        is_scaled = preprocessing.learned is not None and _takes_any_scale(original, features)
         keeps_outputs = self._logits_fn or getattr(original, "loss", None)
         linear = [] if keeps_outputs else model_copies.needless_activations(original, self._head)
         model = model_copies.copy_layers(original, linear)
-        outputs = model(inputs := arrange_for(model, features))
+        inputs = preprocessing.inputs(features) if is_scaled else arrange_for(model, features)
+        outputs, self._scaled = model(inputs), None
+        if is_scaled and not keeps_outputs and _is_linear_dense(original.layers[-1]):
+            outputs, self._scaled = preprocessing.logits(outputs), preprocessing.loss
         model_copies.copy_weights(original, model, member.prediction_only or member.warm_start)
         if isinstance(outputs, list | tuple) and len(outputs) == 1:
             (outputs,) = outputs
@@ -169,7 +176,7 @@ class _ModelBuilder(Builder):
         original = self._member.estimator
         optimizer = getattr(original, "optimizer", None) or "adam"
         if not getattr(original, "loss", None):
-            return minimize(optimizer, loss, var_list)
+            return minimize(optimizer, self._scaled(loss) if self._scaled else loss, var_list)
         model, symbolic = subnetwork.shared["model"], subnetwork.shared["outputs"]
         row_losses = _compiled_loss(original)
 
@@ -178,6 +185,17 @@ class _ModelBuilder(Builder):
             return loss.batch.mean(row_losses(outputs, loss.batch.targets), model.losses)
 
         return minimize(optimizer, own_loss, var_list)
+
+
+def _takes_any_scale(model: keras.Model, features: Any) -> bool:
+    """Whether a model has left its input open and starts with a `Dense`, on rows of a table."""
+    is_open = isinstance(model, keras.Sequential) and not model.built and bool(model.layers)
+    is_table = all(len(tensor.shape) <= 2 for tensor in tf.nest.flatten(features))
+    return is_open and is_table and type(model.layers[0]) is keras.layers.Dense
+
+
+def _is_linear_dense(layer: keras.Layer) -> bool:
+    return type(layer) is keras.layers.Dense and layer.activation is keras.activations.linear
 
 
 def _default_logits(

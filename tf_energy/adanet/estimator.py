@@ -14,9 +14,8 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy import serving
-from tf_energy._checks import check_integer, check_list, check_number, invalid
+from tf_energy._checks import check_format_version, check_integer, check_list, check_number, invalid
 from tf_energy.adanet import replay, selection
-from tf_energy.adanet.bagging import Bagging
 from tf_energy.adanet.ensemble import (
     ComplexityRegularizedEnsembler,
     Ensemble,
@@ -26,13 +25,14 @@ from tf_energy.adanet.ensemble import (
 )
 from tf_energy.adanet.export import logits_spec
 from tf_energy.adanet.iteration import Iteration
-from tf_energy.adanet.jury import Jury, winner_of
-from tf_energy.adanet.materializing import ReportMaterializer
+from tf_energy.adanet.materializing import ReportMaterializer, materialize
+from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.adanet.proposal import Entry, SearchSpace, check_names
-from tf_energy.adanet.search import Search, check_candidates, describe
-from tf_energy.adanet.selection import Evaluator, Scorer
+from tf_energy.adanet.search import Bagging, Search, check_candidates, describe
+from tf_energy.adanet.selection import Evaluator, Scorer, Selection, winner_of
 from tf_energy.adanet.subnetwork import Generator, MaterializedReport, Subnetwork
 from tf_energy.estimator import (
+    Arrays,
     EarlyStopping,
     Head,
     RunConfig,
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
 _logger = logging.getLogger(__name__)
 
 LOSS_DECAY = 0.9
+_FORMAT_VERSION = 2
 
 
 class Estimator(BaseEstimator):
@@ -137,11 +138,11 @@ class Estimator(BaseEstimator):
                 "`adanet_loss_decay` has no effect: all candidates are scored on the same rows, "
                 "with no moving average. To choose those rows, pass an `adanet.Evaluator`."
             )
-        self._jury = Jury(
+        self._materializer = report_materializer
+        self._selection = Selection(
             head,
             self._distribution,
             evaluator,
-            report_materializer,
             metric_fn,
             force_grow,
             replay_config or replay.Config(),
@@ -208,13 +209,15 @@ class Estimator(BaseEstimator):
         """Draws the history beside the members' mixture weights. Needs Matplotlib."""
         from tf_energy.adanet import plots
 
-        metric = self._jury.metric_name
+        metric = self._selection.metric_name
         return plots.plot_search(self.history, metric, self.architecture, self.mixture_weights)
 
     def _train(self, training: Training) -> None:
         search = self._search_for(training.stream)
+        search.space.preprocessing.sample = training.stream.sample
+        search.space.preprocessing.is_random_sample = isinstance(training.stream.source, Arrays)
         single_pass = training.last_step is None and self._max_iterations is None
-        self._jury.check(training.stream)
+        self._selection.check(training.stream)
         while not self._is_done(training.last_step) or (self._current and training.is_resumed):
             seen = self._steps_taken() - training.first_step
             if single_pass and not self._current and self._is_spent(training.stream, seen):
@@ -240,8 +243,8 @@ class Estimator(BaseEstimator):
             if ending == Ending.LIMIT and loop.step < (self._max_iteration_steps or math.inf):
                 self._standings = rows
                 return
-            winner = winner_of(iteration, rows)
-            reports = self._jury.reports(iteration, winner, training.stream)
+            winner = winner_of(iteration.proposal, iteration.entries, rows)
+            reports = self._reports(iteration, winner, training.stream)
             search.close(iteration.proposal, winner, loop.step, rows, reports)
             self._current = None
             if ending == Ending.SEARCH or not loop.step or self._is_done(training.last_step):
@@ -251,7 +254,7 @@ class Estimator(BaseEstimator):
     def _search_for(self, stream: Stream) -> Search:
         blueprint = features.describe_sample(stream.sample, self.head.weight_columns)
         if self._search is None or not self._steps_taken():
-            return self._start_search(blueprint)
+            return self._start_search(blueprint, {})
         names = [sorted(each.get("dict", ())) for each in (self._blueprint or {}, blueprint)]
         if names[0] != names[1]:
             raise invalid(
@@ -260,7 +263,7 @@ class Estimator(BaseEstimator):
         features.check_kinds(stream.sample[0].features, self._blueprint)
         return self._search
 
-    def _start_search(self, blueprint: dict[str, Any]) -> Search:
+    def _start_search(self, blueprint: dict[str, Any], learned: dict[str, Any] | None) -> Search:
         def summary(kind: str, name: str) -> Summary:
             return self._summary(kind, name) if self._summarized[kind] else Summary()
 
@@ -273,6 +276,7 @@ class Estimator(BaseEstimator):
             self._seed,
             features.placeholders(blueprint),
             summary,
+            Preprocessing(self.head, self._distribution, learned),
         )
         self._blueprint, self._search, self._current = blueprint, Search(space), None
         return self._search
@@ -295,7 +299,7 @@ class Estimator(BaseEstimator):
     def _judge(self, iteration: Iteration, stream: Stream) -> list[dict[str, Any]]:
         """Returns the iteration's rows of the history. If all new entries diverged, drops it."""
         proposal = iteration.proposal
-        rows = self._jury.judge(iteration, stream, self._steps_taken())
+        rows = self._selection.judge(proposal, iteration.entries, stream, self._steps_taken())
         if not any(row["outcome"] == "won" for row in rows):
             self._current, self._unfinished, self._standings = None, None, rows
             self._save()
@@ -303,9 +307,19 @@ class Estimator(BaseEstimator):
             raise DivergedError(f"Every candidate of iteration {proposal.number} has", kept)
         return rows
 
+    def _reports(
+        self, iteration: Iteration, winner: Entry, stream: Stream
+    ) -> list[MaterializedReport]:
+        reports = []
+        for member in iteration.members:
+            rows = selection.rows_of(self._materializer, stream, self._distribution)
+            has_won = member in winner.members
+            reports.append(materialize(member, has_won, self.head, rows, self._distribution))
+        return list(filter(None, reports))
+
     def _best(self) -> Entry:
         if self._current and self._standings:
-            return winner_of(self._current[0], self._standings)
+            return winner_of(self._current[0].proposal, self._current[0].entries, self._standings)
         if self._search and self._search.incumbent:
             return self._search.incumbent
         if self._current and self._current[1].step:  # Interrupted in the first iteration.
@@ -377,7 +391,9 @@ class Estimator(BaseEstimator):
                 "loop": loop.get_state(),
             }
         return {
+            "format_version": _FORMAT_VERSION,
             "blueprint": self._blueprint,
+            "preprocessing": self._search.space.preprocessing.learned,
             "search": self._search.get_state(),
             "current": current,
             "standings": self._standings,
@@ -385,7 +401,9 @@ class Estimator(BaseEstimator):
         }
 
     def _set_state(self, state: Mapping[str, Any]) -> None:
-        search = self._start_search(state["blueprint"])
+        if "format_version" in state:  # The first version has none, and no preprocessing.
+            check_format_version("the search", state["format_version"], _FORMAT_VERSION)
+        search = self._start_search(state["blueprint"], state.get("preprocessing"))
         with self._distribution.scope():
             search.set_state(state["search"])
         if current := state["current"]:

@@ -16,7 +16,8 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
 from tf_energy.adanet.ensemble import Candidate, Ensemble, Ensembler, Strategy
-from tf_energy.adanet.subnetwork import Builder, Generator, MaterializedReport, Subnetwork
+from tf_energy.adanet.preprocessing import Preprocessing
+from tf_energy.adanet.subnetwork import Builder, Generator, MaterializedReport, Subnetwork, as_rows
 from tf_energy.estimator import Head, RunConfig, Summary, graphs
 from tf_energy.estimator.arguments import call_with_declared
 from tf_energy.estimator.features import layer_name
@@ -40,6 +41,7 @@ class SearchSpace:
     seed: int
     features: Any
     summary: Callable[[str, str], Summary]
+    preprocessing: Preprocessing
 
 
 @dataclasses.dataclass(eq=False)
@@ -139,14 +141,18 @@ class Proposal:
             return self.members[builder.name]
         name, owner = f"t{self.number}_{builder.name}", f"builder {builder.name!r}"
         summary = self.space.summary("subnetwork", name)
-        subnetwork = self._build(builder.build_subnetwork, name, summary, config=self.space.config)
+        offered = {"config": self.space.config, "preprocessing": self.space.preprocessing}
+        subnetwork = self._build(builder.build_subnetwork, name, summary, **offered)
         if not isinstance(subnetwork, Subnetwork):
             raise invalid(
                 "build_subnetwork", owner, "a method that returns a Subnetwork", subnetwork
             )
-        self._check_logits(subnetwork.logits, owner)
+        logits = tf.nest.map_structure(as_rows, subnetwork.logits)
+        self._check_logits(logits, owner)
         subnetwork = dataclasses.replace(
             subnetwork,
+            logits=logits,
+            last_layer=tf.nest.map_structure(as_rows, subnetwork.last_layer),
             name=builder.name,
             iteration_number=self.number,
             features=self.space.features,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,11 +13,14 @@ import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy._runtime.distribution import Distribution
-from tf_energy.adanet.proposal import Entry, Member, SearchSpace
+from tf_energy.adanet import replay
+from tf_energy.adanet.materializing import ReportMaterializer
+from tf_energy.adanet.proposal import Entry, Member, Proposal, SearchSpace
 from tf_energy.estimator import Arrays, Head, evaluation, graphs, inputs
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.hooks import sign_of
 from tf_energy.estimator.inputs import Input, Table
+from tf_energy.estimator.streams import Stream
 
 HISTORY_COLUMNS = [
     "iteration",
@@ -41,6 +45,12 @@ class Evaluator:
         objective: `"minimize"` or `"maximize"`.
         steps: How many batches to read; by default all.
     """
+
+    class Objective(enum.StrEnum):
+        """The values of `objective`."""
+
+        MINIMIZE = "minimize"
+        MAXIMIZE = "maximize"
 
     input_fn: Input
     metric_name: str = "adanet_loss"
@@ -118,52 +128,97 @@ def with_adanet_loss(results: Mapping[str, Any]) -> dict[str, Any]:
     return {**results, "adanet_loss": results["loss"] + results["penalty"]}
 
 
-def judge(
-    number: int,
-    field: Sequence[Entry],
-    results: Mapping[str, Mapping[str, Any]],
-    evaluator: Evaluator | None,
-    force_grow: bool,
-    fixed_winner: int | None,
-) -> list[dict[str, Any]]:
-    """Returns a row of the history for each entry. At most one has won; ties go to the first.
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The arguments of `adanet.Estimator` that decide who wins. `stream` is the training input."""
 
-    Args:
-        number: The iteration. After the first, `field` starts with the incumbent.
-        field: The entries.
-        results: Their metrics, by name.
-        evaluator: Names the metric, if it is not `adanet_loss`.
-        force_grow: Whether the incumbent may not win.
-        fixed_winner: The place of the entry that wins whatever its score.
-    """
-    metric = evaluator.metric_name if evaluator else "adanet_loss"
-    sign = sign_of(evaluator.objective, "Evaluator") if evaluator else 1
-    rows = []
-    for place, entry in enumerate(field):
-        own = results[entry.name]
-        is_incumbent = number > 0 and place == 0
-        outcome = "excluded" if is_incumbent and force_grow else "lost"
-        rows.append(
-            {
-                "iteration": number,
-                "candidate": entry.name,
-                "members": [member.name for member in entry.members],
-                "is_incumbent": is_incumbent,
-                **{name: own[name] for name in ("loss", "penalty", "adanet_loss")},
-                "score": own[check_choice("metric_name", "Evaluator", metric, own)],
-                "outcome": outcome if math.isfinite(own["adanet_loss"]) else "diverged",
-            }
-        )
-    eligible = [row for row in rows if row["outcome"] == "lost"]
-    if all(row["is_incumbent"] for row in eligible):
+    head: Head
+    distribution: Distribution
+    evaluator: Evaluator | None
+    metric_fn: MetricFunction | None
+    force_grow: bool
+    replay_config: replay.Config
+
+    @property
+    def metric_name(self) -> str:
+        """The metric that chooses."""
+        return self.evaluator.metric_name if self.evaluator else "adanet_loss"
+
+    def check(self, stream: Stream) -> None:
+        """Refuses a bad evaluator now, not after an iteration of training."""
+        if self.evaluator:
+            self.evaluator.check_input(self.distribution)
+            if self.metric_fn is None:  # Its names are known only once it has run on a model.
+                self.evaluator.check_metric(self.head, stream.sample_blocks(), self.distribution)
+
+    def judge(
+        self, proposal: Proposal, entries: Sequence[Entry], stream: Stream, step: int
+    ) -> list[dict[str, Any]]:
+        """Returns an iteration's rows of the history, and writes its metrics as summaries."""
+        field = _field(proposal, entries)
+        scorer = Scorer(field, proposal.space, traced=self.evaluator is not None)
+        tables = rows_of(self.evaluator, stream, self.distribution)
+        metric_fn = self.metric_fn if self.evaluator else None
+        results = scorer.metrics(tables, self.distribution, metric_fn)
+        for entry in entries:
+            entry.summary.write(step, results[entry.name], prefix="selection/")
+            entry.summary.close()
+        return self._outcomes(proposal.number, field, results)
+
+    def _outcomes(
+        self, number: int, field: Sequence[Entry], results: Mapping[str, Mapping[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """A row for each entry. At most one has won; ties go to the first, the incumbent."""
+        metric, fixed_winner = self.metric_name, self.replay_config.get_best_ensemble_index(number)
+        sign = sign_of(self.evaluator.objective, "Evaluator") if self.evaluator else 1
+        rows = []
+        for place, entry in enumerate(field):
+            own = results[entry.name]
+            is_incumbent = number > 0 and place == 0
+            outcome = "excluded" if is_incumbent and self.force_grow else "lost"
+            rows.append(
+                {
+                    "iteration": number,
+                    "candidate": entry.name,
+                    "members": [member.name for member in entry.members],
+                    "is_incumbent": is_incumbent,
+                    **{name: own[name] for name in ("loss", "penalty", "adanet_loss")},
+                    "score": own[check_choice("metric_name", "Evaluator", metric, own)],
+                    "outcome": outcome if math.isfinite(own["adanet_loss"]) else "diverged",
+                }
+            )
+        eligible = [row for row in rows if row["outcome"] == "lost"]
+        if all(row["is_incumbent"] for row in eligible):
+            return rows
+        if fixed_winner is not None:
+            if not 0 <= fixed_winner < len(rows) or rows[fixed_winner]["outcome"] == "diverged":
+                allowed = f"the place of a finite entry among the {len(rows)} of iteration {number}"
+                raise invalid("best_ensemble_indices", "the replay config", allowed, fixed_winner)
+            rows[fixed_winner]["outcome"] = "won"
+        elif scored := [row for row in eligible if not math.isnan(row["score"])]:
+            min(scored, key=lambda row: sign * row["score"])["outcome"] = "won"
+        else:
+            raise invalid(
+                "metric_name", "Evaluator", "a metric that is not NaN on its data", metric
+            )
         return rows
-    if fixed_winner is not None:
-        if not 0 <= fixed_winner < len(rows) or rows[fixed_winner]["outcome"] == "diverged":
-            allowed = f"the place of a finite entry among the {len(rows)} of iteration {number}"
-            raise invalid("best_ensemble_indices", "the replay config", allowed, fixed_winner)
-        rows[fixed_winner]["outcome"] = "won"
-    elif scored := [row for row in eligible if not math.isnan(row["score"])]:
-        min(scored, key=lambda row: sign * row["score"])["outcome"] = "won"
-    else:
-        raise invalid("metric_name", "Evaluator", "a metric that is not NaN on its data", metric)
-    return rows
+
+
+def winner_of(
+    proposal: Proposal, entries: Sequence[Entry], rows: Sequence[Mapping[str, Any]]
+) -> Entry:
+    """Returns the entry that has won in the rows that `Selection.judge` gave."""
+    return _field(proposal, entries)[[row["outcome"] for row in rows].index("won")]
+
+
+def rows_of(
+    source: Evaluator | ReportMaterializer | None, stream: Stream, distribution: Distribution
+) -> Iterable[Table]:
+    """Returns the rows of an evaluator or a materializer, or else the first training rows."""
+    if source is None:
+        return stream.sample_blocks()
+    return inputs.read_blocks(source.input_fn, type(source).__name__, source.steps, distribution)
+
+
+def _field(proposal: Proposal, entries: Sequence[Entry]) -> list[Entry]:
+    return [proposal.incumbent, *entries] if proposal.incumbent else list(entries)

@@ -11,24 +11,27 @@ import keras
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.adanet import subnetwork
-from tf_energy.adanet.input_layer import input_layer
+from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.estimator import minimize
 from tf_energy.estimator.seeds import seeded
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 
 _OWNER = "simple_dnn.Generator"
+_LEARNING_RATE = 0.005
 
 
 class Generator(subnetwork.Generator):
     """Proposes two networks: as deep as the newest member, and one layer deeper.
 
     Each is `depth` times (dense, ReLU, dropout), then linear logits. Its complexity is
-    `sqrt(depth)`, and its name `linear` or `<depth>_layer_dnn`.
+    `sqrt(depth)`, and its name `linear` or `<depth>_layer_dnn`. It reads raw columns and
+    predicts raw labels: their scales, gap fills and vocabularies are learned from the data.
 
     Args:
         feature_columns: Names of features, or columns from `tf.feature_column`. By default all
-            features, with text hashed into indicators.
-        optimizer: A Keras optimizer, its name, or a function that makes one.
+            features.
+        optimizer: A Keras optimizer, its name, or a function that makes one. By default Adam at
+            a rate of 0.005.
         layer_size: Units in each hidden layer.
         initial_num_layers: The smaller depth of the first iteration.
         learn_mixture_weights: Whether `optimizer` also trains the mixture weights of an
@@ -40,7 +43,7 @@ class Generator(subnetwork.Generator):
     def __init__(
         self,
         feature_columns: Iterable[Any] | None = None,
-        optimizer: OptimizerLike = "adam",
+        optimizer: OptimizerLike | None = None,
         layer_size: int = 32,
         initial_num_layers: int = 0,
         learn_mixture_weights: bool = False,
@@ -52,6 +55,7 @@ class Generator(subnetwork.Generator):
             feature_columns = sorted(feature_columns, key=lambda c: getattr(c, "name", c))
             if not feature_columns:
                 raise invalid("feature_columns", _OWNER, "None or at least one column", [])
+        optimizer = optimizer or (lambda: keras.optimizers.Adam(_LEARNING_RATE))
         if not callable(optimizer):
             new_optimizer(optimizer, _OWNER)  # Refuses a bad one now.
         if check_number("dropout", _OWNER, dropout, 0, 1) == 1:
@@ -95,34 +99,41 @@ class _Builder(subnetwork.Builder):
         self.name = f"{self.depth}_layer_dnn" if self.depth else "linear"
 
     def build_subnetwork(  # type: ignore[override]
-        self, features: Any, logits_dimension: Any, **unused: Any
+        self, features: Any, logits_dimension: Any, preprocessing: Preprocessing, **unused: Any
     ) -> subnetwork.Subnetwork:
         if self.seed is None:
-            return self._build(features, logits_dimension)
+            return self._build(features, logits_dimension, preprocessing)
         with seeded(self.seed, self.depth):
-            return self._build(features, logits_dimension)
+            return self._build(features, logits_dimension, preprocessing)
 
-    def _build(self, features: Any, logits_dimension: Any) -> subnetwork.Subnetwork:
-        hidden = input_layer(features, self.feature_columns)
+    def _build(
+        self, features: Any, logits_dimension: Any, preprocessing: Preprocessing
+    ) -> subnetwork.Subnetwork:
+        hidden = preprocessing.inputs(features, self.feature_columns)
         for _ in range(self.depth):
             hidden = keras.layers.Dense(self.layer_size, "relu")(hidden)
             if self.dropout:
                 hidden = keras.layers.Dropout(self.dropout)(hidden)
         if isinstance(logits_dimension, Mapping):
-            logits = {head: keras.layers.Dense(n)(hidden) for head, n in logits_dimension.items()}
+            logits = {
+                head: preprocessing.logits(keras.layers.Dense(n)(hidden), head)
+                for head, n in logits_dimension.items()
+            }
             hidden = dict.fromkeys(logits, hidden)
         else:
-            logits = keras.layers.Dense(logits_dimension)(hidden)
+            logits = preprocessing.logits(keras.layers.Dense(logits_dimension)(hidden))
         shared = {"num_layers": self.depth}
+        self._scaled = preprocessing.loss
         return subnetwork.Subnetwork(hidden, logits, math.sqrt(self.depth), shared=shared)
 
     def build_subnetwork_train_op(  # type: ignore[override]
         self, loss: Any, var_list: Any, **unused: Any
     ) -> Any:
-        return minimize(self.optimizer, loss, var_list)
+        return minimize(self.optimizer, self._scaled(loss), var_list)
 
     def build_mixture_weights_train_op(self, loss: Any, var_list: Any) -> Any:
-        return minimize(self.optimizer, loss, var_list) if self.learn_mixture_weights else None
+        optimizer = self.optimizer if self.learn_mixture_weights else None
+        return optimizer and minimize(optimizer, self._scaled(loss), var_list)
 
     def build_subnetwork_report(self) -> subnetwork.Report:
         hparams = {"layer_size": self.layer_size, "num_layers": self.depth}

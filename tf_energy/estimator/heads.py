@@ -53,7 +53,7 @@ class Head(abc.ABC):
         self.logits_dimension = logits_dimension
         self.weight_column = getattr(weight_column, "key", weight_column)
         self.name = name
-        self._loss_fn = loss_fn
+        self.loss_fn = loss_fn
         self._owner = type(self).__name__ + (f" {name!r}" if name else "")
 
     @property
@@ -69,7 +69,7 @@ class Head(abc.ABC):
         """Refuses a model that gives probabilities to a cross-entropy, which takes logits."""
 
         def takes_logits(output: str | None) -> bool:
-            return any(h.classes is not None and not h._loss_fn for h in self.readers(output))
+            return any(h.classes is not None and not h.loss_fn for h in self.readers(output))
 
         if takes_logits(None):
             found = _logits.bounded_outputs(model, model, inputs)
@@ -124,7 +124,7 @@ class Head(abc.ABC):
         logits = tf.cast(logits, "float64" if logits.dtype == "float64" else "float32")
         labels = tf.convert_to_tensor(targets.labels)
         labels = tf.cast(labels, logits.dtype) if labels.dtype.is_floating else labels
-        losses = (self._loss_fn or self._own_losses)(labels, logits)
+        losses = (self.loss_fn or self._own_losses)(labels, logits)
         if not losses.shape.rank:
             raise invalid("loss_fn", self._owner, "a function with one loss a row", "a scalar")
         losses = tf.reduce_mean(losses, axis=1) if losses.shape.rank == 2 else losses

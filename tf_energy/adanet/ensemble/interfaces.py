@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.adanet.subnetwork import Subnetwork
+from tf_energy.adanet.subnetwork import RequiredName, Subnetwork
 from tf_energy.estimator import Loss, Summary
 
 
@@ -38,7 +38,7 @@ class Ensembler(abc.ABC):
         name: Unique among an estimator's ensemblers. An attribute or a property.
     """
 
-    name: str
+    name: str = RequiredName()  # type: ignore[assignment]
 
     @abc.abstractmethod
     def build_ensemble(

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_energy._checks import check_number, invalid
 from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler, all_members, by_head, of_head
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureTerms, MixtureWeightType
-from tf_energy.adanet.subnetwork import Subnetwork
+from tf_energy.adanet.subnetwork import Subnetwork, as_rows
 from tf_energy.estimator import Loss, Summary, TrainOpSpec, minimize
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 
@@ -163,8 +163,8 @@ class ComplexityRegularizedEnsembler(Ensembler):
     def build_train_op(
         self,
         ensemble: ComplexityRegularized,
-        loss: Callable[[], Any],
-        var_list: Sequence[Any],
+        loss: Callable[[], Any] | None = None,
+        var_list: Sequence[Any] = (),
         labels: Any = None,
         iteration_step: Any = None,
         summary: Summary | None = None,
@@ -175,10 +175,10 @@ class ComplexityRegularizedEnsembler(Ensembler):
         The search's `Loss` already includes the penalty. Any other function given as `loss` is
         taken for the head's loss, and the penalty is added to it.
         """
-        if not callable(loss):
-            raise invalid("loss", _OWNER, "a function that computes the loss", loss)
         if self.optimizer is None:
             return TrainOpSpec(None)
+        if not callable(loss):
+            raise invalid("loss", _OWNER, "a function that computes the loss", loss)
 
         def penalized() -> tf.Tensor:
             return loss() + ensemble.complexity_regularization
@@ -188,12 +188,12 @@ class ComplexityRegularizedEnsembler(Ensembler):
 
     def _mixture(self, members: Sequence[Subnetwork], head: str | None) -> tuple[Mixture, Any]:
         """One head's layer with its first weights, and the tensors that it mixes."""
-        logits = [of_head(member.logits, head) for member in members]
+        logits = [as_rows(of_head(member.logits, head)) for member in members]
         if len(widths := {tensor.shape[-1] for tensor in logits}) > 1:
             raise invalid("logits", f"{_OWNER}'s subnetworks", "of one width", sorted(widths))
         inputs = logits
         if self.mixture_weight_type == MixtureWeightType.MATRIX:
-            inputs = [of_head(member.last_layer, head) for member in members]
+            inputs = [as_rows(of_head(member.last_layer, head)) for member in members]
             for last_layer, own in zip(inputs, logits, strict=True):
                 if len(last_layer.shape) != len(own.shape) or last_layer.shape[-1] is None:
                     allowed = f"of rank {len(own.shape)} and known width, for MATRIX weights"

@@ -1,4 +1,4 @@
-"""The search space: subnetworks, their builders, and generators of builders."""
+"""The search space: subnetworks, their builders and reports, and generators of builders."""
 
 from __future__ import annotations
 
@@ -9,12 +9,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.adanet.subnetwork.reports import MaterializedReport, Report
-from tf_energy.estimator import Loss, Summary, graphs
+from tf_energy.estimator import Loss, Summary, TrainOpSpec, graphs
 from tf_energy.estimator.features import functional
+
+__all__ = [
+    "Builder",
+    "Generator",
+    "MaterializedReport",
+    "Report",
+    "SimpleGenerator",
+    "Subnetwork",
+    "TrainOpSpec",
+]
+Scalar = bool | int | float | str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,6 +79,65 @@ class Subnetwork:
         return graphs.symbolic([self.logits, self.last_layer, self.shared, self.persisted_tensors])
 
 
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Facts to record once a subnetwork has trained.
+
+    Attributes:
+        hparams: Name to a number, bool or string.
+        attributes: Name to such a value, or to a scalar tensor, a variable or a function without
+            arguments, which is read after training.
+        metrics: Name to a symbolic tensor, which is averaged over the data; or to a Keras metric
+            or a function, either of which is given `(labels, logits)`.
+    """
+
+    hparams: Mapping[str, Scalar]
+    attributes: Mapping[str, Any]
+    metrics: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        for value in self.hparams.values():
+            if not isinstance(value, Scalar | np.generic):
+                raise invalid("hparams", "Report", "numbers, bools or strings", value)
+        for value in self.metrics.values():
+            if not callable(value) and not keras.backend.is_keras_tensor(value):
+                allowed = "symbolic tensors, Keras metrics or functions of (labels, logits)"
+                raise invalid("metrics", "Report", allowed, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class MaterializedReport:
+    """A `Report` with plain values.
+
+    Attributes:
+        iteration_number: The iteration that built the subnetwork.
+        name: Its builder's name.
+        hparams: As reported.
+        attributes: As read after training.
+        metrics: As measured on the data.
+        included_in_final_ensemble: Whether it was in the winner of its iteration.
+    """
+
+    iteration_number: int
+    name: str
+    hparams: Mapping[str, Scalar]
+    attributes: Mapping[str, Scalar]
+    metrics: Mapping[str, Any]
+    included_in_final_ensemble: bool = False
+
+
+class RequiredName:
+    """Declares `name` on a base class, without becoming the default of a dataclass's field."""
+
+    def __set_name__(self, owner: type, attribute: str) -> None:
+        self._owner = owner
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None and owner is self._owner:
+            return self
+        raise AttributeError(f"{owner.__name__} must set a `name`.")
+
+
 class Builder(abc.ABC):
     """Makes one subnetwork and says how it trains. Declare only the arguments that you use.
 
@@ -76,7 +146,7 @@ class Builder(abc.ABC):
         train_input_fn: Input of its own, for bagging. By default it trains on the shared input.
     """
 
-    name: str
+    name: str = RequiredName()  # type: ignore[assignment]
     train_input_fn: Any = None
 
     @abc.abstractmethod
@@ -91,6 +161,8 @@ class Builder(abc.ABC):
         previous_ensemble: Any = None,
     ) -> Subnetwork:
         """Applies Keras layers to the features. Called once an iteration.
+
+        It may also declare `config`, the `RunConfig`, and `preprocessing`, a `Preprocessing`.
 
         Args:
             features: Symbolic tensors, structured as the input's features.
@@ -171,3 +243,8 @@ class SimpleGenerator(Generator):
     ) -> Sequence[Builder]:
         """Returns the builders."""
         return list(self._builders)
+
+
+def as_rows(tensor: Any) -> Any:
+    """Returns a `(batch,)` tensor as `(batch, 1)`, and anything else as it is."""
+    return keras.ops.expand_dims(tensor, 1) if len(getattr(tensor, "shape", ())) == 1 else tensor

@@ -1,0 +1,191 @@
+"""What a search learns from its data ahead of training: scales, gap fills and vocabularies."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy import _tables
+from tf_energy._checks import invalid
+from tf_energy._losses import Link
+from tf_energy._runtime.distribution import Distribution
+from tf_energy.adanet.column_layers import ColumnCodes, Encoding, NetworkInput
+from tf_energy.estimator import DifferentModelError, Head, MultiHead
+from tf_energy.estimator.features import as_matrix, conform
+from tf_energy.estimator.heads import Targets
+from tf_energy.estimator.inputs import Table
+
+_HASH_BUCKETS = 256
+
+
+class Preprocessing:
+    """Layers around a network that let it train on raw columns and labels.
+
+    A builder gets this by declaring the argument `preprocessing`. Each statistic is learned from
+    a sample of the training rows when first asked for, and is then kept in checkpoints.
+
+    Args:
+        head: The task.
+        distribution: The chief's rows decide.
+        learned: The statistics so far, as JSON. `None` leaves all numbers as they are, as in a
+            checkpoint that was written without them.
+
+    Attributes:
+        sample: The training rows to learn from.
+        is_random_sample: Whether they stand for all rows. If not, new categories may follow.
+    """
+
+    def __init__(
+        self, head: Head, distribution: Distribution, learned: dict[str, Any] | None
+    ) -> None:
+        self._head, self._distribution, self.learned = head, distribution, learned
+        self.sample: Sequence[Table] = ()
+        self.is_random_sample = False
+
+    def inputs(self, features: Any, columns: Iterable[Any] | None = None) -> keras.KerasTensor:
+        """Returns `(batch, width)` floats: numbers scaled, gaps filled and marked, text one-hot.
+
+        Args:
+            features: The symbolic features, as the builder got them.
+            columns: Names of features, or numeric, bucketized, categorical, indicator and
+                embedding columns from `tf.feature_column`. By default all features.
+        """
+        parts = (
+            tf.nest.flatten(features)
+            if columns is None
+            else [_column(features, c) for c in columns]
+        )
+        raw = {id(tensor) for tensor in tf.nest.flatten(features)}
+        if self.learned is None:
+            parts = [_unscaled(part) for part in parts]
+        elif plain := [part for part in parts if id(part) in raw]:
+            encodings = [self._encoding(features, tensor) for tensor in plain]
+            scaled = NetworkInput(encodings)(ColumnCodes(encodings)(plain))
+            parts = [scaled, *(part for part in parts if id(part) not in raw)]
+        return parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)
+
+    def logits(self, outputs: keras.KerasTensor, head: str | None = None) -> keras.KerasTensor:
+        """Returns a network's outputs, which start near 0, on the scale of a regression's labels.
+
+        Args:
+            outputs: `(batch, logits_dimension)`.
+            head: For a `MultiHead`, the name of the head that reads them.
+        """
+        labels = None if isinstance(self._head, MultiHead) and head is None else self._labels(head)
+        if labels is None:
+            return outputs
+        return keras.layers.Rescaling(labels["scale"], labels["center"])(outputs)
+
+    def loss(self, loss: Callable[[], tf.Tensor]) -> Callable[[], tf.Tensor]:
+        """Returns `loss` in units in which a learning rate suits labels of any scale."""
+        names = self._head.heads if isinstance(self._head, MultiHead) else [None]
+        units = [labels["loss"] for labels in map(self._labels, names) if labels]
+        return (lambda: loss() / sum(units)) if units else loss
+
+    def _encoding(self, features: Any, tensor: keras.KerasTensor) -> Encoding:
+        wanted = features
+        if isinstance(features, Mapping):  # So that no other column is converted.
+            wanted = {
+                k: v for k, v in features.items() if any(t is tensor for t in tf.nest.flatten(v))
+            }
+        place = [each is tensor for each in tf.nest.flatten(wanted)].index(True)
+
+        def learn() -> dict[str, Any]:
+            values = np.concatenate(
+                [tf.nest.flatten(conform(table.features, wanted))[place] for table in self.sample]
+            )
+            if tensor.dtype != "string":
+                return dataclasses.asdict(Encoding.of_numbers(values))
+            column = _tables.read_column(tensor.name, values.ravel())
+            found = Encoding.of_categories(column, values[:1].size, not self.is_random_sample)
+            return dataclasses.asdict(found)
+
+        return Encoding(**self._kept(f"feature/{tensor.name}", learn))
+
+    def _labels(self, name: str | None) -> dict[str, Any] | None:
+        (head,) = self._head.readers(name)
+        if self.learned is None or head.classes is not None or head.loss_fn is not None:
+            return None
+
+        def learn() -> dict[str, Any]:
+            parts = [self._head.targets(table) for table in self.sample]
+            parts = parts if name is None else [each[name] for each in parts]
+            return label_scale(head, Targets(*map(np.concatenate, zip(*parts, strict=True))))
+
+        return self._kept(f"labels/{name or ''}", learn)
+
+    def _kept(self, key: str, learn: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        assert self.learned is not None
+        if key not in self.learned:
+            if not self.sample:
+                raise DifferentModelError(f"The checkpoint's search made no use of {key!r}.")
+            self.learned[key] = self._distribution.on_chief(learn)
+        return self.learned[key]
+
+
+def label_scale(head: Head, targets: Targets) -> dict[str, Any]:
+    """Returns the `center` and `scale` of a regression's logits, and the `loss` at the center."""
+    labels, weights = targets.labels.astype(float), targets.weights + 1e-30
+    center = np.average(labels, axis=0, weights=weights)
+    if head.loss.link is Link.LOG:
+        center, scale = np.log(np.maximum(center, 1e-30)), np.ones_like(center)
+    else:
+        center = np.median(labels, axis=0) if head.loss.name == "absolute_error" else center
+        spread = np.average(head.loss(labels, center), axis=0, weights=weights)
+        scale = spread if head.loss.name == "absolute_error" else np.sqrt(spread)
+        scale[scale <= 1e-9 * abs(center)] = 1
+    loss = float(np.mean(head.loss(labels, center))) if np.ptp(labels) else 1.0
+    return {"center": center.tolist(), "scale": scale.tolist(), "loss": loss}
+
+
+def _unscaled(tensor: keras.KerasTensor) -> keras.KerasTensor:
+    if tensor.dtype != "string":
+        return as_matrix(tensor)
+    return _indicators(keras.layers.Hashing(_HASH_BUCKETS)(tensor), _HASH_BUCKETS)
+
+
+def _column(features: Any, column: Any) -> keras.KerasTensor:
+    """A feature itself if the column leaves it as it is, else the `(batch, width)` result."""
+    if isinstance(column, str):
+        return _feature(features, column)
+    if hasattr(column, "normalizer_fn"):
+        values, normalize = _feature(features, column.key), column.normalizer_fn
+        return keras.layers.Lambda(normalize)(as_matrix(values)) if normalize else values
+    ids, count = _ids(features, getattr(column, "categorical_column", column))
+    if not hasattr(column, "dimension"):
+        return _indicators(ids, count)
+    embedded = keras.layers.Embedding(count, column.dimension)(ids)
+    return embedded if len(ids.shape) == 1 else keras.ops.mean(embedded, axis=1)
+
+
+def _ids(features: Any, column: Any) -> tuple[Any, int]:
+    """A categorical column's ids, and how many there are."""
+    if hasattr(column, "boundaries"):
+        values = as_matrix(_column(features, column.source_column))
+        discretize = keras.layers.Discretization(list(column.boundaries))
+        return discretize(values), len(column.boundaries) + 1
+    if not hasattr(column, "key") or hasattr(column, "vocabulary_file"):
+        allowed = "names, or numeric, bucketized, categorical, indicator and embedding columns"
+        raise invalid("feature_columns", "simple_dnn", allowed, type(column).__name__)
+    values = _feature(features, column.key)
+    if hasattr(column, "hash_bucket_size"):
+        return keras.layers.Hashing(column.hash_bucket_size)(values), column.hash_bucket_size
+    vocabulary = list(getattr(column, "vocabulary_list", None) or range(column.num_buckets))
+    lookup = keras.layers.StringLookup if values.dtype == "string" else keras.layers.IntegerLookup
+    return lookup(vocabulary=vocabulary)(values), len(vocabulary) + 1
+
+
+def _indicators(ids: Any, count: int) -> Any:
+    return as_matrix(keras.ops.one_hot(ids, count))
+
+
+def _feature(features: Any, name: str) -> Any:
+    names = list(features) if isinstance(features, Mapping) else []
+    if name not in names:
+        raise invalid("feature_columns", "simple_dnn", f"among the features, {names}", name)
+    return features[name]

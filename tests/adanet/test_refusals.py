@@ -41,10 +41,3 @@ def test_an_ensemblers_loss_must_be_a_function():
 def test_a_bad_argument_is_named(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
         search([Constant("one", 1.0)], **options)
-
-
-def test_a_loss_decay_of_ones_own_is_said_to_have_no_effect(caplog):
-    search([Constant("one", 1.0)])
-    assert not caplog.text
-    search([Constant("one", 1.0)], adanet_loss_decay=0.99)
-    assert "no effect" in caplog.text

@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import weakref
+from unittest import mock
 
 import keras
 import numpy as np
@@ -271,3 +272,62 @@ def test_an_ensemble_that_does_not_grow_compiles_nothing_new_and_trains_the_same
     compiled, plain = run(True), run(False)
     assert len(compiled_graphs) == 1
     np.testing.assert_allclose(compiled.history["loss"], plain.history["loss"], 1e-5)
+
+
+def test_a_loss_decay_chooses_by_the_moving_average_of_the_batches():
+    labels = np.float32([0, 0, 0, 4])
+    data = batches({"x": np.ones((4, 4), "float32")}, labels, size=1)
+    builders = [Constant("early", 1.0), Constant("late", 3.0)]
+    fitted = search(builders, builders[:1], steps=4, adanet_loss_decay=0.25).train(data)
+    weights = 0.25 ** np.arange(3, -1, -1)
+    early, late, both = (np.average((labels - v) ** 2, weights=weights) for v in (1, 3, 2))
+    assert list(fitted.history["score"]) == pytest.approx([early, late, late, both])
+    assert fitted.architecture == [(0, "late")]
+
+
+def test_solved_weights_give_a_newcomer_its_share_or_none():
+    rounds = [Constant("low", 1e6)], [Constant("high", 1e6 + 10)], [Constant("far", 2e6)]
+    fitted = search(*rounds, ensemblers=[adanet.ensemble.ConvexEnsembler()])
+    fitted.train(constant_labels(1e6 + 1))
+    assert fitted.architecture == [(0, "low"), (1, "high")]
+    assert fitted.mixture_weights == pytest.approx([0.9, 0.1], abs=1e-3)
+
+
+def test_solved_weights_pay_for_complexity():
+    builders = [Constant("plain", 0.0, 0.0), Constant("rich", 2.0, 4.0)]
+    options = {"ensemble_strategies": [adanet.ensemble.AllStrategy()]}
+    fitted = search(builders, ensemblers=[adanet.ensemble.ConvexEnsembler(0.5)], **options)
+    # (2w - 2)^2 + 2w is least at w = 3/4.
+    assert fitted.train(constant_labels(2)).mixture_weights == pytest.approx([0.25, 0.75], abs=1e-3)
+
+
+def test_what_programs_for_the_original_rely_on():
+    class Flat(Constant):
+        def build_subnetwork(self, features, summary):
+            summary.histogram("x", features["x"], buckets=3)
+            return adanet.Subnetwork(features["x"][:, 0], features["x"][:, 0], 1.0)
+
+    class Count(estimator.Hook):
+        calls = ()
+
+        def after_run(self, run_context, run_values):
+            self.calls += (run_context.step,)
+
+        def end(self, run_context):
+            self.calls += ("end",)
+
+    data, hook = constant_labels(3), Count()
+    evaluator = adanet.Evaluator(data, objective=adanet.Evaluator.Objective.MINIMIZE)
+    fitted = search([Flat("flat", 0)], evaluator=evaluator).train(data)
+    assert fitted.evaluate(data, hooks=[hook])["average_loss"] == 4
+    assert len(list(fitted.predict(data, hooks=[hook]))) == 8
+    assert hook.calls == (1, "end", 1, "end")
+
+    ensembler, flat = adanet.ensemble.ComplexityRegularizedEnsembler(), keras.Input((), 5)
+    ensemble = ensembler.build_ensemble([adanet.Subnetwork(flat, flat, 1.0)])
+    assert ensemble.bias.shape == (1,)
+    assert ensembler.build_train_op(ensemble, None, None).train_op is None
+
+    assert mock.create_autospec(adanet.subnetwork.Builder, spec_set=True).name
+    fields = [("name", str), ("units", int)]
+    assert dataclasses.make_dataclass("Own", fields, bases=(adanet.subnetwork.Builder,))

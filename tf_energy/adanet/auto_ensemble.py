@@ -1,11 +1,11 @@
-"""AdaNet over a pool of plain Keras models."""
+"""AdaNet over a pool of Keras models, boosted trees and lattice estimators."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
@@ -13,8 +13,9 @@ import tensorflow as tf
 from tf_energy import _logits
 from tf_energy._checks import invalid
 from tf_energy.adanet import model_copies
-from tf_energy.adanet.ensemble import Ensembler, Strategy
-from tf_energy.adanet.estimator import LOSS_DECAY, Estimator
+from tf_energy.adanet.ensemble import ConvexEnsembler, Ensembler, Strategy
+from tf_energy.adanet.estimator import Estimator
+from tf_energy.adanet.fitted_members import FittedBuilder, fits_itself
 from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.adanet.selection import Evaluator
 from tf_energy.adanet.subnetwork import Builder, Generator, Subnetwork
@@ -24,6 +25,9 @@ from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.features import arrange_for
 from tf_energy.estimator.inputs import Input
 
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
+
 _OWNER = "AutoEnsembleEstimator"
 
 
@@ -32,28 +36,33 @@ class AutoEnsembleSubestimator:
     """A model of the pool, with options.
 
     Attributes:
-        estimator: A Keras model. It is never changed: each iteration trains a copy.
+        estimator: A Keras model, or a scikit-learn estimator of XGBoost or `tf_energy.lattice`. It
+            is never changed: each iteration trains a copy of a model, and a search fits one copy
+            of an estimator that is not fitted yet.
         train_input_fn: Input of its own, for bagging. Mixture weights still see the shared input.
         prediction_only: Whether it keeps its weights and never trains.
         warm_start: Whether copies start from its weights, instead of new random ones. Layers
             that are not trainable keep their weights either way.
     """
 
-    estimator: keras.Model
+    estimator: keras.Model | BaseEstimator
     train_input_fn: Input | None = None
     prediction_only: bool = False
     warm_start: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        if fits_itself(self.estimator):
+            return
         if not isinstance(self.estimator, keras.Model):
-            raise invalid("candidate_pool", _OWNER, "made of Keras models", self.estimator)
+            allowed = "made of Keras models, and XGBoost's and `tf_energy.lattice`'s estimators"
+            raise invalid("candidate_pool", _OWNER, allowed, self.estimator)
         if (self.prediction_only or self.warm_start) and not self.estimator.built:
             allowed = "a built model, as its weights are to be used"
             raise invalid("estimator", "AutoEnsembleSubestimator", allowed, self.estimator)
 
 
 class AutoEnsembleEstimator(Estimator):
-    """Learns an ensemble from a pool of Keras models.
+    """Learns an ensemble from a pool of Keras models, boosted trees and lattice estimators.
 
     A compiled model trains with its own optimizer and loss, any other with Adam and the head's.
 
@@ -63,7 +72,7 @@ class AutoEnsembleEstimator(Estimator):
             list, named by class and place; or a function of `config` and `iteration_number`
             (either may be left out) that returns one of these.
         max_iteration_steps: The most steps in one iteration.
-        ensemblers: As for `Estimator`.
+        ensemblers: By default a `ConvexEnsembler`, which solves for the mixture weights.
         ensemble_strategies: As for `Estimator`.
         logits_fn: Maps a model's symbolic outputs to logits. By default they are the outputs, or
             the output named `logits`; for a head with classes, probabilities become logits.
@@ -71,7 +80,7 @@ class AutoEnsembleEstimator(Estimator):
         evaluator: As for `Estimator`.
         metric_fn: As for `Estimator`.
         force_grow: As for `Estimator`.
-        adanet_loss_decay: Has no effect, as in `Estimator`.
+        adanet_loss_decay: As for `Estimator`.
         **options: The keyword arguments of `Estimator`, such as `max_iterations` and `model_dir`.
     """
 
@@ -87,14 +96,15 @@ class AutoEnsembleEstimator(Estimator):
         evaluator: Evaluator | None = None,
         metric_fn: MetricFunction | None = None,
         force_grow: bool = False,
-        adanet_loss_decay: float = LOSS_DECAY,
+        adanet_loss_decay: float | None = None,
         **options: Any,
     ) -> None:
         super().__init__(
             head,
-            _PoolGenerator(candidate_pool, head, logits_fn, last_layer_fn),
+            _PoolGenerator(candidate_pool, head, logits_fn, last_layer_fn, evaluator is None),
             max_iteration_steps,
-            ensemblers,
+            # Checkpoints know the default ensembler by this name.
+            ensemblers or [ConvexEnsembler(name="complexity_regularized")],
             ensemble_strategies,
             evaluator,
             metric_fn=metric_fn,
@@ -105,10 +115,12 @@ class AutoEnsembleEstimator(Estimator):
 
 
 class _PoolGenerator(Generator):
-    def __init__(self, pool: Any, head: Head, logits_fn: Any, last_layer_fn: Any) -> None:
+    def __init__(
+        self, pool: Any, head: Head, logits_fn: Any, last_layer_fn: Any, holds_out: bool
+    ) -> None:
         is_function = callable(pool) and not isinstance(pool, keras.Model)
         self._pool = pool if is_function else _named(pool)
-        self._readers = head, logits_fn, last_layer_fn
+        self._head, self._readers, self._holds_out = head, (logits_fn, last_layer_fn), holds_out
 
     def generate_candidates(  # type: ignore[override]
         self, iteration_number: int, config: RunConfig
@@ -118,7 +130,12 @@ class _PoolGenerator(Generator):
             pool = _named(
                 call_with_declared(pool, config=config, iteration_number=iteration_number)
             )
-        return [_ModelBuilder(name, member, *self._readers) for name, member in pool.items()]
+        return [
+            FittedBuilder(name, each.estimator, self._head, each.train_input_fn, self._holds_out)
+            if fits_itself(each.estimator)
+            else _ModelBuilder(name, each, self._head, *self._readers)
+            for name, each in pool.items()
+        ]
 
 
 def _named(pool: Any) -> dict[str, AutoEnsembleSubestimator]:

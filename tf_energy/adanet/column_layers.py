@@ -42,6 +42,15 @@ class Encoding:
     buckets: int = 0
 
     @classmethod
+    def of(cls, values: np.ndarray, hashes: bool = False) -> Self:
+        """Learns from the `(rows, ...)` values of a tensor, which are numbers or text."""
+        if values.dtype != object:
+            return cls.of_numbers(values)
+        return cls.of_categories(
+            _tables.read_column("text", values.ravel()), values[:1].size, hashes
+        )
+
+    @classmethod
     def of_numbers(cls, values: np.ndarray) -> Self:
         """Learns from `(rows, ...)` numbers. The pixels of an image share one scale."""
         rows = values.reshape(len(values), -1).astype(float)
@@ -60,7 +69,7 @@ class Encoding:
         common = sorted(counts, key=counts.__getitem__, reverse=True)
         if len(common) > MAX_CATEGORIES:
             common = [each for each in common[:MAX_CATEGORIES] if counts[each] > 1] or common[:1]
-        kept = [category for category in counts if category in {*common}] or [""]
+        kept = list(filter(set(common).__contains__, counts)) or [""]
         return cls(size, categories=kept, buckets=_HASH_BUCKETS * hashes)
 
     @property

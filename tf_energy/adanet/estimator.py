@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -32,7 +31,6 @@ from tf_energy.adanet.search import Bagging, Search, check_candidates, describe
 from tf_energy.adanet.selection import Evaluator, Scorer, Selection, winner_of
 from tf_energy.adanet.subnetwork import Generator, MaterializedReport, Subnetwork
 from tf_energy.estimator import (
-    Arrays,
     EarlyStopping,
     Head,
     RunConfig,
@@ -50,9 +48,7 @@ from tf_energy.estimator.streams import Stream
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_logger = logging.getLogger(__name__)
 
-LOSS_DECAY = 0.9
 _FORMAT_VERSION = 2
 
 
@@ -76,8 +72,8 @@ class Estimator(BaseEstimator):
             metrics by name: Keras metrics updated on those rows, or values to average.
         force_grow: Whether a new ensemble must win even if the previous one scores better.
         replicate_ensemble_in_training: Whether frozen members keep their dropout in training.
-        adanet_loss_decay: Has no effect, and another value logs a warning: no moving average
-            takes part in selection.
+        adanet_loss_decay: Without an `evaluator`, chooses winners by the moving average of
+            `adanet_loss` over the training batches, with this decay. The incumbent keeps its own.
         model_dir: The folder for the checkpoint and summaries. `None` keeps nothing on disk.
         config: How to run.
         seed: Seeds the generator, the first weights and dropout.
@@ -103,7 +99,7 @@ class Estimator(BaseEstimator):
         metric_fn: MetricFunction | None = None,
         force_grow: bool = False,
         replicate_ensemble_in_training: bool = False,
-        adanet_loss_decay: float = LOSS_DECAY,
+        adanet_loss_decay: float | None = None,
         *,
         model_dir: str | os.PathLike[str] | None = None,
         config: RunConfig | None = None,
@@ -133,11 +129,9 @@ class Estimator(BaseEstimator):
         check_names("ensemblers", owner, [getattr(e, "name", None) for e in self._ensemblers])
         strategies = check_list("ensemble_strategies", owner, ensemble_strategies)
         self._strategies = strategies or [GrowStrategy()]
-        if check_number("adanet_loss_decay", owner, adanet_loss_decay, 0, 1) != LOSS_DECAY:
-            _logger.warning(
-                "`adanet_loss_decay` has no effect: all candidates are scored on the same rows, "
-                "with no moving average. To choose those rows, pass an `adanet.Evaluator`."
-            )
+        if check_number("adanet_loss_decay", owner, adanet_loss_decay or 0, 0, 1) == 1:
+            raise invalid("adanet_loss_decay", owner, "below 1", adanet_loss_decay)
+        self._loss_decay = None if evaluator else adanet_loss_decay
         self._materializer = report_materializer
         self._selection = Selection(
             head,
@@ -214,8 +208,7 @@ class Estimator(BaseEstimator):
 
     def _train(self, training: Training) -> None:
         search = self._search_for(training.stream)
-        search.space.preprocessing.sample = training.stream.sample
-        search.space.preprocessing.is_random_sample = isinstance(training.stream.source, Arrays)
+        search.space.preprocessing.stream = training.stream
         single_pass = training.last_step is None and self._max_iterations is None
         self._selection.check(training.stream)
         while not self._is_done(training.last_step) or (self._current and training.is_resumed):
@@ -288,6 +281,8 @@ class Estimator(BaseEstimator):
                 self._metric_fn,
                 self._frozen_in_training_mode,
                 frozen_in_step=self._distribution.replicas > 1,
+                # A search of the first format has no moving average to resume.
+                loss_decay=None if search.space.preprocessing.learned is None else self._loss_decay,
             )
         search.check_layers([*iteration.members, *iteration.entries])
         self._current = iteration, Loop(iteration, self.config, self._distribution)
@@ -299,7 +294,14 @@ class Estimator(BaseEstimator):
     def _judge(self, iteration: Iteration, stream: Stream) -> list[dict[str, Any]]:
         """Returns the iteration's rows of the history. If all new entries diverged, drops it."""
         proposal = iteration.proposal
-        rows = self._selection.judge(proposal, iteration.entries, stream, self._steps_taken())
+        assert self._search is not None
+        scores = iteration.moving_losses()
+        if scores:
+            scores |= {
+                r["candidate"]: r["score"] for r in self._search.rows if r["outcome"] == "won"
+            }
+        step = self._steps_taken()
+        rows = self._selection.judge(proposal, iteration.entries, stream, step, scores)
         if not any(row["outcome"] == "won" for row in rows):
             self._current, self._unfinished, self._standings = None, None, rows
             self._save()

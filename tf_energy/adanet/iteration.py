@@ -45,6 +45,7 @@ class Iteration:
         metric_fn: The estimator's further metrics, for hooks that evaluate.
         frozen_in_training_mode: Whether frozen members keep their dropout.
         frozen_in_step: Whether they run inside the step, so that replicas share their cost.
+        loss_decay: The decay of a moving average of each ensemble's loss, if one is wanted.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Iteration:
         metric_fn: MetricFunction | None,
         frozen_in_training_mode: bool,
         frozen_in_step: bool,
+        loss_decay: float | None = None,
     ) -> None:
         self.proposal, self._metric_fn = proposal, metric_fn
         self.head, self.counter = proposal.space.head, proposal.step
@@ -60,6 +62,10 @@ class Iteration:
         self.members = list(proposal.members.values())
         self.constants: Sequence[Any] = graphs.variables_of(proposal.frozen)
         self._frozen_mode = frozen_in_training_mode
+        self._decay, self._moving = loss_decay, None
+        if loss_decay is not None:  # The last entry is the total weight of the batches so far.
+            start, summed = tf.zeros(len(self.entries) + 1), tf.VariableAggregation.SUM
+            self._moving = tf.Variable(start, trainable=False, aggregation=summed)
         self._scorers: dict[str | None, Scorer] = {}
 
         def is_ready(node: graphs.Node) -> bool:
@@ -106,7 +112,16 @@ class Iteration:
         for unit in self._ensembles:
             trains = unit.task.name in active
             losses.append(self._run(unit, shared, batches[MAIN_STREAM], trains).loss)
+        if self._moving is not None:
+            share = 1 / tf.distribute.get_strategy().num_replicas_in_sync
+            latest = [tf.cast(loss, tf.float32) for loss in losses[len(self._subnetworks) :]]
+            self._moving.assign(self._moving * self._decay * share + tf.stack([*latest, share]))
         return losses
+
+    def moving_losses(self) -> dict[str, float]:
+        """Returns the moving average of each entry's loss, or nothing if none is kept."""
+        *sums, weight = [0.0] if self._moving is None else self._moving.numpy().tolist()
+        return {e.name: s / weight for e, s in zip(self.entries, sums, strict=False) if weight}
 
     def evaluate(
         self, tables: Iterable[Table], distribution: Distribution, task: str | None

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy import _tables
 from tf_energy._checks import invalid
 from tf_energy._losses import Link
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet.column_layers import ColumnCodes, Encoding, NetworkInput
-from tf_energy.estimator import DifferentModelError, Head, MultiHead
+from tf_energy.estimator import Arrays, DifferentModelError, Head, MultiHead
 from tf_energy.estimator.features import as_matrix, conform
 from tf_energy.estimator.heads import Targets
-from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.streams import Stream
 
 _HASH_BUCKETS = 256
 
@@ -36,16 +35,14 @@ class Preprocessing:
             checkpoint that was written without them.
 
     Attributes:
-        sample: The training rows to learn from.
-        is_random_sample: Whether they stand for all rows. If not, new categories may follow.
+        stream: The training input, while the search trains.
     """
 
     def __init__(
         self, head: Head, distribution: Distribution, learned: dict[str, Any] | None
     ) -> None:
         self._head, self._distribution, self.learned = head, distribution, learned
-        self.sample: Sequence[Table] = ()
-        self.is_random_sample = False
+        self.stream: Stream | None = None
 
     def inputs(self, features: Any, columns: Iterable[Any] | None = None) -> keras.KerasTensor:
         """Returns `(batch, width)` floats: numbers scaled, gaps filled and marked, text one-hot.
@@ -87,6 +84,14 @@ class Preprocessing:
         units = [labels["loss"] for labels in map(self._labels, names) if labels]
         return (lambda: loss() / sum(units)) if units else loss
 
+    def kept(self, key: str, learn: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Returns what `learn` gave the first time in this search: JSON values and arrays."""
+        if self.learned is None or (key not in self.learned and self.stream is None):
+            raise DifferentModelError(f"The checkpoint's search made no use of {key!r}.")
+        if key not in self.learned:
+            self.learned[key] = self._distribution.on_chief(learn)
+        return self.learned[key]
+
     def _encoding(self, features: Any, tensor: keras.KerasTensor) -> Encoding:
         wanted = features
         if isinstance(features, Mapping):  # So that no other column is converted.
@@ -96,16 +101,18 @@ class Preprocessing:
         place = [each is tensor for each in tf.nest.flatten(wanted)].index(True)
 
         def learn() -> dict[str, Any]:
+            assert self.stream is not None
             values = np.concatenate(
-                [tf.nest.flatten(conform(table.features, wanted))[place] for table in self.sample]
+                [
+                    tf.nest.flatten(conform(table.features, wanted))[place]
+                    for table in self.stream.sample
+                ]
             )
-            if tensor.dtype != "string":
-                return dataclasses.asdict(Encoding.of_numbers(values))
-            column = _tables.read_column(tensor.name, values.ravel())
-            found = Encoding.of_categories(column, values[:1].size, not self.is_random_sample)
-            return dataclasses.asdict(found)
+            return dataclasses.asdict(
+                Encoding.of(values, not isinstance(self.stream.source, Arrays))
+            )
 
-        return Encoding(**self._kept(f"feature/{tensor.name}", learn))
+        return Encoding(**self.kept(f"feature/{tensor.name}", learn))
 
     def _labels(self, name: str | None) -> dict[str, Any] | None:
         (head,) = self._head.readers(name)
@@ -113,19 +120,12 @@ class Preprocessing:
             return None
 
         def learn() -> dict[str, Any]:
-            parts = [self._head.targets(table) for table in self.sample]
+            assert self.stream is not None
+            parts = [self._head.targets(table) for table in self.stream.sample]
             parts = parts if name is None else [each[name] for each in parts]
             return label_scale(head, Targets(*map(np.concatenate, zip(*parts, strict=True))))
 
-        return self._kept(f"labels/{name or ''}", learn)
-
-    def _kept(self, key: str, learn: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        assert self.learned is not None
-        if key not in self.learned:
-            if not self.sample:
-                raise DifferentModelError(f"The checkpoint's search made no use of {key!r}.")
-            self.learned[key] = self._distribution.on_chief(learn)
-        return self.learned[key]
+        return self.kept(f"labels/{name or ''}", learn)
 
 
 def label_scale(head: Head, targets: Targets) -> dict[str, Any]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
@@ -18,10 +19,14 @@ from tf_energy.adanet.materializing import ReportMaterializer
 from tf_energy.adanet.proposal import Entry, Member, Proposal, SearchSpace
 from tf_energy.estimator import Arrays, Head, evaluation, graphs, inputs
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
+from tf_energy.estimator.features import conform
 from tf_energy.estimator.hooks import sign_of
 from tf_energy.estimator.inputs import Input, Table
 from tf_energy.estimator.streams import Stream
 
+_MAX_FITTED_ROWS = 2**18
+# With fewer distinct rows, leaving some out would leave out too much.
+_FEWEST_ROWS_TO_SPLIT = 100
 HISTORY_COLUMNS = [
     "iteration",
     "candidate",
@@ -152,21 +157,68 @@ class Selection:
                 self.evaluator.check_metric(self.head, stream.sample_blocks(), self.distribution)
 
     def judge(
-        self, proposal: Proposal, entries: Sequence[Entry], stream: Stream, step: int
+        self,
+        proposal: Proposal,
+        entries: Sequence[Entry],
+        stream: Stream,
+        step: int,
+        scores: Mapping[str, float],
     ) -> list[dict[str, Any]]:
-        """Returns an iteration's rows of the history, and writes its metrics as summaries."""
-        field = _field(proposal, entries)
-        scorer = Scorer(field, proposal.space, traced=self.evaluator is not None)
-        tables = rows_of(self.evaluator, stream, self.distribution)
+        """Returns an iteration's rows of the history, and writes its metrics as summaries.
+
+        `scores`, by the name of an entry, replace those that are measured here.
+        """
+        field, space = _field(proposal, entries), proposal.space
+        members = list({id(m): m for entry in field for m in entry.members}.values())
+        holds_out = any(getattr(member.builder, "holds_out", False) for member in members)
+        is_held = held_out_rows(space.features, stream) if holds_out else None
+
+        def tables() -> Iterator[Table]:
+            for table in rows_of(self.evaluator, stream, self.distribution):
+                kept = table.map(_as_array).take(is_held(table)) if is_held else table
+                if kept.rows:
+                    yield kept
+
+        if solved := [entry for entry in entries if hasattr(entry.ensembler, "fit_ensemble")]:
+            self._fit(solved, Scorer(members, space, traced=False), tables(), proposal)
+        scorer = Scorer(field, space, traced=self.evaluator is not None)
         metric_fn = self.metric_fn if self.evaluator else None
-        results = scorer.metrics(tables, self.distribution, metric_fn)
+        results = scorer.metrics(tables(), self.distribution, metric_fn)
         for entry in entries:
             entry.summary.write(step, results[entry.name], prefix="selection/")
             entry.summary.close()
-        return self._outcomes(proposal.number, field, results)
+        return self._outcomes(proposal.number, field, results, scores)
+
+    def _fit(
+        self, entries: Sequence[Entry], members: Scorer, tables: Iterable[Table], proposal: Proposal
+    ) -> None:
+        """Has ensemblers solve for their weights, from the same rows on every worker."""
+        blocks, rows, targets = [], 0, None
+        for table in tables:
+            logits = {name: outputs.logits for name, outputs in members(table.features).items()}
+            blocks.append([logits, targets := self.head.targets(table)])
+            if (rows := rows + table.rows) >= _MAX_FITTED_ROWS:
+                break
+        flat = [list(map(np.asarray, tf.nest.flatten(block))) for block in blocks]
+        gathered = [block for own in self.distribution.gather(flat) for block in own]
+        if targets is None:  # This worker's share is empty, so it lacks the structure.
+            raise inputs.empty_error("the selection of a winner")
+        joined = [np.concatenate(parts) for parts in zip(*gathered, strict=True)]
+        logits, targets = tf.nest.pack_sequence_as(blocks[0], joined)
+        for entry in entries:
+            entry.ensembler.fit_ensemble(  # type: ignore[attr-defined]
+                entry.ensemble,
+                [logits[member.name] for member in entry.members],
+                lambda mixed: tf.reduce_mean(self.head.row_losses(mixed, targets)),
+                proposal.previous_ensemble,
+            )
 
     def _outcomes(
-        self, number: int, field: Sequence[Entry], results: Mapping[str, Mapping[str, Any]]
+        self,
+        number: int,
+        field: Sequence[Entry],
+        results: Mapping[str, Mapping[str, Any]],
+        scores: Mapping[str, float],
     ) -> list[dict[str, Any]]:
         """A row for each entry. At most one has won; ties go to the first, the incumbent."""
         metric, fixed_winner = self.metric_name, self.replay_config.get_best_ensemble_index(number)
@@ -174,6 +226,7 @@ class Selection:
         rows = []
         for place, entry in enumerate(field):
             own = results[entry.name]
+            measured = own[check_choice("metric_name", "Evaluator", metric, own)]
             is_incumbent = number > 0 and place == 0
             outcome = "excluded" if is_incumbent and self.force_grow else "lost"
             rows.append(
@@ -183,7 +236,7 @@ class Selection:
                     "members": [member.name for member in entry.members],
                     "is_incumbent": is_incumbent,
                     **{name: own[name] for name in ("loss", "penalty", "adanet_loss")},
-                    "score": own[check_choice("metric_name", "Evaluator", metric, own)],
+                    "score": scores.get(entry.name, measured),
                     "outcome": outcome if math.isfinite(own["adanet_loss"]) else "diverged",
                 }
             )
@@ -218,6 +271,28 @@ def rows_of(
     if source is None:
         return stream.sample_blocks()
     return inputs.read_blocks(source.input_fn, type(source).__name__, source.steps, distribution)
+
+
+def held_out_rows(features: Any, stream: Stream) -> Callable[[Table], np.ndarray] | None:
+    """Returns what marks a fifth of all rows by their features, wherever and however often seen."""
+
+    def hashes(table: Table) -> np.ndarray:
+        return row_hashes(conform(table.features, features))
+
+    distinct = np.unique(np.concatenate([hashes(table) for table in stream.sample]))
+    return (
+        (lambda table: hashes(table) % 5 == 0) if len(distinct) >= _FEWEST_ROWS_TO_SPLIT else None
+    )
+
+
+def row_hashes(columns: Any) -> np.ndarray:
+    """Returns a number for each row of nested `(rows, ...)` arrays, equal for equal rows."""
+    parts = [pd.DataFrame(np.reshape(part, (len(part), -1))) for part in tf.nest.flatten(columns)]
+    return pd.util.hash_pandas_object(pd.concat(parts, axis=1), index=False).to_numpy()
+
+
+def _as_array(column: Any) -> Any:
+    return column.numpy() if tf.is_tensor(column) else column
 
 
 def _field(proposal: Proposal, entries: Sequence[Entry]) -> list[Entry]:

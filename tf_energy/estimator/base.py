@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 import os
 import random
 import time
@@ -26,6 +27,7 @@ from tf_energy.estimator.config import RunConfig
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.head_serving import with_head
 from tf_energy.estimator.heads import Head
+from tf_energy.estimator.hooks import HookRunner, RunContext
 from tf_energy.estimator.inputs import Input
 from tf_energy.estimator.streams import Stream
 from tf_energy.estimator.summaries import Summary, folder_name
@@ -175,7 +177,12 @@ class BaseEstimator(abc.ABC):
         return self
 
     def evaluate(
-        self, input_fn: Input, steps: int | None = None, name: str | None = None
+        self,
+        input_fn: Input,
+        steps: int | None = None,
+        name: str | None = None,
+        *,
+        hooks: Iterable[Any] | None = None,
     ) -> dict[str, Any]:
         """Returns the metrics over one pass of `input_fn`, or over its first `steps` batches.
 
@@ -183,6 +190,7 @@ class BaseEstimator(abc.ABC):
             input_fn: Batches as for `train`.
             steps: Needed if the input never ends.
             name: Keeps this evaluation's summaries apart from others, in `eval_<name>`.
+            hooks: `Hook`s, for which each block of rows is a step.
         """
         self._open()
         self._model()
@@ -190,7 +198,7 @@ class BaseEstimator(abc.ABC):
         results = evaluation.evaluate(
             lambda features: {"": self._outputs(features)},
             self.head,
-            self._with_progress("evaluate", blocks),
+            self._with_progress("evaluate", self._with_hooks(hooks, blocks)),
             self._distribution,
             self._metric_fn,
         )[""]
@@ -205,6 +213,8 @@ class BaseEstimator(abc.ABC):
         input_fn: Input,
         predict_keys: Sequence[Any] | None = None,
         yield_single_examples: bool = True,
+        *,
+        hooks: Iterable[Any] | None = None,
     ) -> Iterator[dict[Any, Any]]:
         """Yields a dict of predictions for each row, in order.
 
@@ -212,13 +222,15 @@ class BaseEstimator(abc.ABC):
             input_fn: Batches of features. Labels are ignored.
             predict_keys: The predictions to keep; by default all.
             yield_single_examples: If false, each dict holds `(rows, ...)` arrays for many rows.
+            hooks: `Hook`s, for which each block of rows is a step.
         """
         self._open()
         self._model()
         wanted = [predict_keys] if isinstance(predict_keys, str) else predict_keys
 
         def generate() -> Iterator[dict[Any, Any]]:
-            for table in inputs.read_blocks(input_fn, "predict", needs_end=False):
+            blocks = inputs.read_blocks(input_fn, "predict", needs_end=False)
+            for table in self._with_hooks(hooks, blocks):
                 found = self._outputs(table.features).predictions(self.head)
                 if any(key not in found for key in wanted or ()):
                     raise invalid("predict_keys", "predict", f"among {list(found)}", predict_keys)
@@ -231,10 +243,25 @@ class BaseEstimator(abc.ABC):
 
         return generate()
 
-    def export_saved_model(self, base_dir: str | os.PathLike[str]) -> str:
-        """Writes the next version for TensorFlow Serving, on the chief, and returns its folder."""
+    def export_saved_model(
+        self,
+        base_dir: str | os.PathLike[str] | None = None,
+        *,
+        export_dir_base: str | os.PathLike[str] | None = None,
+    ) -> str:
+        """Writes the next version for TensorFlow Serving, on the chief, and returns its folder.
+
+        Args:
+            base_dir: The folder of versions.
+            export_dir_base: The same, under `tf.estimator`'s name. Give one of the two.
+        """
+        folder = base_dir or export_dir_base
+        if folder is None or (base_dir and export_dir_base):
+            raise invalid(
+                "base_dir", "export_saved_model", "given once", [base_dir, export_dir_base]
+            )
         self._open()
-        return self._distribution.on_chief(lambda: serving.export(self, base_dir))
+        return self._distribution.on_chief(lambda: serving.export(self, folder))
 
     def serving_spec(self) -> serving.ServingSpec:
         """Tells `tf_energy.export` to serve the head's predictions from raw features."""
@@ -304,6 +331,30 @@ class BaseEstimator(abc.ABC):
             for table in tables:
                 yield table
                 bar.update(table.rows)
+
+    def _with_hooks(
+        self, hooks: Iterable[Any] | None, tables: Iterable[inputs.Table]
+    ) -> Iterator[inputs.Table]:
+        """Yields the tables, with hooks called around the work on each."""
+        runners = [
+            HookRunner(hook, None, False, True) for hook in check_list("hooks", "a run", hooks)
+        ]
+        variables = self._model().variables if runners else ()
+        context = RunContext(0, self._steps_taken(), 0, math.nan, {}, variables, self.evaluate)
+        for runner in runners:
+            runner.call("begin")
+            runner.call("after_create_session", None, None)
+        for table in tables:
+            for runner in runners:
+                runner.before(context)
+            yield table
+            context.step += 1
+            for runner in runners:
+                runner.after(context)
+            if context.stop_requested:
+                break
+        for runner in runners:
+            runner.call("end", context)
 
     def _summary(self, *path: str) -> Summary:
         folder: Path | None = None

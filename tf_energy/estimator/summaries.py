@@ -39,10 +39,17 @@ class Summary:
         self._add(write, name, tensor, family)
 
     def histogram(
-        self, name: str, values: Any, family: str | None = None, description: str | None = None
+        self,
+        name: str,
+        values: Any,
+        family: str | None = None,
+        description: str | None = None,
+        *,
+        buckets: int | None = None,
     ) -> None:
-        """Shows the distribution of `values`."""
-        self._add(tf.summary.histogram, name, values, family, description=description)
+        """Shows the distribution of `values`, by default in 30 buckets."""
+        options = {"buckets": buckets, "description": description}
+        self._add(tf.summary.histogram, name, values, family, **options)
 
     def image(
         self,

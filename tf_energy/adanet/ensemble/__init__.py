@@ -1,5 +1,6 @@
 """Ensembles, the ensemblers that learn them, and the strategies that group subnetworks."""
 
+from tf_energy.adanet.ensemble.convex import ConvexEnsembler
 from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler
 from tf_energy.adanet.ensemble.mean import MeanEnsemble, MeanEnsembler
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureWeightType
@@ -22,6 +23,7 @@ __all__ = [
     "Candidate",
     "ComplexityRegularized",
     "ComplexityRegularizedEnsembler",
+    "ConvexEnsembler",
     "Ensemble",
     "Ensembler",
     "GrowStrategy",

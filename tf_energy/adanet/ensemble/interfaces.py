@@ -34,6 +34,9 @@ class Ensemble:
 class Ensembler(abc.ABC):
     """Combines subnetworks, and says how the combination trains.
 
+    One with a method `fit_ensemble`, as `ConvexEnsembler` has, sets its weights when an iteration
+    ends, from the members' logits on the rows that choose the winner.
+
     Attributes:
         name: Unique among an estimator's ensemblers. An attribute or a property.
     """

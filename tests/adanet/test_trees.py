@@ -1,3 +1,7 @@
+import json
+import shutil
+from pathlib import Path
+
 import keras
 import numpy as np
 import pandas as pd
@@ -99,3 +103,24 @@ def test_trees_that_would_be_misread_are_refused(town, head, message):
     model = xgboost.XGBRegressor(n_estimators=2, enable_categorical=True).fit(table, SIGNAL)
     with pytest.raises(ValueError, match=message):
         pool_of(head, [model], max_iterations=1).train(estimator.Arrays(table, SIGNAL + 1))
+
+
+def stored_search(folder):
+    pool = {
+        "linear": keras.Sequential([keras.layers.Dense(1)]),
+        "trees": xgboost.XGBRegressor(n_estimators=3, max_depth=2),
+    }
+    options = {"ensemblers": [adanet.ensemble.MeanEnsembler()], "max_iterations": 1}
+    strategies = [adanet.ensemble.AllStrategy()]
+    head = estimator.RegressionHead()
+    return pool_of(head, pool, ensemble_strategies=strategies, model_dir=folder, **options)
+
+
+def test_a_stored_search_and_its_model_predict_as_they_did(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("fixtures") / "version_2", tmp_path / "run")
+    stored = json.loads((folder / "predictions.json").read_text())
+    columns = {name: tf.constant(column) for name, column in stored["columns"].items()}
+    found = predicted(stored_search(folder), stored["columns"], "predictions")
+    np.testing.assert_allclose(found, stored["predictions"], 1e-5)
+    found = keras.saving.load_model(folder / "model.keras")(columns)
+    np.testing.assert_allclose(found, stored["predictions"], 1e-5)

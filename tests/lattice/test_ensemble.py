@@ -7,7 +7,13 @@ from hypothesis import strategies as st
 
 from tests.lattice import oracles
 from tests.lattice.tables import credit, credit_config, credit_model, scramble, worst_violation
-from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
+from tf_energy._runtime.compiler import jit, structure_of
+from tf_energy.lattice import certify
+from tf_energy.lattice.configs import (
+    CalibratedLatticeEnsembleConfig,
+    FeatureConfig,
+    RegularizerConfig,
+)
 from tf_energy.lattice.premade import CalibratedLatticeEnsemble, from_data
 
 options = st.fixed_dictionaries(
@@ -164,3 +170,40 @@ def test_bad_options_are_named(options, message):
 def test_unresolved_keypoints_point_to_from_data():
     with pytest.raises(ValueError, match=r"Débt.*from_data"):
         CalibratedLatticeEnsemble(credit_config())
+
+
+def test_a_log_link_learns_counts_within_bounds_on_their_own_scale():
+    random = np.random.default_rng(0)
+    x = random.random((2000, 2))
+    means = np.exp(1 + 3 * x[:, 0] - x[:, 1])
+    counts, features = (
+        random.poisson(means),
+        [FeatureConfig("a", monotonicity=1), FeatureConfig("b")],
+    )
+    config = CalibratedLatticeEnsembleConfig(features, [["a"], ["b"]], output_min=0, output_max=500)
+    model = from_data(config, x, counts, link="log")
+    model.compile(keras.optimizers.Adam(0.02), "poisson")
+    model.fit(x, counts, batch_size=100, epochs=20, verbose=0)
+    assert np.median(abs(model.predict(x)[:, 0] / means - 1)) < 0.05
+    np.testing.assert_allclose(model.fitted().predict(x), model.predict(x), rtol=1e-5)
+    assert f"{model.name}: output at most 500: holds" in str(certify(model))
+    with pytest.raises(ValueError, match=r"labels.*at least 0"):
+        from_data(config, x, counts - 1, link="log")
+
+
+def test_models_of_one_shape_share_their_compiled_step():
+    def step(seed):
+        table, labels = credit(seed=seed)
+        penalties = [
+            RegularizerConfig(name, l2=0.1 + seed) for name in ("calib_hessian", "torsion")
+        ]
+        config = credit_config(random_seed=seed, regularizer_configs=penalties, num_lattices=30)
+        config.feature_configs[0].lattice_size = 2
+        model = from_data(config, table, labels)
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+        model.optimizer.build(model.trainable_variables)
+        batch = model.encoder.pack(table), labels.astype("float32")
+        specs = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), batch)
+        return structure_of(jit(model.train_step).trace(specs).graph)
+
+    assert step(0) == step(1)

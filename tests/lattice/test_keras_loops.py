@@ -210,9 +210,8 @@ def test_it_nests_in_a_functional_model(tmp_path, monkeypatch):
     tensors = {name: tf.constant(column[:, None]) for name, column in COLUMNS.items()}
     np.testing.assert_allclose(outer(tensors), tf.sigmoid(inner(TABLE)), atol=1e-6)
 
-    proofs, facts = [], lattice.premade.proofs.facts
-    monkeypatch.setattr(
-        lattice.premade.proofs, "facts", lambda *given: proofs.append(given) or facts(*given)
-    )
+    proofs, terms = [], lattice.certificate.terms
+    prove = terms.entries
+    monkeypatch.setattr(terms, "entries", lambda *given: proofs.append(given) or prove(*given))
     assert Path(export(outer, tmp_path), "assets.extra", "certificate.json").exists()
     assert len(proofs) == 1

@@ -61,7 +61,8 @@ def entries(model: FittedModel, name: str, then: FittedModel | None = None) -> l
     for rule, statement, is_end_to_end, features in _Claims(model, then):
         about = {(), features, *((feature,) for feature in features)}
         scope = Scope.END_TO_END if is_end_to_end else Scope.PART
-        part = prediction if rule == "monotonicity" else score
+        passes_link = rule == "monotonicity" or (not features and _is_exponential(then or model))
+        part = prediction if passes_link else score
         if relevant := [failure for key in sorted(about) for failure in failures[key]]:
             _, size, place = max(relevant, key=lambda failure: failure.size)
             verdicts.append(
@@ -87,6 +88,11 @@ def _subjects(model: FittedModel, name: str) -> tuple[str, str]:
     elif model.link is not Link.IDENTITY:
         score = f"the {model.link} of the prediction"
     return prediction, score if model.offset is None else f"{score}, before the offset"
+
+
+def _is_exponential(model: FittedModel) -> bool:
+    """Whether the prediction is `exp` of the clipped sum, so that the bounds carry over."""
+    return model.link is Link.LOG and model.offset is None
 
 
 def _spread(term: Term) -> tuple[float, float]:
@@ -280,6 +286,7 @@ class _Claims:
         ends = zip(("min", "max"), ("least", "most"), self._last.bounds, strict=True)
         for end, word, bound in ends:
             if math.isfinite(bound):
+                bound = math.exp(bound) if _is_exponential(self._last) else bound
                 yield _Claim(f"output_{end}", f"output at {word} {bound:g}", True)
         for column in range(len(self._features)):
             yield from (_Claim(*claim, (column,)) for claim in self._own(column))

@@ -18,6 +18,7 @@ import tensorflow as tf
 from keras import ops
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
+from tf_energy._losses import Link
 from tf_energy.lattice.configs import AggregateFunctionConfig, ModelConfig
 from tf_energy.lattice.layers.constraints import Projection
 from tf_energy.lattice.ops import backend
@@ -324,24 +325,24 @@ class SetBody(keras.layers.Layer):
 
 
 class OutputStage(keras.layers.Layer):
-    """Maps the body's `(units, batch)` to the labels' scale: calibration, scale and bounds.
+    """Maps the body's `(units, batch)` to the labels' scale: calibration, scale, link, bounds.
 
     Weights are stored in units of the initial output range and around its centre, so that one
     learning rate suits labels of any size.
 
     Attributes:
-        bounds: The range of the outputs.
-        center: The output for a stored 0.
-        scale: Output units in a stored 1.
+        bounds: The range of the scores, which are the outputs before the link.
+        center: The score for a stored 0.
+        scale: The score's units in a stored 1.
         body_bounds: The range that the body must keep.
         body_scale: What a stored 1 of the body stands for.
     """
 
-    def __init__(self, config: ModelConfig, units: int, **kwargs: Any) -> None:
+    def __init__(self, config: ModelConfig, units: int, link: Link, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         owner = type(config).__name__
-        self.bounds = parse_bounds(owner, config.output_min, config.output_max)
-        outputs = _initial_outputs(owner, config.output_initialization, self.bounds)
+        self._link, self._limits = link, parse_bounds(owner, config.output_min, config.output_max)
+        self.bounds, outputs = _initial_scores(config, self._limits, link)
         self.center, self.scale = float(outputs[0] + outputs[-1]) / 2, float(np.ptp(outputs))
         low, high = ((bound - self.center) / self.scale for bound in self.bounds)
         self.body_bounds, self.body_scale = (low, high), self.scale
@@ -369,16 +370,16 @@ class OutputStage(keras.layers.Layer):
         """Maps `(units, batch)` to `(units, batch)`."""
         calibrated = inputs if self.calibrators is None else self.calibrators(inputs)
         center, scale = (model_constant(each, inputs) for each in (self.center, self.scale))
-        outputs = center + scale * calibrated
-        if np.isinf(self.bounds).all():
+        outputs = self._link.inverse(center + scale * calibrated, ops)
+        if np.isinf(self._limits).all():
             return outputs
         # The clip removes rounding only, so it must not hide the gradient at a bound.
-        exact = backend.clip(outputs, *rounded_inwards(self.bounds, self.dtype))
+        exact = backend.clip(outputs, *rounded_inwards(self._limits, self.dtype))
         return ops.stop_gradient(exact) + (outputs - ops.stop_gradient(outputs))
 
     def after(self, body: FittedModel) -> FittedModel:
         """Returns a fitted body followed by this stage."""
-        body = dataclasses.replace(body, bounds=self.bounds)
+        body = dataclasses.replace(body, bounds=self.bounds, link=self._link)
         if self.calibrators is None:
             return dataclasses.replace(body, intercept=self.center + body.intercept)
         curves = (
@@ -443,19 +444,26 @@ def _score(config: AggregateFunctionConfig, monotone: bool) -> Feature:
     )
 
 
-def _initial_outputs(
-    owner: str, initialization: str | Sequence[float], bounds: Range
-) -> np.ndarray:
-    """The sorted `initialization` inside the bounds, widened if it is a single value."""
-    if isinstance(initialization, str):
-        check_choice("output_initialization", owner, initialization, ("quantiles", "uniform"))
-        values = [bound for bound in bounds if math.isfinite(bound)]
-    elif isinstance(initialization, list):
-        values = [check_number("output_initialization", owner, value) for value in initialization]
+def _initial_scores(config: ModelConfig, bounds: Range, link: Link) -> tuple[Range, np.ndarray]:
+    """The bounds and the sorted `output_initialization` as scores. A single value is widened."""
+    owner, argument = type(config).__name__, "output_initialization"
+    given, values = config.output_initialization, []
+    if isinstance(given, str):
+        check_choice(argument, owner, given, ("quantiles", "uniform"))
+    elif isinstance(given, list):
+        values = [check_number(argument, owner, value) for value in given]
     else:
-        raise invalid("output_initialization", owner, "a list of numbers or a rule", initialization)
-    outputs = np.sort(np.clip(values or [0.0], *bounds))
-    if outputs[0] < outputs[-1]:
-        return outputs
-    high = min(outputs[0] + max(1, abs(outputs[0])), bounds[1])
-    return np.array([max(min(outputs[0], high - 1), bounds[0]), high])
+        raise invalid(argument, owner, "a list of numbers or a rule", given)
+    if link is Link.LOG:
+        for name, numbers in ((argument, values), ("output_max", bounds[1:])):
+            if min(numbers, default=1) <= 0:
+                raise invalid(name, owner, "positive with a log link", getattr(config, name))
+        bounds = math.log(bounds[0]) if bounds[0] > 0 else -math.inf, math.log(bounds[1])
+        values = list(map(math.log, values))
+    if isinstance(given, str):
+        values = [bound for bound in bounds if math.isfinite(bound)]
+    scores = np.sort(np.clip(values or [0.0], *bounds))
+    if scores[0] == scores[-1]:
+        high = min(scores[0] + max(1, abs(scores[0])), bounds[1])
+        scores = np.array([max(min(scores[0], high - 1), bounds[0]), high])
+    return bounds, scores

@@ -11,6 +11,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
+from tf_energy._losses import Tweedie
 from tf_energy._tables import Table, check_finite, column_names, read, select
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 from tf_energy.lattice.configs import AggregateFunctionConfig, FeatureConfig, ModelConfig
@@ -35,6 +36,7 @@ def from_data(
     logits_output: bool | None = None,
     units: int | None = None,
     num_classes: int | None = None,
+    link: str = "identity",
     prefitting_data: tuple[Any, ...] | None = None,
     prefitting_optimizer: OptimizerLike | None = None,
     dtype: Any = tf.float32,
@@ -53,6 +55,8 @@ def from_data(
             no output bound.
         units: The number of outputs. By default one for each column of `labels`.
         num_classes: Makes the outputs the logits of that many classes, as in `PremadeModel`.
+        link: `"log"` for counts and costs: the output is then positive, and starts around the
+            labels' mean. Compile such a model with the loss `"poisson"`.
         prefitting_data: The `(features, labels)` on which Crystals looks for interactions. By
             default it uses all the data.
         prefitting_optimizer: Trains it there, for 600 steps. By default a decaying Adam.
@@ -66,13 +70,20 @@ def from_data(
     if not targets.size or targets.ndim not in (1, 2):
         raise invalid("labels", "from_data", "of shape (rows,) or (rows, units)", targets.shape)
     resolved: Any = resolve_features(config, features, targets, sample_weight)
+    if link == "log":
+        logits_output = False
+        Tweedie(1).check_labels("labels", "from_data", targets)
+        if isinstance(config.output_initialization, str):
+            factors = np.exp(np.linspace(-1, 1, config.output_calibration_num_keypoints))
+            mean = np.average(targets, 0, sample_weight).mean() or 1.0
+            resolved.output_initialization = (mean * factors).tolist()
     if logits_output is None:
         unbounded = config.output_min is None and config.output_max is None
         logits_output = unbounded and bool(num_classes or np.isin(targets, (0, 1)).all())
-    if isinstance(config.output_initialization, str):
+    if isinstance(resolved.output_initialization, str):
         resolved.output_initialization = initial_outputs(config, targets, logits_output).tolist()
     width = 1 if num_classes else targets.size // len(targets)
-    options = {"dtype": dtype, "units": units or width, "num_classes": num_classes}
+    options = {"dtype": dtype, "units": units or width, "num_classes": num_classes, "link": link}
     if getattr(config, "lattices", None) == "crystals":
         names = [feature.name for feature in resolved.feature_configs]
         trial = MODELS[type(config)](structure.prefitting_config(resolved, names), **options)
@@ -147,7 +158,7 @@ def _prefit(
     weights: Any = None,
 ) -> None:
     """Trains the throwaway ensemble of Crystals for a fixed number of steps."""
-    loss: Any = "mse"
+    loss: Any = "poisson" if model.link == "log" else "mse"
     if logits and (model.num_classes or model.units > np.size(labels) // len(labels)):
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     elif logits:

@@ -135,6 +135,8 @@ class PremadeModel(LatticeModel):
         num_classes: Makes the outputs the logits of that many classes. The rules then bind the
             log-odds of each class against the one before, so an increasing feature never lowers
             the probability of "this class or a later one".
+        link: With `"log"`, the output is `exp` of what the lattices add up to, as suits counts and
+            costs. The config's bounds and `output_initialization` are on the output's scale.
 
     Attributes:
         model_config: A copy of the config, with the features of each lattice listed.
@@ -150,6 +152,7 @@ class PremadeModel(LatticeModel):
         *,
         units: int = 1,
         num_classes: int | None = None,
+        link: str = "identity",
         **kwargs: Any,
     ) -> None:
         owner = type(self).__name__
@@ -161,16 +164,17 @@ class PremadeModel(LatticeModel):
         super().__init__(self.encoder_class(features, dtype), dtype=dtype, **kwargs)
         self.model_config: Any = config
         self.units, self.num_classes = check_integer("units", owner, units), num_classes
+        self.link = Link(check_choice("link", owner, link, ("identity", "log")))
         if num_classes is not None:
-            if units != 1 or (config.output_min, config.output_max) != (None, None):
-                allowed = "None when there are `units` or output bounds"
+            if (units, config.output_min, config.output_max, link) != (1, None, None, "identity"):
+                allowed = "None when there are `units`, output bounds or a `link`"
                 raise invalid("num_classes", owner, allowed, num_classes)
             self.units = check_integer("num_classes", owner, num_classes, 2)
         functions = count_functions(features, units, num_classes)
 
         relations = Relations.parse(config.feature_configs or (), features)
         seed = check_integer("random_seed", owner, getattr(config, "random_seed", 0), 0)
-        self.output_stage = stage = OutputStage(config, functions, dtype=dtype)
+        self.output_stage = stage = OutputStage(config, functions, self.link, dtype=dtype)
         options = {field.name for field in dataclasses.fields(Design)} - {"lattices"}
         design = Design(
             tuple(features),
@@ -194,7 +198,7 @@ class PremadeModel(LatticeModel):
     def fitted(self) -> FittedModel:
         """Returns the model, with its present weights, as plain arrays.
 
-        Its `scores` are this model's outputs. With classes, its `predict` gives probabilities.
+        Its `predict` gives this model's outputs; with `num_classes`, its `scores` do.
         """
         return self._with_outputs(self.body.fitted())
 
@@ -205,6 +209,7 @@ class PremadeModel(LatticeModel):
             "model_config": self.model_config.get_config(),
             "units": 1 if self.num_classes else self.units,
             "num_classes": self.num_classes and self.units,
+            "link": self.link.value,
             "dtype": self.dtype,
             "name": self.name,
             "trainable": self.trainable,

@@ -37,6 +37,7 @@ nav:
       - lattice/layers.md
       - lattice/constraints.md
       - lattice/certificates.md
+      - lattice/explanations.md
       - lattice/canned.md
       - lattice/moving.md
   - RBMs:

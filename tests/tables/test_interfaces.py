@@ -15,6 +15,7 @@ from tests.estimator.problems import PLAIN
 from tests.lattice.tables import scramble
 from tests.tables.forms import forms, sample
 from tf_energy import adanet, estimator, lattice
+from tf_energy.lattice.premade import encoder
 
 TRAINING, LABELS = sample(200)
 TABLE = sample(40, seed=1)[0]
@@ -43,7 +44,7 @@ def premade():
 
 @pytest.fixture(scope="module")
 def version(premade, tmp_path_factory):
-    return tf_energy.export(premade, tmp_path_factory.mktemp("export"))
+    return tf_energy.export(premade, tmp_path_factory.mktemp("export"), example=TABLE)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def interfaces(premade, version, served):
     canned = lattice.estimators.CannedRegressor(LINEAR, config=PLAIN).train(rows, steps=3)
     plain = estimator.Estimator(one_input(3), head, config=PLAIN).train(numeric, steps=1)
     generator = adanet.simple_dnn.Generator(initial_num_layers=1)
-    search = adanet.Estimator(head, generator, 2, max_iterations=1, config=PLAIN).train(numeric)
+    search = adanet.Estimator(head, generator, 2, max_iterations=1, config=PLAIN).train(rows)
     scikit = lattice.LatticeRegressor({"count": 1}, model_config=LINEAR, max_steps=20)
     found = {
         "premade": premade,
@@ -92,6 +93,22 @@ def test_a_tf_example_holds_float_categories_and_other_spellings(premade, versio
     rows = [{"rate": rate, "home": " RENT", "flag": 1} for rate in (0.1, 0.2, 0.7)]
     table = {name: [row.get(name) for row in rows] for name in TABLE} | {"home": ["Rent"] * 3}
     np.testing.assert_allclose(served.regress(version, rows), premade(table)[:, 0], 1e-5)
+
+
+def test_an_export_that_misreads_a_raw_table_is_not_published(tmp_path, monkeypatch):
+    model = scramble(lattice.premade.from_data(LINEAR, TRAINING[["rate", "wait"]], LABELS), 0.3)
+    tf_energy.export(model, tmp_path, example={"rate": [0.1], "wait": [60.0]})  # As it is sent.
+    monkeypatch.setattr(encoder, "look_up", lambda values, _: tf.fill(tf.shape(values), -1))
+    with pytest.raises(ValueError, match="not published"):
+        tf_energy.export(model, tmp_path, example=TABLE)
+
+
+def test_a_gap_that_training_never_met_is_the_typical_row():
+    income = np.random.default_rng(0).lognormal(size=2000).round(1)
+    table = pd.DataFrame({"income": income, "home": np.where(income < 3, "rent", "own")})
+    model = lattice.premade.from_data(LINEAR, table, 2 * income)
+    outputs, gaps = model(table).numpy(), model({"income": [None], "home": [None]}).numpy()
+    assert abs(gaps.item() - outputs.mean()) < 0.05 * outputs.std()
 
 
 def test_a_lone_input_gets_the_training_tables_order_even_after_reopening(tmp_path):

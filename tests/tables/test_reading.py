@@ -86,6 +86,8 @@ NOONS = pd.date_range("2024-01-01 12:00", periods=3, tz="Europe/Paris")
         (BINS, pd.arrays.IntervalArray.from_breaks([0.0, 10.0, 20.0, 30.0])),
         (BINS, ["(0.0, 10.0]", "(10, 20]", pd.Interval(20, 30)]),
         (PERIODS, PERIODS),
+        (PERIODS, PERIODS.to_timestamp()),
+        (PERIODS.to_timestamp(), PERIODS),
         (PERIODS, PERIODS.astype(str)),
         (WAITS, WAITS.to_numpy().astype("timedelta64[h]")),
         (WAITS, WAITS.astype(str)),
@@ -189,6 +191,12 @@ def test_a_batch_without_a_known_category_is_warned_about():
 def test_what_is_no_plain_value_is_refused_by_name(column):
     with pytest.raises(ValueError, match="`odd`"):
         read({"odd": column})
+
+
+def test_a_name_is_never_a_pattern():
+    table = pl.DataFrame({"^a$": ["x", None] * 20, "*": [1, None] * 20})
+    for form in (table, table.lazy()):
+        assert [np.asarray(c)[:2].tolist() for c in read(form).values()] == [["x", None], [1, None]]
 
 
 def test_masked_and_record_arrays():

@@ -51,8 +51,8 @@ def canonical(value: object) -> Category:
     if isinstance(value, datetime.timedelta | np.timedelta64):
         return str(pd.Timedelta(value))
     if isinstance(value, numbers.Real | decimal.Decimal):
-        if math.isfinite(value) and value == int(value):
-            return int(value)
+        if math.isfinite(value) and value == (whole := int(value)):  # type: ignore[arg-type]
+            return whole
         return float(str(value) if isinstance(value, np.floating) else value)
     if isinstance(value, datetime.date | np.datetime64):
         time = pd.Timestamp(value)
@@ -121,6 +121,8 @@ class Vocabulary:
     def code(self, value: object) -> int | None:
         """Returns the code of one value in any form, or `None`."""
         category, known = canonical(value), self.spellings
+        if isinstance(value, pd.Period) and category not in known:
+            category = canonical(value.start_time)
         if self.is_text:
             text = str(category)
             stripped = text.strip(SPACES)
@@ -142,7 +144,13 @@ class Vocabulary:
             warn: Whether to warn about a sizeable column in which no value is known.
         """
         is_numeric = column.kind in ("number", "flag")
-        if self.is_text and is_numeric and not self._parsed and not column.gaps().all():
+        if (
+            self.is_text
+            and is_numeric
+            and any(self.categories)
+            and not self._parsed
+            and not column.gaps().all()
+        ):
             raise invalid(
                 column.name, "the input", f"text, such as {self.categories[0]!r}", "numbers"
             )
@@ -161,11 +169,11 @@ class Vocabulary:
 
     def _codes(self, column: Column, values: np.ndarray, gap: float) -> np.ndarray:
         entries = _entries(values, column.kind)
-        codes = list(map(self.spellings.get, entries))
+        codes: list[float | None] = list(map(self.spellings.get, entries))  # type: ignore[arg-type]
         if None in codes:
             for index, is_gap in enumerate(pd.isna(values).tolist()):
                 if codes[index] is None:
-                    codes[index] = gap if is_gap else self.code(entries[index])  # type: ignore[call-overload]
+                    codes[index] = gap if is_gap else self.code(entries[index])
         found = np.array(codes, float)
         if values.dtype.kind == "f" and not self.is_text and self._largest > 2**11:
             self._match_rounded(column.name, values, found)
@@ -180,11 +188,14 @@ class Vocabulary:
         long = np.flatnonzero(abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1))
         if not len(long):
             return
-        rounded = pd.Series(range(len(self.categories)), np.array(self.categories, values.dtype))
+        with np.errstate(over="ignore"):
+            rounded = pd.Series(
+                range(len(self.categories)), np.array(self.categories, values.dtype).astype(float)
+            )
         if (merged := np.isin(values[long], rounded.index[rounded.index.duplicated()])).any():
             allowed = f"integers, as {values.dtype} merges its ids (with gaps, use the dtype Int64)"
             raise invalid(name, "the input", allowed, values[long][merged].tolist())
-        codes[long] = rounded[~rounded.index.duplicated()].reindex(values[long])
+        codes[long] = rounded[~rounded.index.duplicated()].reindex(values[long].astype(float))
 
     def _warn_of_no_match(self, present: Column) -> None:
         if len(present) >= _SIZEABLE_BATCH and len(self.categories) > 1:
@@ -224,6 +235,8 @@ def _variants(category: Category) -> Iterator[Category]:
             time = pd.Timestamp(text)
             yield from (canonical(time), str(time), iso := time.isoformat().lower())
             yield iso.replace("+00:00", "z")
+    elif re.fullmatch(r"[12]\d{3}(-0[1-9]|-1[0-2]|Q[1-4])", text):  # A period stands for its start.
+        yield canonical(pd.Period(text).start_time)
     elif text.endswith(" days 00:00:00"):
         yield text.removesuffix(" 00:00:00")
 

@@ -143,7 +143,7 @@ def read_column(name: str, column: ColumnLike) -> Column:
     if isinstance(column, list | tuple):  # NumPy would spell a NaN among strings as "nan".
         return _from_numpy(name, np.array(column, object))
     if np.ma.isMaskedArray(column):
-        return _from_numpy(name, np.where(np.ma.getmask(column), None, np.ma.getdata(column)))
+        return _from_numpy(name, np.array(np.ma.asarray(column).tolist(), object))
     if not isinstance(column, np.ndarray):
         series = nw.from_native(column, pass_through=True, allow_series=True)
         if isinstance(series, nw.Series):
@@ -151,7 +151,7 @@ def read_column(name: str, column: ColumnLike) -> Column:
         if series is column and hasattr(
             column, "__arrow_c_array__"
         ):  # One chunk of an Arrow column.
-            return read_column(name, column.to_pandas(integer_object_nulls=True))
+            return read_column(name, _as_pandas(column))
     return _from_numpy(name, np.asarray(column))
 
 
@@ -188,6 +188,10 @@ def _opened(table: Any) -> Any:
     if frame is table and hasattr(table, "schema") and hasattr(table, "__arrow_c_stream__"):
         return nw.from_arrow(table, backend="pyarrow")
     return frame
+
+
+def _as_pandas(arrow_array: Any) -> pd.Series:
+    return arrow_array.to_pandas(integer_object_nulls=True)
 
 
 def _from_numpy(name: str, values: np.ndarray) -> Column:
@@ -275,20 +279,21 @@ def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
         if getattr(dtype, "time_zone", None):
             column.kind = "zoned time"
         return column
-    if dtype.is_integer() or kind is nw.Boolean:
+    if (dtype.is_integer() and kind is not nw.Int128) or kind is nw.Boolean:
         if not series.null_count():
             return _from_numpy(name, series.to_numpy())
+        series = series.alias("column")  # Polars would read a name like "*" as a pattern.
         whole = _from_numpy(name, series.drop_nulls().to_numpy())
         return _spread(whole, ~series.is_null().to_numpy())
     if kind is nw.Categorical and series.implementation.is_pyarrow():
         # Its categories may be of any type. Narwhals's own `to_pandas` would fill its gaps.
-        return read_column(name, series.to_native().to_pandas())
+        return read_column(name, _as_pandas(series.to_native()))
     is_declared = kind in (nw.Categorical, nw.Enum)
     if kind is not nw.Enum and (is_small or not (is_declared or kind is nw.String)):
         column = _from_numpy(name, np.fromiter(series.to_list(), object, len(series)))
         column.declared = is_declared
         return column
-    text = series.cast(nw.String)
+    text = series.alias("column").cast(nw.String)
     levels = (
         dtype.categories if isinstance(dtype, nw.Enum) else text.unique().drop_nulls().to_list()
     )

@@ -57,7 +57,7 @@ def check_kinds(features: Any, description: Mapping[str, Any] | None) -> None:
         is_checked = isinstance(column, Column) or (
             part.get("kind") in TIMES and isinstance(column, np.ndarray)
         )
-        if is_checked and part.get("dtype") != "string":
+        if is_checked and column is not None and part.get("dtype") != "string":
             check_kind(read_column(name, column), part.get("kind"))
 
 

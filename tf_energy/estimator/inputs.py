@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy import _tables
 from tf_energy._checks import check_integer, invalid
@@ -124,7 +125,7 @@ class Arrays:
 Input: TypeAlias = tf.data.Dataset | Arrays | Callable[..., Any]
 
 
-def _as_feature(name: str, column: _tables.ColumnLike) -> np.ndarray | _tables.Column:
+def _as_feature(name: str, column: ArrayLike) -> np.ndarray | _tables.Column:
     """Plain numbers as an array. Text, categories and times keep what an array would lose."""
     # A column that cannot be read is refused only if a model asks for it.
     with contextlib.suppress(ValueError):

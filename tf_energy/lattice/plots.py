@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 
 from tf_energy._checks import invalid
 from tf_energy.lattice import explain
+from tf_energy.lattice.premade.models import LatticeModel
 
 _MAX_PANELS = 12
 _MAX_BARS = 30
@@ -26,7 +27,11 @@ _literal_text: Callable[..., Any] = rc_context({"text.parse_math": False})
 
 @_literal_text
 def plot_shapes(
-    model: Any, table: Any, features: Sequence[str] | None = None, *, output: int = -1
+    model: Any,
+    table: Any,
+    features: Sequence[str] | None = None,
+    *,
+    output: int | str | None = None,
 ) -> Figure:
     """Draws the mean output against each feature, in raw units and on one vertical scale.
 
@@ -36,26 +41,28 @@ def plot_shapes(
         features = list(explain.importance(model, table, output=output).index[:_MAX_PANELS])
     figure, panels = _panels(len(features), share_y=True)
     for axes, name in zip(panels, features, strict=True):
-        _draw_curve(axes, explain.partial_dependence(model, table, name, output=output))
-    figure.supylabel(_mean_output(model), fontsize="medium")
+        _draw_curve(axes, means := explain.partial_dependence(model, table, name, output=output))
+    figure.supylabel(f"mean {means.name}", fontsize="medium")
     return figure
 
 
 @_literal_text
-def plot_surface(model: Any, table: Any, x: str, y: str, *, output: int = -1) -> Figure:
+def plot_surface(
+    model: Any, table: Any, x: str, y: str, *, output: int | str | None = None
+) -> Figure:
     """Draws the mean output against two features, with quantiles evenly spaced along each."""
     means = explain.partial_dependence(model, table, [y, x], output=output, points=24)
-    return _heat_map(means, _mean_output(model))
+    return _heat_map(means, f"mean {means.name}")
 
 
 @_literal_text
-def plot_importance(model: Any, table: Any, *, output: int = -1) -> Figure:
+def plot_importance(model: Any, table: Any, *, output: int | str | None = None) -> Figure:
     """Draws `explain.importance` for the 30 most important features."""
     sizes = explain.importance(model, table, output=output)[:_MAX_BARS][::-1]
     figure = Figure(figsize=(6, 1 + 0.27 * len(sizes)), layout="constrained")
     axes = figure.subplots()
     axes.barh(range(len(sizes)), sizes, 0.65, tick_label=list(sizes.index))
-    axes.set_xlabel("mean distance by which the feature moves the output")
+    axes.set_xlabel(f"mean distance by which the feature moves the {sizes.name}")
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 
@@ -63,7 +70,7 @@ def plot_importance(model: Any, table: Any, *, output: int = -1) -> Figure:
 @_literal_text
 def plot_calibrators(model: Any, features: Sequence[str] | None = None) -> Figure:
     """Draws all calibrators of each feature, by default of the first 12."""
-    premade = explain.premade_of(model)
+    premade = _premade_of(model)
     names = premade.encoder.names[:_MAX_PANELS] if features is None else features
     figure, panels = _panels(len(names), share_y=False)
     for axes, name in zip(panels, names, strict=True):
@@ -80,7 +87,7 @@ def plot_calibrators(model: Any, features: Sequence[str] | None = None) -> Figur
 @_literal_text
 def plot_lattice(model: Any, index: int = 0, features: Sequence[str] | None = None) -> Figure:
     """Draws the vertices of one lattice over two of its features, averaged over the others."""
-    lattices = explain.premade_of(model).learned_lattices()
+    lattices = _premade_of(model).learned_lattices()
     if not 0 <= index < len(lattices):
         raise invalid(
             "index", "plot_lattice", f"below {len(lattices)}, the number of lattices", index
@@ -92,8 +99,12 @@ def plot_lattice(model: Any, index: int = 0, features: Sequence[str] | None = No
     return _heat_map(vertices.groupby(level=names[::-1]).mean(), "vertex value")
 
 
-def _mean_output(model: Any) -> str:
-    return "mean logit" if hasattr(model, "classes_") else "mean output"
+def _premade_of(model: object) -> LatticeModel:
+    inner = getattr(model, "model_", None) or getattr(model, "model", model)
+    if not isinstance(inner, LatticeModel):
+        allowed = "a premade model, or a fitted estimator with one"
+        raise invalid("model", "the plot", allowed, type(model).__name__)
+    return inner
 
 
 def _panels(count: int, share_y: bool) -> tuple[Figure, list[Axes]]:
@@ -116,7 +127,7 @@ def _draw_curve(axes: Axes, curve: pd.Series, opacity: float = 1.0) -> None:
         axes.set_xlim(-0.5, len(curve) - 0.5)
     else:
         axes.plot(
-            curve.index,
+            curve.index.total_seconds() if curve.index.dtype.kind == "m" else curve.index,
             curve.to_numpy(),
             ".-" if len(curve) <= 20 else "-",
             color="C0",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -24,6 +25,7 @@ from tf_energy.lattice.estimators.feature_columns import with_columns
 from tf_energy.lattice.estimators.sampling import SAMPLE_ROWS, representative_rows
 from tf_energy.lattice.premade.from_data import from_data, resolve_features
 from tf_energy.lattice.premade.models import MODELS
+from tf_energy.lattice.spec.fitted import FittedModel
 
 _LEARNING_RATE = 0.01
 _FEWEST_ENDLESS_BATCHES, _MOST_ENDLESS_BATCHES = 1024, 50_000
@@ -114,6 +116,11 @@ class CannedEstimator(estimator.Estimator):
         limit = steps or max_steps
         self._limit = check_integer("steps", "train", limit) if limit else 0 if hooks else None
         return super().train(input_fn, hooks, steps, max_steps)
+
+    def fitted(self) -> FittedModel:
+        """Returns the trained model as plain arrays, with the head's link and class labels."""
+        classes = tuple(self.head.classes or ())
+        return dataclasses.replace(self.model.fitted(), link=self.head.loss.link, classes=classes)
 
     def _batches_to_analyse(self, source: Input) -> int | None:
         """All of an input that ends. Of another, at least as many as training will take."""

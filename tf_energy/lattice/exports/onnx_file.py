@@ -12,10 +12,9 @@ from tf_energy._checks import best_of_search, invalid
 from tf_energy._files import atomic_path
 from tf_energy._losses import Link
 from tf_energy._tables import canonical
-from tf_energy.lattice.exports.models import fitted_of
 from tf_energy.lattice.exports.pieces import input_dtype, on_plain_values
 from tf_energy.lattice.spec.features import Feature, encode
-from tf_energy.lattice.spec.fitted import FittedModel
+from tf_energy.lattice.spec.fitted import FittedModel, fitted_of
 
 _TOLERANCE = 1e-5
 _CHECKED_ROWS = 1001

@@ -19,10 +19,9 @@ from tf_energy._checks import check_choice, invalid
 from tf_energy._losses import Link
 from tf_energy._tables import TIMES
 from tf_energy._tables.categories import SPACES
-from tf_energy.lattice.exports.models import fitted_of
 from tf_energy.lattice.exports.pieces import Spellings, cut, is_looked_up
 from tf_energy.lattice.spec.features import Feature
-from tf_energy.lattice.spec.fitted import Curve, FittedModel, Term
+from tf_energy.lattice.spec.fitted import Curve, FittedModel, Term, fitted_of
 from tf_energy.lattice.spec.scorer import distinct_curves
 
 MAX_WEIGHTS = 100_000

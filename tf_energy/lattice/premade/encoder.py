@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -72,6 +73,16 @@ class Encoder:
         for feature, column in zip(self.features, read(table, self.names).values(), strict=True):
             request[feature.name] = _as_sent(feature, column, specs[feature.name].dtype)
         return request
+
+    def read_example(self, table: Table) -> dict[str, Column]:
+        """Reads a raw table, or columns as a client sends them, with times as seconds."""
+        columns = read(table, self.names)
+        for feature, (name, column) in zip(self.features, columns.items(), strict=True):
+            if column.kind == "number" and feature.kind in TIMES and not feature.categorical:
+                columns[name] = dataclasses.replace(column, kind=feature.kind)
+            elif column.kind == "number" and feature.categorical:
+                columns[name] = column.without(column.numbers() == ABSENT_ID)
+        return columns
 
     def example(self, rows: int = 8) -> dict[str, np.ndarray]:
         """Returns rows that span each feature's keypoints or categories."""
@@ -181,7 +192,7 @@ def _as_sent(feature: Feature, column: Column, dtype: tf.DType) -> np.ndarray:
     """A column in the dtype of an export's input, with what stands for a gap there."""
     codes = np.nan_to_num(feature.encode(column), nan=-1)
     if dtype == tf.string:
-        if column.kind in TIMES or pd.api.types.infer_dtype(column.values) in ("string", "bytes"):
+        if pd.api.types.infer_dtype(column.values) in ("string", "bytes"):
             return as_text(column)
         return np.array([*feature.vocabulary, ""], object)[codes.astype(int)]
     if feature.vocabulary and column.kind == "text":

@@ -21,7 +21,7 @@ from tf_energy.lattice.premade.models import MODELS, PremadeModel
 from tf_energy.lattice.spec.analysis import compute_keypoints, input_names, resolve_configs
 from tf_energy.lattice.spec.shapes import parse_bounds
 
-Config = TypeVar("Config", bound=ModelConfig)
+ConfigT = TypeVar("ConfigT", bound=ModelConfig)
 
 _PREFITTING_STEPS = 600
 _PREFITTING_BATCH = 256
@@ -94,12 +94,12 @@ def from_data(
 
 
 def resolve_features(
-    config: Config,
+    config: ConfigT,
     table: Table,
     labels: np.ndarray,
     weights: ArrayLike | None = None,
     weight_reduction: str = "mean",
-) -> Config:
+) -> ConfigT:
     """Returns a copy of `config` with a complete `FeatureConfig` for each feature."""
     config = config.copy()
     added = _default_features(config, table)
@@ -142,8 +142,9 @@ def _default_features(config: ModelConfig, table: Table) -> list[FeatureConfig]:
     if (names := column_names(table)) is None:
         if declared:
             return []
-        is_list = isinstance(table, list | tuple)  # Its columns may hold sets.
-        names = [f"x{index}" for index in range(len(table if is_list else read(table)))]
+        # A list's columns may hold sets, so they are counted and not read.
+        width = len(table) if isinstance(table, list | tuple) else len(read(table))
+        names = [f"x{index}" for index in range(width)]
     if not isinstance(lattices := getattr(config, "lattices", ""), str):
         names = [name for name in names if any(name in lattice for lattice in lattices)]
     return [FeatureConfig(name) for name in names if name not in declared]

@@ -97,14 +97,21 @@ class LatticeModel(TableModel):
 
     def serving_spec(self) -> ServingSpec:
         """Tells `tf_energy.export` the inputs, outputs and certificate of this model."""
-        inputs = self.encoder.input_specs()
-        return ServingSpec(
+        inputs, read = self.encoder.input_specs(), self.encoder.read_example
+        spec = ServingSpec(
             inputs=inputs,
             predict=lambda columns: {"output": self(self.encoder.from_served(columns))},
             variables=self.weights,
             example=self.encoder.example(),
             missing={name: ABSENT_ID for name, spec in inputs.items() if spec.dtype.is_integer},
             assets=certificate_assets(self),
+        )
+        if isinstance(self.encoder, SetEncoder):
+            return spec
+        return dataclasses.replace(
+            spec,
+            request=lambda table: self.encoder.request(read(table)),
+            reference=lambda table: {"output": self(read(table))},
         )
 
     def export(self, *args: Any, **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self
@@ -16,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from tf_energy import estimator
 from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy._losses import Link
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import check_finite, column_names, read
 from tf_energy.estimator.features import layer_name
@@ -23,6 +25,7 @@ from tf_energy.estimator.head_serving import with_head
 from tf_energy.lattice.configs import FeatureConfig, ModelConfig
 from tf_energy.lattice.scikit import inputs, search
 from tf_energy.lattice.scikit.problem import Problem
+from tf_energy.lattice.spec.fitted import FittedModel
 from tf_energy.serving import ServingSpec
 
 MAX_CLASSES = 100
@@ -118,6 +121,16 @@ class LatticeEstimator(base.BaseEstimator):
             head,
             lambda outputs: head.predictions(self.arrange_outputs(outputs["output"])),
         )
+
+    def fitted(self) -> FittedModel:
+        """Returns the model as plain arrays, with the labels of its classes."""
+        check_is_fitted(self)
+        fitted = self.model_.fitted()
+        if not hasattr(self, "classes_"):
+            return fitted
+        link = Link.LOGIT if len(self.classes_) == 2 else Link.SOFTMAX
+        classes = tuple(self.classes_[self._ranks.argsort()].tolist())
+        return dataclasses.replace(fitted, link=link, classes=classes)
 
     def model_inputs(self, X: Any) -> dict[str, Any]:
         """Returns the columns of `X` under the names by which `model_` knows them."""

@@ -235,7 +235,7 @@ def _holds_words(config: FeatureConfig, column: Column) -> bool:
 
 def summarize(config: FeatureConfig, column: Column, weights: ArrayLike | None) -> ColumnSummary:
     """Returns the kind and the typical values of a feature's column."""
-    mass = np.ones(len(column))
+    mass: np.ndarray = np.ones(len(column))
     if weights is not None:
         mass = check_finite("weights", f"feature {config.name!r}", weights).ravel().astype(float)
     values: list[Category]

@@ -230,7 +230,7 @@ def _canonical(value: Any) -> Any:
     if (
         isinstance(value, Iterable)
         and not isinstance(value, bytes | Mapping)
-        and getattr(value, "ndim", 1)
+        and getattr(value, "shape", None) != ()
     ):
         return [_canonical(item) for item in value]
     return canonical(value) if pd.api.types.is_scalar(value) else value

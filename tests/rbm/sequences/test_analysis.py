@@ -85,12 +85,12 @@ def test_a_fitted_family_finds_the_planted_contacts_and_imitates_the_data():
     family = rbm.simulate_family(2000, 16, 6, alphabet="rna", seed=0)
     training, held_out = family.alignment[:1500], family.alignment[1500:]
     history = rbm.History({"held out": held_out})
-    model = rbm.fit_family(training, 24, iters=1510, history=history, seed=0)
+    model = rbm.fit_family(training, 24, iters=810, history=history, seed=0)
     best = rbm.top_contacts(rbm.contact_scores(model, training), 6)
     assert sorted(best[["i", "j"]].to_numpy().tolist()) == family.contacts.tolist()
 
     curve = history.curves["held out"]
-    assert curve.index[-1] == 1510 and len(curve) == len(history.models) < 25
+    assert curve.index[-1] == 810 and len(curve) == len(history.models) < 25
     assert curve.iloc[-1] > curve.iloc[0] + 0.05
     assert oracles.unchanged(history.models[-1], oracles.values(model))
 

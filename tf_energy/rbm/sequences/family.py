@@ -25,10 +25,11 @@ from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, sequen
 from tf_energy.rbm.streams import Seed, Streams
 from tf_energy.rbm.training import pcd
 
-_LEARNING_RATE = 0.001
-_STEPS = 5
-_EPSILON = 0.02  # Added to variances, so that the weights of rare letters move fast but not wildly.
-_L2L1_WEIGHTS, _L2_WEIGHTS = 8.0, 0.3
+_LEARNING_RATE = 0.002
+_STEPS = 3  # With one, the chains lag, and the likelihood varies widely from run to run.
+_EPSILON = 0.1  # Added to variances, so that the weights of rare letters move fast but not wildly.
+_L2L1_WEIGHTS = 8.0
+_L2_WEIGHTS, _L2_FIELDS = 0.05, 0.15  # For each letter past the first: more letters, fewer counts.
 _UPDATES_BETWEEN_RECORDS = 20
 
 
@@ -36,7 +37,7 @@ def fit_family(
     alignment: Alignment,
     hidden: int = 200,
     *,
-    iters: int = 6000,
+    iters: int = 3000,
     sample_weight: ArrayLike | None = None,
     history: History | None = None,
     seed: Seed = None,
@@ -46,7 +47,13 @@ def fit_family(
 
     Sequences are weighted by identity. An L1-squared penalty keeps the weights sparse, in the
     zero-sum gauge and against hidden units of variance 1 (Tubiana, Cocco and Monasson, 2019).
-    A weak L2 penalty spreads couplings over the letters of two sites.
+    L2 penalties spread couplings over the letters of two sites, and temper rare letters.
+
+    >>> from tf_energy import rbm
+    >>> family = rbm.simulate_family(200, sites=8, contacts=2, alphabet="rna", seed=0).alignment
+    >>> model = rbm.fit_family(family, hidden=4, iters=20, seed=0)
+    >>> model.alphabet, rbm.mutation_scores(model, "ACGUACGU").shape
+    ('-ACGU', (8, 5))
 
     Args:
         alignment: The family.
@@ -57,16 +64,17 @@ def fit_family(
         history: Records learning curves and checkpoints, the final model included.
         seed: The same seed gives the same model.
         **options: Those of `pcd`, such as `l2l1_weights`, `steps`, `checkpoint` or `progress`.
+
+    Returns:
+        The model, which keeps the alphabet and the site numbers of the alignment.
     """
     owner = "fit_family"
     check_alignment(alignment, "alignment", owner)
     hidden, iters = check_integer("hidden", owner, hidden), check_integer("iters", owner, iters)
     if history is not None and (not isinstance(history, History) or "callback" in options):
         raise invalid("history", owner, "a History, in place of any `callback`", history)
-    if sample_weight is None:
-        sample_weight = alignment.weights(progress=options.get("progress", True))
-    weights = sequence_weights(alignment, sample_weight, owner)
-    effective = float(weights.sum() / weights.max())
+    weights = sequence_weights(alignment, sample_weight, owner, options.get("progress", True))
+    effective, letters = float(weights.sum() / weights.max()), len(alignment.alphabet) - 1
     schedule = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, iters)
     defaults: dict[str, Any] = {
         "optimizer": keras.optimizers.Adam(schedule),
@@ -74,8 +82,8 @@ def fit_family(
         "epsilon_v": _EPSILON,
         # The noise in a measured correlation, which a penalty must outweigh, falls as this root.
         "l2l1_weights": _L2L1_WEIGHTS / math.sqrt(effective),
-        "l2_weights": _L2_WEIGHTS / math.sqrt(effective),
-        "l2_fields": 0.1 / effective,
+        "l2_weights": _L2_WEIGHTS * letters / math.sqrt(effective),
+        "l2_fields": _L2_FIELDS * letters / effective,
     }
     if history is not None:
         defaults |= {"callback": history, "callback_every": _UPDATES_BETWEEN_RECORDS}

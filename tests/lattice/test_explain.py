@@ -124,6 +124,14 @@ def test_what_is_not_multilinear_adds_up_from_the_true_baseline(kind):
     np.testing.assert_allclose(explain.contributions(model, table, few), expected, atol=1e-9)
 
 
+def test_a_bound_counts_even_if_it_clips_only_mixtures():
+    terms = tuple(Term(0, (Curve(at, POINTS, POINTS, np.zeros(1)),)) for at in range(3))
+    model = dataclasses.replace(random_model([]), terms=terms, intercept=np.zeros(1), bounds=(1, 9))
+    table = pd.DataFrame([[1.0, 0, 0.5, 0], [0, 1, 0, 0]], columns=NAMES)
+    expected = by_definition(model.scores, table, table)
+    np.testing.assert_allclose(explain.contributions(model, table, table), expected, atol=1e-9)
+
+
 def test_classes_go_by_label():
     table = rows(9)
     binary = random_model([(), (2, 2)], link=Link.LOGIT, classes=("paid", "default"))

@@ -35,6 +35,8 @@ _IMPORTANCE_ROWS = 2048
 # rows that stand for a table.
 _MAX_MIXTURES = 2**15
 _STAND_INS = 256
+# So many values of terms a row are worth computing even if bounds will probably clip no mixture.
+_QUICK_TERMS = 2**21
 _NUMBERS_PER_CALL = 2**22
 
 
@@ -236,15 +238,17 @@ class _Background:
 
     def shapley(self, rows: np.ndarray, weights: np.ndarray, samples: int = 64) -> np.ndarray:
         """Returns `(rows, features + 1)`: each feature's share, then the baseline."""
-        is_small = len(self.rows) << rows.shape[1] <= _MAX_MIXTURES
-        if self.moments and not (is_small and self._is_clipped):
+        mixtures = len(self.rows) << rows.shape[1]
+        is_small = mixtures <= _MAX_MIXTURES
+        is_quick = mixtures * len(self._model.terms) <= _QUICK_TERMS
+        if self.moments and not (is_small and self._may_clip and (is_quick or self._is_clipped)):
             shares = self.moments.shapley(rows, weights)
             baseline = self.moments.mean(weights) + self._model.intercept @ weights
             if (offset := self._model.offset) is not None:
                 mean = self.rows[:, offset].mean()
                 shares[:, offset] += (rows[:, offset] - mean) * weights.sum()
                 baseline += mean * weights.sum()
-            if not self._is_bounded:
+            if not self._may_clip:
                 return np.c_[shares, np.full(len(rows), baseline)]
         elif is_small:
             shares = self._enumerated(rows, weights)
@@ -313,14 +317,24 @@ class _Background:
     def _scores(self) -> np.ndarray:
         return self._model.scores(self.rows)
 
-    @property
-    def _is_bounded(self) -> bool:
-        return bool(np.isfinite(self._model.bounds).any())
+    @functools.cached_property
+    def _may_clip(self) -> bool:
+        """Whether the extremes of the terms add up to more than the bounds allow."""
+        low, high = self._model.bounds
+        if math.isinf(low) and math.isinf(high):
+            return False
+        ends = np.c_[self._model.intercept, self._model.intercept]
+        for term in self._model.terms:
+            curve, grid = term.curves[0], term.values
+            values = np.append(curve.outputs, curve.missing) if grid is None else np.asarray(grid)
+            ends[term.unit] += values.min(), values.max()
+        rounding = 1e-6 * abs(ends).max()
+        return bool(ends.min() < low - rounding or ends.max() > high + rounding)
 
     @functools.cached_property
     def _is_clipped(self) -> bool:
         """Whether the bounds change a score of the background by more than rounding."""
-        if not self._is_bounded:
+        if not self._may_clip:
             return False
         free = dataclasses.replace(self._model, bounds=(-math.inf, math.inf)).scores(self.rows)
         return not np.allclose(free, self._scores, rtol=0, atol=1e-5 * abs(free).max())

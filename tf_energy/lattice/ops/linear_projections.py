@@ -96,9 +96,12 @@ def _approach(rules: Sequence[LinearRules], signs: np.ndarray, effort: int) -> T
     # Neither taking the same from all weights nor a clip at 0 disturbs their order.
     def project(weights: Tensor) -> Tensor:
         weights = order(weights)
-        if averages[0]:
+        if rules[0].normalization_order == 1 and not rules[0].range_dominances:
+            # The nearest weights with a 1-norm of 1 keep the signs that the free ones have.
             sign = constant(signs, weights)
-            weights = weights - sign * simplex_threshold(sign * weights, 1.0)
+            if not signs.all():
+                sign = ops.where(signs != 0, sign, 1 - 2 * ops.cast(weights < 0, weights.dtype))
+            return sign * ops.relu(sign * weights - simplex_threshold(sign * weights, 1.0))
         return clip(weights, low, high)
 
     return project

@@ -36,6 +36,7 @@ nav:
       - lattice/premade.md
       - lattice/layers.md
       - lattice/constraints.md
+      - lattice/backends.md
       - lattice/certificates.md
       - lattice/explanations.md
       - lattice/canned.md

@@ -1,5 +1,7 @@
 """What is particular to JAX and PyTorch. `make test-backends` runs it."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pandas as pd
@@ -16,30 +18,11 @@ X = np.random.default_rng(0).random((512, 2)).astype("float32")
 
 
 @torch_only
-def test_a_layer_keeps_its_rules_in_a_pytorch_loop():
-    import torch
-
-    class Network(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.mix = torch.nn.Linear(2, 1)
-            self.curve = layers.PWLCalibration(np.linspace(-2, 2, 9), 1, 0, 1, monotonicity=1)
-            self.curve.build((None, 1))
-
-        def forward(self, x):
-            return self.curve(self.mix(x), training=self.training)
-
-    torch.manual_seed(0)
-    network, x = Network(), torch.tensor(X)
-    y = (2 * x[:, :1] - x[:, 1:]) ** 2
-    optimizer = torch.optim.Adam(network.parameters(), 0.05)
-    optimizer.register_step_post_hook(lambda *_: network.curve.finalize_constraints())
-    for _ in range(100):
-        optimizer.zero_grad()
-        (loss := torch.mean((network(x) - y) ** 2)).backward()
-        optimizer.step()
-        network.curve.assert_constraints()
-    assert loss < 1.2 * torch.mean(torch.relu(y - 1) ** 2) + 0.05
+def test_the_manuals_pytorch_loop_learns_and_keeps_its_rules():
+    page = Path(__file__).parents[2] / "docs/lattice/backends.md"
+    keras.utils.set_random_seed(0)
+    exec(page.read_text("utf-8").split("```py\n")[1].split("```")[0], found := {})
+    assert found["loss"] < 0.02 * found["y"].var()
 
 
 @torch_only

@@ -95,6 +95,12 @@ def learned_keypoints(dtype):
     ), uniform(2)
 
 
+@case(layers.PWLCalibration)
+def s_shape(dtype):
+    options = {"convexity": ["convex", 1, -1, -1], "extrapolation": "linear", "dtype": dtype}
+    return layers.PWLCalibration(range(1, 6), monotonicity=1, **options), uniform(1, high=7)
+
+
 @case(layers.CategoricalCalibration)
 def categories(dtype):
     return layers.CategoricalCalibration(

@@ -38,3 +38,10 @@ def test_a_truncated_file_is_refused(tmp_path):
     (path := tmp_path / "cut.keras").write_bytes((FIXTURES / "ensemble.keras").read_bytes()[:2000])
     with pytest.raises(ValueError, match=r"cut\.keras"):
         keras.saving.load_model(path)
+
+
+def test_a_stored_s_shaped_curve_goes_on_in_straight_lines():
+    model = keras.saving.load_model(FIXTURES / "s_shape.keras")
+    outputs = keras.ops.convert_to_numpy(model(np.float32([[-2], [2], [6]])))
+    np.testing.assert_allclose(outputs[:, 0], [-2, 3, 8], atol=1e-6)
+    assert "concave in its input between 2 and 4" in str(lattice.certify(model))

@@ -51,6 +51,9 @@ class Configurable:
             if issubclass(cls, Configurable) and cls.__module__.startswith("tf_energy."):
                 parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
                 names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+                # Our own options are stored only when they are used.
+                own = [p for p in parameters if p.kind == p.KEYWORD_ONLY]
+                names += [p.name for p in own if self._argument(p.name) != p.default]
                 return config | {name: plain(self._argument(name)) for name in names}
         return config
 

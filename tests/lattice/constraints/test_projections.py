@@ -194,6 +194,17 @@ def test_ranked_averages_go_to_the_nearest_feasible_ones(seed):
     assert_nearest(found[:, 0], weights[:, 0], rows, np.r_[np.zeros(6), 1, -1])
 
 
+def test_slices_along_free_inputs_go_near_the_nearest_feasible_kernel():
+    arguments = {"monotonicities": [0, 0, 1, 0], "edgeworth_trusts": [(2, 0, 1)], "output_max": 1}
+    kernel = np.random.default_rng(0).normal(size=(math.prod(SIZES), 2)).astype("float32")
+    project = on_arrays(lattice_projection([LatticeRules.parse("a test", SIZES, **arguments)]))
+    system = oracles.lattice_rows(SIZES, **arguments)
+    for found, column in zip(project(kernel).T, kernel.T, strict=True):
+        assert_feasible(found, *system)
+        least = oracles.least_loss(np.eye(len(column)), column, *system)
+        assert np.mean((found - column) ** 2) == pytest.approx(least, rel=0.02)
+
+
 @in_float64
 def test_products_by_diagonals_and_by_columns_are_those_of_the_matrices():
     random, sizes = np.random.default_rng(0), [6, 6, 5, 6]

@@ -255,6 +255,21 @@ def test_aggregation_trains_on_ragged_sets_and_heeds_a_mask():
     assert losses[1] < losses[0] and lattice.certify(model).ok
 
 
+def test_what_tfl_programs_call_beside_the_layers():
+    with pytest.warns(UserWarning, match="clamp_min.*output_min"):
+        assert not layers.PWLCalibration([0, 1], clamp_min=True).rules.pinned
+    made = lattice.lattice_layer.create_kernel_initializer(
+        "linear_initializer", [2, 2], [1, 0], None, None, None, None, init_min=2, init_max=3
+    )
+    layer = layers.Lattice([2, 2], monotonicities=[1, 0], kernel_initializer=made)
+    layer.build((2,))
+    np.testing.assert_array_equal(layer.finalize_constraints()[:, 0], [2, 2, 3, 3])
+    assert layer.kernel.name == lattice.lattice_layer.LATTICE_KERNEL_NAME
+    idle = layers.Linear(2, normalization_order=1, kernel_initializer="zeros")
+    idle.build((2,))
+    assert not np.any(idle.finalize_constraints()) and lattice.certify(idle).ok
+
+
 def test_a_mixed_policy_computes_in_full_precision():
     layer = layers.Lattice([2], dtype="mixed_bfloat16")
     assert layer(np.array([[0.123456]])).numpy().item() == pytest.approx(0.123456)

@@ -256,7 +256,8 @@ def test_keypoint_accessors():
 def test_every_class_of_a_layer_module_has_the_same_arguments(module):
     def arguments(cls):
         parameters = inspect.signature(cls.__init__).parameters.values()
-        return [(p.name, getattr(p.default, "name", p.default)) for p in parameters]
+        shared = [p for p in parameters if p.kind != p.KEYWORD_ONLY]  # The others are our own.
+        return [(p.name, getattr(p.default, "name", p.default)) for p in shared]
 
     for name, theirs in inspect.getmembers(getattr(tfl, module), inspect.isclass):
         if theirs.__module__.endswith(module) and not name.startswith("_"):

@@ -62,6 +62,10 @@ class Lattice(ConstrainedLayer):
     Attributes:
         kernel: `(vertices, units)`, with the last input varying fastest.
         rules: The parsed rules.
+
+    >>> body = Lattice([2, 2], monotonicities=["increasing", "increasing"])
+    >>> float(body(np.array([[1.0, 0.5]]))[0, 0])
+    0.75
     """
 
     def __init__(

@@ -72,6 +72,10 @@ class PWLCalibration(base.ConstrainedLayer):
         interpolation_logits: `(units, keypoints - 1)` logits of the gaps, if they are learned.
         missing_output: `(1, units)`, with `impute_missing`.
         rules: The parsed rules.
+
+    >>> curve = PWLCalibration([0, 1, 3], output_min=0, output_max=1, monotonicity="increasing")
+    >>> np.array(curve(np.array([[0.5], [2.0], [9.0]]))).ravel().round(2).tolist()
+    [0.25, 0.75, 1.0]
     """
 
     def __init__(
@@ -93,6 +97,7 @@ class PWLCalibration(base.ConstrainedLayer):
         num_projection_iterations: int = 8,
         split_outputs: bool = False,
         input_keypoints_type: str = "fixed",
+        *,
         extrapolation: str = "flat",
         **kwargs: Any,
     ) -> None:

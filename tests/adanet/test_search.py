@@ -33,7 +33,7 @@ def test_simple_dnn_learns_under_xla_with_text_among_its_features(tmp_path):
     generator = adanet.simple_dnn.Generator(None, keras.optimizers.Adam(0.02), 16, 0, True)
     fitted = adanet.Estimator(estimator.BinaryClassHead(), generator, 150, max_iterations=2, seed=0)
     fitted.train(batches(features, labels, size=96).repeat(), max_steps=299)
-    assert all(steps._run.xla for steps in fitted._current[1]._traces.values())
+    assert all(steps.is_compiled for steps in fitted._current[1]._traces.values())
     assert list(fitted.history["outcome"]).count("leading") == 1
     results = fitted.train(batches(features, labels).repeat()).evaluate(batches(features, labels))
     assert (results["global_step"], results["iteration"]) == (300, 1)

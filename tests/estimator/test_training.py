@@ -45,7 +45,7 @@ def test_steps_match_numpy_with_weights_penalty_constraint_and_a_short_batch(jit
 
 
 def compiled(fitted):
-    return all(steps._run.xla for steps in fitted._loop._traces.values())
+    return all(steps.is_compiled for steps in fitted._loop._traces.values())
 
 
 def test_text_is_looked_up_in_front_of_xla_and_exports(tmp_path, served):

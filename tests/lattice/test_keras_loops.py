@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tests.lattice.tables import credit, credit_model, scramble
 from tf_energy import export, lattice
-from tf_energy.lattice.premade.step_loop import steps_per_call
+from tf_energy.lattice.premade.trainer import steps_per_call
 
 TABLE, LABELS = credit()
 COLUMNS = {name: column.to_numpy() for name, column in TABLE.fillna({"city": ""}).items()}

@@ -34,7 +34,7 @@ def counter(name, step=1.0, shape=(), operation=tf.add):
 def test_only_names_and_variables_may_differ_between_equal_graphs():
     changes = [{}, {"step": 2.0}, {"shape": (2,)}, {"operation": tf.subtract}]
     graphs = [counter("a", **change) for change in changes] + [counter("b")]
-    digests = [compiler.structure_of(trace.graph) for _, trace in graphs]
+    digests = [compiler._Executable(trace.graph) for _, trace in graphs]
     assert len(set(digests)) == 4
     assert digests[0] == digests[-1]
 

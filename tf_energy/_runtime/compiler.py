@@ -7,7 +7,6 @@ traced but not compiled. When the cache is full it is emptied, and XLA's memory 
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import functools
 import hashlib
 import logging
@@ -33,7 +32,7 @@ _MAX_ENTRIES = 256
 # TensorFlow writes a tensor into the graph as a constant unless it has this many numbers.
 _CAPTURED_SIZE = 129
 _NAMING_ATTRIBUTES = {"_class", "_gradient_op_type", "_user_specified_name"}
-_REFUSALS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
+REFUSALS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
 
 logger = logging.getLogger("tf_energy")
 
@@ -61,7 +60,7 @@ class Function(Generic[T]):
         key = layout, *shapes, *[tensor.dtype for tensor in tensors]
         if (trace := self._traces.get(key)) is None:
             specs = map(tf.TensorSpec, shapes, (tensor.dtype for tensor in tensors))
-            trace = self._traces[key] = Trace(self, _packed(arguments, list(specs)))
+            trace = self._traces[key] = Trace(self, packed(arguments, list(specs)))
         return trace.run(tensors)
 
     def trace(self, *specs: Any) -> Trace[T]:
@@ -151,17 +150,18 @@ class Trace(Generic[T]):
     Attributes:
         graph: The concrete function. Its arguments are flat, which keeps users' column names out
             of the names of nodes.
+        layout: How its results are nested.
         xla: Whether XLA runs it. False once XLA has refused.
     """
 
     def __init__(self, owner: Function[T], specs: Sequence[Any]) -> None:
         check_process()
         self._function, self._differentiable = owner.function, owner.differentiable
-        self._specs, self._flat_specs = specs, _present(specs)
+        self._specs, self._flat_specs = specs, leaves(specs)
         self._is_open = not all(spec.shape.is_fully_defined() for spec in self._flat_specs)
         self.xla = owner.xla
         if self.xla and any(spec.dtype == tf.string for spec in self._flat_specs):
-            self._refuse("it reads text")
+            self.refuse("it reads text")
         self.graph = self._traced(self.xla)
         self._executable: _Executable | None = None
 
@@ -176,12 +176,11 @@ class Trace(Generic[T]):
             return self._packed(self._call(self._plain, tensors))
         try:
             return self._packed(self._run_compiled(tensors))
-        except _REFUSALS as error:
+        except REFUSALS as error:
             message = error.message
         # XLA refuses before it changes anything. A real fault shows again, and leaves XLA on.
         outputs = self._call(self._plain, tensors)
-        reason = re.search(r"(?:Detected unsupported|XLA |No registered).*", message)
-        self._refuse(reason[0] if reason else message.strip().splitlines()[-1])
+        self.refuse(message)
         return self._packed(outputs)
 
     @functools.cached_property
@@ -191,8 +190,8 @@ class Trace(Generic[T]):
 
     def _traced(self, xla: bool) -> internals.ConcreteFunction:
         def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            outputs = self._function(*_packed(self._specs, tensors))
-            self._layout = tf.nest.map_structure(lambda y: None if y is None else 0, outputs)
+            outputs = self._function(*packed(self._specs, tensors))
+            self.layout = tf.nest.map_structure(lambda y: None if y is None else 0, outputs)
             return _tensors_in(outputs)
 
         # As a partial it has no code object, by which TensorFlow would count it as retraced.
@@ -209,9 +208,13 @@ class Trace(Generic[T]):
         return not tf.executing_eagerly() or (self._differentiable and internals.is_recording())
 
     def _run_compiled(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        if not tf.executing_eagerly() and internals.under_xla():  # The caller is what compiles.
+            return self.graph(*tensors)
         if self._executable is None:
-            self._executable = _Executable.shared(self.graph)
             self._captures = self.graph.captured_inputs
+            own = _Executable(self.graph)
+            # One without captures belongs to no model, so its callers share it by a key.
+            self._executable = cached(own, lambda: own) if self._captures else own
         executable = self._executable
         shapes = tuple([tuple(tensor.shape) for tensor in tensors]) if self._is_open else ()
         if is_new := shapes not in executable.shapes:
@@ -225,28 +228,35 @@ class Trace(Generic[T]):
         return outputs
 
     def _packed(self, outputs: list[tf.Tensor]) -> T:
-        return outputs[0] if self._layout == 0 else _packed(self._layout, outputs)
+        return outputs[0] if self.layout == 0 else packed(self.layout, outputs)
 
-    def _refuse(self, reason: str) -> None:
+    def refuse(self, message: str) -> None:
+        """Gives up XLA, and logs the line of its error that says why."""
         self.xla = False
+        found = re.search(r"(?:Detected unsupported|No registered).*", message)
+        reason = found[0] if found else message.strip().splitlines()[-1]
         logger.warning("XLA cannot compile a step, which will run slower: %s", reason[:300])
 
 
-@dataclasses.dataclass
 class _Executable:
-    """A compiled function that holds on to no model, and the shapes that it has met."""
+    """A compiled function that holds on to no model. It equals any with the same operations."""
 
-    function: internals.RuntimeFunction
-    operations: int
-    key: Hashable = None
-    shapes: set[Hashable] = dataclasses.field(default_factory=set)
+    def __init__(self, graph: internals.ConcreteFunction) -> None:
+        self.function = internals.detached(graph)
+        self.operations = len(internals.operations(graph))
+        self.shapes: set[Hashable] = set()
+        self._outline = self.operations, repr([(x.dtype, x.shape) for x in graph.inputs])
 
-    @classmethod
-    def shared(cls, graph: internals.ConcreteFunction) -> _Executable:
-        if not graph.captured_inputs:  # It belongs to no model, so its callers share it by a key.
-            return cls(*internals.detached(graph))
-        key = structure_of(graph)
-        return cached(key, lambda: cls(*internals.detached(graph), key))
+    @functools.cached_property
+    def _structure(self) -> str:
+        return _structure_of(internals.definitions(self.function))
+
+    def __hash__(self) -> int:
+        return hash(self._outline)
+
+    def __eq__(self, other: object) -> bool:
+        is_like = isinstance(other, _Executable) and self._outline == other._outline
+        return is_like and self._structure == other._structure  # type: ignore[attr-defined]
 
 
 class _Cache:
@@ -260,7 +270,7 @@ class _Cache:
         """Counts a compilation that is about to happen, and first starts afresh if need be."""
         if self.operations > _MAX_OPERATIONS and internals.free_executables():
             with self.lock:
-                self.entries = {executable.key: executable} if executable.key else {}
+                self.entries = {executable: executable}
                 self.operations = 0
         self.operations += executable.operations + _OPERATIONS_OF_ANY_EXECUTABLE
 
@@ -279,7 +289,8 @@ def _return_free_memory() -> None:
         library.malloc_trim(0)
 
 
-def _present(structure: Any) -> list[Any]:
+def leaves(structure: Any) -> list[Any]:
+    """Returns what is in nested dicts, lists and tuples, other than `None`."""
     return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
 
 
@@ -288,18 +299,17 @@ def _tensor_or_none(leaf: Any) -> tf.Tensor | None:
 
 
 def _tensors_in(structure: Any) -> list[tf.Tensor]:
-    return list(map(_tensor_or_none, _present(structure)))
+    return list(map(_tensor_or_none, leaves(structure)))
 
 
-def _packed(layout: Any, values: Sequence[Any]) -> Any:
+def packed(layout: Any, values: Sequence[Any]) -> Any:
     """Returns `layout` with `values` in place of its leaves, other than `None`."""
     remaining = iter(values)
     return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), layout)
 
 
-def structure_of(graph: internals.ConcreteFunction) -> str:
-    """Returns a digest of a concrete function's operations, constants and shapes, without names."""
-    functions = graph.graph.as_graph_def(add_shapes=True).library.function
+def _structure_of(functions: Sequence[Any]) -> str:
+    """A digest of a function's operations, constants and shapes, and those that it calls."""
     library = {function.signature.name: function for function in functions}
 
     @functools.cache
@@ -318,7 +328,7 @@ def structure_of(graph: internals.ConcreteFunction) -> str:
             name, _, port = text.partition(":")
             return number[name], port
 
-        parts: list[Any] = [[argument.type for argument in arguments]]
+        parts: list[Any] = [[(argument.type, list(argument.handle_data)) for argument in arguments]]
         for node in nodes:
             data = [edge(text) for text in node.input if not text.startswith("^")]
             control = sorted(number[text[1:]] for text in node.input if text.startswith("^"))
@@ -329,5 +339,4 @@ def structure_of(graph: internals.ConcreteFunction) -> str:
         parts.append(sorted(number[name] for name in function.control_ret.values()))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    inputs = [(tensor.dtype, tensor.shape) for tensor in graph.inputs]
-    return digest(graph.function_def) + repr(inputs)
+    return digest(functions[0])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,10 +14,12 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import records
+from tf_energy._runtime.compiler import jit
 
 T = TypeVar("T")
 
 _SHORT_MESSAGE = 1024
+_TRAINERS = ("chief", "worker")
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
     tf.distribute.MultiWorkerMirroredStrategy,
@@ -43,7 +47,7 @@ class Distribution:
         self.strategy = strategy
         self.replicas = self.local_replicas = 1
         self.index = 0
-        self._exchanges: dict[int, Any] = {}
+        self._gathered = jit(self._gather_words, xla=False)
         if strategy is not None:
             if not isinstance(strategy, _STRATEGIES):
                 allowed = "a MirroredStrategy, MultiWorkerMirroredStrategy or OneDeviceStrategy"
@@ -58,14 +62,24 @@ class Distribution:
         self.workers = self.replicas // self.local_replicas
 
     @classmethod
-    def resolve(cls, strategy: tf.distribute.Strategy | None = None) -> Distribution:
-        """Uses `strategy`, else the one in scope, else the workers that `TF_CONFIG` lists."""
+    def resolve(
+        cls, strategy: tf.distribute.Strategy | None = None, trains: bool = True
+    ) -> Distribution:
+        """Uses `strategy`, else the one in scope, else the workers that `TF_CONFIG` lists.
+
+        Args:
+            strategy: The user's choice, if any.
+            trains: Whether to `check_role` now.
+        """
+        if trains:
+            check_role()
         if strategy is None and tf.distribute.has_strategy():
             strategy = tf.distribute.get_strategy()
         if strategy is None:
             resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-            jobs, roles = resolver.cluster_spec().as_dict(), ("chief", "worker")
-            if resolver.task_type in roles and sum(len(jobs.get(role, ())) for role in roles) > 1:
+            jobs = resolver.cluster_spec().as_dict()
+            trains = resolver.task_type in _TRAINERS and not jobs.keys() - {*_TRAINERS, "evaluator"}
+            if trains and sum(len(jobs.get(role, ())) for role in _TRAINERS) > 1:
                 strategy = _strategy_from_tf_config()
         return cls(strategy)
 
@@ -115,18 +129,100 @@ class Distribution:
 
     def _exchange(self, message: bytes, size: int) -> list[bytes]:
         """Returns every worker's message, cut or padded to `size`. A collective has one shape."""
-        strategy = self.strategy
-        assert strategy is not None
         words = tf.constant(np.frombuffer(message[:size].ljust(size, b"\0"), np.int32)[None])
-        if size not in self._exchanges:
-
-            def exchange(own: tf.Tensor) -> tf.Tensor:
-                return strategy.gather(strategy.run(tf.identity, (own,)), axis=0)
-
-            traced = tf.function(exchange, autograph=False)
-            self._exchanges[size] = traced.get_concrete_function(words)
-        rows = self._exchanges[size](words).numpy()
+        rows = self._gathered(words).numpy()
         return [row.tobytes() for row in rows[:: self.local_replicas]]
+
+    def _gather_words(self, words: tf.Tensor) -> tf.Tensor:
+        return self.join(self.run(lambda _: tf.identity(words)))
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """In a graph, calls `function(replica number, *arguments)` on each local replica."""
+        if self.strategy is None:
+            return function(0, *arguments)
+
+        @tf.autograph.experimental.do_not_convert
+        def on_replica(*arguments: Any) -> T:
+            number = tf.distribute.get_replica_context().replica_id_in_sync_group
+            return function(tf.cast(number, tf.int32), *arguments)
+
+        return self.strategy.run(on_replica, arguments)
+
+    def local(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        """As `run`, but returns a list of the local replicas' results."""
+        assert self.strategy is not None
+        return list(self.strategy.experimental_local_results(self.run(function, *arguments)))
+
+    def sum(self, values: T) -> T:
+        """Adds up the nested floats that `run` returned, over all replicas, in one all-reduce."""
+        if self.strategy is None:
+            return values
+        total = self.strategy.reduce("SUM", self.run(lambda _, own: end_to_end(own), values), None)
+        first = tf.nest.map_structure(
+            lambda x: self.strategy.experimental_local_results(x)[0], values
+        )
+        return split_like(total, first)
+
+    def all_reduce(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Adds up the tensors that `local` returned, over all replicas."""
+        assert self.strategy is not None
+        values = self.strategy.experimental_distribute_values_from_function(
+            lambda context: parts[context.replica_id_in_sync_group % self.local_replicas]
+        )
+        return self.strategy.reduce("SUM", self.run(lambda _, own: tf.identity(own), values), None)
+
+    def share(self, number: int | tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        """Returns the rows of `x` that belong to replica `number`."""
+        return x if self.replicas == 1 else tf.reshape(x, (self.replicas, -1, *x.shape[1:]))[number]
+
+    def join(self, values: T) -> T:
+        """Joins the nested `(rows, ...)` tensors that `run` returned, over all replicas."""
+        if (strategy := self.strategy) is None:
+            return values
+        return tf.nest.map_structure(lambda value: strategy.gather(value, 0), values)
+
+
+def end_to_end(values: Any) -> tf.Tensor:
+    """Returns nested floats as one vector."""
+    parts = tf.nest.flatten(values)
+    dtype = max((part.dtype for part in parts), key=lambda each: (each.size, each.is_floating))
+    return tf.concat([tf.cast(tf.reshape(part, [-1]), dtype) for part in parts], 0)
+
+
+def split_like(vector: tf.Tensor, values: T) -> T:
+    """Undoes `end_to_end`, for tensors with the nesting, shapes and dtypes of `values`."""
+    parts = tf.nest.flatten(values)
+    pieces = iter(tf.split(vector, [math.prod(part.shape) for part in parts]))
+    return tf.nest.map_structure(
+        lambda part: tf.cast(tf.reshape(next(pieces), part.shape), part.dtype), values
+    )
+
+
+def beside(variable: object, create: Callable[[], T]) -> T:
+    """Calls `create` in the scope that made `variable`. For None, outside of every scope."""
+    if isinstance(variable, tf.distribute.DistributedValues):
+        with variable.distribute_strategy.scope():
+            return create()
+    if not tf.distribute.has_strategy():
+        return create()
+    # A scope belongs to its thread, and there is no other public way out of one.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(create).result()
+
+
+def check_role() -> None:
+    """Refuses to train under a `TF_CONFIG` whose tasks would each act as a lone chief."""
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    role, jobs = resolver.task_type or "chief", resolver.cluster_spec().as_dict()
+    tasks = [name for name in jobs if name != "evaluator" for _ in jobs[name]]
+    if role == "master" and len(tasks) <= 1:
+        return
+    if unknown := sorted({role, *tasks} - set(_TRAINERS)):
+        raise ValueError(
+            f"TF_CONFIG has the role {unknown[0]!r}, but only a 'chief' and 'worker's train, in "
+            "step and without parameter servers. Call the 'master' 'chief', drop 'ps' tasks, and "
+            "have an 'evaluator' call `evaluate` on the `model_dir` instead of training."
+        )
 
 
 @functools.cache  # A process can join its cluster only once.

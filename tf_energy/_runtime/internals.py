@@ -5,6 +5,7 @@ A new release of either may break what is here, and should break nothing else.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import sys
@@ -49,18 +50,35 @@ def has_started() -> bool:
     return current is not None and current._initialized
 
 
-def detached(concrete: ConcreteFunction) -> tuple[RuntimeFunction, int]:
-    """Returns the function without its Python graph and its variables, and its operation count."""
-    copies: dict[bytes, RuntimeFunction] = {}
+def global_seed() -> int | None:
+    """Returns the seed that `keras.utils.set_random_seed` or `tf.random.set_seed` was given."""
+    return context.global_seed()
 
+
+def detached(concrete: ConcreteFunction) -> RuntimeFunction:
+    """Returns the function without its Python graph and its variables."""
+
+    @functools.cache
     def copy(old: RuntimeFunction) -> RuntimeFunction:
-        if old.name not in copies:
-            children = list(map(copy, old.children))
-            copies[old.name] = type(old)(old.name, old._bound_context, old.function_type, children)
-        return copies[old.name]
+        children = list(map(copy, old.children))
+        return type(old)(old.name, old._bound_context, old.function_type, children)
 
     function = copy(concrete.inference_fn)
-    return function, sum(len(each.definition.node_def) for each in copies.values())
+    copy.cache_clear()
+    return function
+
+
+def definitions(function: RuntimeFunction) -> list[Any]:
+    """Returns the `FunctionDef` of a function, and then of each that it calls."""
+    found = {function.name: function}
+    for each in (pending := [function]):
+        pending += [found.setdefault(f.name, f) for f in each.children if f.name not in found]
+    return [each.definition for each in found.values()]
+
+
+def operations(concrete: ConcreteFunction) -> list[str]:
+    """Returns the type of each operation in a function and in those that it calls."""
+    return [node.op for each in definitions(concrete.inference_fn) for node in each.node_def]
 
 
 def free_executables() -> bool:
@@ -112,6 +130,11 @@ def has_decay_exclusions(optimizer: keras.optimizers.Optimizer) -> bool:
     """Returns whether `exclude_from_weight_decay` was used, which a config does not show."""
     names = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
     return any(getattr(optimizer, name, None) for name in names)
+
+
+def first_epoch(model: keras.Model) -> int | None:
+    """Returns the epoch from which `BackupAndRestore` wants a fit to go on."""
+    return model._initial_epoch
 
 
 def node_of(tensor: keras.KerasTensor) -> Node:

@@ -20,10 +20,10 @@ from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.adanet.selection import Evaluator
 from tf_energy.adanet.subnetwork import Builder, Generator, Subnetwork
 from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize
-from tf_energy.estimator.arguments import call_with_declared
 from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.features import arrange_for
 from tf_energy.estimator.inputs import Input
+from tf_energy.estimator.user_code import call_with_declared
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator

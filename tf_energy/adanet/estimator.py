@@ -41,8 +41,7 @@ from tf_energy.estimator import (
 )
 from tf_energy.estimator.base import BaseEstimator, DivergedError, NotTrainedError, Training
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
-from tf_energy.estimator.loop import Ending, Loop, Run
-from tf_energy.estimator.program import MAIN_STREAM
+from tf_energy.estimator.loop import MAIN_STREAM, Ending, Loop, Run
 from tf_energy.estimator.streams import Stream
 
 if TYPE_CHECKING:

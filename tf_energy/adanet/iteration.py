@@ -13,12 +13,11 @@ from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet.proposal import Entry, Member, Part, Proposal
 from tf_energy.adanet.selection import Scorer
 from tf_energy.estimator import Loss, graphs
-from tf_energy.estimator.arguments import call_with_declared
 from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.inputs import Table
-from tf_energy.estimator.program import MAIN_STREAM, Task
-from tf_energy.estimator.seeds import seeded
+from tf_energy.estimator.loop import MAIN_STREAM, Task
 from tf_energy.estimator.train_ops import Batch, Forward, TrainOpSpec, as_spec
+from tf_energy.estimator.user_code import call_with_declared, seeded
 
 Values = dict[int, Any]
 

@@ -19,9 +19,8 @@ from tf_energy.adanet.ensemble import Candidate, Ensemble, Ensembler, Strategy
 from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.adanet.subnetwork import Builder, Generator, MaterializedReport, Subnetwork, as_rows
 from tf_energy.estimator import Head, RunConfig, Summary, graphs
-from tf_energy.estimator.arguments import call_with_declared
 from tf_energy.estimator.features import layer_name
-from tf_energy.estimator.seeds import seeded
+from tf_energy.estimator.user_code import call_with_declared, seeded
 
 
 @dataclasses.dataclass(frozen=True)

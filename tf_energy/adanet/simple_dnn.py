@@ -13,8 +13,8 @@ from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.adanet import subnetwork
 from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.estimator import minimize
-from tf_energy.estimator.seeds import seeded
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
+from tf_energy.estimator.user_code import seeded
 
 _OWNER = "simple_dnn.Generator"
 _LEARNING_RATE = 0.005

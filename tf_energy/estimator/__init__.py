@@ -1,8 +1,7 @@
 """The one training loop: heads, hooks, checkpoints and distribution."""
 
-from tf_energy.estimator.base import DivergedError, NotTrainedError
+from tf_energy.estimator.base import DivergedError, NotTrainedError, RunConfig
 from tf_energy.estimator.checkpoints import DifferentModelError
-from tf_energy.estimator.config import RunConfig
 from tf_energy.estimator.heads import BinaryClassHead, Head, MultiClassHead, RegressionHead
 from tf_energy.estimator.hooks import EarlyStopping, Hook, RunContext
 from tf_energy.estimator.inputs import Arrays

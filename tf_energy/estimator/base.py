@@ -17,20 +17,55 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy import serving
-from tf_energy._checks import check_integer, check_list, invalid
+from tf_energy._checks import check_integer, check_list, check_number, invalid
 from tf_energy._progress import progress_bar
 from tf_energy._runtime import check_process, require_tensorflow
-from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution, check_role
+from tf_energy._runtime.steps import uninterrupted
 from tf_energy.estimator import checkpoints, evaluation, inputs
-from tf_energy.estimator.bookmark import Bookmark
-from tf_energy.estimator.config import RunConfig
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.head_serving import with_head
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.hooks import HookRunner, RunContext
 from tf_energy.estimator.inputs import Input
-from tf_energy.estimator.streams import Stream
+from tf_energy.estimator.streams import InputPosition, Stream
 from tf_energy.estimator.summaries import Summary, folder_name
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    """Options that all estimators share.
+
+    Attributes:
+        model_dir: The local folder for the checkpoint and TensorBoard summaries. `None` keeps
+            nothing on disk.
+        tf_random_seed: Seeds the weights and dropout of whatever the estimator builds.
+        save_summary_steps: The least number of steps between summaries; `None` for none.
+        save_checkpoints_steps: Steps between checkpoints.
+        save_checkpoints_secs: The longest time between checkpoints. One is also written at the
+            end of `train` and of each AdaNet iteration.
+        train_distribute: The `tf.distribute` strategy. By default the one in scope when the
+            estimator is made, else the workers that `TF_CONFIG` lists, else none.
+        jit_compile: Whether XLA compiles the steps. Those that it cannot run as a plain graph.
+        progress: Whether to show a progress bar once a job has taken a second.
+    """
+
+    model_dir: str | os.PathLike[str] | None = None
+    tf_random_seed: int | None = None
+    save_summary_steps: int | None = 100
+    save_checkpoints_steps: int | None = None
+    save_checkpoints_secs: float | None = 60
+    train_distribute: tf.distribute.Strategy | None = None
+    jit_compile: bool = True
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        least = {"tf_random_seed": 0, "save_summary_steps": 0, "save_checkpoints_steps": 1}
+        for name, minimum in least.items():
+            if getattr(self, name) is not None:
+                check_integer(name, "RunConfig", getattr(self, name), minimum)
+        if self.save_checkpoints_secs is not None:
+            check_number("save_checkpoints_secs", "RunConfig", self.save_checkpoints_secs, 0)
 
 
 class NotTrainedError(ValueError):
@@ -105,13 +140,13 @@ class BaseEstimator(abc.ABC):
         self.head = head
         folder, seed = self.config.model_dir, self.config.tf_random_seed
         self._folder = None if folder is None else checkpoints.local_folder(folder)
-        self._distribution = Distribution.resolve(self.config.train_distribute)
+        self._distribution = Distribution.resolve(self.config.train_distribute, trains=False)
         self._metric_fn = metric_fn
         self._seed = random.getrandbits(31) if seed is None else int(seed)
         self._is_open = False
         self._stamp: list[int] | None = None
         self._unfinished: dict[str, Any] | None = None
-        self._bookmark = Bookmark(self._distribution, self._sample_rows)
+        self._position = InputPosition(self._distribution, self._sample_rows)
         self._saved_at = time.monotonic()
 
     @property
@@ -140,7 +175,7 @@ class BaseEstimator(abc.ABC):
     ) -> Self:
         """Trains until a step limit, the end of the input, or a hook stops it.
 
-        After a crash, the same call resumes from the checkpoint in `model_dir`.
+        After a crash, the same call resumes from the checkpoint in `model_dir`. Ctrl-C writes one.
 
         Args:
             input_fn: Batches of `(features, labels)` or `(features, labels, weights)`.
@@ -153,7 +188,8 @@ class BaseEstimator(abc.ABC):
         limits = {"steps": steps, "max_steps": max_steps}
         request = [v if v is None else check_integer(k, "train", v) for k, v in limits.items()]
         hooks = check_list("hooks", "train", hooks)
-        first_step = self.global_step
+        check_role()
+        first_step = self._saved_step = self.global_step
         resumed = self._unfinished is not None and self._unfinished["request"] == request
         if resumed and self._unfinished:
             first_step = self._unfinished["first_step"]
@@ -165,12 +201,17 @@ class BaseEstimator(abc.ABC):
         training = Training(stream, hooks, first_step, last_step, resumed)
         if stream.is_endless and last_step is None and not self._ends_by_itself(training):
             raise inputs.endless_error("train", ", or set a limit such as `max_steps`")
-        self._bookmark.stream = stream
+        self._position.stream = stream
         self._unfinished = {"request": request, "first_step": first_step}
         total = self._expected_steps(training)
         with progress_bar("train", total, self._shows_progress) as self._bar:
             self._bar.update(self._steps_taken() - first_step)
-            self._train(training)
+            try:
+                self._train(training)
+            except KeyboardInterrupt:
+                if self._steps_taken() > self._saved_step:
+                    self._save()
+                raise
         self._unfinished = None
         self._save()
         self._distribution.gather(None)  # No worker leaves before the checkpoint is written.
@@ -367,7 +408,7 @@ class BaseEstimator(abc.ABC):
         check_process()
         folder = self._folder
         # Opening is collective, so several workers do it only once.
-        may_reopen = self._bookmark.stream is None and self._distribution.workers == 1
+        may_reopen = self._position.stream is None and self._distribution.workers == 1
         if self._is_open and (self._steps_taken() or not may_reopen):
             return
         stamp = checkpoints.stamp(folder) if self._distribution.is_chief else None
@@ -382,11 +423,11 @@ class BaseEstimator(abc.ABC):
             checkpoints.check_same("head", state["head"], self.head.describe())
             self._seed = state["seed"]
             self._set_state(state["state"])
-            self._unfinished, self._bookmark.stored = state["unfinished"], state["input"]
+            self._unfinished, self._position.stored = state["unfinished"], state["input"]
         self._is_open, self._stamp = True, stamp
 
     def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
-        return self._bookmark.open(input_fn, resumed)
+        return self._position.open(input_fn, resumed)
 
     def _report(self, steps: int) -> None:
         """Shows progress, and writes a checkpoint if one is due."""
@@ -404,8 +445,9 @@ class BaseEstimator(abc.ABC):
                 "head": self.head.describe(),
                 "seed": self._seed,
                 "unfinished": self._unfinished,
-                "input": self._bookmark.get_state(),
+                "input": self._position.get_state(),
                 "state": self._get_state(),
             }
-            self._stamp = checkpoints.save(self._folder, state, self._stamp)
-        self._saved_at = time.monotonic()
+            with uninterrupted():
+                self._stamp = checkpoints.save(self._folder, state, self._stamp)
+        self._saved_at, self._saved_step = time.monotonic(), self._steps_taken()

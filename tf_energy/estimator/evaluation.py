@@ -10,10 +10,10 @@ import numpy as np
 
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import metrics
-from tf_energy.estimator.arguments import call_with_declared
 from tf_energy.estimator.features import as_arrays
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.user_code import call_with_declared
 
 MetricFunction = Callable[..., Mapping[str, Any]]
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -17,9 +16,10 @@ from numpy.typing import ArrayLike
 
 from tf_energy import _tables
 from tf_energy._checks import check_integer, invalid
-from tf_energy._runtime import internals
+from tf_energy._runtime import cached, internals
+from tf_energy._runtime.batches import Batches, DatasetReader
 from tf_energy._runtime.distribution import Distribution
-from tf_energy.estimator.arguments import call_with_declared, declares
+from tf_energy.estimator.user_code import call_with_declared, declares
 
 # Inference runs on blocks of about this size, however the input is batched.
 BLOCK_ROWS = 4096
@@ -186,71 +186,13 @@ def empty_error(owner: str) -> ValueError:
     )
 
 
-class Group(NamedTuple):
-    """Consecutive batches of a dataset, joined.
-
-    Attributes:
-        table: Their rows.
-        sizes: The number of rows in each.
-        room: The most batches that the group could have had.
-    """
-
-    table: Table
-    sizes: list[int]
-    room: int
-
-
-def read_groups(
-    dataset: tf.data.Dataset, batches: int, rows: float = math.inf, steps: int | None = None
-) -> Iterator[Group]:
-    """Yields one pass, or its first `steps` batches, in groups of at most `batches` and `rows`.
-
-    The next group is read while the caller works on this one.
-    """
-    if dataset.options().autotune.enabled is None:
-        # Closing an iterator waits for its tuning thread, which may be asleep for many seconds.
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        dataset = dataset.with_options(options)
-    groups = _join_batches(itertools.islice(dataset, steps), batches, rows)
-    reader = concurrent.futures.ThreadPoolExecutor(1)
-    try:
-        upcoming = reader.submit(next, groups, None)
-        while group := upcoming.result():
-            upcoming = reader.submit(next, groups, None)
-            yield group
-    finally:
-        reader.shutdown(wait=False)
-
-
-def _join_batches(elements: Iterator[Any], batches: int, rows: float) -> Iterator[Group]:
-    held: list[list[tf.Tensor]] = []
-    sizes: list[int] = []
-    shapes: list[tf.TensorShape] = []
-    room = size = 0
-
-    def joined() -> Group:
-        columns = (tf.concat(parts, 0) for parts in zip(*held, strict=True))
-        group = Group(batch.map(lambda _: next(columns)), sizes[:], room)
-        del held[:], sizes[:]
-        return group
-
-    for element in elements:
-        columns = [column for column in tf.nest.flatten(element) if column is not None]
-        if (new_shapes := [column.shape for column in columns]) != shapes:
-            if not (batch := _as_table(element)).rows:
-                continue
-            if held and [s[1:] for s in new_shapes] != [s[1:] for s in shapes]:
-                yield joined()
-            shapes, size, nbytes = new_shapes, batch.rows, batch.nbytes
-        if not held:
-            room = max(1, int(min(batches, rows / size, _TABLE_BYTES / max(1, nbytes))))
-        held.append(columns)
-        sizes.append(size)
-        if len(held) == room:
-            yield joined()
-    if held:
-        yield joined()
+def read_batches(dataset: tf.data.Dataset, rows: int = 0) -> Iterator[Batches]:
+    """Yields one pass as batches of `Table`s, each of about `rows` rows if that is given."""
+    reader = cached((DatasetReader, repr(dataset.element_spec)), DatasetReader)
+    for batches in reader(dataset, rows):
+        if not batches.indices[0, 0]:
+            table = _as_table(batches.table)
+        yield batches._replace(table=table)
 
 
 def _as_table(element: Any) -> Table:
@@ -279,7 +221,8 @@ def read_blocks(
     else:
         if needs_end and steps is None and is_endless(data):
             raise endless_error(owner, ", or pass `steps` where that is an argument")
-        tables = (group.table for group in read_groups(data, 256, BLOCK_ROWS, steps))
+        batches = read_batches(data if steps is None else data.take(steps), BLOCK_ROWS)
+        tables = (each.table for each in batches if not each.indices[0, 0])
     if (first := next(tables, None)) is None:
         raise empty_error(owner)
     for table in itertools.chain([first], tables):

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from tf_energy._runtime.batches import Batches
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, Rows, Steps, uninterrupted
 from tf_energy.estimator import checkpoints, inputs
-from tf_energy.estimator.config import RunConfig
+from tf_energy.estimator.base import RunConfig
+from tf_energy.estimator.heads import Head
 from tf_energy.estimator.hooks import HookRunner, RunContext
-from tf_energy.estimator.program import MAIN_STREAM, Program, Task
-from tf_energy.estimator.slots import Slots
-from tf_energy.estimator.steps import Steps
-from tf_energy.estimator.streams import MAX_STEPS_PER_CALL, Batches, Stream
-from tf_energy.estimator.train_ops import Minimize
+from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.streams import Stream
+from tf_energy.estimator.summaries import Summary
+from tf_energy.estimator.train_ops import Batch, Minimize, TrainOpSpec
+
+MAIN_STREAM = ""
 
 # XLA compiles once for each shape of batch. Beyond this many shapes, a plain graph is quicker.
 _MAX_COMPILED_SHAPES = 6
@@ -29,6 +32,57 @@ _MAX_COMPILED_SHAPES = 6
 _SECONDS_PER_CALL = 0.5
 # When steps are quick, summaries are thinned out to take this share of the time.
 _SUMMARY_SHARE = 0.02
+
+
+@dataclasses.dataclass(eq=False)
+class Task:
+    """One thing that trains, and can be stopped, by itself.
+
+    Attributes:
+        name: Unique in its program.
+        spec: Its train op and hooks.
+        variables: Its model's variables, trainable or not.
+        summary: Where its loss is written.
+        leads: Whether the run goes on for its sake.
+        competes: Whether it may be the model that the run yields.
+        stream: The name of the stream that it trains on.
+    """
+
+    name: str
+    spec: TrainOpSpec
+    variables: Sequence[Any]
+    summary: Summary
+    leads: bool = True
+    competes: bool = True
+    stream: str = MAIN_STREAM
+
+
+class Program(Protocol):
+    """Tasks that train side by side.
+
+    Attributes:
+        counter: The int64 number of steps taken, for train ops to read.
+        constants: Model variables that steps may read but never train.
+    """
+
+    head: Head
+    tasks: Sequence[Task]
+    counter: tf.Variable
+    constants: Sequence[Any]
+
+    def front(self, features: Any) -> Any:
+        """Maps raw features to the tensors that `step` reads, row by row and outside XLA."""
+
+    def step(self, batches: Mapping[str, Batch], active: Collection[str]) -> Sequence[tf.Tensor]:
+        """Trains the `active` tasks on one batch, and returns the loss of every task."""
+
+    def evaluate(
+        self, tables: Iterable[Table], distribution: Distribution, task: str | None
+    ) -> dict[str, float]:
+        """Returns the metrics of one task, or of the best one that competes."""
+
+    def resolve(self, values: list[Any], features: Any) -> list[Any]:
+        """Returns `values` with any symbolic tensors computed on some raw features."""
 
 
 class Ending(enum.StrEnum):
@@ -83,12 +137,12 @@ class Loop:
         self._loss_totals = np.zeros(len(self._tasks))
         self._compiled_shapes: list[str] = []
         self._traces: dict[Any, Steps] = {}
-        self._prepared: dict[str, tuple[inputs.Table, Any]] = {}
+        self._prepared: dict[str, tuple[Table, Any]] = {}
         self._hooks: list[HookRunner] = []
         self._hook_states: list[Any] = []
         self._steps_per_call = 16
         self._summarized, self._next_summary_at = 0, 0.0
-        self._slots = Slots()
+        self._slots = checkpoints.Slots()
 
     @property
     def has_diverged(self) -> bool:
@@ -186,8 +240,6 @@ class Loop:
         if self._ending is not None:
             return 0
         self._train(batches, count, run)
-        for name in batches:
-            run.streams[name].advance(count)
         diverged = [name for name, loss in self.recent.items() if not math.isfinite(loss)]
         self._stop(dict.fromkeys(diverged, Ending.DIVERGED))
         if self._ending is None:
@@ -224,22 +276,23 @@ class Loop:
         if self._slots.variables is None:
             self._find_slots(tables, run)
         steps = self._trace(self._active(), tables, run)
-        indices = {name: each.indices for name, each in batches.items()}
+        indices = {name: each.indices[:count] for name, each in batches.items()}
         sizes = [rows.shape[1] for rows in indices.values()]
         shape = str([sizes, *(column.shape.as_list() for column in tf.nest.flatten(tables))])
         if shape not in self._compiled_shapes and len(self._compiled_shapes) < _MAX_COMPILED_SHAPES:
             self._compiled_shapes.append(shape)
         started = time.perf_counter()
-        losses = steps(
-            tables, indices, count, self._config.jit_compile and shape in self._compiled_shapes
-        )
-        self.step += count
+        with uninterrupted():  # Ctrl-C must find the weights, the step and the input in agreement.
+            losses, _ = steps(tables, indices, shape in self._compiled_shapes)
+            self.step += count
+            for name in batches:
+                run.streams[name].advance(count)
+            with np.errstate(invalid="ignore"):
+                sums = losses.sum(axis=0, dtype=np.float64)
+                self._loss_totals = self._loss_totals + sums
+            self.recent = dict(zip(self._tasks, (sums / count).tolist(), strict=True))
         affordable = int(count * _SECONDS_PER_CALL / (time.perf_counter() - started))
         self._steps_per_call = min(max(1, affordable), MAX_STEPS_PER_CALL)
-        with np.errstate(invalid="ignore"):
-            sums = losses.sum(axis=0, dtype=np.float64)
-            self._loss_totals = self._loss_totals + sums
-        self.recent = dict(zip(self._tasks, (sums / count).tolist(), strict=True))
 
     def _prepare(self, stream: str, batches: Batches) -> Any:
         """A table's checked targets and the front's outputs, computed once for all its batches."""
@@ -260,9 +313,22 @@ class Loop:
         shards = {name for name in tables if run.streams[name].is_own_shard}
         key = tuple(active), tuple(tables), tuple(layout), frozenset(shards)
         if key not in self._traces:
-            step = functools.partial(self.program.step, active=active)
-            width, counter = len(self._tasks), self.program.counter
-            self._traces[key] = Steps(step, width, tables, shards, counter, self._distribution)
+            program, ops = self.program, [self._tasks[name].spec.train_op for name in active]
+
+            def step(parts: Mapping[str, Rows]) -> Sequence[tf.Tensor]:
+                batches = {name: Batch(*rows.columns, rows.share) for name, rows in parts.items()}
+                return program.step(batches, active)
+
+            self._traces[key] = Steps(
+                step,
+                tables,
+                len(self._tasks),
+                counter=program.counter,
+                xla=self._config.jit_compile,
+                distribution=self._distribution,
+                own_shards=shards,
+                defers=all(isinstance(op, Minimize | None) for op in ops),
+            )
         return self._traces[key]
 
     def _find_slots(self, tables: Mapping[str, Any], run: Run) -> None:

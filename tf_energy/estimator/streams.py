@@ -1,48 +1,28 @@
 """Training input as one repeatable sequence of batches with a position.
 
-Every kind of input becomes tables and row numbers, so one compiled loop serves them all. A
-stream starts over when its input ends; a run takes at most one pass of it.
+A stream starts over when its input ends; a run takes at most one pass of it.
 """
 
 from __future__ import annotations
 
-import collections
 import hashlib
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
+from tf_energy._runtime import padded_size
+from tf_energy._runtime.batches import Batches, Feeder, in_batches, row_order
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, most_steps
 from tf_energy.estimator import inputs
 from tf_energy.estimator.inputs import Arrays, Input, Table
 
-MAX_STEPS_PER_CALL = 256
-_MAX_ROWS_PER_CALL = 2**18
-_BATCHES_PER_TABLE = 64
 _SAMPLE_BYTES = 2**26
 _SAMPLE_TABLES = 16
-
-
-def most_steps(batch_size: int) -> int:
-    """Returns the most steps that one call takes on batches of that size."""
-    return min(max(1, _MAX_ROWS_PER_CALL // batch_size), MAX_STEPS_PER_CALL)
-
-
-class Batches(NamedTuple):
-    """Consecutive batches of one size.
-
-    Attributes:
-        table: Their rows.
-        indices: `(steps, batch)` row numbers.
-        capacity: The number of rows to pad the table to, so that XLA meets few shapes.
-    """
-
-    table: Table
-    indices: np.ndarray
-    capacity: int
 
 
 class Stream:
@@ -66,18 +46,20 @@ class Stream:
         self.position = 0
         self.length: int | None = None
         self._distribution = distribution
-        self._ready: collections.deque[Batches] = collections.deque()
         data = inputs.open_input(source, distribution)
         self.is_endless = inputs.is_endless(data)
         self._arrays = data if isinstance(data, Arrays) else None
         if isinstance(data, Arrays):
-            self._epoch, self._order = -1, np.arange(0)
+            self._feeder = Feeder(self._draw(data))
             if data.epochs:
                 self.length = math.ceil(data.epochs * data.table.rows / data.batch_size)
-            self.sample = [data.table.take(self._order_of(0, shuffle=True)[:sample_rows])]
+            self.sample = [
+                data.table.take(row_order(data.table.rows, [data.seed, 0])[:sample_rows])
+            ]
         else:
-            self._pass = self._read_pass(data)
-            self.sample = self._read_sample(sample_rows)
+            self.sample = []
+            batches = self._read_pass(data)
+            self._feeder = Feeder(itertools.chain(self._read_sample(batches, sample_rows), batches))
         first = self.sample[0].take(slice(64)).columns
         text = repr([np.asarray(column).tolist() for column in first])
         self.fingerprint = hashlib.sha256(text.encode()).hexdigest()
@@ -89,75 +71,90 @@ class Stream:
 
     def peek(self, seen: int = 0) -> Batches | None:
         """Returns the next batches, or `None` if a run that has `seen` so many has had a pass."""
-        if not self._ready and self._arrays:
-            self._ready.append(self._draw(self._arrays))
-        if not self._ready:
-            self._ready.extend(next(self._pass, ()))
+        self._feeder.peek(1)  # Reaching the end of a pass tells its length.
         left = MAX_STEPS_PER_CALL if self.length is None else self.length - seen
-        if left > 0 and not self._ready:
-            self._pass = self._read_pass(inputs.open_input(self.source, self._distribution))
-            self._ready.extend(next(self._pass, ()))
-        if left <= 0 or not self._ready:
+        if left <= 0:
             return None
-        indices = self._ready[0].indices
-        return self._ready[0]._replace(indices=indices[: min(left, most_steps(indices.shape[1]))])
+        if self._feeder.peek(1) is None:
+            data = inputs.open_input(self.source, self._distribution)
+            self._feeder = Feeder(self._read_pass(data))
+        first = self._feeder.peek(1)
+        return first and self._feeder.peek(min(left, most_steps(first.indices.shape[1])))
 
     def advance(self, steps: int) -> None:
         """Marks the first `steps` of the batches that `peek` gave as used."""
         self.position += steps
-        batches = self._ready.popleft()
-        if steps < len(batches.indices):
-            self._ready.appendleft(batches._replace(indices=batches.indices[steps:]))
+        self._feeder.advance(steps)
 
     def seek(self, position: int) -> None:
         """Moves forward. A dataset is read up to there, which restores its shuffling too."""
         if self._arrays:
-            self._ready.clear()
-            self.position = position
+            self.position, self._feeder = position, Feeder(self._draw(self._arrays))
         while self.position < position and (batches := self.peek()):
             self.advance(min(len(batches.indices), position - self.position))
 
-    def _read_pass(self, dataset: inputs.Input) -> Iterator[list[Batches]]:
+    def _read_pass(self, dataset: tf.data.Dataset) -> Iterator[Batches]:
         length = 0
-        for table, sizes, room in inputs.read_groups(dataset, _BATCHES_PER_TABLE):
-            runs, start = [], 0
-            for size, equal in itertools.groupby(sizes):
-                end = start + size * len(list(equal))
-                indices = np.arange(start, end, dtype=np.int32).reshape(-1, size)
-                runs.append(Batches(table, indices, room * max(sizes)))
-                start = end
-            length += len(sizes)
-            yield runs
+        for batches in inputs.read_batches(dataset):
+            length += len(batches.indices)
+            yield batches
         self.length = length
 
-    def _read_sample(self, rows: int) -> list[Table]:
-        sample: list[Table] = []
-        for runs in itertools.islice(self._pass, _SAMPLE_TABLES):
-            self._ready.extend(runs)
-            sample.append(runs[0].table)
-            enough = sum(table.rows for table in sample) >= rows
+    def _read_sample(self, source: Iterator[Batches], rows: int) -> list[Batches]:
+        """Fills `sample`, and returns the batches that were read for it."""
+        read, sample = [], self.sample
+        for batches in source:
+            read.append(batches)
+            if not sample or sample[-1] is not batches.table:
+                sample.append(batches.table)
+            enough = sum(table.rows for table in sample) >= rows or len(sample) == _SAMPLE_TABLES
             if enough or sum(table.nbytes for table in sample) >= _SAMPLE_BYTES:
                 break
         if not sample:
             raise inputs.empty_error("train")
-        return sample
+        return read
 
-    def _draw(self, arrays: Arrays) -> Batches:
-        rows, wanted = arrays.table.rows, most_steps(arrays.batch_size) * arrays.batch_size
-        first, offset = divmod(self.position * arrays.batch_size, rows)
-        pieces = []
-        for epoch in itertools.count(first):
-            if epoch != self._epoch:
-                self._epoch, self._order = epoch, self._order_of(epoch, arrays.shuffle)
-            pieces.append(self._order[offset : offset + wanted])
-            offset, wanted = 0, wanted - len(pieces[-1])
-            if not wanted:
-                break
-        return Batches(arrays.table, np.concatenate(pieces).reshape(-1, arrays.batch_size), rows)
+    def _draw(self, arrays: Arrays) -> Iterator[Batches]:
+        rows, size = arrays.table.rows, arrays.batch_size
+        first, used = divmod(self.position * size, rows)
+        seeds = ([arrays.seed, e] if arrays.shuffle else None for e in itertools.count(first))
+        orders = (row_order(rows, seed) for seed in seeds)
+        rest = itertools.chain([next(orders)[used:]], orders)
+        for indices in in_batches(rest, size, most_steps(size)):
+            yield Batches(arrays.table, indices, padded_size(rows))
 
-    def _order_of(self, epoch: int, shuffle: bool) -> np.ndarray:
-        assert self._arrays is not None
-        order = np.arange(self._arrays.table.rows, dtype=np.int32)
-        if shuffle:
-            np.random.default_rng([self._arrays.seed, epoch]).shuffle(order)
-        return order
+
+class InputPosition:
+    """Where training left its input, so that the next `train` goes on from there.
+
+    Attributes:
+        stream: The input that this process last trained on, if any.
+        stored: What `get_state` gave in an earlier process.
+    """
+
+    def __init__(self, distribution: Distribution, sample_rows: int) -> None:
+        self._distribution, self._sample_rows = distribution, sample_rows
+        self.stream: Stream | None = None
+        self.stored: dict[str, Any] = {"fingerprint": None, "position": 0, "is_partway": False}
+
+    def open(self, input_fn: Input, resumed: bool) -> Stream:
+        """Opens the input where an interrupted call, or the last one on the same rows, left it."""
+        live = self.stream if self.stream and self.stream.source is input_fn else None
+        if live and not resumed and not callable(input_fn):
+            return live
+        stream, earlier = Stream(input_fn, self._distribution, self._sample_rows), self.get_state()
+        is_same = self._distribution.on_chief(lambda: stream.fingerprint == earlier["fingerprint"])
+        goes_on = is_same and earlier["is_partway"]
+        if live and not resumed and goes_on:
+            return live
+        if resumed or goes_on:
+            stream.seek(earlier["position"])
+        return stream
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns which input it is, and how far it has been read."""
+        if (stream := self.stream) is None:
+            return self.stored
+        is_partway = stream.length is None or stream.position % stream.length > 0
+        position, fingerprint = stream.position, stream.fingerprint
+        return {"fingerprint": fingerprint, "position": position, "is_partway": is_partway}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,13 +13,18 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
+from tf_energy._runtime.distribution import end_to_end, split_like
+from tf_energy._runtime.steps import defer
 from tf_energy._weights import apply_constraints
-from tf_energy.estimator.flat_update import FlatVariables
 from tf_energy.estimator.heads import Head
 
 OptimizerLike: TypeAlias = (
     str | keras.optimizers.Optimizer | Callable[[], keras.optimizers.Optimizer]
 )
+_ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "RMSprop", "SGD")
+_PER_VARIABLE_OPTIONS = ("clipnorm", "weight_decay", "use_ema", "gradient_accumulation_steps")
+# Beyond this many numbers, copying them in each step would cost more than is saved.
+_MAX_NUMBERS = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +152,53 @@ def new_optimizer(optimizer: OptimizerLike, owner: str) -> keras.optimizers.Opti
     return made
 
 
+class FlatVariables:
+    """Stands in for `variables` before an optimizer, as one variable.
+
+    A Keras optimizer adds dozens of operations to the graph for each variable, and tracing and
+    compiling those takes longer than training a small network. An optimizer that treats every
+    number by itself gives the same result on all the variables laid end to end.
+
+    Attributes:
+        variable: The one `(numbers,)` variable that the optimizer sees.
+    """
+
+    def __init__(self, variables: Sequence[keras.Variable]) -> None:
+        self._variables = variables
+        size = sum(math.prod(variable.shape) for variable in variables)
+        self.variable = keras.Variable(
+            keras.initializers.Zeros(), (size,), variables[0].dtype, name="flat"
+        )
+
+    @staticmethod
+    def suit(optimizer: keras.optimizers.Optimizer, variables: Sequence[Any]) -> bool:
+        """Whether the update would be the same, and quicker."""
+        return (
+            any(type(optimizer) is getattr(keras.optimizers, name) for name in _ELEMENTWISE)
+            and not optimizer.built
+            and not any(getattr(optimizer, option) for option in _PER_VARIABLE_OPTIONS)
+            and len(variables) > 1
+            and all(isinstance(variable, keras.Variable) for variable in variables)
+            and len({variable.dtype for variable in variables}) == 1
+            and sum(math.prod(variable.shape) for variable in variables) <= _MAX_NUMBERS
+        )
+
+    def load(self, gradients: Sequence[Any]) -> tf.Tensor:
+        """Takes up the variables' values, and returns their gradients end to end."""
+        self.variable.assign(end_to_end([variable.value for variable in self._variables]))
+        pairs = zip(gradients, self._variables, strict=True)
+        return end_to_end(
+            [tf.zeros(v.shape, v.dtype) if g is None else tf.convert_to_tensor(g) for g, v in pairs]
+        )
+
+    def store(self) -> None:
+        """Hands the updated values back, through the variables' constraints."""
+        pieces = split_like(self.variable.value, [variable.value for variable in self._variables])
+        for variable, piece in zip(self._variables, pieces, strict=True):
+            variable.value.assign(piece)
+        apply_constraints(self._variables)
+
+
 class Minimize:
     """A train op that takes one optimizer step and applies the variables' constraints.
 
@@ -170,11 +223,18 @@ class Minimize:
         with tf.GradientTape() as tape:
             loss = self.optimizer.scale_loss(tf.convert_to_tensor(self._loss()))
         gradients = tape.gradient(loss, self._var_list)
-        if self._flat:
-            self._apply([self._flat.load(gradients)], [self._flat.variable])
-            self._flat.store()
-        elif used := [index for index, found in enumerate(gradients) if found is not None]:
-            self._apply([gradients[i] for i in used], [self._var_list[i] for i in used])
+        used = [index for index, found in enumerate(gradients) if found is not None]
+
+        def update(found: list[tf.Tensor]) -> None:
+            if self._flat:
+                every = map(dict(zip(used, found, strict=True)).get, range(len(self._var_list)))
+                self._apply([self._flat.load(list(every))], [self._flat.variable])
+                self._flat.store()
+            elif used:
+                self._apply(found, [self._var_list[index] for index in used])
+
+        if not defer(update, found := [gradients[index] for index in used]):
+            update(found)
 
     def _apply(self, gradients: list[Any], variables: list[Any]) -> None:
         optimizer = self.optimizer
@@ -189,7 +249,7 @@ class Minimize:
 
     def finish(self) -> None:
         """Ends training: an optimizer with `use_ema` puts its averages in place."""
-        if self.optimizer.use_ema:
+        if getattr(self.optimizer, "inner_optimizer", self.optimizer).use_ema:
             self.optimizer.finalize_variable_values(self._var_list)
             apply_constraints(self._var_list)
 

@@ -135,7 +135,7 @@ class CannedEstimator(estimator.Estimator):
     def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
         # Reading a shuffled dataset advances its seed. So every worker reads these, and so does
         # a resumed run, for the training input to come out the same.
-        if self._loop is None or (resumed and self._bookmark.stream is None):
+        if self._loop is None or (resumed and self._position.stream is None):
             source, steps = self._analysis_input, None
             if source is None:
                 source, steps = input_fn, self._batches_to_analyse(input_fn)

@@ -4,41 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy import _logits
-from tf_energy._checks import invalid
+from tf_energy._checks import check_number, invalid
+from tf_energy._files import atomic_path
 from tf_energy._progress import progress_bar
-from tf_energy._tables import check_finite, is_table
+from tf_energy._runtime import Function, check_process, jit, map_blocks
+from tf_energy._runtime.batches import DatasetReader
+from tf_energy._runtime.compiler import Trace
+from tf_energy._tables import Table, check_finite, is_table
 from tf_energy._weights import apply_constraints
-from tf_energy.lattice.premade.batches import (
-    BAD_LABELS,
-    DatasetBatches,
-    TableBatches,
-    split_off,
-    with_class_weights,
-)
-from tf_energy.lattice.premade.encoder import ENCODED, Encoder, is_packed
-from tf_energy.lattice.premade.predictor import Predictor
-from tf_energy.lattice.premade.step_loop import Epochs, StepLoop, StepsBar, steps_per_call
+from tf_energy.lattice.premade import trainer
+from tf_energy.lattice.premade.encoder import Encoder, is_packed
+from tf_energy.lattice.premade.trainer import BAD_LABELS, Arrays, Logs, Trainer
 
-T = TypeVar("T")
-
-_PLAIN_PREDICT_BATCH = 4096
-_PREDICTED_BATCHES = 1024
+# A block's intermediate values should about fit the processor's cache.
+_NUMBERS_PER_BLOCK = 2**22
+_MAX_BLOCK = 4096
+_LOOP_OPTIONS = {"epochs", "verbose", "callbacks", "initial_epoch", "steps_per_epoch"}
+_ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
 class TableModel(keras.Model):
     """Encodes a table in front of a core that XLA compiles, and runs many steps a call.
 
     A table is a DataFrame, a dict of columns, a list of columns in config order, or a matrix.
-    Subclasses implement `compute_outputs` and set `row_cost`.
+    Subclasses implement `compute_outputs` and set `row_cost`. Under a strategy, on another back
+    end, or with a step of a subclass's own, the table is encoded and Keras runs its own loop.
 
     Attributes:
         encoder: Turns tables into the matrix that `compute_outputs` takes.
@@ -54,7 +57,7 @@ class TableModel(keras.Model):
         # Without autocast, float64 columns reach the encoder intact.
         super().__init__(autocast=False, **kwargs)
         self.encoder = encoder
-        self._plan = _Plan()
+        self._graphs = _Graphs(self)
         self._is_distributed = tf.distribute.has_strategy()
 
     def compute_outputs(self, encoded: tf.Tensor) -> tf.Tensor:
@@ -62,23 +65,18 @@ class TableModel(keras.Model):
         raise NotImplementedError
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Table, *args: Any, **kwargs: Any) -> tf.Tensor:
         if not any(map(keras.backend.is_keras_tensor, keras.tree.flatten(inputs))):
+            check_process()
             inputs = self.encoder.pack(inputs)
         return super().__call__(inputs, *args, **kwargs)
 
-    def call(self, inputs: Any) -> tf.Tensor:
+    def call(self, inputs: Table) -> tf.Tensor:
         """Returns the `(batch, units)` outputs for a table."""
         encoded = self.encoder.encode(inputs)
-        if not tf.executing_eagerly():
+        if not _ON_TENSORFLOW or not tf.executing_eagerly():
             return self.compute_outputs(encoded)
-        graph = self._plan.kept(
-            "eager",
-            lambda: tf.function(self.compute_outputs, autograph=False).get_concrete_function(
-                self.encoder.encoded_spec
-            ),
-        )
-        return graph(tf.identity(encoded))
+        return self._graphs.eager(*tf.nest.flatten(encoded, expand_composites=True))
 
     def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
         """Returns the symbolic output."""
@@ -86,23 +84,21 @@ class TableModel(keras.Model):
         return keras.KerasTensor((rows, self.units), self.compute_dtype)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """As `keras.Model.compile`, but XLA and `steps_per_execution` are on by default."""
-        arguments = inspect.signature(super().compile).bind(*args, **kwargs).arguments
+        """As `keras.Model.compile`, but XLA and many steps a call are on by default."""
+        given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
         if not self._is_loading:  # A stored model opens whatever its loss.
-            _logits.check_loss(self, arguments.get("loss"))
-        plan = _Plan(arguments.pop("jit_compile", "auto"), arguments.get("steps_per_execution"))
-        arguments["steps_per_execution"] = plan.steps_per_execution or 1
-        # Keras would compile the string look-ups too, so the steps below apply XLA themselves.
-        super().compile(jit_compile=False, **arguments)
-        self._plan = plan
+            _logits.check_loss(self, given.get("loss"))
+        graphs = _Graphs(self, given.get("jit_compile", "auto"))
+        given["steps_per_execution"] = given.get("steps_per_execution") or 1
+        if _ON_TENSORFLOW:  # Keras would compile the string look-ups too.
+            given["jit_compile"] = False
+        super().compile(**given)
+        self._graphs = graphs
 
     def get_compile_config(self) -> dict[str, Any]:
         """Returns the arguments of `compile`, as the caller gave them."""
         config = super().get_compile_config()
-        if config:
-            config["jit_compile"] = self._plan.jit_compile
-            config["steps_per_execution"] = self._plan.steps_per_execution
-        return config
+        return config and config | {"jit_compile": self._graphs.jit_compile}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Compiles a loaded model, with an optimizer that is ready for its stored state."""
@@ -115,237 +111,292 @@ class TableModel(keras.Model):
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As `keras.Model.fit`. `x` is a table or a dataset of batched tables."""
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
-        training, held_out = self._arrays_in(given, "fit"), None
-        if isinstance(given.get("validation_data"), list | tuple):
-            held_out = self._arrays("validation_data", *given["validation_data"])
-            given["validation_data"] = held_out
-        trained = tested = None
-        dividing = _steps_to_divide(given.get("x"), given.get("steps_per_epoch"))
-        if self._runs_own_loop():
-            size = given.get("batch_size")
-            if training and given.get("validation_split") and given.get("validation_data") is None:
-                training, held_out = split_off(training, given.pop("validation_split"))
-            if training:
-                if class_weight := given.pop("class_weight", None):
-                    training = with_class_weights(training, class_weight)
-                seed = int(self.optimizer.iterations) if given.get("shuffle", True) else None
-                trained = TableBatches("fit", training, size, seed)
-                given |= _placeholders(
-                    steps_per_epoch=given.get("steps_per_epoch") or trained.steps
-                )
-                given["shuffle"] = False
-            if held_out:
-                size = given.pop("validation_batch_size", None) or size
-                tested = TableBatches(
-                    "validation_data", held_out, size, None, given.get("validation_steps")
-                )
-                given |= {"validation_data": _placeholders()["x"], "validation_steps": tested.steps}
-        train = given.get("steps_per_epoch"), trained
-        test = given.get("validation_steps"), tested
-        with self._many_steps(given, dividing, train=train, test=test):
-            history = super().fit(**given)
-        if self.optimizer.use_ema:
-            apply_constraints(self.trainable_variables)
+        arrays, x = self._encode_in(given, "fit"), given.get("x")
+        if isinstance(held_out := given.get("validation_data"), list | tuple):
+            held_out = given["validation_data"] = self._arrays("validation_data", *held_out)
+        elif held_out is not None:
+            given["validation_data"] = self._for_keras(held_out)
+        if not (self._has_own_loop() and (arrays or _is_stream(given))):
+            with _clear_label_errors():
+                history = super().fit(**given)
+            self._restore_rules()
+            return history
+
+        loop, size, validate = self._graphs.trainer, given.get("batch_size"), None
+        if arrays:
+            if given.get("validation_split") and held_out is None:
+                arrays, held_out = _split(arrays, given["validation_split"])
+            arrays = trainer.with_class_weights(arrays, given.get("class_weight"))
+            source = loop.arrays(arrays, size, given.get("shuffle", True))
+            source = source.repeated() if given.get("steps_per_epoch") else source
+        else:
+            source = loop.stream(x, given.get("class_weight"))
+        if held_out is not None:
+            parts = held_out if isinstance(held_out, tuple) else [held_out]
+            validate = functools.partial(
+                self.evaluate,
+                **dict(zip(("x", "y", "sample_weight"), parts, strict=False)),
+                batch_size=given.get("validation_batch_size") or size,
+                steps=given.get("validation_steps"),
+            )
+        options = {name: given[name] for name in given.keys() & {*_LOOP_OPTIONS, "validation_freq"}}
+        history = loop.fit(source, validate, **options)
+        self._restore_rules()
         return history
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(self, *args: Any, **kwargs: Any) -> float | list[float] | Logs:
         """As `keras.Model.evaluate`. `x` is a table or a dataset of batched tables."""
         given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
-        if from_fit := given.pop("kwargs", None):
-            return super().evaluate(**given, **from_fit)
-        arrays, tested = self._arrays_in(given, "evaluate"), None
-        if arrays and self._runs_own_loop():
-            tested = TableBatches(
-                "evaluate", arrays, given.get("batch_size"), None, given.get("steps")
-            )
-            given |= _placeholders(steps=tested.steps)
-        with self._many_steps(given, None, test=(given.get("steps"), tested)):
-            return super().evaluate(**given)
+        arrays, others = self._encode_in(given, "evaluate"), given.pop("kwargs", {})
+        if others or not (self._has_own_loop() and (arrays or _is_stream(given))):
+            with _clear_label_errors():
+                return super().evaluate(**given, **others)
+        loop = self._graphs.trainer
+        source = loop.arrays(arrays, given.get("batch_size")) if arrays else loop.stream(given["x"])
+        options = {name: given[name] for name in given.keys() & {*_LOOP_OPTIONS, "steps"}}
+        return _as_asked(loop.evaluate(source, **options), given.get("return_dict", False))
 
     def train_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        x: Table,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        class_weight: Mapping[int, float] | None = None,
+        return_dict: bool = False,
+    ) -> float | list[float] | Logs:
         """As `keras.Model.train_on_batch`, for a table."""
-        batch = *self._arrays("train_on_batch", x, y, sample_weight), None
-        with self._keras_uses(train_function=self._loop("train").run_one):
-            return super().train_on_batch(*batch[:3], *args, **kwargs)
+        arrays = self._arrays("train_on_batch", x, y, sample_weight)
+        arrays = trainer.with_class_weights(arrays, class_weight)
+        if not self._has_own_loop():
+            return super().train_on_batch(*arrays, return_dict=return_dict)
+        self.reset_metrics()
+        return _as_asked(self._graphs.trainer.run("train", trainer.one_batch(arrays)), return_dict)
 
     def test_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        x: Table,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        return_dict: bool = False,
+    ) -> float | list[float] | Logs:
         """As `keras.Model.test_on_batch`, for a table."""
-        batch = *self._arrays("test_on_batch", x, y, sample_weight), None
-        with self._keras_uses(test_function=self._loop("test").run_one):
-            return super().test_on_batch(*batch[:3], *args, **kwargs)
+        arrays = self._arrays("test_on_batch", x, y, sample_weight)
+        if not self._has_own_loop():
+            return super().test_on_batch(*arrays, return_dict=return_dict)
+        self.reset_metrics()
+        return _as_asked(self._graphs.trainer.run("test", trainer.one_batch(arrays)), return_dict)
 
     def predict(
         self,
-        x: Any,
+        x: Table | tf.data.Dataset,
         batch_size: int | None = None,
-        verbose: Any = "auto",
+        verbose: int | str = "auto",
         steps: int | None = None,
         callbacks: Any = None,
     ) -> np.ndarray:
         """As `keras.Model.predict`. For a table, the model picks the batch size that is fastest."""
+        check_process()
         is_free = not (steps or callbacks or self._is_distributed)
-        if is_free and self._uses_xla():
-            predictor = self._plan.kept(
-                "predict", lambda: Predictor(self.compute_outputs, self.row_cost)
-            )
-            if _is_table(x):
-                return predictor(np.asarray(self.encoder.encode(x)), progress=verbose != 0)
-            if isinstance(x, tf.data.Dataset):
-                return self._predict_dataset(predictor, x, progress=verbose != 0)
+        if is_free and self._uses_xla() and (_is_table(x) or isinstance(x, tf.data.Dataset)):
+            return self._predict_compiled(x, verbose != 0)
         if not _is_table(x):
-            return super().predict(x, batch_size, verbose, steps, callbacks)
-        if not is_free:
-            return super().predict(self.encoder.pack(x), batch_size, verbose, steps, callbacks)
-        rows = self.encoder.pack(x)[ENCODED]
-        starts = range(0, max(1, rows.shape[0]), size := batch_size or _PLAIN_PREDICT_BATCH)
-        return np.concatenate([self({ENCODED: rows[start : start + size]}) for start in starts])
+            return super().predict(self._for_keras(x), batch_size, verbose, steps, callbacks)
+        packed = self.encoder.pack(x)
+        if not is_free or not _ON_TENSORFLOW:
+            size = batch_size or (_MAX_BLOCK if is_free else None)
+            return super().predict(packed, size, verbose, steps, callbacks)
+        ((key, rows),) = packed.items()
+        starts = range(0, max(1, rows.shape[0]), size := batch_size or _MAX_BLOCK)
+        return np.concatenate([self({key: rows[start : start + size]}) for start in starts])
 
-    def predict_on_batch(self, x: Any) -> np.ndarray:
+    def predict_on_batch(self, x: Table) -> np.ndarray:
         """As `keras.Model.predict_on_batch`, for a table."""
         return self.predict(x, verbose=0)
 
-    @tf.autograph.experimental.do_not_convert
-    def train_step(self, data: Any) -> dict[str, tf.Tensor]:
-        """Encodes and checks a batch, then runs the Keras step."""
-        if not self.optimizer.built:  # Variables made inside the step would have it traced twice.
-            with tf.init_scope():
-                self.optimizer.build(self.trainable_variables)
-        return self._checked_step(super().train_step, data)
+    def save(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.save`. If it fails, a file that was there stays as it was."""
+        self._write(super().save, filepath, *args, **kwargs)
+
+    def save_weights(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.save_weights`. If it fails, a file that was there stays as it was."""
+        self._write(super().save_weights, filepath, *args, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
-    def test_step(self, data: Any) -> dict[str, tf.Tensor]:
+    def train_step(self, *arguments: Any) -> Any:
         """Encodes and checks a batch, then runs the Keras step."""
-        return self._checked_step(super().test_step, data)
+        # Variables made inside the step would have it traced twice.
+        if _ON_TENSORFLOW and not self.optimizer.built:
+            with tf.init_scope():
+                self.optimizer.build(self.trainable_variables)
+        return super().train_step(*arguments[:-1], self._checked(arguments[-1]))
+
+    @tf.autograph.experimental.do_not_convert
+    def test_step(self, *arguments: Any) -> Any:
+        """Encodes and checks a batch, then runs the Keras step."""
+        return super().test_step(*arguments[:-1], self._checked(arguments[-1]))
 
     def _uses_xla(self) -> bool:
         distributed = self._is_distributed or tf.distribute.has_strategy()
-        wanted = self._plan.jit_compile and self.supports_jit
+        wanted = _ON_TENSORFLOW and self._graphs.jit_compile and self.supports_jit
         return bool(wanted) and not self.run_eagerly and not distributed
 
-    def _runs_own_loop(self) -> bool:
+    def _has_own_loop(self) -> bool:
         # A subclass's own step may return logs, which the compiled loop would drop.
         steps = ("train_step", "test_step")
         is_plain = all(getattr(type(self), step) is getattr(TableModel, step) for step in steps)
         return self.compiled and is_plain and self._uses_xla()
 
-    def _predict_dataset(self, predictor: Predictor, x: tf.data.Dataset, progress: bool) -> Any:
-        read = self._plan.kept("features", lambda: DatasetBatches(self.encoder.pack, False))
-        outputs, iterator = [np.zeros((0, self.units), self.dtype)], iter(x)
-        with progress_bar("predict", None, progress, "row") as bar:
-            while (batches := read(iterator, _PREDICTED_BATCHES)).rows:
-                outputs.append(predictor(self.encoder.encode(batches.arrays[0]), progress=False))
-                bar.update(len(outputs[-1]))
+    def _predict_compiled(self, x: Table | tf.data.Dataset, progress: bool) -> np.ndarray:
+        block = min(1 << max(1, _NUMBERS_PER_BLOCK // self.row_cost).bit_length() - 1, _MAX_BLOCK)
+        predictor, rows = self._graphs.predictor, None
+
+        def run(part: np.ndarray, _: int) -> np.ndarray:
+            return predictor(part.T).numpy()
+
+        if _is_table(x):
+            matrix = np.asarray(self.encoder.encode(x))
+            if (rows := len(matrix)) <= block:
+                return map_blocks(run, matrix, block, block)
+            matrices = iter(np.split(matrix, range(16 * block, rows, 16 * block)))
+        else:
+            tables = (
+                each.table for each in self._graphs.reader(x, 4 * block) if not each.indices[0, 0]
+            )
+            matrices = map(np.asarray, tables)
+        outputs = [np.zeros((0, self.units), self.dtype)]
+        with progress_bar("predict", rows, progress, "row") as bar:
+            for matrix in matrices:
+                outputs.append(map_blocks(run, matrix, block, block))
+                bar.update(len(matrix))
         return np.concatenate(outputs)
 
-    def _arrays_in(self, given: dict[str, Any], owner: str) -> tuple[Any, ...] | None:
-        """Checks and packs a table with its labels and weights, in a Keras method's arguments."""
+    def _encode_in(self, given: dict[str, Any], owner: str) -> Arrays | None:
+        """Encodes the input in a Keras method's arguments. Returns its arrays if it is a table."""
+        check_process()
         if not _is_table(given.get("x")):
+            given["x"] = self._for_keras(given.get("x"))
             return None
         names = ("x", "y", "sample_weight")
         arrays = self._arrays(owner, *map(given.get, names))
         given.update(zip(names, arrays, strict=False))
         return arrays
 
-    def _arrays(self, owner: str, x: Any, y: Any = None, weights: Any = None) -> tuple[Any, ...]:
+    def _arrays(
+        self, owner: str, x: Table, y: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> Arrays:
         """Encodes a table once, and checks its labels before any weight changes."""
         if y is None:
             raise invalid("y", owner, "the labels of the table", y)
         targets = [check_finite("y", f"{owner} (the labels)", y)]
         if weights is not None:
             targets.append(check_finite("sample_weight", owner, weights))
-        return self.encoder.pack(x), *(target.astype(self.dtype) for target in targets)
+        arrays = self.encoder.pack(x), *(target.astype(self.dtype) for target in targets)
+        trainer.count_rows(owner, arrays)
+        return arrays
 
-    def _checked_step(self, step: Callable[[Any], Any], data: Any) -> Any:
-        x, *targets = keras.utils.unpack_x_y_sample_weight(data)
-        if is_packed(x):  # Whatever packed it has checked its labels.
-            return step(data)
+    def _for_keras(self, x: Any) -> Any:
+        """Other back ends have no text, so a dataset is encoded before it reaches them."""
+        if _ON_TENSORFLOW or not isinstance(x, tf.data.Dataset):
+            return x
+        return x.map(lambda *batch: self._checked(batch, is_tensorflow=True))
+
+    def _checked(self, batch: Any, is_tensorflow: bool = _ON_TENSORFLOW) -> Any:
+        x, *targets = keras.utils.unpack_x_y_sample_weight(batch)
+        if is_packed(x) or not is_tensorflow:  # Whatever packed it has checked its labels.
+            return batch
         checks = [
             tf.raw_ops.Assert(condition=tf.reduce_all(tf.math.is_finite(target)), data=[BAD_LABELS])
             for target in keras.tree.flatten(targets)
             if tf.is_tensor(target) and target.dtype.is_floating
         ]
         with tf.control_dependencies(checks):
-            return step((self.encoder.pack(x), *targets))
+            x = tf.nest.map_structure(tf.identity, self.encoder.pack(x))
+        return keras.utils.pack_x_y_sample_weight(x, *targets)
 
-    def _loop(self, kind: str) -> StepLoop:
-        step = getattr(self, f"{kind}_step")
-        return self._plan.kept(kind, lambda: StepLoop(step, self.get_metrics_result))
+    def _restore_rules(self) -> None:
+        """An optimizer's averages, and Keras's way of swapping them in, are off by rounding."""
+        optimizer = getattr(self, "optimizer", None)
+        if getattr(getattr(optimizer, "inner_optimizer", optimizer), "use_ema", False):
+            apply_constraints(self.trainable_variables)
 
-    def _many_steps(
+    def _write(
         self,
-        given: dict[str, Any],
-        dividing: int | None,
-        **phases: tuple[int | None, TableBatches | None],
-    ) -> contextlib.AbstractContextManager[None]:
-        """Has Keras run as many steps a call as it can without anyone seeing a difference.
-
-        Args:
-            given: The arguments for Keras. A progress bar is added to their callbacks.
-            dividing: What the steps in a call must divide, if anything.
-            **phases: For `train` and `test`, the steps of an epoch if they are limited, and its
-                batches if they come from a table.
-        """
-        if not self._runs_own_loop():
-            return _clear_label_errors()
-        callbacks = given.get("callbacks")
-        steps = self._plan.steps_per_execution or steps_per_call(callbacks, dividing)
-        if steps > 1 and given.get("verbose") != 0 and isinstance(callbacks, list | tuple | None):
-            given["callbacks"] = [*(callbacks or ()), StepsBar()]
-        read = self._plan.kept("batches", lambda: DatasetBatches(self.encoder.pack))
-        functions = {
-            f"{kind}_function": Epochs(self._loop(kind), table or read, steps, limit)
-            for kind, (limit, table) in phases.items()
-        }
-        return self._keras_uses(steps_per_execution=steps, **functions)
-
-    @contextlib.contextmanager
-    def _keras_uses(self, **attributes: Any) -> Iterator[None]:
-        """Replaces some of Keras's attributes for a while, unless Keras runs its own loop."""
-        outer = {name: getattr(self, name) for name in attributes if self._runs_own_loop()}
-        self.__dict__.update({name: attributes[name] for name in outer})
-        try:
-            yield
-        finally:
-            self.__dict__.update(outer)
+        write: Callable[..., None],
+        filepath: str | os.PathLike[str],
+        overwrite: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._restore_rules()
+        is_one_file = not (args or kwargs.get("max_shard_size") or kwargs.get("zipped") is False)
+        # Keras asks before it replaces a file without `overwrite`, and handles remote paths itself.
+        if not is_one_file or not overwrite or "://" in os.fspath(filepath):
+            write(filepath, overwrite, *args, **kwargs)
+            return
+        with atomic_path(os.path.realpath(filepath)) as partial:
+            write(partial, **kwargs)
 
 
-@dataclasses.dataclass
-class _Plan:
-    """What `compile` was asked for, and the functions traced since. Checkpoints skip it."""
+@dataclasses.dataclass(eq=False)
+class _Graphs:
+    """What has been traced since the last `compile`. Keras and checkpoints do not look inside."""
 
+    model: TableModel
     jit_compile: bool | str = "auto"
-    steps_per_execution: int | None = None
-    traced: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def kept(self, name: str, make: Callable[[], T]) -> T:
-        """Returns what `make` gave when `name` was first asked for."""
-        if name not in self.traced:
-            self.traced[name] = make()
-        return self.traced[name]
+    @functools.cached_property
+    def trainer(self) -> Trainer:
+        return Trainer(self.model)
+
+    @functools.cached_property
+    def eager(self) -> Function[tf.Tensor]:
+        """The core as one graph, since eager operations cost more to start than to run."""
+        spec, core = self.model.encoder.encoded_spec, self.model.compute_outputs
+        return jit(
+            lambda *parts: core(tf.nest.pack_sequence_as(spec, parts, expand_composites=True)),
+            xla=False,
+            any_rows=True,
+        )
+
+    @functools.cached_property
+    def predictor(self) -> Trace[tf.Tensor]:
+        # Tables and the core both hold a feature's values side by side, so they travel that way.
+        spec, core = self.model.encoder.encoded_spec, self.model.compute_outputs
+        function = jit(lambda columns: core(tf.transpose(columns)), differentiable=False)
+        return function.trace(tf.TensorSpec([spec.shape[1], None], spec.dtype))
+
+    @functools.cached_property
+    def reader(self) -> DatasetReader:
+        encode = self.model.encoder.encode
+        return DatasetReader(lambda batch: encode(keras.utils.unpack_x_y_sample_weight(batch)[0]))
 
 
-def _placeholders(**steps: int) -> dict[str, Any]:
-    """The arguments that have Keras count steps while `TableBatches` supply the data."""
-    ticks = tf.data.Dataset.from_tensors((0.0, 0.0)).repeat()
-    return {"x": ticks, "y": None, "sample_weight": None, "batch_size": None, **steps}
-
-
-def _is_table(x: Any) -> bool:
+def _is_table(x: object) -> bool:
     return isinstance(x, tf.Tensor) or is_table(x)
 
 
-def _steps_to_divide(x: Any, steps_per_epoch: int | None) -> int | None:
-    """What the steps in a call must divide, as Keras counts whole calls to the data's end."""
-    if not steps_per_epoch or _is_table(x) or isinstance(x, Iterator):
-        return None
-    length = int(x.cardinality()) if isinstance(x, tf.data.Dataset) else 0
-    if length == tf.data.INFINITE_CARDINALITY:
-        return None
-    return 1 if length == tf.data.UNKNOWN_CARDINALITY else steps_per_epoch
+def _is_stream(given: Mapping[str, Any]) -> bool:
+    """Whether `x` gives batches, and no argument that is meant for tables has Keras refuse it."""
+    is_alone = given.get("y") is None and given.get("sample_weight") is None
+    is_whole = not given.get("validation_split")
+    return is_alone and is_whole and isinstance(given["x"], tf.data.Dataset | Iterator)
+
+
+def _split(arrays: Arrays, fraction: float) -> tuple[Arrays, Arrays]:
+    """Returns the leading rows, and the trailing `fraction` of them."""
+    check_number("validation_split", "fit", fraction, 0, 1)
+    cut = math.floor(len(arrays[1]) * (1 - fraction))
+    if not 0 < cut < len(arrays[1]):
+        raise invalid("validation_split", "fit", "such that both parts have rows", fraction)
+    return (
+        keras.tree.map_structure(lambda array: array[:cut], arrays),
+        keras.tree.map_structure(lambda array: array[cut:], arrays),
+    )
+
+
+def _as_asked(logs: Logs, return_dict: bool) -> float | list[float] | Logs:
+    values = list(logs.values())
+    return logs if return_dict else values[0] if len(values) == 1 else values
 
 
 @contextlib.contextmanager

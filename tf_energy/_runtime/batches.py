@@ -1,0 +1,211 @@
+"""The batch feeder. Every input becomes tables and row numbers, so one loop serves them all."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import invalid
+from tf_energy._runtime.compiler import Trace, check_process, jit, leaves, packed
+
+# A table that is made for one call holds about this many batches and numbers at most.
+BATCHES_PER_TABLE = 64
+NUMBERS_PER_TABLE = 2**21
+
+
+class Batches(NamedTuple):
+    """Consecutive batches of one size.
+
+    Attributes:
+        table: Their rows: nested `(rows, ...)` arrays or tensors.
+        indices: `(steps, batch)` row numbers.
+        capacity: The number of rows to pad the table to, so that XLA meets few shapes.
+    """
+
+    table: Any
+    indices: np.ndarray
+    capacity: int
+
+
+class Feeder:
+    """Hands out the batches of a source, as many at a time as are wanted."""
+
+    def __init__(self, source: Iterable[Batches]) -> None:
+        self._source = iter(source)
+        self._ready: Batches | None = None
+
+    def peek(self, most: int) -> Batches | None:
+        """Returns at most that many of the next batches, or `None` at the end."""
+        ready = self._ready = self._ready or next(self._source, None)
+        return ready and ready._replace(indices=ready.indices[:most])
+
+    def advance(self, steps: int) -> None:
+        """Marks the first `steps` of the batches that `peek` gave as used."""
+        assert self._ready is not None
+        rest = self._ready.indices[steps:]
+        self._ready = self._ready._replace(indices=rest) if len(rest) else None
+
+
+def row_order(rows: int, seed: Sequence[int] | None) -> np.ndarray:
+    """Returns the row numbers, shuffled if there is a seed."""
+    order = np.arange(rows, dtype=np.int32)
+    if seed is not None:
+        np.random.default_rng(seed).shuffle(order)
+    return order
+
+
+def in_batches(orders: Iterable[np.ndarray], size: int, steps: int) -> Iterator[np.ndarray]:
+    """Cuts row numbers, end to end, into `(<= steps, size)` pieces and at last a short batch."""
+    held: list[np.ndarray] = []
+    count, wanted = 0, steps * size
+    for order in orders:
+        held.append(order)
+        if (count := count + len(order)) >= wanted:
+            rows, used = np.concatenate(held), count - count % wanted
+            yield from rows[:used].reshape(-1, steps, size)
+            held, count = [rows[used:]], count - used
+    if whole := count - count % size:
+        yield np.concatenate(held)[:whole].reshape(-1, size)
+    if whole < count:
+        yield np.concatenate(held)[None, whole:]
+
+
+def array_batches(table: Any, order: np.ndarray, size: int) -> Iterator[Batches]:
+    """Yields nested arrays in that order, copied into tables whose shape depends only on `size`."""
+    steps = _batches_per_table(size * sum(array[:1].size for array in leaves(table)))
+    for indices in in_batches([order], size, steps):
+        capacity = steps * size if indices.shape[1] == size else indices.size
+        rows = np.resize(indices, capacity)
+        part = packed(table, [array.take(rows, axis=0) for array in leaves(table)])
+        yield Batches(part, row_order(indices.size, None).reshape(indices.shape), capacity)
+
+
+class DatasetReader:
+    """Reads many batches of a dataset in one graph loop, which XLA could not: they may hold text.
+
+    Args:
+        encode: Maps an element to the nested tensors that are wanted of it.
+    """
+
+    def __init__(self, encode: Callable[[Any], Any] = lambda element: element) -> None:
+        self._encode = encode
+        self._traces: dict[str, tuple[Trace[Any], Any]] = {}
+
+    def __call__(self, dataset: tf.data.Dataset, rows: int = 0) -> Iterator[Batches]:
+        """Yields one pass. The next table is read while the caller works on this one.
+
+        Args:
+            dataset: Batches of any sizes.
+            rows: If given, tables end at about this many rows, and may hold more batches.
+        """
+        check_process()
+        if dataset.options().autotune.enabled is None:
+            # Closing an iterator waits for its tuning thread, which may be asleep for many seconds.
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            dataset = dataset.with_options(options)
+        trace, layout = self._trace(dataset.element_spec)
+        iterator = iter(dataset)
+        limits = tf.constant([BATCHES_PER_TABLE * (4 if rows else 1), rows or 2**31 - 1])
+
+        def read() -> list[Batches] | None:
+            parts, shapes = trace(tf.nest.flatten(iterator, expand_composites=True), limits)
+            return list(_cut(layout, parts, shapes.numpy())) if len(shapes) else None
+
+        reader = concurrent.futures.ThreadPoolExecutor(1)
+        try:
+            upcoming = reader.submit(read)
+            while (found := upcoming.result()) is not None:
+                upcoming = reader.submit(read)
+                yield from found
+        finally:
+            reader.shutdown(wait=False)
+
+    def _trace(self, element_spec: Any) -> tuple[Trace[Any], Any]:
+        if (key := repr(element_spec)) not in self._traces:
+            spec = tf.data.IteratorSpec(element_spec)
+            handles = tf.nest.flatten(spec, expand_composites=True)
+            rebuilt = functools.partial(tf.nest.pack_sequence_as, spec, expand_composites=True)
+            one = jit(lambda each: self._encode(rebuilt(each).get_next()), xla=False).trace(handles)
+            dtypes = [part.dtype for part in one.graph.outputs]
+
+            def read(each: list[tf.Tensor], limits: tf.Tensor) -> Any:
+                return _read_table(rebuilt(each), self._encode, dtypes, limits)
+
+            trace = jit(read, xla=False).trace(handles, tf.TensorSpec([2], tf.int32))
+            self._traces[key] = trace, one.layout
+        return self._traces[key]
+
+
+def _read_table(
+    iterator: tf.data.Iterator,
+    encode: Callable[[Any], Any],
+    dtypes: Sequence[tf.DType],
+    limits: tf.Tensor,
+) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """Each part's values, flat, and for each batch the parts' shapes and then their ranks."""
+
+    def attempt(_: tf.Tensor, sizes: tf.Tensor, held: list[tf.TensorArray]) -> tuple[Any, ...]:
+        batch = iterator.get_next_as_optional()
+
+        def keep() -> tuple[Any, ...]:
+            parts = leaves(encode(batch.get_value()))
+            flat = [tf.reshape(part, [-1]) for part in parts]
+            shapes = tf.concat([*map(tf.shape, parts), list(map(tf.rank, parts))], 0)
+            kept = [a.write(sizes[0], x) for a, x in zip(held, [*flat, shapes], strict=True)]
+            return True, sizes + tf.stack([1, shapes[0], sum(map(tf.size, flat))]), kept
+
+        return tf.cond(batch.has_value(), keep, lambda: (False, sizes, held))
+
+    limits = tf.concat([limits, [NUMBERS_PER_TABLE]], 0)
+    held = [
+        tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None])
+        for dtype in (*dtypes, tf.int32)
+    ]
+    _, sizes, held = tf.while_loop(
+        lambda has_more, sizes, _: has_more & tf.reduce_all(sizes < limits),
+        attempt,
+        (True, tf.zeros(3, tf.int32), held),
+        parallel_iterations=1,
+    )
+    *parts, shapes = (each.concat() for each in held)
+    return parts, tf.reshape(shapes, [sizes[0], tf.size(shapes) // tf.maximum(sizes[0], 1)])
+
+
+def _cut(layout: Any, parts: list[tf.Tensor], shapes: np.ndarray) -> Iterator[Batches]:
+    """Makes a table of each run of batches whose rows are alike."""
+    ranks = shapes[0, -len(parts) :]
+    starts = np.cumsum(ranks) - ranks
+    lengths = shapes[:, starts]
+    if (bad := (lengths != lengths[:, :1]).any(axis=1) | (not ranks.all())).any():
+        found = np.split(shapes[bad.argmax()], np.cumsum(ranks))[:-1]
+        allowed = "batches whose arrays are equally long (use `.batch(size)`)"
+        raise invalid("elements", "the dataset", allowed, [tuple(s.tolist()) for s in found])
+    shapes[:, starts] = 0
+    offsets = [0] * len(parts)
+    pairs = zip(shapes.tolist(), lengths[:, 0].tolist(), strict=True)
+    for shape, run in itertools.groupby((pair for pair in pairs if pair[1]), lambda pair: pair[0]):
+        sizes, columns, width = [size for _, size in run], [], 0
+        for index, (part, start, rank) in enumerate(zip(parts, starts, ranks, strict=True)):
+            row = shape[start + 1 : start + rank]
+            first, count = offsets[index], sum(sizes) * math.prod(row)
+            values = part if count == len(part) else part[first : first + count]
+            columns.append(tf.reshape(values, [sum(sizes), *row]))
+            offsets[index], width = first + count, width + math.prod(row)
+        capacity = max(_batches_per_table(max(sizes) * width) * max(sizes), sum(sizes))
+        table, first = packed(layout, columns), 0
+        for size, equal in itertools.groupby(sizes):
+            end = first + size * len(list(equal))
+            yield Batches(table, np.arange(first, end, dtype=np.int32).reshape(-1, size), capacity)
+            first = end
+
+
+def _batches_per_table(numbers_per_batch: int) -> int:
+    return min(math.ceil(NUMBERS_PER_TABLE / max(1, numbers_per_batch)), BATCHES_PER_TABLE)

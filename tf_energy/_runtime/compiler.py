@@ -245,7 +245,9 @@ class _Executable:
         self.function = internals.detached(graph)
         self.operations = len(internals.operations(graph))
         self.shapes: set[Hashable] = set()
-        self._outline = self.operations, repr([(x.dtype, x.shape) for x in graph.inputs])
+        held = internals.variables_by_handle(graph)
+        inputs = [*graph.inputs, *(held.get(id(x), x) for x in graph.captured_inputs)]
+        self._outline = self.operations, repr([(x.dtype, x.shape) for x in inputs])
 
     @functools.cached_property
     def _structure(self) -> str:
@@ -328,7 +330,7 @@ def _structure_of(functions: Sequence[Any]) -> str:
             name, _, port = text.partition(":")
             return number[name], port
 
-        parts: list[Any] = [[(argument.type, list(argument.handle_data)) for argument in arguments]]
+        parts: list[Any] = [[argument.type for argument in arguments]]
         for node in nodes:
             data = [edge(text) for text in node.input if not text.startswith("^")]
             control = sorted(number[text[1:]] for text in node.input if text.startswith("^"))

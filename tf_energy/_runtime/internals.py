@@ -76,6 +76,15 @@ def definitions(function: RuntimeFunction) -> list[Any]:
     return [each.definition for each in found.values()]
 
 
+def variables_by_handle(concrete: ConcreteFunction) -> dict[int, tf.Variable]:
+    """Returns a function's variables by the `id` of the tensors through which it captures them."""
+    return {
+        id(part.handle): getattr(part.handle, "_distributed_container", lambda whole=part: whole)()
+        for variable in concrete.variables
+        for part in getattr(variable, "_values", [variable])
+    }
+
+
 def operations(concrete: ConcreteFunction) -> list[str]:
     """Returns the type of each operation in a function and in those that it calls."""
     return [node.op for each in definitions(concrete.inference_fn) for node in each.node_def]

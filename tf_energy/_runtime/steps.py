@@ -131,15 +131,11 @@ class Steps:
 
     def variables(self) -> list[tf.Variable]:
         """Returns every variable that the steps use, in order of first use."""
-        strategy = self._distribution.strategy or tf.distribute.get_strategy()
-        by_handle = {
-            id(part.handle): strategy.extended.value_container(part)
-            for trace in self._traces
-            for variable in trace.graph.variables
-            for part in strategy.experimental_local_results(variable)
-        }
-        captured = (id(each) for trace in self._traces for each in trace.graph.captured_inputs)
-        return [by_handle[handle] for handle in captured if handle in by_handle]
+        found = []
+        for graph in (trace.graph for trace in self._traces):
+            held = internals.variables_by_handle(graph)
+            found += [held[id(each)] for each in graph.captured_inputs if id(each) in held]
+        return found
 
     def __call__(
         self, tables: Mapping[str, Any], indices: Mapping[str, np.ndarray], xla: bool = True

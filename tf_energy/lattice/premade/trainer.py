@@ -8,6 +8,7 @@ loop as Keras documents it: around the model's `train_step` and `test_step`, its
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping

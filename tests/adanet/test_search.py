@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.adanet.builders import Constant, Dense, Script, constant_labels, search
 from tests.estimator.problems import PLAIN, batches, classification
 from tf_energy import adanet, estimator
-from tf_energy._runtime import compiler, internals
+from tf_energy._runtime import compiler
 from tf_energy.adanet import ensemble
 
 
@@ -264,13 +264,9 @@ def test_an_ensemble_that_does_not_grow_compiles_nothing_new_and_trains_the_same
         fitted = search(*[builder] * 3, steps=5, config=config, **options)
         return fitted.train(batches(*classification(64)).repeat())
 
-    compiled_graphs, detached = [], internals.detached
     monkeypatch.setattr(compiler._cache, "entries", {})
-    monkeypatch.setattr(
-        internals, "detached", lambda graph: compiled_graphs.append(graph) or detached(graph)
-    )
     compiled, plain = run(True), run(False)
-    assert len(compiled_graphs) == 1
+    assert sum(isinstance(each, compiler._Executable) for each in compiler._cache.entries) == 1
     np.testing.assert_allclose(compiled.history["loss"], plain.history["loss"], 1e-5)
 
 

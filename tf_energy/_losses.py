@@ -43,6 +43,8 @@ class Loss:
 
     name: ClassVar[str] = "squared_error"
     link: ClassVar[Link] = Link.IDENTITY
+    # The negative log-likelihood in one unit of loss: a deviance is twice it.
+    nats: ClassVar[float] = 0.5
 
     def __call__(self, labels: Array, scores: Array, xp: ModuleType = np) -> Array:
         """Returns the `(rows, units)` losses, or `(rows, 1)` over several classes."""
@@ -60,6 +62,7 @@ class AbsoluteError(Loss):
     """Its minimum is the median."""
 
     name = "absolute_error"
+    nats = 1.0
 
     def __call__(self, labels: Array, scores: Array, xp: ModuleType = np) -> Array:
         return xp.abs(scores - labels)
@@ -110,6 +113,7 @@ class LogLoss(Loss):
 
     name = "log_loss"
     link = Link.LOGIT
+    nats = 1.0
 
     def __call__(self, labels: Array, scores: Array, xp: ModuleType = np) -> Array:
         return (np.logaddexp(0, scores) if xp is np else xp.softplus(scores)) - labels * scores

@@ -6,9 +6,9 @@ from tqdm import tqdm
 
 
 def progress_bar(
-    description: str, total: int | None, shown: bool = True, unit: str = "step"
+    description: str, total: int | None, shown: bool = True, unit: str = "step", delay: float = 1
 ) -> tqdm:
-    """Returns a bar, to be used as a context manager, that appears once a job takes a second."""
+    """Returns a bar, to be used as a context manager, that appears after `delay` seconds."""
     return tqdm(
-        desc=description, total=total, unit=unit, disable=not shown, delay=1, mininterval=0.5
+        desc=description, total=total, unit=unit, disable=not shown, delay=delay, mininterval=0.5
     )

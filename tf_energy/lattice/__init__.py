@@ -28,7 +28,7 @@ from tf_energy.lattice.exports import to_onnx, to_sql
 
 if TYPE_CHECKING:
     from tf_energy.lattice import plots as plots
-    from tf_energy.lattice.scikit.estimators import LatticeClassifier, LatticeRegressor
+    from tf_energy.lattice.fitting.estimators import LatticeClassifier, LatticeRegressor, load
 
 __all__ = [
     "Certificate",
@@ -47,6 +47,7 @@ __all__ = [
     "lattice_layer",
     "layers",
     "linear_layer",
+    "load",
     "parallel_combination_layer",
     "premade",
     "premade_lib",
@@ -60,8 +61,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Loads what needs scikit-learn or Matplotlib on first use."""
-    if name in ("LatticeClassifier", "LatticeRegressor"):
-        return getattr(importlib.import_module(f"{__name__}.scikit.estimators"), name)
+    if name in ("LatticeClassifier", "LatticeRegressor", "load"):
+        return getattr(importlib.import_module(f"{__name__}.fitting.estimators"), name)
     if name == "plots":
         return importlib.import_module(f"{__name__}.plots")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -96,7 +96,10 @@ def plot_lattice(model: Any, index: int = 0, features: Sequence[str] | None = No
     names = list(vertices.index.names[:2] if features is None else features)
     if len(names) != 2 or not set(names) <= set(vertices.index.names):
         raise invalid("features", "plot_lattice", f"two of {list(vertices.index.names)}", names)
-    return _heat_map(vertices.groupby(level=names[::-1]).mean(), "vertex value")
+    # A feature may be on several axes of one lattice.
+    axes = list(vertices.index.names)
+    levels = [axes.index(names[0]), len(axes) - 1 - axes[::-1].index(names[1])]
+    return _heat_map(vertices.groupby(level=levels[::-1]).mean(), "vertex value")
 
 
 def _premade_of(model: object) -> LatticeModel:

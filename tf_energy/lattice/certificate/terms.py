@@ -379,8 +379,8 @@ def _spans(term: Term, column: int, clamps: tuple[bool, bool]) -> bool:
     if all(clamps) or term.values is None:
         return all(clamps) or term.ends is None
     axis = term.features.index(column)
-    outputs = np.sort(term.curves[axis].outputs)
-    return np.array_equal(outputs, np.arange(term.values.shape[axis]))
+    outputs = term.curves[axis].outputs
+    return (outputs.min(), outputs.max()) == (0, term.values.shape[axis] - 1)
 
 
 def _is_multilinear(term: Term) -> bool:

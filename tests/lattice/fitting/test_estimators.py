@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import metrics, model_selection, pipeline, preprocessing
-from sklearn.utils.estimator_checks import estimator_checks_generator
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import tf_energy
 from tests.lattice.tables import GRADES
@@ -14,7 +14,12 @@ from tf_energy import lattice
 from tf_energy.lattice.configs import CalibratedLinearConfig, FeatureConfig
 
 RULES = {"dette €$x$": "increasing", "grade": GRADES, "opened": "decreasing"}
-QUICK = {"model_config": CalibratedLinearConfig(), "max_steps": 40, "learning_rate": 0.1}
+QUICK = {
+    "model_config": CalibratedLinearConfig(),
+    "max_steps": 40,
+    "learning_rate": 0.1,
+    "verbose": False,
+}
 
 
 def loans(rows, seed):
@@ -44,7 +49,7 @@ def loans(rows, seed):
 
 @pytest.fixture(scope="module")
 def model():
-    return lattice.LatticeClassifier(RULES, max_steps=640, random_state=0).fit(*loans(3000, 0)[:2])
+    return lattice.LatticeClassifier(RULES, random_state=0).fit(*loans(3000, 0)[:2])
 
 
 def test_defaults_come_close_to_the_true_model_and_know_their_loss(model):
@@ -54,7 +59,7 @@ def test_defaults_come_close_to_the_true_model_and_know_their_loss(model):
     assert model.validation_loss_ == pytest.approx(loss, rel=0.08)
 
 
-def test_the_merged_model_is_certified_and_monotone_on_predictions(model):
+def test_the_model_is_certified_and_monotone_on_predictions(model):
     certificate = lattice.certify(model)
     assert certificate.ok and [entry.scope for entry in certificate.entries] == ["end to end"] * 3
     table = loans(50, 2)[0]
@@ -119,7 +124,7 @@ def test_ordered_classes_with_a_rare_one_rise_with_an_increasing_feature():
     ranks = np.r_[3, np.digitize(x[1:, 0] + x[1:, 1] / 4, [0.4, 0.8])]
     order = ["low", "medium", "high", "extreme"]
     labels = pd.Series(pd.Categorical.from_codes(ranks, order, ordered=True))
-    model = lattice.LatticeClassifier([1, 0], max_steps=160, random_state=0).fit(x, labels)
+    model = lattice.LatticeClassifier([1, 0], random_state=0).fit(x, labels)
     assert model.score(x, labels) > 0.9
     assert lattice.explain.importance(model, x, output=2)["x0"] > 0.5
     chances = pd.DataFrame(
@@ -132,7 +137,7 @@ def test_numbered_columns_go_by_label_and_the_certificate_names_the_order_of_cla
     table = pd.DataFrame(np.random.default_rng(0).random((60, 2)), columns=[1, 2])
     labels = pd.Series(pd.Categorical.from_codes(1 * (table[1] > 0.5), ["good", "bad"], True))
     model = lattice.LatticeClassifier({1: "increasing"}, **QUICK).fit(table, labels)
-    assert "log_odds_of_bad_against_good: increasing in 1: holds" in str(lattice.certify(model))
+    assert "the probability of 'bad': increasing in 1: holds" in str(lattice.certify(model))
     assert model.score(table[[2, 1]], labels) > 0.9
     assert lattice.explain.partial_dependence(model, table, "1", output=0).is_monotonic_increasing
 
@@ -141,7 +146,7 @@ def test_labels_on_any_scale_and_sample_weights():
     x = np.random.default_rng(0).random((400, 2))
     truth, spoiled = x[:, 0] * x[:, 1], np.arange(400) % 2 == 0
     labels = 1e9 + 1e-3 * np.where(spoiled, 1 - truth, truth)
-    model = lattice.LatticeRegressor({0: 1}, max_steps=160, random_state=0)
+    model = lattice.LatticeRegressor({0: 1}, random_state=0)
     model.fit(x, labels, sample_weight=np.where(spoiled, 1e-3, 1))
     assert metrics.r2_score(truth, (model.predict(x) - 1e9) / 1e-3) > 0.95
 
@@ -167,30 +172,24 @@ def test_it_works_in_a_pipeline_under_grid_search():
         (lambda t: t, {"monotonicity": {"agee": 1}}, "monotonicity.*agee"),
         (lambda t: t, {"monotonicity": {"age": "up"}}, "'age'.*'up'"),
         (lambda t: t, {"model_config": CalibratedLinearConfig(output_min=0)}, "logit"),
-        (lambda t: t, {"feature_configs": [FeatureConfig("age", unimodality=1)]}, "model_config"),
+        (lambda t: t, {"interactions": "all"}, "interactions.*'pairs'.*'all'"),
+        (lambda t: t, {"offset": "grade"}, "offset.*grade"),
+        (lambda t: t, {"offset": "dette €$x$", "monotonicity": RULES}, "offset.*without rules"),
+        (lambda t: t, {"class_weight": {"lost": -1}}, "class_weight.*-1"),
+        (lambda t: t, {"cv": [(range(20), range(15, 30))]}, "cv.*overlap"),
         (lambda t: t, {"feature_configs": [FeatureConfig("x")]}, "feature_configs.*'x'"),
     ],
 )
 def test_bad_input_is_named_and_leaves_the_earlier_fit(model, spoil, options, message):
     table, labels, _ = loans(30, 5)
     used = type(model)(**options)
-    used.model_ = model.model_
+    used.fitted_ = model.fitted_
     with pytest.raises(ValueError, match=message):
         used.fit(spoil(table), labels)
-    assert used.model_ is model.model_
-
-
-# Repeating a row puts its copies in several folds, which a weight rightly does not.
-_NOT_APPLICABLE = "check_sample_weight_equivalence_on_dense_data"
-_CHECKS = [
-    pytest.param(estimator, check, id=f"{type(estimator).__name__}-{check.func.__name__}")
-    for kind in (lattice.LatticeClassifier, lattice.LatticeRegressor)
-    for estimator, check in estimator_checks_generator(kind(**QUICK))
-    if check.func.__name__ != _NOT_APPLICABLE
-]
+    assert used.fitted_ is model.fitted_
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("estimator", "check"), _CHECKS)
+@parametrize_with_checks([lattice.LatticeClassifier(), lattice.LatticeRegressor()])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)

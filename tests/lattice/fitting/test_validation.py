@@ -1,0 +1,102 @@
+"""Repeated and related rows, and the splits that a user gives."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+from scipy.special import expit
+from sklearn import metrics, model_selection
+
+from tf_energy import lattice
+
+
+def people(count, seed):
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.normal(size=(count, 6)), columns=list("abcdef"))
+    return table, random.random(count) < expit(table.a + table.b / 2).to_numpy()
+
+
+def classifier(**options):
+    return lattice.LatticeClassifier({"a": "increasing"}, random_state=0, **options)
+
+
+def visits(table, labels, times, varying="ef"):
+    rows = np.repeat(np.arange(len(table)), times)
+    fresh = {name: people(len(rows), 7)[0][name].to_numpy() for name in varying}
+    return table.iloc[rows].assign(**fresh), labels[rows], rows
+
+
+def test_copies_of_rows_are_weights_in_any_order():
+    table, labels = people(300, 0)
+    counts = np.where(labels, 3, 1)
+    rows = np.random.default_rng(0).permutation(np.repeat(np.arange(300), counts))
+    copied, weighted = classifier().fit(table.iloc[rows], labels[rows]), classifier()
+    weighted.fit(table, labels, 0.1 * counts)
+    np.testing.assert_allclose(copied.predict_proba(table), weighted.predict_proba(table), 1e-6)
+    assert copied.validation_loss_ > 0.4
+
+
+def test_rows_that_chance_repeats_each_count():
+    x = np.random.default_rng(0).integers(0, 3, (6000, 2))
+    chances = np.array([[0.2, 0.5, 0.3], [0.6, 0.1, 0.4], [0.3, 0.8, 0.5]])[tuple(x.T)]
+    labels = np.random.default_rng(1).random(6000) < chances
+    model = lattice.LatticeClassifier(random_state=0).fit(x, labels)
+    assert abs(model.predict_proba(x)[:, 1] - chances).max() < 0.06
+
+
+@pytest.mark.parametrize(
+    "kind", ["measurements", "coarse columns", "text id", "numeric id", "told"]
+)
+def test_one_persons_rows_stay_together(kind):
+    (table, labels), (fresh, truth) = people(300, 1), people(8000, 2)
+    if kind == "coarse columns":
+        table, fresh = (4 * table).round(), (4 * fresh).round()
+    alone = metrics.log_loss(truth, classifier().fit(table, labels).predict_proba(fresh))
+    table, labels, ids = visits(table, labels, 10, "cdef" if "id" in kind else "ef")
+    if "id" in kind:
+        spell = (lambda ids: [f"c{each}" for each in ids]) if kind == "text id" else np.asarray
+        table, fresh = table.assign(id=spell(ids)), fresh.assign(id=spell(np.arange(8000) % 900))
+        fresh = fresh if kind == "numeric id" else fresh.assign(id=None)
+    model = classifier().fit(table, labels, groups=ids if kind == "told" else None)
+    loss = metrics.log_loss(truth, model.predict_proba(fresh))
+    assert loss < 1.05 * alone and model.validation_loss_ > 0.88 * loss
+
+
+def test_a_time_ordered_split_is_judged_without_the_future():
+    random = np.random.default_rng(0)
+    day, x = np.arange(1500.0), random.random(1500)
+    labels = np.repeat(random.normal(size=10), 150) + x + random.normal(0, 0.1, 1500)
+    table, splitter = pd.DataFrame({"day": day, "x": x}), model_selection.TimeSeriesSplit(4)
+    model = lattice.LatticeRegressor(cv=splitter, random_state=0).fit(table, labels)
+    shuffled = lattice.LatticeRegressor(random_state=0).fit(table, labels)
+    assert model.validation_loss_ > 0.2 > 3 * shuffled.validation_loss_
+    assert np.isnan(model.held_out_scores_[:300]).all() and model.score(table, labels) > 0.85
+    errors = model.held_out_scores_[300:, 0] - labels[300:]
+    assert model.validation_loss_ == pytest.approx(np.mean(errors**2))
+
+
+def test_validation_rows_judge_and_never_train():
+    (table, labels), (held, truth) = people(600, 3), people(500, 4)
+    weights = np.arange(500.0)
+    model = classifier(interactions="none")
+    model.fit(table, labels, X_val=held[held.columns[::-1]], y_val=truth, sample_weight_val=weights)
+    chances = model.predict_proba(held)
+    expected = metrics.log_loss(truth, chances, sample_weight=weights)
+    assert model.validation_loss_ == pytest.approx(expected)
+    model.fit(table, labels, X_val=held, y_val=~truth)
+    np.testing.assert_allclose(model.predict_proba(held), chances, atol=1e-6)
+    with pytest.raises(ValueError, match=r"y_val.*among the training labels"):
+        model.fit(table, labels, X_val=held, y_val=2 * truth)
+    with pytest.raises(ValueError, match=r"`X_val` and `y_val` together"):
+        model.fit(table, labels, X_val=held)
+
+
+def test_groups_are_routed_to_the_estimators_own_splitter():
+    table, labels, ids = visits(*people(100, 5), 4)
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = classifier(cv=model_selection.GroupKFold(3)).set_fit_request(groups=True)
+        outer, params = model_selection.GroupKFold(2), {"groups": ids}
+        done = model_selection.cross_validate(
+            model, table, labels, cv=outer, params=params, return_estimator=True
+        )
+    assert all(each.validation_loss_ > 0.45 for each in done["estimator"])

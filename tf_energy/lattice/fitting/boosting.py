@@ -1,0 +1,155 @@
+"""Gradient boosting of small lattices, on all folds at once.
+
+Each axis of a lattice is a ramp on one feature, so a lattice is like a decision tree that asks the
+same questions on every branch, and whose answers change gradually.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tf_energy._losses import Link
+from tf_energy.lattice.fitting.problem import Problem
+from tf_energy.lattice.fitting.ramps import LEVELS, Ramps
+from tf_energy.lattice.spec.fitted import Term
+
+RANK = 5
+# The ramps that a round chooses among, and the share of them drawn regardless of past use.
+CANDIDATES, EXPLORATION = 96, 0.6
+# The rows that choose: a share of all, up to a number.
+SAMPLE, LARGEST_SAMPLE = 0.6, 6000
+# The rate grows and the ridges shrink by this many rounds: a table that gains for long is precise.
+RATE, TOP_RATE, GROWTH_ROUNDS = 0.2, 0.7, 60
+# In rows: of the vertex values, and of the slopes that judge a ramp.
+RIDGE, SLOPE_RIDGE = 2.0, 5.0
+# The prior correlation of neighbouring vertices.
+CORRELATION = 0.3
+
+
+class Booster:
+    """Adds a lattice to each unit of each fold's model in a round.
+
+    Args:
+        problem: The rows, in float32.
+        ramps: The candidates for axes.
+        scores: `(folds, units, rows)` to start from.
+        weights: `(folds, rows)`, with 0 for the rows that a fold leaves out.
+        random: The source of candidates and of the rows that choose among them.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        ramps: Ramps,
+        scores: np.ndarray,
+        weights: np.ndarray,
+        random: np.random.Generator,
+    ) -> None:
+        self._problem, self._ramps, self._random = problem, ramps, random
+        self.scores = scores.astype(np.float32)
+        self._weights = weights[:, None, None].astype(np.float32)
+        self._rank = min(RANK, len(ramps.curves))
+        neighbours = np.array([[1, CORRELATION], [CORRELATION, 1]])
+        self._penalty = np.linalg.inv(functools.reduce(np.kron, [neighbours] * self._rank))
+        self._counts = np.bincount(ramps.columns)[ramps.columns]
+        self._uses = np.zeros(len(ramps.curves))
+        self._rounds: list[tuple[np.ndarray, np.ndarray]] = []
+        lattices = scores.shape[0] * scores.shape[1]
+        self._corners = np.empty((2, lattices, 2**self._rank, problem.rows), np.float32)
+
+    def step(self) -> None:
+        """Adds a round."""
+        problem, growth = self._problem, 1 + len(self._rounds) / GROWTH_ROUNDS
+        derivatives = np.stack(problem.derivatives(self.scores), axis=2) * self._weights
+        derivatives = derivatives.reshape(-1, 2, problem.rows)
+        row = (0.2 if problem.has_classes else float(derivatives[:, 1].mean())) / growth
+        chosen = self._choose(derivatives, SLOPE_RIDGE * row)
+        corners, weighted = self._corners
+        corners[:, 0] = 1
+        for level, ramp in enumerate(chosen.T):
+            _split(corners, 2**level, self._ramps.outputs[ramp, None] * np.float32(1 / LEVELS))
+        np.multiply(corners, derivatives[:, 1:], out=weighted)
+        grams = weighted @ corners.swapaxes(1, 2) + RIDGE * row * self._penalty
+        values = -np.linalg.solve(grams, corners @ derivatives[:, 0, :, None])[..., 0]
+        if problem.loss.link is not Link.IDENTITY:  # The quadratic model reaches no further.
+            values = np.clip(values, -3, 3)
+        values *= min(TOP_RATE, RATE * growth)
+        _make_rising(values, abs(grams.sum(axis=2)), self._ramps.monotone[chosen])
+        self.scores += (values[:, None].astype(np.float32) @ corners).reshape(self.scores.shape)
+        self._rounds.append((chosen, values))
+
+    def terms(self, folds: Sequence[int], rounds: int, scale: float) -> list[Term]:
+        """Returns the lattices of some folds' first rounds, times `scale`."""
+        units, curves = self._problem.units, self._ramps.curves
+        return [
+            Term(
+                unit,
+                tuple(curves[ramp] for ramp in chosen[fold * units + unit, ::-1]),
+                scale * values[fold * units + unit].reshape([2] * self._rank),
+            )
+            for chosen, values in self._rounds[:rounds]
+            for fold in folds
+            for unit in range(units)
+        ]
+
+    def _candidates(self) -> np.ndarray:
+        """Draws ramps, more often those that were chosen lately or whose feature was."""
+        columns, even = self._ramps.columns, self._counts**-0.6
+        uses = self._uses + np.bincount(columns, self._uses)[columns] / self._counts
+        chances = EXPLORATION * even / even.sum() + (1 - EXPLORATION) * uses / (uses.sum() or 1)
+        return np.argsort(self._random.exponential(size=len(chances)) / chances)[:CANDIDATES]
+
+    def _choose(self, derivatives: np.ndarray, ridge: float) -> np.ndarray:
+        """Returns `(lattices, rank)` ramps, each the best on a sample, given those before it."""
+        lattices, _, rows = derivatives.shape
+        tried, size = self._candidates(), min(LARGEST_SAMPLE, int(SAMPLE * rows) + 1)
+        sample = np.sort(self._random.choice(rows, size, replace=False))
+        # A last row of ones gives each cell's totals.
+        outputs = np.ones((len(tried) + 1, size), np.float32)
+        np.multiply(
+            self._ramps.outputs[tried].take(sample, 1), np.float32(1 / LEVELS), outputs[:-1]
+        )
+        means, squares = outputs[:-1].mean(axis=1), np.vecdot(outputs[:-1], outputs[:-1]) / size
+        # A gradual ramp varies less than a step with the same mean.
+        spread = (squares - means**2) / (means * (1 - means) + 1e-6)
+        lowest = np.where(self._ramps.monotone[tried], 0, -np.inf).astype(np.float32)
+        cells = np.empty((lattices, 2 ** (self._rank - 1), 2, size), np.float32)
+        cells[:, 0] = derivatives.take(sample, 2)
+        chosen = np.empty((lattices, self._rank), int)
+        for level in range(self._rank):
+            sums = cells[:, : 2**level].reshape(lattices, -1, size) @ outputs.T
+            gradient, curvature = sums[:, 0::2], sums[:, 1::2]
+            share = np.clip(curvature[..., :-1] / (abs(curvature[..., -1:]) + 1e-6), 0, 1)
+            slopes = np.maximum(share * gradient[..., -1:] - gradient[..., :-1], lowest)
+            gains = slopes**2 / (abs(spread * curvature[..., :-1] * (1 - share)) + ridge)
+            gains = gains.sum(axis=1)
+            np.put_along_axis(gains, chosen[:, :level], -1, 1)
+            chosen[:, level] = gains.argmax(axis=1)
+            if level + 1 < self._rank:
+                _split(cells, 2**level, outputs[chosen[:, level], None, None])
+        self._uses = 0.97 * self._uses + np.bincount(tried[chosen].ravel(), None, len(self._uses))
+        return tried[chosen]
+
+
+def _split(cells: np.ndarray, count: int, ramp: np.ndarray) -> None:
+    """Divides the first `count` cells along axis 1 between the two ends of a ramp."""
+    np.multiply(cells[:, :count], ramp, out=cells[:, count : 2 * count])
+    cells[:, :count] -= cells[:, count : 2 * count]
+
+
+def _make_rising(values: np.ndarray, mass: np.ndarray, monotone: np.ndarray) -> None:
+    """Makes `(lattices, vertices)` values rise along the marked `(lattices, rank)` axes.
+
+    Neighbours that fall are pooled. That can undo another axis, so a last pass only raises.
+    """
+    for pools in [True] * min(3, monotone.sum(axis=1).max()) + [False]:
+        for level in np.flatnonzero(monotone.any(axis=0)):
+            grid, weights = (each.reshape(len(values), -1, 2, 2**level) for each in (values, mass))
+            low, high = grid[:, :, 0], grid[:, :, 1]
+            falls = (low > high) & monotone[:, level, None, None]
+            if pools:
+                np.copyto(low, (grid * weights).sum(axis=2) / weights.sum(axis=2), where=falls)
+            np.copyto(high, low, where=falls)

@@ -1,0 +1,201 @@
+"""Checking the arguments of the scikit-learn estimators."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn import model_selection
+from sklearn.utils import check_array, column_or_1d
+
+from tf_energy._checks import brief, invalid
+from tf_energy._tables import Column, Table, check_finite, column_names, read_column
+from tf_energy.lattice.configs import FeatureConfig
+
+Direction: TypeAlias = str | int | Sequence[object] | None
+Directions: TypeAlias = (
+    Mapping[str, Direction] | Mapping[int, Direction] | Sequence[Direction] | None
+)
+Folds: TypeAlias = list[tuple[np.ndarray, np.ndarray]]
+Splitter: TypeAlias = (
+    int | model_selection.BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]]
+)
+
+# A label that lies beyond the others by this many times their range is capped, or refused.
+_FAR, _ABSURD = 5, 100
+
+
+def as_table(X: Table) -> Table:
+    """Returns `X` with a list read as rows, and an array checked as scikit-learn checks it."""
+    if column_names(X) is not None or (isinstance(X, pd.DataFrame) and X.size):
+        return X
+    if isinstance(X, list) and any(isinstance(x, str) for x in np.array(X, object).flat):
+        X = np.array(X, object)  # NumPy would turn the numbers beside text into text.
+    matrix = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    if matrix.dtype == object and any(isinstance(x, dict) for x in matrix[:1].flat):
+        matrix.astype(float)  # Raises the TypeError that scikit-learn's checks expect.
+    return matrix
+
+
+def refuse_infinities(columns: Mapping[str, Column]) -> None:
+    """An infinity is usually a division by zero upstream, not a very large value."""
+    for name, column in columns.items():
+        if column.values.dtype.kind == "f" and np.isinf(column.values).any():
+            row = np.argmax(np.isinf(column.numbers()))
+            raise invalid(name, "X", f"finite or missing (see row {row})", np.inf)
+
+
+def column_name(argument: str, owner: str, key: object, names: Sequence[str]) -> str:
+    """Returns the name of the column that a name or a position stands for."""
+    # Where the columns are labelled by numbers, a number is a label and not a position.
+    if key in names or (all(name.isdecimal() for name in names) and str(key) in names):
+        return str(key)
+    is_position = isinstance(key, int | np.integer) and not all(map(str.isdecimal, names))
+    if not is_position or key not in range(len(names)):
+        raise invalid(argument, owner, f"about the columns {brief(names)}", key)
+    return names[range(len(names)).index(key)]
+
+
+def feature_configs(
+    owner: str,
+    names: Sequence[str],
+    given: Sequence[FeatureConfig] | None,
+    monotonicity: Directions,
+    offset: str | None,
+) -> list[FeatureConfig]:
+    """Returns a config for each feature: the given or a default one, plus `monotonicity`."""
+    configs = {config.name: config.copy() for config in given or ()}
+    if unknown := [name for name in configs if name not in names]:
+        raise invalid("feature_configs", owner, f"about the columns {brief(names)}", unknown[0])
+    rules: Iterable[tuple[object, Direction]] = ()
+    if isinstance(monotonicity, Mapping | pd.Series):
+        rules = monotonicity.items()
+    elif monotonicity is not None:
+        if np.isscalar(monotonicity) or len(monotonicity) != len(names):
+            allowed = f"a dict by column, or one direction for each of the {len(names)} columns"
+            raise invalid("monotonicity", owner, allowed, monotonicity)
+        rules = zip(names, monotonicity, strict=True)
+    for key, rule in rules:
+        name = column_name("monotonicity", owner, key, names)
+        config = configs.setdefault(name, FeatureConfig(name))
+        wanted = FeatureConfig(name, monotonicity=rule).copy().monotonicity
+        if config.monotonicity not in (None, 0, "none", wanted):
+            allowed = f"{config.monotonicity!r} for {name!r}, as in its FeatureConfig"
+            raise invalid("monotonicity", owner, allowed, rule)
+        config.monotonicity = wanted
+    if offset in configs and configs[offset].monotonicity not in (None, 0, "none"):
+        raise invalid("offset", owner, "a column without rules: its slope is always 1", offset)
+    others = {config.is_missing_name for config in configs.values()} - set(configs) | {offset}
+    if others.issuperset(names):
+        raise invalid("X", owner, "a table with at least one feature", list(names))
+    return [configs.get(name) or FeatureConfig(name) for name in names if name not in others]
+
+
+def check_numbers(argument: str, owner: str, y: ArrayLike) -> np.ndarray:
+    """Returns `(rows,)` finite labels."""
+    return check_finite(argument, owner, column_or_1d(np.asarray(y), warn=True)).astype(float)
+
+
+def check_classes(argument: str, owner: str, y: ArrayLike) -> np.ndarray:
+    """Returns `(rows,)` class labels without gaps."""
+    labels = column_or_1d(np.asarray(y), warn=True)
+    if (gaps := pd.isna(labels)).any():
+        raise invalid(argument, owner, f"free of NaN and gaps (see row {gaps.argmax()})", np.nan)
+    if labels.dtype == object:  # Nullable booleans and integers arrive as objects.
+        labels = pd.Series(labels, dtype=object).infer_objects().to_numpy()
+    if labels.dtype.kind == "f":
+        check_finite(argument, owner, labels)
+    return labels
+
+
+def declared_order(y: ArrayLike) -> np.ndarray | None:
+    """Returns the categories of an ordered Categorical or an Enum, from lowest to highest."""
+    if len(getattr(y, "shape", ())) != 1 or isinstance(y, np.ndarray):
+        return None
+    column = read_column("y", y)
+    return column.values if column.ordered else None
+
+
+def check_groups(owner: str, groups: ArrayLike, rows: int) -> np.ndarray:
+    """Returns a number for each row's group. A row with a gap for an id is on its own."""
+    codes = read_column("groups", groups).factorized()[1].astype(int)
+    if len(codes) != rows:
+        raise invalid("groups", owner, f"one id for each of the {rows} rows", len(codes))
+    codes = np.where(codes < 0, codes.max() + 1 + np.arange(rows), codes)
+    if not np.ptp(codes):
+        raise invalid("groups", owner, "at least two different ids", groups)
+    return codes
+
+
+def check_weights(argument: str, owner: str, weights: ArrayLike | None, rows: int) -> np.ndarray:
+    """Returns a weight for each row."""
+    checked = check_finite(
+        argument, owner, np.ones(rows) if weights is None else np.asarray(weights)
+    )
+    if checked.shape != (rows,) or (checked < 0).any() or not checked.any():
+        raise invalid(argument, owner, f"{rows} non-negative weights, not all zero", weights)
+    return checked / checked.max()
+
+
+def check_offset(owner: str, column: Column) -> None:
+    """Refuses an offset with a gap, which nothing could stand in for."""
+    if column.kind != "number" or column.gaps().any():
+        allowed = "a column of numbers without gaps (under a log link, the log of the exposure)"
+        raise invalid("offset", owner, allowed, column.name)
+
+
+def check_folds(
+    owner: str,
+    cv: Splitter,
+    labels: np.ndarray,
+    groups: np.ndarray | None,
+    has_classes: bool,
+    kept: np.ndarray,
+) -> Folds:
+    """Returns, for each fold, the positions among the `kept` rows that train and that judge."""
+    if isinstance(cv, int | np.integer) and groups is not None:
+        cv = (model_selection.StratifiedGroupKFold if has_classes else model_selection.GroupKFold)(
+            cv
+        )
+    splitter = model_selection.check_cv(cv, labels, classifier=has_classes)
+    rows = np.arange(len(labels))
+    folds = [(rows[a], rows[b]) for a, b in splitter.split(rows[:, None], labels, groups)]
+    positions = np.cumsum(kept) - 1
+    folds = [(positions[a[kept[a]]], positions[b[kept[b]]]) for a, b in folds]
+    if not folds or any(not len(a) or not len(b) or np.isin(a, b).any() for a, b in folds):
+        raise invalid("cv", owner, "splits into two non-empty sets of rows that do not overlap", cv)
+    return folds
+
+
+def without_stray_labels(owner: str, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Caps up to three labels that lie far beyond all others, and refuses absurd ones.
+
+    Under a loss whose minimum is a mean, one mistyped label would outweigh the whole table.
+    """
+    labels, most = labels.copy(), max(1, int(np.count_nonzero(weights)) // 50)
+    for sign in (1, -1):
+        ordered = np.sort(sign * labels[weights > 0])
+        if len(np.unique(ordered[:-most])) < 5 or len(ordered) < 50:
+            continue
+        below, above = ordered[-most - 1 : -1], ordered[-most:]
+        ranges = below - ordered[most]
+        jumps = (above - below) / np.where(ranges > 0, ranges, np.inf)
+        if (is_absurd := jumps.max() > _ABSURD) or jumps[-3:].max() > _FAR:
+            at = np.flatnonzero(jumps > _ABSURD if is_absurd else jumps > _FAR)
+            at = at[0 if is_absurd else np.searchsorted(at, len(jumps) - 3)]
+            strays = (sign * labels > below[at]) & (weights > 0)
+            row, advice = int(strays.argmax()), 'correct it, or use `loss="absolute_error"`'
+            if is_absurd:
+                allowed = f"free of labels far beyond all others (see row {row}: {advice})"
+                raise invalid("y", owner, allowed, float(labels[row]))
+            warnings.warn(
+                f"The label {labels[row]:g} in row {row} lies far beyond all others, so {owner} "
+                f"counts it as {sign * (below[at] + ranges[at]):g}: {advice}.",
+                stacklevel=5,
+            )
+            labels[strays] = sign * (below[at] + ranges[at])
+    return labels

@@ -1,0 +1,225 @@
+"""Fitting a sum of curves and pairs by penalized Newton steps, under the rules."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import numpy as np
+
+from tf_energy.lattice.fitting.bases import INTERCEPT, Basis, design_matrix
+from tf_energy.lattice.fitting.blocks import DiagonalQuadratic, Quadratic, Variances, consecutive
+from tf_energy.lattice.fitting.problem import Problem
+from tf_energy.lattice.fitting.rules import Structure
+
+# A step costs the cube of its vertices, so a wider model is fitted one block at a time.
+BLOCK_VERTICES = 1400
+# Stopping the variances short of their optimum keeps weak effects that it would drop.
+UPDATES = 2
+
+
+class LinearFit:
+    """The vertex values of some bases, for each unit.
+
+    Args:
+        problem: The rows.
+        structure: The bases and their rules.
+        inflation: How many rows tell as much as one independent row would.
+        start: A fit of some of the bases, to go on from.
+
+    Attributes:
+        values: `(units, vertices)`.
+        scores: `(units, rows)`.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        structure: Structure,
+        inflation: float = 1.0,
+        start: LinearFit | None = None,
+    ) -> None:
+        self.problem, self.structure, self.inflation = problem, structure, inflation
+        self._weights, self._is_warm = problem.weights, start is not None
+        self._blocks = _blocks(structure.bases)
+        self._spans = consecutive(sum(basis.size for basis in block) for block in self._blocks)
+        self._designs = [design_matrix(block, problem.places) for block in self._blocks]
+        self._rules = [structure.rules[:, span] for span in self._spans]
+        self._models: dict[tuple[int, int], Quadratic] = {}
+        self.values = np.zeros((problem.units, self._spans[-1].stop))
+        self.values[:, 0] = problem.constant()
+        initial = {basis: _initial_variances(basis, structure) for basis in structure.bases}
+        self._variances: list[Variances] = [dict(initial) for _ in range(problem.units)]
+        self._degrees: float = start._degrees if start else 0.0
+        for basis in [each for each in start.structure.bases if each in initial] if start else ():
+            assert start is not None
+            self.values[:, structure.indices[basis]] = start.values[
+                :, start.structure.indices[basis]
+            ]
+            for own, known in zip(self._variances, start._variances, strict=True):
+                own[basis] = known[basis]
+        self.scores = self.evaluate(self.values)
+
+    def evaluate(self, values: np.ndarray) -> np.ndarray:
+        """Returns the `(units, rows)` scores for any `(units, vertices)` values."""
+        pairs = zip(self._designs, self._spans, strict=True)
+        return np.sum([design @ values[:, span].T for design, span in pairs], axis=0).T.copy()
+
+    def fit(self) -> Self:
+        """Learns the variances and the values."""
+        if self._is_exact:
+            plan = [UPDATES] * 2
+        else:
+            plan = [UPDATES] * 2 if self._is_warm else [0] + [UPDATES] * 3
+        for updates in plan:
+            self._sweep(updates)
+        self._converge(0.02, 0 if self._is_exact else 12)
+        return self
+
+    def without(self, left_out: np.ndarray) -> LinearFit:
+        """Returns the fit on the rows that a mask does not mark."""
+        weights = self._weights * ~left_out
+        if np.array_equal(weights, self._weights):
+            return self
+        if weights.sum() < 0.6 * self._weights.sum():  # These priors would tell too much.
+            problem = dataclasses.replace(self.problem, weights=weights)
+            return LinearFit(problem, self.structure, self.inflation).fit()
+        other = copy.copy(self)
+        other._weights, other.values = weights, self.values.copy()
+        other._models = {key: copy.copy(model) for key, model in self._models.items()}
+        for model in other._models.values():
+            model.leave_out(left_out)
+        other._converge(0.3, 1 if self._is_exact else 6)
+        other._models = {}
+        return other
+
+    @property
+    def absorbing_steps(self) -> int:
+        """How often to call `absorb`."""
+        return 1 if self._is_exact else min(1 + self._overlap, 4)
+
+    @property
+    def _overlap(self) -> int:
+        """How many times over steps that are taken at once may do the same work."""
+        return len(self._blocks) * self.problem.coupled_units
+
+    def absorb(self, parts: Iterable[Problem], ratio: float) -> None:
+        """Takes a step on all rows, given in parts, which weigh `ratio` times this fit's own."""
+        gradients, diagonals = np.zeros((2, *self.values.shape))
+        for part in parts:
+            design = design_matrix(self.structure.bases, part.places)
+            gradient, curvature = part.derivatives((design @ self.values.T).T)
+            gradients += gradient * part.weights @ design
+            design.data **= 2
+            diagonals += curvature * part.weights @ design
+        for (unit, block), own in self._models.items():
+            model, span = copy.copy(own), self._spans[block]
+            model.extend(diagonals[unit, span], ratio)
+            step = self._step(model, unit, block, gradients[unit, span])
+            self.values[unit, span] += step / self._overlap
+        self.scores = self.evaluate(self.values)
+
+    def errors(self, unit: int) -> np.ndarray:
+        """Returns the posterior standard deviation at each vertex, rules aside."""
+        return np.concatenate([self._models[unit, b].errors() for b in range(len(self._blocks))])
+
+    @property
+    def _is_exact(self) -> bool:
+        """Whether one step reaches the minimum."""
+        return self.problem.loss.name == "squared_error" and len(self._blocks) == 1
+
+    def _converge(self, nats: float, sweeps: int) -> None:
+        for _ in range(sweeps):
+            if self._sweep(None) < nats * self.problem.units:
+                break
+
+    def _sweep(self, updates: int | None) -> float:
+        """Takes a step in each block, and returns about how many nats that gained.
+
+        Unless `updates` is `None`, it first renews the quadratic models and their priors.
+        """
+        problem, gain, degrees = self.problem, 0.0, 0.0
+        # The steps between ordered classes pull too much alike to be taken at once.
+        batches = np.arange(problem.units).reshape(
+            problem.units if problem.outline.ordered else 1, -1
+        )
+        for block, units in itertools.product(range(len(self._blocks)), batches):
+            gradient, curvature = problem.derivatives(self.scores)
+            if updates is not None:
+                dispersion = self.inflation * problem.dispersion(gradient, curvature, self._degrees)
+            gradients = gradient[units] * self._weights @ self._designs[block]
+            steps, expected = np.zeros_like(gradients), 0.0
+            for unit, own, step in zip(units, gradients, steps, strict=True):
+                if updates is not None:
+                    degrees += self._renew(unit, block, own, curvature[unit], dispersion, updates)
+                model = self._models[unit, block]
+                step[:] = self._step(model, unit, block, own)
+                expected += step @ model.times(step) * model.dispersion
+            gain += self._move(units, block, steps, gradients, expected) / model.dispersion
+        self._degrees = degrees or self._degrees
+        return gain
+
+    def _renew(
+        self,
+        unit: int,
+        block: int,
+        gradient: np.ndarray,
+        curvature: np.ndarray,
+        dispersion: float,
+        updates: int,
+    ) -> float:
+        bases = self._blocks[block]
+        if (unit, block) not in self._models or self.problem.loss.name != "squared_error":
+            kind = DiagonalQuadratic if bases[0].is_diagonal else Quadratic
+            self._models[unit, block] = kind(bases, self._designs[block], curvature * self._weights)
+        model = self._models[unit, block]
+        model.dispersion = dispersion
+        pull = model.times(self.values[unit, self._spans[block]]) - gradient / dispersion
+        ruled = np.isin(np.arange(len(pull)), self._rules[block].indices)
+        return model.learn(self._variances[unit], pull, updates, ruled)
+
+    def _step(self, model: Quadratic, unit: int, block: int, gradient: np.ndarray) -> np.ndarray:
+        old, rules = self.values[unit, self._spans[block]], self._rules[block]
+        others = self.structure.rules @ self.values[unit] - rules @ old
+        floors = np.where(np.diff(rules.indptr), -others, 0)
+        return model.minimum(model.times(old) - gradient / model.dispersion, rules, floors) - old
+
+    def _move(
+        self, units: np.ndarray, block: int, steps: np.ndarray, gradients: np.ndarray, gain: float
+    ) -> float:
+        """Halves the steps until the loss bends no more than their quadratic models allow."""
+        problem, changes = self.problem, (self._designs[block] @ steps.T).T
+        before, scores = problem.losses(self.scores) @ self._weights, self.scores.copy()
+        allowed = np.vdot(gradients, steps) + 0.85 * gain
+        for share in 0.5 ** np.arange(20):
+            scores[units] = self.scores[units] + share * changes
+            with np.errstate(over="ignore", invalid="ignore"):
+                rise = problem.losses(scores) @ self._weights - before
+            if rise * problem.loss.nats <= share * allowed + 1e-9 * abs(before):
+                self.scores = scores
+                self.values[units, self._spans[block]] += share * steps
+                return share * gain
+        return 0.0
+
+
+def _initial_variances(basis: Basis, structure: Structure) -> np.ndarray:
+    """The terms share a variance of about 1, which is that of standardized labels."""
+    if not basis.axes:
+        return np.array([1e4 if basis is INTERCEPT else 1.0])
+    share = 4.0 ** (1 - len(basis.axes)) / len(structure.bases) / len(basis.priors)
+    return np.full(len(basis.priors), share)
+
+
+def _blocks(bases: Sequence[Basis]) -> list[list[Basis]]:
+    blocks, size = [[bases[0]]], 1
+    for basis in bases[1:]:
+        is_full = size + basis.size > BLOCK_VERTICES and basis.axes
+        if is_full or basis.is_diagonal or blocks[-1][0].is_diagonal:
+            blocks.append([])
+            size = 0
+        blocks[-1].append(basis)
+        size += basis.size
+    return blocks

@@ -1,0 +1,163 @@
+"""Which rows judge a model that others trained, and which rows belong together."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+FOLDS = 5
+# Groups are larger than this on average only if they are kinds of row, not one person's rows.
+_LARGEST_GROUP = 40
+_FEWEST_GROUPS = 30
+# Related rows differ in their labels by at most this share of what their neighbours do.
+_RELATED = 0.35
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Splits:
+    """The folds of a search.
+
+    Attributes:
+        left_out: `(folds, rows)` marks the rows that a fold does not train on.
+        judging: `(folds, rows)` weights of the rows that judge it.
+        group_size: The size of the average row's group.
+    """
+
+    left_out: np.ndarray
+    judging: np.ndarray
+    group_size: float = 1.0
+
+    @classmethod
+    def drawn(
+        cls, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray | None, units: int
+    ) -> Self:
+        """Returns folds with like shares of each class or range of `(rows,)` shuffled labels.
+
+        The larger the job, the fewer folds are trained, and the less each leaves out.
+        """
+        groups = np.arange(len(labels)) if groups is None else pd.factorize(groups)[0]
+        sizes = np.bincount(groups)
+        means = np.bincount(groups, labels) / sizes
+        work = len(labels) * units
+        count, kept = (FOLDS, FOLDS) if work <= 12_000 else (6, 3) if work <= 50_000 else (8, 2)
+        folds = (np.argsort(np.argsort(means, kind="stable")) % count)[groups]
+        held_out = folds == np.arange(min(kept, len(sizes)))[:, None]
+        return cls(held_out & (len(sizes) > 1), held_out * weights, group_size(groups))
+
+    @classmethod
+    def given(cls, folds: Sequence[tuple[np.ndarray, np.ndarray]], rows: int) -> Self:
+        """Returns the folds, with equal weights, for the indices that a splitter yields."""
+        left_out, judging = np.ones((len(folds), rows), bool), np.zeros((len(folds), rows))
+        for fold, (train, test) in enumerate(folds):
+            left_out[fold, train], judging[fold, test] = False, 1
+        return cls(left_out, judging)
+
+    def take(self, rows: np.ndarray | slice) -> Self:
+        """Returns the folds of some rows."""
+        return dataclasses.replace(
+            self, left_out=self.left_out[:, rows], judging=self.judging[:, rows]
+        )
+
+
+def group_size(groups: np.ndarray | None) -> float:
+    """Returns the size of the average row's group, given each row's group number."""
+    return 1.0 if groups is None else float(np.bincount(groups)[groups].mean())
+
+
+def _row_keys(columns: Iterable[np.ndarray], seed: int) -> np.ndarray:
+    """Returns a random number for each row that is the same for equal rows."""
+    keys = np.full(1, seed, np.uint64)
+    for column in columns:
+        # Adding 0 makes the two zeros one, and NaN has many spellings too.
+        bits = np.where(np.isnan(column), np.inf, column + 0.0).view(np.uint64)
+        keys = pd.util.hash_array(keys ^ bits, categorize=False) + np.uint64(1)
+    return keys
+
+
+def merge_copies(
+    encoded: np.ndarray, keys: Sequence[np.ndarray], weights: np.ndarray, seed: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the rows to keep, shuffled; their weights; and where among them each row went.
+
+    A copy adds its weight to the first row like it, unless chance could have made them equal, as
+    it does in a table of a few coarse columns. The order of the rows makes no difference.
+
+    Args:
+        encoded: `(rows, features)`.
+        keys: Further columns on which copies agree, such as the labels.
+        weights: `(rows,)`.
+        seed: Seeds the shuffle.
+    """
+    _, first, kinds, counts = np.unique(_row_keys([*encoded.T, *keys], seed), True, True, True)
+    totals, kept = np.bincount(kinds, weights), np.ones(len(first), int)
+    if len(first) < len(kinds):
+        matches = np.full(len(first), np.log(len(first)))
+        for column in encoded.T:
+            codes = pd.factorize(column[first], use_na_sentinel=False)[0]
+            matches += np.log(np.bincount(codes)[codes] / len(first))
+        # If every row comes twice, even those that chance repeats come twice too often.
+        kept = np.where(matches > np.log(0.02), counts // np.gcd.reduce(counts), 1)
+    order = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(first)), kept))
+    positions = np.empty(len(first), int)
+    positions[order] = np.arange(len(order))
+    return first[order], (totals / kept)[order], positions[kinds]
+
+
+def find_groups(encoded: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+    """Returns a group for each row if rows that share an id-like value share their labels too.
+
+    The value may be that of one column, or of several that agree more often than chance allows,
+    as one person's do from visit to visit.
+
+    Args:
+        encoded: `(rows, features)`, shuffled.
+        labels: `(outputs, rows)`.
+    """
+    rows = len(encoded)
+    codes = [pd.factorize(column, True, use_na_sentinel=False)[0] for column in encoded.T]
+    codes = sorted((c for c in codes if 1 <= c.max() < 0.8 * rows), key=lambda c: -c.max())[:24]
+    if not codes or rows < 2 * _FEWEST_GROUPS:
+        return None
+    ranks, best, lowest = stats.rankdata(labels, axis=1), None, _RELATED
+    for key in _id_like(codes):
+        if key.max() >= _FEWEST_GROUPS and group_size(key) <= _LARGEST_GROUP:
+            order = np.argsort(key, kind="stable")
+            differences = (np.diff(ranks[:, order]) ** 2).sum(axis=0)
+            # Neighbouring values are the yardstick, so that a smooth effect does not count.
+            within, across = (differences[(np.diff(key[order]) > 0) == new] for new in (0, 1))
+            doubt = 3 * within.std() / np.sqrt(len(within))
+            if (ratio := (within.mean() + doubt) / (across.mean() + 1e-300)) < lowest:
+                best, lowest = key, ratio
+    return best
+
+
+def _id_like(codes: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """The columns with most values, and combinations that rows share far more than by chance."""
+    yield from codes[:8]
+    rows = len(codes[0])
+    chances = np.array([(group_size(each) - 1) / rows for each in codes])
+    for start, key in enumerate(codes[:3]):
+        unused = (np.arange(len(codes)) != start) & (chances < 0.6)
+        expected = chances[start]
+        for _ in range(6):
+            order = np.argsort(key, kind="stable")
+            same = np.flatnonzero(np.diff(key[order]) == 0)
+            first, second = (order[same[:: 1 + len(same) // 20_000] + next_] for next_ in (0, 1))
+            agreement = np.array([(each[first] == each[second]).mean() for each in codes])
+            surprise = (agreement - chances) * np.sqrt(len(first) / (chances * (1 - chances)))
+            if (surprise := surprise * unused * (agreement < 1)).max() < 4:
+                break
+            unused[column := surprise.argmax()] = False
+            key, expected = (
+                pd.factorize(key * rows + codes[column], True)[0],
+                expected * chances[column],
+            )
+            if key.max() > 0.6 * rows:
+                break
+            if group_size(key) - 1 > 3 * expected * rows:
+                yield key

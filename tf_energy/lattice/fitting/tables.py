@@ -1,0 +1,259 @@
+"""From a user's checked table to a fitted model: features, rows and labels, then the search."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from tf_energy._checks import invalid
+from tf_energy._losses import Link, Loss
+from tf_energy._tables import Column
+from tf_energy.lattice.fitting import splits as splitting
+from tf_energy.lattice.fitting.keypoints import choose_keypoints
+from tf_energy.lattice.fitting.problem import Problem
+from tf_energy.lattice.fitting.search import Search
+from tf_energy.lattice.fitting.splits import Splits
+from tf_energy.lattice.spec.analysis import resolve_configs
+from tf_energy.lattice.spec.feature_config import FeatureConfig
+from tf_energy.lattice.spec.features import Feature, encode, is_categorical, parse_features
+from tf_energy.lattice.spec.fitted import FittedModel, Term
+from tf_energy.lattice.spec.relations import Relations
+
+# Rarer categories share the output for unseen ones.
+MAX_CATEGORIES = 2000
+MAX_KEYPOINTS = 1000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """Checked columns with their `(rows,)` labels or class numbers, and positive weights."""
+
+    columns: Mapping[str, Column]
+    labels: np.ndarray
+    weights: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Rows:
+        """Returns some of the rows."""
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return Rows(columns, self.labels[rows], self.weights[rows])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """What an estimator was asked to fit.
+
+    Attributes:
+        rows: The training rows.
+        configs: The features as declared, less the offset.
+        loss: What to minimize.
+        classes: How many there are; 0 for a regression.
+        offset: The column that is added to the score.
+        validation: Rows that only judge.
+        folds: The user's indices of the rows that train and those that judge.
+        groups: `(rows,)` numbers that are equal for related rows.
+        seed: Seeds all choices.
+    """
+
+    rows: Rows
+    configs: Sequence[FeatureConfig]
+    loss: Loss
+    classes: int
+    offset: str | None
+    validation: Rows | None
+    folds: Sequence[tuple[np.ndarray, np.ndarray]] | None
+    groups: np.ndarray | None
+    seed: int
+
+    def offsets(self, rows: Rows) -> np.ndarray:
+        """Returns the `(rows,)` offsets of some rows."""
+        if self.offset is None:
+            return np.zeros(len(rows.labels))
+        return rows.columns[self.offset].numbers().astype(float)
+
+    def with_offset(self, model: FittedModel) -> FittedModel:
+        """Returns a model with the offset column after its features."""
+        if self.offset is None:
+            return model
+        ends = np.quantile(self.offsets(self.rows), [0, 1]) + np.array([0, 1])
+        features = (*model.features, Feature(self.offset, ends))
+        return dataclasses.replace(model, features=features, offset=len(model.features))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prepared:
+    """A task in the form that the search takes.
+
+    Attributes:
+        problem: The distinct rows, shuffled, with labels in the user's units.
+        splits: Their folds.
+        positions: For each of the task's training rows, where it or a copy of it is.
+        fixed: The features whose keypoints the user chose.
+    """
+
+    problem: Problem
+    splits: Splits
+    positions: np.ndarray
+    fixed: frozenset[int]
+
+
+def prepare(task: Task) -> Prepared:
+    """Chooses keypoints and categories, merges copies of rows, and draws the folds."""
+    rows = task.rows
+    configs = resolve_configs(task.configs, rows.columns, rows.weights)
+    features = _outline(task, configs).features
+    encoded = encode(features, rows.columns)
+    given = Splits.given(task.folds, len(encoded)) if task.folds else None
+    # Rows are copies only within one group, and on the same side of each of the user's splits.
+    keys = [rows.labels, *([] if task.groups is None else [task.groups])]
+    keys += [*given.left_out, *given.judging] if given else []
+    origins, weights, positions = splitting.merge_copies(encoded, keys, rows.weights, task.seed)
+    encoded, labels = encoded.T.take(origins, 1).T, rows.labels[origins]
+    fixed = frozenset(c for c, config in enumerate(task.configs) if _sets_keypoints(config))
+    for column, (config, declared) in enumerate(zip(configs, task.configs, strict=True)):
+        _refine(config, declared, features[column], encoded[:, column], column in fixed)
+    outline, weights = _outline(task, configs), weights / weights.mean()
+    weights = weights.astype(np.float32).astype(float)  # However they were added up.
+    groups = None if task.groups is None else task.groups[origins]
+    if held := task.validation:
+        # They are spread evenly, so that the first rows of a large table have their share.
+        places = [np.linspace(0, 1, len(each)) for each in (labels, held.labels)]
+        places[1] = np.random.default_rng(task.seed).permutation(places[1])
+        order = np.argsort(np.concatenate(places), kind="stable")
+        positions = np.argsort(order)[positions]
+        encoded = np.r_[encoded, encode(outline.features, held.columns)][order]
+        judging = np.r_[0 * weights, held.weights][None, order]
+        labels, weights = np.r_[labels, held.labels][order], np.r_[weights, 0 * held.weights][order]
+        splits = Splits(judging > 0, judging, splitting.group_size(groups))
+    targets = np.eye(task.classes)[:, labels] if task.classes > 2 else labels[None].astype(float)
+    offsets = np.zeros(len(labels)) if outline.offset is None else encoded[:, outline.offset]
+    problem = Problem(outline, encoded, targets, weights, offsets, task.loss)
+    if given:
+        given = given.take(origins)
+        splits = Splits(given.left_out, given.judging * weights, splitting.group_size(groups))
+    elif not held:
+        groups = splitting.find_groups(encoded, targets) if groups is None else groups
+        splits = Splits.drawn(labels, weights, groups, problem.units)
+    return Prepared(problem, splits, positions, fixed)
+
+
+def search(
+    prepared: Prepared,
+    interactions: str,
+    rounds: int | None,
+    seed: int,
+    report: Callable[[str], None],
+) -> tuple[FittedModel, np.ndarray]:
+    """Returns the model that the search finds, and `(folds, units, rows)` scores of the first rows.
+
+    The search itself sees labels with a scale of 1, so that its priors suit any units.
+    """
+    for feature in prepared.problem.outline.features:
+        if (count := len(feature.keypoints)) > MAX_KEYPOINTS and not feature.categorical:
+            allowed = f"at most {MAX_KEYPOINTS:,} long, unless there is a `model_config`"
+            raise invalid("pwl_calibration_input_keypoints", repr(feature.name), allowed, count)
+    problem, center, scale = standardized(prepared.problem)
+    result = Search(problem, prepared.splits, prepared.fixed, seed, report).run(
+        interactions, rounds
+    )
+    terms = tuple(_scaled(term, scale) for term in result.terms)
+    model = dataclasses.replace(
+        problem.outline, terms=terms, intercept=center + scale * result.intercept
+    )
+    is_amount = problem.loss.link is Link.IDENTITY and prepared.problem.labels.min() >= 0
+    # A floor would break any rule on slopes but convexity.
+    bends = model.relations.all or any(feature.convexity < 0 for feature in model.features)
+    if is_amount and model.offset is None and not bends:
+        model = dataclasses.replace(model, bounds=(0.0, math.inf))
+    return model, np.clip(center + scale * result.fold_scores, *model.bounds)
+
+
+def standardized(problem: Problem) -> tuple[Problem, float, float]:
+    """Returns a problem with a scale of 1, and the centre and scale that lead back from it."""
+    if problem.has_classes:
+        return problem, 0.0, 1.0
+    if problem.loss.link is Link.LOG:
+        shift = float(np.average(problem.offsets, weights=problem.weights))
+        mean = float(np.average(problem.labels[0], weights=problem.weights)) or 1.0
+        labels, offsets, center = problem.labels / mean, problem.offsets - shift, math.log(mean)
+        return dataclasses.replace(problem, labels=labels, offsets=offsets), center - shift, 1.0
+    labels = problem.labels[0] - problem.offsets
+    center, scale = location_and_scale(labels, problem.weights, problem.loss)
+    labels, offsets = (labels[None] - center) / scale, 0 * problem.offsets
+    return dataclasses.replace(problem, labels=labels, offsets=offsets), center, scale
+
+
+def location_and_scale(labels: np.ndarray, weights: np.ndarray, loss: Loss) -> tuple[float, float]:
+    """Returns the best constant for a loss on the labels' scale, and the usual distance from it."""
+    if loss.name == "absolute_error":
+        center = float(np.quantile(labels, 0.5, weights=weights, method="inverted_cdf"))
+        distances = abs(labels - center)[weights > 0]
+        scale = 1.5 * np.median(distances) or distances.mean()
+    else:
+        center = float(np.average(labels, weights=weights))
+        largest = abs(labels - center).max() or 1
+        scale = largest * np.average(((labels - center) / largest) ** 2, weights=weights) ** 0.5
+    return center, float(scale if np.ptp(labels) and scale else 1e-6 * abs(center) or 1e-6)
+
+
+def _outline(task: Task, configs: Sequence[FeatureConfig]) -> FittedModel:
+    features = parse_features("the model", configs)
+    relations = Relations.parse(configs, features)
+    # Clamps, and calibrators that rise without a rule, matter only in front of a premade lattice.
+    trusted = {conditional for _, conditional, _ in relations.edgeworth + relations.trapezoid}
+    features = [
+        dataclasses.replace(
+            feature,
+            direction=feature.direction * (feature.monotone or column in trusted),
+            clamps=(False, False),
+            learned_keypoints=False,
+        )
+        for column, feature in enumerate(features)
+    ]
+    ruled = any(f.monotone or f.unimodality or f.convexity for f in features)
+    ordered = task.classes > 2 and ruled
+    intercept = np.zeros(task.classes - ordered if task.classes > 2 else 1)
+    outline = FittedModel(
+        tuple(features), (), intercept, link=task.loss.link, ordered=ordered, relations=relations
+    )
+    return task.with_offset(outline)
+
+
+def _sets_keypoints(config: FeatureConfig) -> bool:
+    default = FeatureConfig(config.name)
+    options = ("pwl_calibration_num_keypoints", "pwl_calibration_input_keypoints")
+    return any(not np.array_equal(getattr(config, o), getattr(default, o)) for o in options)
+
+
+def _refine(
+    config: FeatureConfig,
+    declared: FeatureConfig,
+    feature: Feature,
+    values: np.ndarray,
+    is_fixed: bool,
+) -> None:
+    """Sets a config's keypoints, or drops its rare categories, also from its encoded `values`."""
+    if not feature.categorical:
+        if not is_fixed:
+            ordinary = values[~np.isnan(values) & ~np.isin(values, feature.special_values)]
+            config.pwl_calibration_input_keypoints = choose_keypoints(ordinary, feature).tolist()
+    elif not (is_categorical(declared) or feature.pairs or np.ndim(config.default_value)):
+        codes = np.nan_to_num(values, nan=-1).astype(int)
+        counts = np.bincount(codes + 1, minlength=len(feature.vocabulary) + 1)[1:]
+        commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
+        kept = np.sort(commonest[: max(1, (counts > 1).sum())])
+        config.vocabulary_list = [feature.vocabulary[code] for code in kept]
+        renumbered = np.full(len(counts) + 1, np.nan)
+        renumbered[kept] = np.arange(len(kept))
+        values[:] = renumbered[codes]
+
+
+def _scaled(term: Term, scale: float) -> Term:
+    errors = None if term.errors is None else scale * term.errors
+    if term.values is not None:
+        return dataclasses.replace(term, values=scale * np.asarray(term.values), errors=errors)
+    (curve,) = term.curves
+    curve = dataclasses.replace(curve, outputs=scale * curve.outputs, missing=scale * curve.missing)
+    return dataclasses.replace(term, curves=(curve,), errors=errors)

@@ -1,1 +1,0 @@
-"""scikit-learn estimators: from a table to a certified monotone model in one call."""

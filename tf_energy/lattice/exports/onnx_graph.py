@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -25,10 +24,13 @@ class Graph:
 
     Args:
         reserved: Names that no inner value may have.
+
+    Attributes:
+        has_one_row: Whether the nodes now being added will see at most one row.
     """
 
     def __init__(self, reserved: Sequence[str]) -> None:
-        taken = set(reserved)
+        self.has_one_row, taken = False, set(reserved)
         self._names = (name for n in itertools.count() if (name := f"_{n}") not in taken)
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[tuple[object, ...], onnx.TensorProto] = {}
@@ -42,19 +44,31 @@ class Graph:
         names = list(itertools.islice(self._names, parts))
         return self._add("Split", [value], names, {"num_outputs": parts})
 
-    def join(self, values: Sequence[Value]) -> Value:
+    def join(self, values: Sequence[Value | ArrayLike]) -> Value:
         """Concatenates along the first axis."""
-        return values[0] if len(values) == 1 else self("Concat", *values, axis=0)
+        return self("Concat", *values, axis=0) if values[1:] else self("Identity", *values)
 
     def cast(self, value: Value, dtype: DTypeLike) -> Value:
         """Returns the value in that dtype."""
         return self("Cast", value, to=_type_code(dtype))
 
-    def take(self, table: np.ndarray, index: Value, rank: int) -> Value:
-        """Returns `table.ravel()[index]`, for an index of that rank."""
-        # GatherElements is five times as fast as Gather on single numbers.
+    def take(self, table: np.ndarray, index: Value) -> Value:
+        """Returns `table.ravel()[index]`."""
+        if self.has_one_row:
+            return self("Gather", table.ravel(), index)
+        # This takes more nodes, but a fifth of the time for each number.
         flat = self("GatherElements", table.ravel(), self("Reshape", index, [-1]))
-        return flat if rank == 1 else self("Reshape", flat, self("Shape", index), allowzero=1)
+        return self("Reshape", flat, self("Shape", index))
+
+    def by_rows(self, rows: Value, one: Callable[[], Value], many: Callable[[], Value]) -> Value:
+        """Returns the value of one function for up to one row, and of another for more."""
+
+        def alone() -> Value:
+            self.has_one_row = True
+            value, self.has_one_row = one(), False
+            return value
+
+        return self.choose(self("LessOrEqual", rows, 1), alone, many)
 
     def choose(
         self, condition: Value, then: Callable[[], Value], other: Callable[[], Value]
@@ -62,11 +76,12 @@ class Graph:
         """Returns the value of one of two functions. Only its nodes are run."""
         return self("If", condition, then_branch=self._body(then), else_branch=self._body(other))
 
-    def map(self, function: Callable[..., Value], *values: Value) -> Value:
-        """Applies a function to each slice of some values along axis 1, and stacks there."""
-        body = self._body(function, len(values))
-        axes = {"scan_input_axes": [1] * len(values), "scan_output_axes": [1]}
-        return self("Scan", *values, body=body, num_scan_inputs=len(values), **axes)
+    def stack(self, function: Callable[[Value], Value], count: Value) -> Value:
+        """Stacks the values of a function for each number below `count`."""
+        number, going = itertools.islice(self._names, 2)
+        inputs = [_declare(number, np.int64, []), _declare(going, bool, [])]
+        body = self._body(lambda: going, lambda: function(number), inputs=inputs)
+        return self("Loop", self("Squeeze", count), "", body=body)
 
     def model(
         self, inputs: Mapping[str, Declared], outputs: Mapping[str, tuple[Value, Declared]]
@@ -74,15 +89,10 @@ class Graph:
         """Returns the model with those inputs and outputs, by name."""
         for name, (value, _) in outputs.items():
             self._add("Identity", [value], [name], {})
-        sides = [
-            [
-                helper.make_tensor_value_info(n, _type_code(d), shape)
-                for n, (d, shape) in side.items()
-            ]
-            for side in (inputs, {name: declared for name, (_, declared) in outputs.items()})
-        ]
+        given = [_declare(name, *declared) for name, declared in inputs.items()]
+        made = [_declare(name, *declared) for name, (_, declared) in outputs.items()]
         return helper.make_model(
-            helper.make_graph(self._nodes, "lattice", *sides, list(self._constants.values())),
+            helper.make_graph(self._nodes, "lattice", given, made, list(self._constants.values())),
             opset_imports=[helper.make_opsetid(*opset) for opset in _OPSETS.items()],
             ir_version=_IR_VERSION,
             producer_name="tf_energy",
@@ -110,19 +120,22 @@ class Graph:
             self._constants[key] = numpy_helper.from_array(array, next(self._names))
         return self._constants[key].name
 
-    def _body(self, function: Callable[..., Value], arguments: int = 0) -> onnx.GraphProto:
-        inputs = list(itertools.islice(self._names, arguments))
-        with self._scope():
-            output = self("Identity", function(*inputs))
-            sides = [list(map(helper.make_empty_tensor_value_info, s)) for s in (inputs, [output])]
-            return helper.make_graph(self._nodes, output, *sides, list(self._constants.values()))
-
-    @contextlib.contextmanager
-    def _scope(self) -> Iterator[None]:
+    def _body(
+        self, *functions: Callable[[], Value], inputs: Sequence[onnx.ValueInfoProto] = ()
+    ) -> onnx.GraphProto:
         # A body has its own constants: those of the outer graph are passed in on every call.
         outer, self._nodes, self._constants = (self._nodes, self._constants), [], {}
-        yield
+        names = [self("Identity", function()) for function in functions]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in names]
+        body = helper.make_graph(
+            self._nodes, names[0], inputs, outputs, [*self._constants.values()]
+        )
         self._nodes, self._constants = outer
+        return body
+
+
+def _declare(name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, _type_code(dtype), shape)
 
 
 def _type_code(dtype: DTypeLike) -> int:

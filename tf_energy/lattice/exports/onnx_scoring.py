@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -20,9 +21,12 @@ from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term
 from tf_energy.lattice.spec.scorer import distinct_curves
 
-_CHUNK = 512
+_CHUNK = 1024
 # Of a block, in numbers for each row.
-_BLOCK = 256
+_BLOCK = 512
+_GRID = 2048
+# Infinity is moved here, and NaN below its negative, so that all arithmetic is finite.
+_HUGE = 1e300
 # With more vertices than this in all, the size-2 lattices are evaluated in float32.
 _MAX_PRECISE_VERTICES = 1024
 
@@ -58,57 +62,58 @@ class _Terms:
         self.graph, self.start = graph, np.array(start, float)[:, None]
         self.kinds: dict[tuple[str, int, object], list[Term]] = collections.defaultdict(list)
         for term in terms:
-            curve = term.as_curve()
-            plain = Term(term.unit, (curve,)) if curve else term
-            self.kinds[_kind(plain)].append(plain)
+            self.kinds[_kind(term)].append(term)
         owned = collections.defaultdict(list)
-        for curve in distinct_curves([term for each in self.kinds.values() for term in each]):
+        for curve in distinct_curves(terms):
             owned[curve.feature].append(curve)
-        used = sorted(owned, key=lambda column: is_looked_up(features[column]))
-        self.pieces = {column: cut(features[column], owned[column]) for column in used}
+        self.groups = [[f for f in owned if is_looked_up(features[f]) == b] for b in (False, True)]
+        used = self.groups[0] + self.groups[1]
         self.rows = {c: (row, at) for row, f in enumerate(used) for at, c in enumerate(owned[f])}
-        self.tables = list(self.pieces.values())
+        self.tables = [cut(features[column], owned[column]) for column in used]
+        self.firsts = _firsts(len(table.starts) for table in self.tables)
+        self.firsts[len(self.groups[0]) :] = 0
 
     def __call__(self, columns: Sequence[Value], rows: Value) -> Value:
         graph = self.graph
-        if not self.pieces:
+        if not self.tables:
             return graph("Expand", self.start, rows)
-        located = self._locate(columns, rows)
-        return graph.choose(
-            graph("LessOrEqual", rows, 1),
-            lambda: self._sums(*located, in_blocks=False),
-            lambda: self._in_chunks(located, rows),
+        matrices = []
+        for chosen in filter(None, self.groups):
+            shape = graph("Concat", [len(chosen)], rows, axis=0)
+            joined = graph.join([columns[column] for column in chosen])
+            matrices.append(graph("Reshape", joined, shape, allowzero=1))
+        return graph.by_rows(
+            rows, lambda: self._sums(*matrices), lambda: self._in_chunks(matrices, rows)
         )
 
-    def _locate(self, columns: Sequence[Value], rows: Value) -> list[Value]:
+    def _locate(self, matrices: Sequence[Value]) -> list[Value]:
         """The `(features, rows)` pieces, and the fractions of the way through them."""
-        graph, located = self.graph, []
-        for searched in (True, False):
-            chosen = {f: p for f, p in self.pieces.items() if bool(len(p.edges)) == searched}
-            if chosen:
-                shape = graph("Concat", [len(chosen)], rows, axis=0)
-                x = graph("Reshape", graph.join([columns[f] for f in chosen]), shape, allowzero=1)
-                if searched:
-                    located.append(_search(graph, x, list(chosen.values())))
-                else:  # Nothing rises within a category, so any finite fraction will do.
-                    located.append((graph.cast(x, np.int32), graph.cast(x, float)))
+        graph, (searched, looked_up), located = self.graph, self.groups, []
+        if searched:
+            located.append(_search(graph, matrices[0], self.tables[: len(searched)]))
+        if looked_up:  # Nothing rises within a category, so any finite fraction will do.
+            located.append((graph.cast(matrices[-1], np.int32), graph.cast(matrices[-1], float)))
         return [graph.join(each) for each in zip(*located, strict=True)]
 
-    def _in_chunks(self, located: Sequence[Value], rows: Value) -> Value:
+    def _in_chunks(self, matrices: Sequence[Value], rows: Value) -> Value:
         graph = self.graph
-        count = graph("Div", graph("Add", rows, _CHUNK - 1), _CHUNK)
-        size = graph("Div", graph("Add", rows, graph("Sub", count, 1)), count)
-        padding = graph("Concat", [0, 0, 0], graph("Sub", graph("Mul", count, size), rows), axis=0)
-        shape = graph("Concat", [len(self.pieces)], count, size, axis=0)
-        chunks = [graph("Reshape", graph("Pad", each, padding), shape) for each in located]
-        sums = graph.map(functools.partial(self._sums, in_blocks=True), *chunks)
-        return graph("Slice", graph("Reshape", sums, [len(self.start), -1]), [0], rows, [1])
 
-    def _sums(self, pieces: Value, fractions: Value, in_blocks: bool) -> Value:
-        graph = self.graph
+        def chunk(number: Value) -> Value:
+            start = graph("Mul", number, [_CHUNK])
+            end = graph("Add", start, _CHUNK)
+            sums = self._sums(*(graph("Slice", each, start, end, [1]) for each in matrices))
+            lacking = graph("Sub", end, graph("Min", end, rows))
+            return graph("Pad", sums, graph.join([[0, 0, 0], lacking]))
+
+        chunks = graph.stack(chunk, graph("Div", graph("Add", rows, _CHUNK - 1), _CHUNK))
+        sums = graph("Reshape", graph("Transpose", chunks, perm=[1, 0, 2]), [len(self.start), -1])
+        return graph("Slice", sums, [0], rows, [1])
+
+    def _sums(self, *matrices: Value) -> Value:
+        graph, (pieces, fractions) = self.graph, self._locate(matrices)
 
         def blocks(items: Sequence, width: int) -> Iterable[Sequence]:
-            size = max(1, _BLOCK // width) if in_blocks else len(items)
+            size = len(items) if graph.has_one_row else max(1, _BLOCK // width)
             return (items[at : at + size] for at in range(0, len(items), size))
 
         def calibrate(curves: Sequence[Curve], dtype: type = float, shift: float = 0) -> Value:
@@ -116,10 +121,10 @@ class _Terms:
             chosen = [(self.tables[row], at) for row, at in zip(owners, places, strict=True)]
             bases = np.concatenate([table.bases[at] for table, at in chosen]) + shift
             rises = np.concatenate([table.rises[at] for table, at in chosen])
-            firsts = _firsts(len(table.starts) for table, _ in chosen)
+            firsts = _firsts(len(table.starts) for table, _ in chosen) - self.firsts[owners]
             index = graph("Add", graph("Gather", pieces, owners), firsts)
             along = graph("Gather", single if dtype is np.float32 else fractions, owners)
-            base, rise = (graph.take(each.astype(dtype), index, 2) for each in (bases, rises))
+            base, rise = (graph.take(each.astype(dtype), index) for each in (bases, rises))
             return graph("Add", base, graph("Mul", rise, along))
 
         cubes = [term for (kind, *_), each in self.kinds.items() if kind == "cube" for term in each]
@@ -141,7 +146,7 @@ class _Terms:
                     start[:, 0] += units @ polynomials[:, 0]
                     polynomials[:, 0] = 0
                     axes = np.array([[rows[curve] for curve in term.curves] for term in block]).T
-                    evaluate = _cubes_by_products if in_blocks else _cubes_by_horner
+                    evaluate = _cubes_by_horner if graph.has_one_row else _cubes_by_products
                     arrays = polynomials.astype(dtype), units.astype(dtype)
                     part = graph.cast(evaluate(graph, coordinates, axes, *arrays), float)
                 else:
@@ -165,7 +170,7 @@ def _kind(term: Term) -> tuple[str, int, object]:
         return "factored", rank, term.values.factors.shape
     if term.simplex:
         return "simplex", rank, None
-    return "cube" if term.values.shape == (2,) * rank else "cells", rank, None
+    return "cube" if rank > 1 and term.values.shape == (2,) * rank else "cells", rank, None
 
 
 def _width(kind: str, term: Term) -> int:
@@ -182,21 +187,40 @@ def _firsts(lengths: Iterable[int]) -> np.ndarray:
 
 
 def _search(graph: Graph, x: Value, tables: Sequence[Pieces]) -> tuple[Value, Value]:
-    """Locates `(features, rows)` numbers by binary search. NaN reaches no edge, and so piece 0."""
-    depth = max(len(table.edges) for table in tables).bit_length()
-    edges, starts, scales = np.full((3, len(tables), 2**depth), np.nan)
-    for row, table in enumerate(tables):
-        count = len(table.starts)
-        edges[row, 1:count] = table.edges
-        starts[row, :count], scales[row, :count] = table.starts, table.scales
-    at = graph.cast(graph("GreaterOrEqual", x, edges[:, [2 ** (depth - 1)]]), np.int32)
-    for step in 2 ** np.arange(depth - 1)[::-1]:
-        middle = graph("GatherElements", edges[:, step :: 2 * step], at, axis=1)
-        above = graph.cast(graph("GreaterOrEqual", x, middle), np.int32)
-        at = graph("Add", graph("Add", at, at), above)
-    finite = graph("Where", graph("IsNaN", x), 0.0, graph("Clip", x, -1e300, 1e300))
-    start, scale = (graph("GatherElements", each, at, axis=1) for each in (starts, scales))
-    return at, graph("Mul", graph("Sub", finite, start), scale)
+    """Locates `(features, rows)` numbers. Pieces are numbered through all tables."""
+    x = graph("Where", graph("IsNaN", x), -2 * _HUGE, graph("Clip", x, -_HUGE, _HUGE))
+    edges = [np.maximum(table.edges, -_HUGE) for table in tables]
+    firsts = _firsts(len(table.starts) for table in tables)
+    if graph.has_one_row:
+        padded = np.array(list(itertools.zip_longest(*edges, fillvalue=np.inf))).T
+        reached = graph("GreaterOrEqual", graph("Unsqueeze", x, [2]), padded[:, None])
+        at = graph(
+            "Add", graph("ReduceSum", graph.cast(reached, np.int32), [2], keepdims=0), firsts
+        )
+    else:
+        at = _search_from_grid(graph, x, edges, firsts)
+    start = graph.take(np.concatenate([table.starts for table in tables]), at)
+    scale = graph.take(np.concatenate([table.scales for table in tables]), at)
+    return at, graph("Mul", graph("Sub", x, start), scale)
+
+
+def _search_from_grid(graph: Graph, x: Value, edges: list[np.ndarray], firsts: np.ndarray) -> Value:
+    """An even grid leaves a few edges to choose from, and a binary search settles the rest."""
+    lows, highs = np.array([each[[1, -1]] for each in edges]).T[..., None]
+    scales = (_GRID - 2) / np.maximum(highs - lows, 1e-6)
+    lows = lows - 1.5 / scales
+    cells = graph("Clip", graph("Mul", graph("Sub", x, lows), scales), 0.0, _GRID - 1.0)
+    cells = graph("Add", graph.cast(cells, np.int32), _firsts([_GRID] * len(edges)))
+    with np.errstate(over="ignore"):
+        places = [(e - low) * scale for e, low, scale in zip(edges, lows, scales, strict=True)]
+    counts = np.array([np.bincount(p.clip(0, _GRID - 1).astype(int), None, _GRID) for p in places])
+    at = graph.take((firsts + counts.cumsum(axis=1) - counts).astype(np.int32), cells)
+    for step in 2 ** np.arange(int(counts.max()).bit_length(), dtype=np.int32)[::-1]:
+        ahead = [np.r_[each, np.full(step, np.inf)][step - 1 :] for each in edges]
+        above = graph("GreaterOrEqual", x, graph.take(np.concatenate(ahead), at))
+        above = graph.cast(above, np.int32)
+        at = graph("Add", at, graph("Mul", above, step) if step > 1 else above)
+    return at
 
 
 def _polynomials(terms: Sequence[Term]) -> np.ndarray:
@@ -265,7 +289,7 @@ def _multilinear(graph: Graph, points: Value, terms: Sequence[Term]) -> Value:
     cells, offsets = _cells(graph, points, terms)
     table, strides, corner = _corners(graph, cells, terms)
     bits = np.indices([2] * len(strides), np.int32).reshape(len(strides), -1)
-    values = graph.take(table, graph("Add", corner, np.tensordot(bits.T, strides, 1)), 3)
+    values = graph.take(table, graph("Add", corner, np.tensordot(bits.T, strides, 1)))
     for offset in graph.split(offsets, len(strides)):
         low, high = graph.split(values, 2)
         values = graph("Add", low, graph("Mul", graph("Sub", high, low), offset))
@@ -276,7 +300,7 @@ def _simplex(graph: Graph, points: Value, terms: Sequence[Term]) -> Value:
     """Steps from the lowest corner along the axes in order of falling offset."""
     cells, offsets = _cells(graph, points, terms)
     table, strides, corner = _corners(graph, cells, terms)
-    total = graph.take(table, corner, 3)
+    total = graph.take(table, corner)
     for axis, offset in enumerate(graph.split(offsets, len(strides))):
         # Among equal offsets, the earlier axis goes first.
         earlier = (np.arange(len(strides)) < axis)[:, None, None]
@@ -284,7 +308,7 @@ def _simplex(graph: Graph, points: Value, terms: Sequence[Term]) -> Value:
         ahead = graph.cast(graph("Or", graph("Greater", offsets, offset), tied), np.int32)
         steps = graph.split(graph("Mul", ahead, strides), len(strides))
         at = functools.reduce(functools.partial(graph, "Add"), steps, corner)
-        low, high = (graph.take(table, i, 3) for i in (at, graph("Add", at, strides[axis])))
+        low, high = (graph.take(table, i) for i in (at, graph("Add", at, strides[axis])))
         total = graph("Add", total, graph("Mul", graph("Sub", high, low), offset))
     return graph("Squeeze", total, [0])
 
@@ -295,7 +319,7 @@ def _factored(graph: Graph, points: Value, terms: Sequence[Term]) -> Value:
     factors = np.array(each, float).transpose(2, 1, 0, 3)  # (rank, products, terms, size)
     firsts = np.arange(0, factors.size, factors.shape[-1], np.int32).reshape(*factors.shape[:3], 1)
     index = graph("Add", graph("Unsqueeze", cells, [1]), firsts)
-    low, rise = (graph.take(t, index, 4) for t in (factors, np.diff(factors, append=0)))
+    low, rise = (graph.take(t, index) for t in (factors, np.diff(factors, append=0)))
     values = graph("Add", low, graph("Mul", rise, graph("Unsqueeze", offsets, [1])))
     product = functools.reduce(functools.partial(graph, "Mul"), graph.split(values, len(factors)))
     return graph("ReduceSum", product, [0, 1], keepdims=0)

@@ -6,10 +6,10 @@ scores and the link. Users' text reaches it only through SQLGlot's quoting.
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import json
 import math
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -24,7 +24,8 @@ from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Curve, FittedModel, Term, fitted_of
 from tf_energy.lattice.spec.scorer import distinct_curves
 
-MAX_WEIGHTS = 100_000
+# Engines plan a query of this size in seconds, and the time grows faster than the size.
+MAX_WEIGHTS = 30_000
 # PostgreSQL allows 1,664 columns in a SELECT, and SQLite 2,000.
 MAX_COLUMNS = 1_600
 # SQLite's parser overflows on brackets that are nested more deeply.
@@ -128,9 +129,9 @@ def to_sql(model: object, table: str | Sequence[str], dialect: str = "duckdb") -
 
 def _score_stages(fitted: FittedModel, engine: _Dialect) -> list[dict[str, str]]:
     """Returns name -> expression for each stage. The last has a score for each unit."""
-    terms = [Term(t.unit, (curve,)) if (curve := t.as_curve()) else t for t in fitted.terms]
+    terms = fitted.terms
     curves = {curve: f"{_INNER}c{index}" for index, curve in enumerate(distinct_curves(terms))}
-    _check_size(fitted, terms)
+    _check_size(terms)
     used = sorted({curve.feature for curve in curves})
     inputs = {f"{_INNER}x{f}": _input(fitted.features[f], fitted.features, engine) for f in used}
     calibrated = {
@@ -176,7 +177,7 @@ def _score_stages(fitted: FittedModel, engine: _Dialect) -> list[dict[str, str]]
     return [*filter(None, stages), {f"{_INNER}z{unit}": z for unit, z in enumerate(scores)}]
 
 
-def _check_size(fitted: FittedModel, terms: Sequence[Term]) -> None:
+def _check_size(terms: Sequence[Term]) -> None:
     shapes = [(2,) if term.values is None else term.values.shape for term in terms]
     steps = {
         c: n - 1
@@ -257,7 +258,8 @@ def _assemble(
         scored = f"CROSS JOIN LATERAL {chained(listed(named))} AS scored"
         return f"SELECT source.*, scored.*\nFROM {table} AS source {scored}"
     if len(named) == 1:
-        return f"SELECT source.*, {chained(listed(named))} AS {next(iter(named))}\nFROM {table} AS source"
+        (name,) = named
+        return f"SELECT source.*, {chained(listed(named))} AS {name}\nFROM {table} AS source"
     # SQLite has no LATERAL, but the argument of a table function may read the row.
     array = chained(f" json_array(json_array({', '.join(named.values())}))")
     read = {name: f"json_extract(scored.value, '$[{at}]')" for at, name in enumerate(named)}
@@ -265,12 +267,13 @@ def _assemble(
 
 
 def _input(feature: Feature, features: Sequence[Feature], engine: _Dialect) -> str:
-    """A feature's number, or its piece if it is looked up. NULL is a gap."""
+    """A feature's number or NULL, or its piece if it is looked up."""
     value = _piece(feature, engine) if is_looked_up(feature) else _raw_number(feature, engine)
     if not feature.missing_flag:
         return value
     flag = next(each for each in features if each.name == feature.missing_flag)
-    return _case([(f"{_raw_number(flag, engine)} <> 0", "NULL")], value)
+    gap = "0" if is_looked_up(feature) else "NULL"
+    return _case([(f"{_raw_number(flag, engine)} <> 0", gap)], value)
 
 
 def _raw_number(feature: Feature, engine: _Dialect) -> str:
@@ -292,10 +295,9 @@ def _raw_number(feature: Feature, engine: _Dialect) -> str:
 def _piece(feature: Feature, engine: _Dialect) -> str:
     if feature.kind in ("zoned time", "duration"):  # Each engine spells these in its own way.
         parse = pd.Timedelta if feature.kind == "duration" else pd.Timestamp
-        seconds = [_number(parse(text).value / 1e9) for text in feature.vocabulary]
-        return _case(
-            ((each, str(at)) for at, each in enumerate(seconds, 1)), of=_raw_number(feature, engine)
-        )
+        times = enumerate(map(parse, feature.vocabulary), 1)
+        cases = [(_number(time.value / 1e9), str(piece)) for piece, time in times]
+        return _case(cases, "0", of=_raw_number(feature, engine))
 
     def find(text: str, pieces: Mapping[str, int]) -> str:
         return _case(((engine.literal(key), str(piece)) for key, piece in pieces.items()), of=text)
@@ -325,11 +327,10 @@ def _curve(feature: Feature, curve: Curve, x: str) -> str:
     pieces = cut(feature, [curve])
     bases = list(map(_number, pieces.bases[0]))
     if is_looked_up(feature):
-        sharing = collections.defaultdict(list)
-        for piece, base in enumerate(bases):
-            sharing[base].append(str(piece))
-        cases = [(f"{x} IN ({', '.join(each)})", b) for b, each in sharing.items() if b != bases[0]]
-        return f"CAST({_case(cases, bases[0])} AS DOUBLE PRECISION)"
+        # DuckDB would plan a join for each IN list.
+        usual = statistics.mode(bases)
+        cases = [(str(piece), base) for piece, base in enumerate(bases) if base != usual]
+        return f"CAST({_case(cases, usual, of=x)} AS DOUBLE PRECISION)"
     slopes = pieces.rises[0] * pieces.scales
     lines = [
         f"{base} + {_number(slope)} * ({x} - {_number(start)})" if slope else base

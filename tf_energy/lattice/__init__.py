@@ -24,7 +24,7 @@ from tf_energy.lattice import (
     subnetworks,
 )
 from tf_energy.lattice.certificate import Certificate, certify
-from tf_energy.lattice.exports import to_onnx, to_sql
+from tf_energy.lattice.exports import to_litert, to_onnx, to_sql
 
 if TYPE_CHECKING:
     from tf_energy.lattice import plots as plots
@@ -54,6 +54,7 @@ __all__ = [
     "pwl_calibration_layer",
     "rtl_layer",
     "subnetworks",
+    "to_litert",
     "to_onnx",
     "to_sql",
 ]

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_energy._checks import best_of_search, invalid
+from tf_energy._runtime import require_tensorflow
 from tf_energy.serving import keras_models, saved_model
 from tf_energy.serving.signatures import signatures_of
 from tf_energy.serving.spec import Servable, ServingSpec, Table
@@ -49,6 +50,7 @@ def export(
         ...     pathlib.Path(tf_energy.export(model, base_dir)).name
         '1'
     """
+    require_tensorflow("SavedModel export")
     base = _local_folder(base_dir)
     spec = _spec_of(best_of_search("export", model))
     if example is not None:

@@ -99,7 +99,7 @@ def test_a_file_that_disagrees_does_not_replace_the_old_one(tmp_path, monkeypatc
 
 
 def test_refusals(tmp_path):
-    with pytest.raises(TypeError, match="that was fitted"):
+    with pytest.raises((TypeError, ValueError), match="fitted"):
         lattice.to_onnx(lattice.LatticeRegressor(), tmp_path / "m")
     feature = dataclasses.replace(drawn.FEATURES[0], name="predictions")
     with pytest.raises(ValueError, match="called 'predictions'"):

@@ -12,24 +12,18 @@ import onnx
 from tf_energy._losses import Link
 from tf_energy._tables.categories import SPACES
 from tf_energy.lattice.exports import onnx_scoring
+from tf_energy.lattice.exports.answers import Answers
 from tf_energy.lattice.exports.onnx_graph import Graph, Value
 from tf_energy.lattice.exports.pieces import Spellings, input_dtype, is_looked_up
 from tf_energy.lattice.spec.features import Feature
-from tf_energy.lattice.spec.fitted import FittedModel
 
 # A larger pattern would overflow the memory that the regular expression engine allows itself.
 _SPELLINGS_PER_PATTERN = 1000
 
 
-def build(fitted: FittedModel, output: str, order: Sequence[int], is_flat: bool) -> onnx.ModelProto:
-    """Returns the model.
-
-    Args:
-        fitted: What to score.
-        output: The name of the `(rows, outputs)` output.
-        order: For each of its columns, the position in `fitted.classes`. Empty without classes.
-        is_flat: Whether a lone output is `(rows,)` instead.
-    """
+def build(answers: Answers) -> onnx.ModelProto:
+    """Returns the model that gives those answers."""
+    fitted, output, order, is_flat = answers.fitted, answers.name, answers.order, answers.is_flat
     inputs = {feature.name: (input_dtype(feature), ["rows"]) for feature in fitted.features}
     graph = Graph([*inputs, output])
     rows = graph("Shape", fitted.features[0].name)
@@ -39,7 +33,7 @@ def build(fitted: FittedModel, output: str, order: Sequence[int], is_flat: bool)
         scores, width = graph("Sigmoid", graph("Mul", scores, [[-1.0], [1.0]])), 2
     elif fitted.link is Link.LOG:
         scores = graph("Exp", scores)
-    if list(order) != sorted(order):
+    if order != sorted(order):
         scores = graph("Gather", scores, order)
     values = graph("Squeeze", scores, [0]) if is_flat else graph("Transpose", scores)
     if fitted.link is Link.SOFTMAX:

@@ -105,7 +105,7 @@ def to_sql(model: object, table: str | Sequence[str], dialect: str = "duckdb") -
         >>> from tf_energy import lattice
         >>> loans = pd.DataFrame({"debt": np.arange(40.0), "home": ["own", "rent"] * 20})
         >>> config = lattice.configs.CalibratedLinearConfig()
-        >>> model = lattice.premade.from_data(config, loans, loans["debt"])
+        >>> model = lattice.premade.from_data(config, loans, np.arange(40) ** 2)
         >>> duckdb.from_df(loans).query("loans", lattice.to_sql(model, "loans")).columns
         ['debt', 'home', 'prediction']
     """

@@ -170,7 +170,8 @@ class Scorer:
     def sums(self, x: Array, start: np.ndarray, xp: Namespace = NUMPY) -> Array:
         """Maps `(features, rows)` to `(units, rows)`: `start` plus the terms of each unit."""
         x = self._gaps(x, xp)
-        totals = [x[0] * 0 + float(value) for value in start]
+        # LiteRT's converter loses the batch size of a product with zero.
+        totals = [x[0] - x[0] + float(value) for value in start]
         for values, _, runs in self._evaluate(x, xp):
             for unit, run in runs.items():
                 totals[unit] += xp.cast(xp.sum(values[run]), self.dtype)
@@ -215,7 +216,7 @@ def _kind(term: Term) -> tuple[Any, ...]:
     return "cells", length, len(term.curves), term.simplex
 
 
-def _rounded_up(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def rounded_up(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """An input of that dtype reaches the result exactly if it reaches the value."""
     near = values.astype(dtype)
     return np.where(near < values, np.nextafter(near, np.inf), near)
@@ -234,7 +235,7 @@ class _Curves:
         for row, curve in enumerate(curves):
             # A flat segment comes first, and one for each place last.
             points, outputs, end = curve.keypoints, curve.outputs, 1 + len(curve.keypoints)
-            starts[row, 1:end] = _rounded_up(points, dtype)
+            starts[row, 1:end] = rounded_up(points, dtype)
             starts[row, 0], runs = starts[row, 1], points[1:] - points[:-1]
             starts[row, end : end + places] = gaps.places[::-1, curve.feature, 0]
             bases[row, 0] = outputs[0]

@@ -22,7 +22,7 @@ MIN_SEPARATION = 5
 
 _RARE = 1e-3  # Added to frequencies, so that a letter that was never seen still counts a little.
 _PENALTY = 0.01  # For each input of a site's regression, as in plmc.
-_SUPPORT, _MOST_SUPPORT = 1.5, 6.0  # Neighbours' share in a score, and the most that one counts.
+_SUPPORT, _MOST_SUPPORT = 1.25, 4.0  # Neighbours' share in a score, and the most that one counts.
 
 
 def predict_contacts(

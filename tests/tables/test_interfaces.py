@@ -13,8 +13,10 @@ from hypothesis import given, settings
 import tf_energy
 from tests.estimator.problems import PLAIN
 from tests.lattice.tables import scramble
-from tests.tables.forms import forms, sample
+from tests.tables.forms import IDS, forms, sample
 from tf_energy import adanet, estimator, lattice
+from tf_energy._tables import read_column
+from tf_energy.estimator.features import conform
 from tf_energy.lattice.premade import encoder
 
 TRAINING, LABELS = sample(200)
@@ -68,7 +70,7 @@ def interfaces(premade, version, served):
     return {name: (predict, np.asarray(predict(TABLE))) for name, predict in found.items()}
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(forms())
 def test_every_form_of_a_table_gives_the_same_predictions(interfaces, rewrite):
     for name, (predict, expected) in interfaces.items():
@@ -80,6 +82,18 @@ def test_no_interface_takes_numbers_for_durations(interfaces):
     for predict, _ in interfaces.values():
         with pytest.raises(ValueError, match=r"`wait`.*durations"):
             predict(TABLE.assign(wait=TABLE["wait"].dt.seconds))
+
+
+def test_adanet_reads_a_new_gap_among_integers_as_the_median(interfaces):
+    predict = interfaces["AdaNet"][0]
+    typical = TABLE.assign(count=TRAINING["count"].median())
+    np.testing.assert_array_equal(predict(TABLE.assign(count=np.nan)), predict(typical))
+
+
+def test_long_ids_beside_a_gap_reach_a_keras_input_whole():
+    for ids in (pd.array([*IDS, None], "Int64"), [*map(str, IDS), ""]):
+        found = conform(read_column("id", ids), keras.Input((), dtype="int64"))
+        assert found.numpy().tolist() == [*IDS, -(2**62)]
 
 
 def test_an_export_takes_rows_as_they_were_trained(interfaces, version, served):

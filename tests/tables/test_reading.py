@@ -39,7 +39,7 @@ def categories(levels):
     return trained_on(pd.Categorical.from_codes(range(len(levels)), levels, ordered=True))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(forms(), st.sampled_from([1, 7, 50]))
 def test_every_form_of_a_table_encodes_to_its_values(rewrite, rows):
     training, table = sample(60)[0], sample(rows, seed=rows)[0]

@@ -25,6 +25,8 @@ Category: TypeAlias = str | int | float
 
 # Stripped from both ends of text that matches no category as it stands.
 SPACES = " \t\n\r\v\f\u00a0\u2009\u202f\u3000\ufeff"
+# Stands for a gap where a graph takes integers. It is nobody's category.
+ABSENT_ID = -(2**62)
 # A batch with this many values, none of them known, is more likely misread than new.
 _SIZEABLE_BATCH = 20
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|[+-]?inf"
@@ -88,6 +90,16 @@ def as_text(column: Column) -> np.ndarray:
     entries = _entries(values, column.kind)
     words = [each if isinstance(each, str | bytes) else str(canonical(each)) for each in entries]
     return np.array([*words, ""], object)[codes]
+
+
+def as_ids(column: Column) -> np.ndarray:
+    """Returns a column of whole numbers as int64 without rounding any, `ABSENT_ID` for a gap."""
+    values, codes = column.factorized()
+    ids = [_parse(str(canonical(value))) for value in values.tolist()]
+    known = [ABSENT_ID if each is None else each for each in (*ids, None)]
+    if not all(isinstance(each, int) and abs(each) < 2**63 for each in known):
+        raise invalid(column.name, "the input", "integers of at most 63 bits", values.tolist())
+    return np.array(known, np.int64)[codes]
 
 
 class Vocabulary:

@@ -62,6 +62,9 @@ class Preprocessing:
             parts = [_unscaled(part) for part in parts]
         elif plain := [part for part in parts if id(part) in raw]:
             encodings = [self._encoding(features, tensor) for tensor in plain]
+            for tensor, encoding in zip(plain, encodings, strict=True):
+                if tensor.dtype != "string" and "float" not in tensor.dtype and encoding.size == 1:
+                    tensor.gap_value = encoding.center[0]
             scaled = NetworkInput(encodings)(ColumnCodes(encodings)(plain))
             parts = [scaled, *(part for part in parts if id(part) not in raw)]
         return parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tf_energy._checks import check_columns, invalid
 from tf_energy._tables import TIMES, Column, as_text, check_kind, read_column
+from tf_energy._tables.categories import as_ids
 from tf_energy.estimator.inputs import Table
 
 
@@ -110,6 +111,9 @@ def as_tensor(column: Any, name: str = "features", wanted: str | None = None) ->
         values = np.asarray(read)
     else:
         values = read.numbers()
+        is_exact = wanted == "int64" or (wanted is None and read.declared)
+        if is_exact and read.values.dtype.kind != "f" and (abs(values) >= 2**53).any():
+            values = as_ids(read)  # Floats would merge them.
     return tf.convert_to_tensor(values.reshape(np.shape(column)))
 
 
@@ -148,6 +152,9 @@ def conform(features: Any, wanted: Any, name: str = "features") -> Any:
         if values is not None and dtype.is_floating and np.isnan(values).all():
             return tf.fill(values.shape, "")
         raise invalid(name, "the input", f"of dtype {wanted.dtype}", dtype.name)
+    # A layer that treats an integer input as a quantity may name its typical value.
+    if values is not None and dtype.is_floating and hasattr(wanted, "gap_value"):
+        column = values = np.where(np.isnan(values), wanted.gap_value, values)
     cast = keras.ops.cast(column, wanted.dtype)
     if values is None or tf.as_dtype(wanted.dtype).is_floating:
         return cast

@@ -14,14 +14,13 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._tables import TIMES, Column, Table, as_matrix, as_text, read, read_column, select
+from tf_energy._tables.categories import ABSENT_ID
 from tf_energy._tables.lookup import count_below, look_up
 from tf_energy._tables.reading import check_column_shape
 from tf_energy.lattice.spec.features import Feature, encode
 
 # No feature has an empty name, so this key cannot be mistaken for a column.
 ENCODED = ""
-# Stands for a gap where an export takes integers. It is nobody's category.
-ABSENT_ID = -(2**62)
 SET_SIZE = "set_size"
 _TENSORS = (tf.Tensor, tf.Variable, keras.Variable)
 

@@ -86,7 +86,7 @@ def test_no_interface_takes_numbers_for_durations(interfaces):
 
 def test_adanet_reads_a_new_gap_among_integers_as_the_median(interfaces):
     predict = interfaces["AdaNet"][0]
-    typical = TABLE.assign(count=TRAINING["count"].median())
+    typical = TABLE.assign(count=np.quantile(TRAINING["count"], 0.5, method="nearest"))
     np.testing.assert_array_equal(predict(TABLE.assign(count=np.nan)), predict(typical))
 
 

@@ -57,18 +57,19 @@ def normal_component(
 
 def with_projected_gradient(weights: Tensor, normal: NormalComponent | None) -> Tensor:
     """Returns the value of `weights`, with a gradient that omits its `normal` component, if any."""
+    if normal is None:
+        return as_tensor(weights)
 
     @custom_gradient
     def identity(weights: Tensor) -> tuple[Tensor, Gradient]:
         def gradient(upstream: Tensor) -> tuple[Tensor]:
-            assert normal
             # The normal component is not a sum over rows.
             whole, replicas = summed_over_replicas(ops.stop_gradient(upstream), weights)
             return (upstream - normal(ops.stop_gradient(weights), whole) / replicas,)
 
         return weights, gradient
 
-    return identity(as_tensor(weights)) if normal else as_tensor(weights)
+    return identity(as_tensor(weights))
 
 
 @custom_gradient

@@ -173,7 +173,7 @@ CASES = {
 
 
 def measure(case: Case, package: Any, framework: Any, budget: float) -> list[float]:
-    """Returns milliseconds: a step without and with XLA, then predicting many rows and one."""
+    """Returns milliseconds for each column of the table."""
     random = np.random.default_rng(0)
     unit = random.random((max(PREDICTED_ROWS, STEPS_PER_CALL * BATCH), *case.row))
     x = tf.constant(unit * case.high, tf.float32)
@@ -209,6 +209,8 @@ def measure(case: Case, package: Any, framework: Any, budget: float) -> list[flo
     predict = tf.function(lambda rows: model(rows), autograph=False)
     for rows in (x[:PREDICTED_ROWS], x[:1]):
         times.append(median_seconds(lambda r=rows: predict(r), budget / 2))  # type: ignore[misc]
+    few = x[:4]
+    times.append(median_seconds(lambda: model(few), budget / 2))
     return [1e3 * time for time in times]
 
 
@@ -218,9 +220,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="run only the cases that contain one of these")
     parser.add_argument("--budget", type=float, default=0.15, help="seconds for each figure")
     options = parser.parse_args()
-    print(
-        "| | step | step under XLA | predict 4,096 rows | predict one row |\n|---|---|---|---|---|"
-    )
+    print("| | step | step under XLA | predict 4,096 rows | predict one row | eager, 4 rows |")
+    print("|---" * 6 + "|")
     for name, case in CASES.items():
         if any(part in name for part in options.names or [""]):
             theirs = measure(case, tfl, tf_keras, options.budget)

@@ -9,6 +9,7 @@ from keras import ops
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy.lattice.ops.backend import (
     Tensor,
+    in_one_call,
 )
 from tf_energy.lattice.ops.curves import ACTIVATIONS, REDUCTIONS, cdf
 from tf_energy.lattice.symbolic import accepts_keras_tensors, as_floats
@@ -60,15 +61,16 @@ def cdf_fn(
     ):
         allowed = f"of shape (batch or 1, {expected[0]}, steps, {expected[1]})"
         raise invalid("location_parameters", "cdf_fn", allowed, tuple(locations.shape))
-    aligned = None
+    aligned = []
     if scales is not None:
         if not _broadcasts(scales.shape, [x.shape[0], *locations.shape[1:]]):
             allowed = f"of a shape that broadcasts to the locations, {tuple(locations.shape)}"
             raise invalid("scaling_parameters", "cdf_fn", allowed, tuple(scales.shape))
         if scaling_exp_transform_multiplier is not None:
             scales = ops.exp(scales * scaling_exp_transform_multiplier)
-        aligned = scales[(None,) * (4 - len(scales.shape)) + (...,)]
-    outputs = cdf(x, locations, aligned, activation, reduction, sparsity_factor, epsilon=1e-8)
+        aligned = [scales[(None,) * (4 - len(scales.shape)) + (...,)]]
+    options = {"activation": activation, "reduction": reduction, "sparsity_factor": sparsity_factor}
+    outputs = in_one_call(cdf, True, **options, epsilon=1e-8)(x, locations, *aligned)
     if return_derived_parameters:
         return outputs, locations, ops.ones_like(locations) if scales is None else scales
     return outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.lattice.ops.backend import (
     Tensor,
     constant,
+    in_one_call,
     split,
 )
 from tf_energy.lattice.ops.curves import is_missing, ramp_sums
@@ -90,37 +92,56 @@ def pwl_calibration_fn(
         raise invalid("inputs", owner, f"of shape (batch, 1) or (batch, {units})", tuple(x.shape))
 
     gap_logits = constant(np.zeros((1, 0)), x) if gap_logits is None else gap_logits
-    gaps = (last - first) * _shares(_per_unit("keypoint_input_parameters", gap_logits, units))
-    logits = _per_unit("keypoint_output_parameters", logits, units)
+    gap_logits = _per_unit("keypoint_input_parameters", gap_logits, units)
+    logits, count = _per_unit("keypoint_output_parameters", logits, units), gap_logits.shape[2] + 2
     learns_missing = missing_input_value is not None and missing_output_value is None
-    expected = gaps.shape[2] + 1 - clamp_min - clamp_max - is_cyclic + learns_missing
+    expected = count - clamp_min - clamp_max - is_cyclic + learns_missing
     if logits.shape[2] != expected:
-        allowed = (
-            f"{expected} long in its last axis, for {gaps.shape[2] + 1} keypoints and these options"
-        )
+        allowed = f"{expected} long in its last axis, for {count} keypoints and these options"
         raise invalid("keypoint_output_parameters", owner, allowed, tuple(logits.shape))
-    imputed = constant(missing_output_value or 0, x)
-    if learns_missing:
-        logits, imputed = logits[..., :-1], low + (high - low) * ops.sigmoid(logits[..., -1])
-
-    if increasing:
-        heights = (high - low) * _shares(logits)
-        heights = _with_zero_first(heights) if clamp_min else heights
-        heights = heights if clamp_max else _without_last(heights)
-    else:
-        levels = (high - low) * ops.sigmoid(logits)
-        levels = ops.concatenate([levels, levels[..., :1]], axis=2) if is_cyclic else levels
-        heights = levels - _with_zero_first(_without_last(levels))
-    if low:
-        heights = heights + constant(low * np.eye(1, heights.shape[2]), x)
-
-    if missing_input_value is None:
-        outputs = ramp_sums(x - first, gaps, heights)
-    else:
-        missing = is_missing(x, missing_input_value)
-        outputs = ramp_sums(ops.where(missing, ops.zeros_like(x), x - first), gaps, heights)
-        outputs = ops.where(missing, imputed, outputs)
+    missing = (None if v is None else float(v) for v in (missing_input_value, missing_output_value))
+    curve = _Curve(first, last, low, high, increasing, clamp_min, clamp_max, is_cyclic, *missing)
+    outputs, gaps, heights = in_one_call(curve, by_row=True)(x, gap_logits, logits)
     return (outputs, gaps, heights) if return_derived_parameters else outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class _Curve:
+    """`pwl_calibration_fn` with its options checked."""
+
+    first: float
+    last: float
+    low: float
+    high: float
+    increasing: bool
+    clamp_min: bool
+    clamp_max: bool
+    is_cyclic: bool
+    missing_input: float | None
+    missing_output: float | None
+
+    def __call__(self, x: Tensor, gap_logits: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+        gaps, span = (self.last - self.first) * _shares(gap_logits), self.high - self.low
+        imputed = self.missing_output
+        if self.missing_input is not None and imputed is None:
+            logits, imputed = logits[..., :-1], self.low + span * ops.sigmoid(logits[..., -1])
+        if self.increasing:
+            heights = span * _shares(logits)
+            heights = _with_zero_first(heights) if self.clamp_min else heights
+            heights = heights if self.clamp_max else _without_last(heights)
+        else:
+            levels = span * ops.sigmoid(logits)
+            levels = (
+                ops.concatenate([levels, levels[..., :1]], axis=2) if self.is_cyclic else levels
+            )
+            heights = levels - _with_zero_first(_without_last(levels))
+        if self.low:
+            heights = heights + constant(self.low * np.eye(1, heights.shape[2]), x)
+        if self.missing_input is None:
+            return ramp_sums(x - self.first, gaps, heights), gaps, heights
+        missing = is_missing(x, self.missing_input)
+        outputs = ramp_sums(ops.where(missing, 0.0, x - self.first), gaps, heights)
+        return ops.where(missing, imputed, outputs), gaps, heights
 
 
 def default_keypoint_input_parameters(

@@ -13,13 +13,14 @@ from keras import ops
 
 from tf_energy._weights import apply_constraints
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status, certificate_assets
-from tf_energy.lattice.layers.constraints import Projection, shared
+from tf_energy.lattice.layers.constraints import Projection
 from tf_energy.lattice.ops.backend import (
     Tensor,
     Transform,
     add_all,
     as_tensor,
     assertion,
+    can_raise,
     fused,
     in_one_call,
     refusing,
@@ -115,11 +116,16 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
         """In training, refuses NaN. Where nothing can be raised, it becomes its column's mean."""
         if not training:
             return x
-        message = (
-            f"The inputs of {type(self).__name__} {self.name!r} hold NaN in training. Fill the "
-            "gaps, or read their column with PWLCalibration(impute_missing=True)."
-        )
-        return _pass(_filled, 0)(refusing(x, ops.isnan(x), message))
+        gaps = ops.isnan(x)
+        if can_raise(gaps):
+            message = (
+                f"The inputs of {type(self).__name__} {self.name!r} hold NaN in training. Fill the "
+                "gaps, or read their column with PWLCalibration(impute_missing=True)."
+            )
+            return refusing(x, gaps, message)
+        finite = ops.isfinite(x)
+        total = ops.sum(ops.where(finite, ops.stop_gradient(x), 0.0), 0)
+        return ops.where(gaps, ops.divide_no_nan(total, ops.sum(ops.cast(finite, x.dtype), 0)), x)
 
     def _entries(self, names: Sequence[str] | None = None) -> list[Entry]:
         entries = [Entry.measured(m, self.name, names, Scope.END_TO_END) for m in self.measure()]
@@ -153,25 +159,14 @@ def evaluate(
             for passes whose operations are slow one by one.
         **options: What else the function needs.
     """
-    run = _pass(function, len(weights) if training and fuse else 0, **options)
-    outputs = run(x, *weights, *constants)
-    return without_nan_gradient(outputs) if training else outputs
+    if not training:
+        return in_one_call(function, **options)(x, *weights, *constants)
+    run = functools.partial(fused, weights=len(weights)) if fuse else in_one_call
+    return run(_guarded, inner=function, **options)(x, *weights, *constants)
 
 
-@shared
-def _pass(
-    function: Callable[..., Tensor], fused_weights: int, **options: Hashable
-) -> Callable[..., Tensor]:
-    bound = functools.partial(function, **options)
-    return fused(bound, fused_weights) if fused_weights else in_one_call(bound)
-
-
-def _filled(x: Tensor) -> Tensor:
-    finite = ops.isfinite(x)
-    total = ops.sum(ops.where(finite, ops.stop_gradient(x), 0.0), 0)
-    return ops.where(
-        ops.isnan(x), ops.divide_no_nan(total, ops.sum(ops.cast(finite, x.dtype), 0)), x
-    )
+def _guarded(*tensors: Tensor, inner: Callable[..., Tensor], **options: Hashable) -> Tensor:
+    return without_nan_gradient(inner(*tensors, **options))
 
 
 def worst_of_units(

@@ -16,11 +16,11 @@ from tf_energy.lattice.layers import base, constraints, wiring
 from tf_energy.lattice.layers.regularizers import parse_regularizers
 from tf_energy.lattice.ops.backend import (
     Tensor,
+    can_raise,
     constant,
     gather,
     refusing,
 )
-from tf_energy.lattice.ops.gradients import without_nan_gradient
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules
 from tf_energy.lattice.spec.inequalities import Measurement
@@ -92,10 +92,6 @@ class CategoricalCalibration(base.ConstrainedLayer):
             check_number("default_input_value", owner, default_input_value)
         self.default_input_value, self.split_outputs = default_input_value, split_outputs
         self._projection = constraints.for_categories(self.rules)
-        self._refusal = (
-            f"The ids given to {owner} {self.name!r} in training must be from 0 to "
-            f"{self.num_buckets - 1}. With a `default_input_value`, others go to the last bucket."
-        )
 
     def build(self, input_shape: Any) -> None:
         """Creates the kernel."""
@@ -112,29 +108,18 @@ class CategoricalCalibration(base.ConstrainedLayer):
     def call(self, inputs: Tensor, training: bool | None = None) -> Any:
         """Returns the output of each category."""
         self.compute_output_shape(inputs.shape)
-        ids, table = inputs, self._read(self.kernel, training)
-        if not keras.backend.is_float_dtype(ids.dtype):
-            ids = ops.cast(ids, keras.backend.result_type("int64"))
-        known, ids = (ids > -1) & (ids < self.num_buckets), ops.cast(ids, "int32")
-        if self.default_input_value is None:
-            other = constant(np.full((1, self.units), np.nan), table)
-            if training:
-                ids = refusing(ids, ~known, self._refusal)
-                other = ops.mean(table, axis=0, keepdims=True)
-            table = ops.concatenate([table, other], axis=0)
-        elif 0 <= self.default_input_value < self.num_buckets:
-            known = known & (ids != int(self.default_input_value))
-        rows = ops.where(known, ids, table.shape[0] - 1)
-        # Both lookups read a reshaped table, which makes the kernel's gradient dense.
-        if inputs.shape[1] == 1:
-            outputs = gather(ops.reshape(table, [-1, self.units]), rows[:, 0])
-        else:
-            outputs = gather(
-                ops.reshape(table, [-1]), rows * self.units + constant(range(self.units), rows)
+        default = self.default_input_value
+        if training and default is None and can_raise(inputs):
+            message = (
+                f"The ids given to {type(self).__name__} {self.name!r} in training must be from 0 "
+                f"to {self.num_buckets - 1}. With a `default_input_value`, others go to the last."
             )
-        return base.unit_outputs(
-            without_nan_gradient(outputs) if training else outputs, self.split_outputs
+            inputs = refusing(inputs, ~_is_known(inputs, self.num_buckets), message)
+        table = self._read(self.kernel, training)
+        outputs = base.evaluate(
+            _look_up, inputs, [table], training, default=default, fills=bool(training)
         )
+        return base.unit_outputs(outputs, self.split_outputs)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         """Returns `(batch, units)`, or a list of `(batch, 1)`."""
@@ -172,3 +157,25 @@ class CategoricalCalibration(base.ConstrainedLayer):
             kernel.max(axis=0),
             orders=dict.fromkeys(range(width), pairs) if pairs else {},
         )
+
+
+def _is_known(ids: Tensor, buckets: int) -> Tensor:
+    if not keras.backend.is_float_dtype(ids.dtype):
+        ids = ops.cast(ids, keras.backend.result_type("int64"))
+    return (ids > -1) & (ids < buckets)
+
+
+def _look_up(ids: Tensor, table: Tensor, default: float | None, fills: bool) -> Tensor:
+    """With no `default`, an unknown id gives NaN or, if it `fills`, the mean output."""
+    (buckets, units), rows = table.shape, ops.cast(ids, "int32")
+    known = _is_known(ids, buckets)
+    if default is None:
+        other = ops.mean(table, 0, True) if fills else constant([[np.nan] * units], table)
+        table = ops.concatenate([table, other], axis=0)
+    elif 0 <= default < buckets:
+        known = known & (rows != int(default))
+    rows = ops.where(known, rows, table.shape[0] - 1)
+    # Both lookups read a reshaped table, which makes the kernel's gradient dense.
+    if ids.shape[1] == 1:
+        return gather(ops.reshape(table, [-1, units]), rows[:, 0])
+    return gather(ops.reshape(table, [-1]), rows * units + constant(range(units), rows))

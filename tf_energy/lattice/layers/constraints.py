@@ -6,19 +6,19 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from tf_energy._runtime import cached
 from tf_energy._runtime.internals import moving_averages
 from tf_energy.lattice.ops.backend import (
     Tensor,
     as_tensor,
     clip,
     compiled,
+    shared,
     transposed,
 )
 from tf_energy.lattice.ops.curve_projections import heights_normal_component, heights_projection
@@ -36,15 +36,6 @@ from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.linear_rules import LinearRules
 from tf_energy.lattice.spec.shapes import parse_bounds, parse_increasing, per_input
-
-T = TypeVar("T")
-
-
-def shared(make: Callable[..., T]) -> Callable[..., T]:
-    """Decorates a function so that equal arguments share a result, and what it has compiled."""
-    return lambda *given, **named: cached(
-        (make, *given, *named.items()), lambda: make(*given, **named)
-    )
 
 
 class Projection(keras.constraints.Constraint):
@@ -114,8 +105,8 @@ def for_categories(rules: CategoryRules) -> Projection:
 @shared
 def for_linear(rules: LinearRules) -> Projection:
     """Returns the projection of the weights of a sum."""
-    project = linear_projection([rules])
-    return Projection(project, normal=normal_component(project) if rules.coupled else None)
+    project, approach = (linear_projection([rules], exact=exact) for exact in (True, False))
+    return Projection(project, normal=normal_component(approach) if rules.coupled else None)
 
 
 def as_factors(kernel: Tensor, scale: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ import contextlib
 import functools
 import itertools
 import string
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -18,12 +18,13 @@ import tensorflow as tf
 from keras import ops
 from numpy.typing import ArrayLike
 
-from tf_energy._runtime import as_input, jit, pad_rows, padded_size, under_xla
+from tf_energy._runtime import as_input, cached, jit, pad_rows, padded_size, under_xla
 
 # A tensor of whichever back end Keras runs on. Their classes share no base.
 Tensor: TypeAlias = Any
 Transform = Callable[[Tensor], Tensor]
 Gradient = Callable[[Tensor], tuple[Tensor, ...]]
+T = TypeVar("T")
 
 _NAME = keras.backend.backend()
 _IS_TF = _NAME == "tensorflow"
@@ -167,16 +168,20 @@ def summed_over_replicas(gradient: Tensor, weights: Tensor) -> tuple[Tensor, int
     return context.all_reduce("SUM", gradient), context.num_replicas_in_sync
 
 
+def can_raise(values: Tensor) -> bool:
+    """Returns whether an error can depend on `values`. Under XLA it cannot."""
+    if _NAME == "jax":
+        return not isinstance(values, jax.core.Tracer)
+    return not (under_xla() if _IS_TF else values.is_meta)
+
+
 def refusing(values: Tensor, faults: Tensor, message: str) -> Tensor:
-    """Returns `values`, or raises if any of `faults` is true. Code under XLA cannot raise."""
-    if (_IS_TF and under_xla()) or (_NAME == "jax" and isinstance(faults, jax.core.Tracer)):
-        return values
+    """Returns `values`, or raises if any of `faults` is true. It needs `can_raise`."""
     if _IS_TF and not tf.executing_eagerly():
-        with tf.control_dependencies(
-            [tf.raw_ops.Assert(condition=~ops.any(faults), data=[message])]
-        ):
+        check = tf.raw_ops.Assert(condition=~ops.any(faults), data=[message])
+        with tf.control_dependencies([check]):
             return tf.identity(values)
-    if not getattr(faults, "is_meta", False) and ops.any(faults):
+    if ops.convert_to_numpy(faults).any():
         raise ValueError(message)
     return values
 
@@ -205,11 +210,25 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return jit(function) if _IS_TF else function
 
 
-def in_one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Returns `function(x, *others)`, run as one graph when it is called eagerly.
+def shared(make: Callable[..., T]) -> Callable[..., T]:
+    """Decorates a function so that equal arguments share a result, and what it has compiled."""
 
-    Eager operations cost more to start than to run. The rows of `x` may vary in number.
+    def get(*given: Hashable, **named: Hashable) -> T:
+        return cached((make, *given, *named.items()), lambda: make(*given, **named))
+
+    return functools.wraps(make)(get)
+
+
+@shared
+def in_one_call(
+    function: Callable[..., Tensor], by_row: bool = False, **options: Hashable
+) -> Callable[..., Tensor]:
+    """Returns `function(x, *others, **options)`, run as one graph when it is called eagerly.
+
+    Eager operations cost more to start than to run. One graph serves any number of rows of `x`
+    and, if `by_row`, of the others.
     """
+    function = functools.partial(function, **options)
     if not _IS_TF:
         return jax.jit(function) if _NAME == "jax" else function
 
@@ -221,20 +240,27 @@ def in_one_call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if not tf.executing_eagerly():
             return function(x, *others)
         specs = [(tuple(other.shape), other.dtype) for other in others]
+        if by_row:
+            specs = [((1 if rows == 1 else None, *rest), dtype) for (rows, *rest), dtype in specs]
         return graph(((None, *x.shape[1:]), x.dtype), *specs)([x, *others])
 
     return call
 
 
-def fused(function: Callable[..., Tensor], weights: int) -> Callable[..., Tensor]:
+@shared
+def fused(
+    function: Callable[..., Tensor], weights: int, **options: Hashable
+) -> Callable[..., Tensor]:
     """Returns `function(x, *others)` and its gradients under XLA, even if the caller is not.
 
     Args:
         function: Treats the rows of `x` independently.
         weights: How many of the `others` have gradients.
+        **options: What else the function needs.
     """
     if not _IS_TF:
-        return in_one_call(function)
+        return in_one_call(function, **options)
+    function = functools.partial(function, **options)
 
     # Repeating the pass is cheaper than storing what it computed on the way.
     def backward(wanted: slice, upstream: Tensor, *arguments: Tensor) -> list[Tensor]:

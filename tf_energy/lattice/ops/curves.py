@@ -124,7 +124,8 @@ def _by_search(inputs: Tensor, heights: Tensor, keypoints: Tensor) -> Tensor:
 def cdf(
     inputs: Tensor,
     locations: Tensor,
-    scales: Tensor | None,
+    scales: Tensor | None = None,
+    *,
     activation: str,
     reduction: str,
     sparsity_factor: int,

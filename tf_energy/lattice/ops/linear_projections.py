@@ -46,18 +46,23 @@ def order_approach(pairs: np.ndarray, effort: int = DEFAULT_EFFORT) -> Transform
     return approach_on_members([Inequalities("monotonicity", (), "", pairs, [-1, 1])], effort)
 
 
-def linear_projection(rules: Sequence[LinearRules], effort: int = DEFAULT_EFFORT) -> Transform:
+def linear_projection(
+    rules: Sequence[LinearRules], effort: int = DEFAULT_EFFORT, exact: bool = True
+) -> Transform:
     """Returns a function that makes `(inputs, sums)` weights obey their rules.
 
     Args:
         rules: One for each sum, with equal inputs and `normalization_order`, or one for all.
         effort: How hard to look for the nearest feasible weights. Any value gives feasible ones.
+        exact: False leaves out a final repair that a projected gradient can do without.
     """
     rules = rules[:1] if len(set(rules)) == 1 else rules
     (order,) = {rule.normalization_order for rule in rules}
     signs = np.array([rule.monotonicities for rule in rules], float).T
     scales = np.stack([rule.scales for rule in rules], axis=1)
     approach = _approach(rules, signs, effort)
+    if not exact and (not order or (order == 1 and not any(r.range_dominances for r in rules))):
+        return approach
     ranks = [r.monotonic_dominances + r.range_dominances for r in rules]
     pairs = np.concatenate(
         [close_order("", "", ranked)[:, ::-1] * len(rules) + i for i, ranked in enumerate(ranks)]

@@ -28,17 +28,19 @@ _MAX_SUMMED_BY_PRODUCT = 32
 def piecewise_linear(x: Tensor, keypoints: Tensor, heights: Tensor) -> Tensor:
     """Returns `(inputs, curves, batch)` outputs of curves that are flat beyond their ends.
 
-    It adds up one clipped ramp a segment, which is monotone even after rounding.
+    It adds up one clipped ramp a segment, which is monotone even after rounding. For a single
+    input, that axis may be left out everywhere.
 
     Args:
         x: `(inputs, batch)`.
         keypoints: `(inputs or 1, keypoints)`, in the dtype of `x`. Padding repeats the last.
         heights: `(inputs, curves, keypoints)`: the first output, then the rise of each segment.
     """
-    first, rises = split(heights, [1, -1], axis=2)
-    starts, gaps = keypoints[:, :-1, None], (keypoints[:, 1:] - keypoints[:, :-1])[..., None]
+    first, rises = split(heights, [1, -1], axis=-1)
+    starts, ends = keypoints[..., :-1, None], keypoints[..., 1:, None]
     # relu6 clips at both ends in one pass, hence the factor 6.
-    ramps = ops.relu6((x[:, None] - starts) * (6 / ops.maximum(gaps, _NARROWEST)))
+    slopes = 6 / ops.maximum(ends - starts, _NARROWEST)
+    ramps = ops.relu6((ops.expand_dims(x, -2) - starts) * slopes)
     return first + matmul(rises / 6, ops.cast(ramps, heights.dtype))
 
 
@@ -56,8 +58,11 @@ def layer_curves(
     count, curves = heights.shape
     if count > _MAX_RAMPS or keypoints.shape[0] > 1:
         outputs = _by_search(inputs, heights, keypoints)
+    elif inputs.shape[1] == 1:
+        x = ops.reshape(inputs, [-1])
+        outputs = transposed(piecewise_linear(x, keypoints[0], transposed(heights)))
     else:
-        by_input = ops.reshape(transposed(heights), [inputs.shape[1], -1, count])
+        by_input = ops.expand_dims(transposed(heights), 1)
         outputs = piecewise_linear(transposed(inputs), keypoints, by_input)
         outputs = transposed(ops.reshape(outputs, [curves, -1]))
     if not extrapolate:
@@ -69,13 +74,12 @@ def layer_curves(
 
 def spaced(keypoints: Tensor, logits: Tensor) -> Tensor:
     """Returns `(curves, keypoints)` between the same ends, given the logits of their gaps."""
-    ends = (ops.broadcast_to(keypoints[:, at, None], [logits.shape[0], 1]) for at in (0, -1))
-    first, last = ends
+    first, last = keypoints[:, :1], keypoints[:, -1:]
     # Written out, because oneDNN is as slow to set up a softmax as a transpose.
     gaps = ops.exp(logits - ops.stop_gradient(ops.max(logits, 1, keepdims=True)))
-    inner, whole = split(ops.cumsum(gaps, axis=1), [-1, 1], axis=1)
-    inner = ops.minimum(first + (last - first) * (inner / whole), last)
-    return ops.concatenate([first, inner, last], axis=1)
+    before = ops.cumsum(ops.pad(gaps[:, :-1], [[0, 0], [1, 0]]), axis=1)
+    starts = ops.minimum(first + (last - first) * (before / ops.sum(gaps, 1, keepdims=True)), last)
+    return ops.concatenate([starts, ops.broadcast_to(last, [logits.shape[0], 1])], axis=1)
 
 
 def ramp_sums(inputs: Tensor, gaps: Tensor, heights: Tensor) -> Tensor:

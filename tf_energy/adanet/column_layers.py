@@ -172,6 +172,7 @@ class NetworkInput(_EncodingsLayer):
         self._gaps = np.int32([start + at for start, each in placed for at in each.gaps])
         pairs = [(place, code) for place, codes in values for code in range(codes)]
         self._coded, self._wanted = np.int32(pairs).reshape(-1, 2).T
+        self.width = len(self._numbers) + len(self._gaps) + len(self._coded)
 
     def call(self, codes: tf.Tensor) -> tf.Tensor:
         """Returns the `(batch, width)` input."""
@@ -187,5 +188,4 @@ class NetworkInput(_EncodingsLayer):
 
     def compute_output_spec(self, codes: keras.KerasTensor) -> keras.KerasTensor:
         """Returns the symbolic output."""
-        width = len(self._numbers) + len(self._gaps) + len(self._coded)
-        return keras.KerasTensor((None, width), self.compute_dtype)
+        return keras.KerasTensor((None, self.width), self.compute_dtype)

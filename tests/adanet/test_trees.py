@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 import xgboost
+from sklearn import base
 
 from tests.estimator.problems import PLAIN
-from tf_energy import adanet, estimator
+from tf_energy import adanet, estimator, lattice
 from tf_energy.adanet.trees import Trees
 
 random = np.random.default_rng(0)
@@ -124,3 +125,18 @@ def test_a_stored_search_and_its_model_predict_as_they_did(tmp_path):
     np.testing.assert_allclose(found, stored["predictions"], 1e-5)
     found = keras.saving.load_model(folder / "model.keras")(columns)
     np.testing.assert_allclose(found, stored["predictions"], 1e-5)
+
+
+def test_lattice_estimators_keep_their_link_and_their_order_of_classes():
+    counts = np.random.default_rng(0).poisson(np.exp(SIGNAL / 2))
+    model = lattice.LatticeRegressor(loss="poisson", interactions="none").fit(TABLE, counts)
+    search = pool_of(estimator.RegressionHead(loss="tweedie"), [model], max_iterations=1)
+    found = predicted(search.train(estimator.Arrays(TABLE, counts)), TABLE, "predictions")
+    np.testing.assert_allclose(found[:, 0], model.predict(TABLE), 1e-4)
+
+    labels = pd.Categorical.from_codes(1 * (SIGNAL > 1), ["low", "high"], ordered=True)
+    head = estimator.BinaryClassHead(label_vocabulary=["high", "low"])
+    model = lattice.LatticeClassifier(interactions="none")
+    pool = {"unfitted": model, "fitted": base.clone(model).fit(TABLE, labels)}
+    search = pool_of(head, pool, max_iterations=1).train(estimator.Arrays(TABLE, labels))
+    assert search.history["loss"].max() < 0.4

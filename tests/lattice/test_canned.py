@@ -127,3 +127,18 @@ def test_a_stored_classifier_predicts_as_it_did_and_goes_on(tmp_path):
     logits = [row["logits"].item() for row in fitted.predict(batches(table(5)[0]))]
     np.testing.assert_allclose(logits, json.loads((stored / "logits.json").read_text()), 1e-5)
     assert fitted.train(input_fn(1)).global_step == 44
+
+
+def test_a_deviance_trains_and_serves_through_the_log_link(tmp_path, served):
+    x = np.linspace(0, 1, 400, dtype="float32")
+    means = 500 * np.exp(x)
+    rows = estimator.Arrays({"x": x}, np.random.default_rng(0).gamma(50, means / 50))
+    config = tfl.configs.CalibratedLinearConfig()
+    fitted = tfl.estimators.CannedRegressor(config, loss="gamma", config=PLAIN).train(
+        rows, steps=150
+    )
+    predictions = next(fitted.predict(rows, None, False))["predictions"]
+    np.testing.assert_allclose(predictions[:, 0], means, rtol=0.15)
+    np.testing.assert_allclose(fitted.model({"x": x}), predictions, rtol=1e-5)
+    answer = served.predict(fitted.export_saved_model(tmp_path), {"x": x})
+    np.testing.assert_allclose(answer["predictions"], predictions, rtol=1e-5)

@@ -222,7 +222,7 @@ def _default_logits(
     if isinstance(outputs, Mapping) and "logits" in outputs:
         return outputs["logits"]
     if all(own.classes is None for own in head.readers(None)):
-        return outputs
+        return head.logits_from(model, outputs)
     bounded, losses = _logits.bounded_outputs(model, model, inputs), _losses_of(original)
     activations = model_copies.final_activations(model)
 

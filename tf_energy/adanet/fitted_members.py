@@ -63,9 +63,7 @@ class FittedBuilder(Builder):
             raise invalid("head", f"a pool with {type(estimator).__name__}", "a single head", head)
         self.name, self._estimator, self._head, self._input = name, estimator, head, train_input_fn
         self._has_trees = hasattr(estimator, "get_booster")
-        self._is_fitted = (
-            estimator.__sklearn_is_fitted__() if self._has_trees else hasattr(estimator, "model_")
-        )
+        self._is_fitted = estimator.__sklearn_is_fitted__()
         self.holds_out = holds_out and not self._is_fitted
         self._owner = f"the pool's member {name!r}"
 
@@ -85,6 +83,9 @@ class FittedBuilder(Builder):
             encodings = [Encoding(**each) for each in kept["encodings"]]
             columns = ColumnCodes(encodings)(tf.nest.flatten(columns))
         logits, link = layer(columns), Link(kept["link"])
+        if not self._has_trees:  # A lattice model gives means, and its classes in its own order.
+            logits = keras.ops.log(logits) if link is Link.LOG else logits
+            logits = keras.ops.matmul(keras.ops.cast(logits, "float32"), np.float32(kept["order"]))
         if (link, self._head.loss.link) == (Link.LOG, Link.IDENTITY):
             logits = keras.ops.exp(logits)
         elif link is not self._head.loss.link:
@@ -125,6 +126,7 @@ class FittedBuilder(Builder):
             "names": names,
             "encodings": list(map(dataclasses.asdict, encodings)),
             "link": str(link),
+            "order": getattr(estimator, "arrange_outputs", np.asarray)(np.eye(layer.units)),
         }
 
     def _fit(self, features: Any, preprocessing: Preprocessing) -> tuple[Any, list[Encoding]]:

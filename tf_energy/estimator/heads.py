@@ -78,6 +78,11 @@ class Head(abc.ABC):
                     allowed = "a model that outputs logits, without a final sigmoid or softmax"
                     raise invalid("model", "Estimator", allowed, "outputs between 0 and 1")
 
+    def logits_from(self, model: keras.Model, outputs: Any) -> Any:
+        """Returns a model's outputs as logits. One with a log `link` of its own has undone it."""
+        is_mean = getattr(model, "link", None) is self.loss.link is _losses.Link.LOG
+        return keras.ops.log(keras.ops.maximum(outputs, 1e-30)) if is_mean else outputs
+
     def describe(self) -> dict[str, Any]:
         """Returns what must be equal for a checkpoint to suit this head."""
         classes = self.classes and [str(label) for label in self.classes]

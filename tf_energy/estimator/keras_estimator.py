@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -170,7 +172,14 @@ class Estimator(BaseEstimator):
     def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:
         model = self._model()
         if isinstance(model, serving.Servable):
-            return model.serving_spec(), (None, {})
+            spec = model.serving_spec()
+
+            def as_logits(function: Any) -> Any:
+                read = functools.partial(self.head.logits_from, model)
+                return function and (lambda table: tf.nest.map_structure(read, function(table)))
+
+            wrapped = {name: as_logits(getattr(spec, name)) for name in ("predict", "reference")}
+            return dataclasses.replace(spec, **wrapped), (None, {})
         inputs = features.placeholders(self._blueprint)
         logits = model(features.arrange_for(model, inputs))
         logits = logits[0] if isinstance(logits, list | tuple) else logits
@@ -290,7 +299,7 @@ class KerasProgram:
         if isinstance(logits, list | tuple) and len(logits) == 1:
             (logits,) = logits
         self.head.check_logits(logits, "the model")
-        return logits
+        return self.head.logits_from(self.model, logits)
 
     def _outputs(self, inputs: Any) -> Outputs:
         logits = self._logits(inputs, training=False)

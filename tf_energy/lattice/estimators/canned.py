@@ -192,6 +192,7 @@ class CannedEstimator(estimator.Estimator):
             sample_weight=weights,
             logits_output=self.head.classes is not None,
             num_classes=self.head.logits_dimension if is_multi_class else None,
+            link="log" if self.head.loss.link == "log" else "identity",
             prefitting_data=self._examples(prefitting) if prefitting else None,
             prefitting_optimizer=self._prefitting_optimizer,
             dtype=self._dtype,
@@ -272,6 +273,8 @@ class CannedRegressor(CannedEstimator):
     Args:
         label_dimension: How many numbers a row.
         weight_column: The feature that holds example weights.
+        loss: As for `estimator.RegressionHead`. A deviance gives the model a log link.
+        power: That of the Tweedie deviance.
         loss_fn: Maps `(labels, predictions)` to a loss for each row, instead of squared error.
         **options: The other arguments are those of `CannedEstimator`.
     """
@@ -288,11 +291,15 @@ class CannedRegressor(CannedEstimator):
         label_dimension: int = 1,
         weight_column: Any = None,
         *,
+        loss: str = "squared_error",
+        power: float = 1.5,
         loss_fn: LossFunction | None = None,
         **options: Any,
     ) -> None:
         super().__init__(
-            estimator.RegressionHead(label_dimension, weight_column, loss_fn=loss_fn),
+            estimator.RegressionHead(
+                label_dimension, weight_column, loss=loss, power=power, loss_fn=loss_fn
+            ),
             model_config,
             feature_columns,
             feature_analysis_input_fn,

@@ -53,6 +53,7 @@ nav:
       - rbm/files.md
       - rbm/from_julia.md
   - AdaNet:
+      - adanet/automl.md
       - adanet/search.md
       - adanet/extending.md
       - adanet/moving.md

@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "adanet": {"estimator", "serving"},
     "lattice": {"adanet", "estimator", "serving"},
     "rbm": {"estimator", "serving"},
+    "automl": {"lattice", "adanet", "estimator", "serving"},
 }
 
 

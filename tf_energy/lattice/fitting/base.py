@@ -127,8 +127,8 @@ class LatticeEstimator(base.BaseEstimator):
         check_is_fitted(self)
         owner, was_named = type(self).__name__, hasattr(self, "feature_names_in_")
         columns = _columns_named(owner, X, self._names, was_named)
-        if (offset := self.fitted_.offset) is not None:
-            inputs.check_offset(owner, columns[self.fitted_.features[offset].name])
+        if (offset := self._offset_name(self._names)) is not None:
+            inputs.check_offset(owner, columns[offset])
         return columns
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -79,7 +79,8 @@ def restore(path: str | os.PathLike[str], kinds: Sequence[type[Estimator]]) -> E
     estimator = kind(**{name: _revived(each) for name, each in described["parameters"].items()})
     model = keras.saving.load_model(path, compile=False)
     learned = {name: _revived(each) for name, each in described["learned"].items()}
-    vars(estimator).update(learned, fitted_=model.fitted(), model_=model)
+    learned |= {"fitted_": model.fitted()} if hasattr(model, "fitted") else {}
+    vars(estimator).update(learned, model_=model)
     return estimator
 
 

@@ -1,0 +1,135 @@
+"""The winning ensemble as one Keras model on raw columns."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_energy._checks import check_format_version
+from tf_energy._losses import Link
+from tf_energy.adanet.column_layers import ColumnCodes, Encoding
+from tf_energy.adanet.ensemble import Mixture
+from tf_energy.adanet.trees import Trees
+from tf_energy.lattice.premade.frozen import FrozenModel
+from tf_energy.lattice.premade.table_model import TableModel
+from tf_energy.serving import ServingSpec
+
+FORMAT_VERSION = 1
+
+
+@keras.saving.register_keras_serializable(package="tf_energy")
+class BoundedCodes(keras.Layer):
+    """Maps an encoded table to the codes that trees and networks read.
+
+    A number stays inside its training range, and a gap that training never met is the median.
+
+    Args:
+        columns: Scales the numbers and keeps the commonest categories.
+        limits: The lowest and the highest code of each feature.
+    """
+
+    def __init__(
+        self, columns: ColumnCodes, limits: Sequence[Sequence[float]], **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+        self.columns, self.limits = columns, np.float32(limits)
+        self._fills = np.float32([np.nan if e.codes or e.gaps else 0 for e in columns.encodings])
+        self.built = True
+
+    @classmethod
+    def learned(cls, encodings: Sequence[Encoding], encoded: np.ndarray) -> Self:
+        """Returns the layer for these training rows."""
+        columns = ColumnCodes(encodings)
+        codes = np.nan_to_num(columns(tf.unstack(encoded, axis=1)))
+        return cls(columns, [codes.min(axis=0), codes.max(axis=0)])
+
+    def call(self, encoded: tf.Tensor) -> tf.Tensor:
+        """Returns the `(batch, features)` codes."""
+        codes = self.columns(tf.unstack(encoded, len(self._fills), axis=1))
+        return tf.where(tf.math.is_nan(codes), self._fills, tf.clip_by_value(codes, *self.limits))
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the arguments of this layer."""
+        own = {"columns": self.columns.get_config(), "limits": self.limits.tolist()}
+        return super().get_config() | own
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Returns the layer that `get_config` described."""
+        return cls(**{**config, "columns": ColumnCodes.from_config(config["columns"])})
+
+
+@keras.saving.register_keras_serializable(package="tf_energy")
+class TableEnsemble(TableModel):
+    """Maps a raw table to `(batch, units)`: logits for classes, and otherwise predictions.
+
+    Args:
+        lattices: Gives scores before the link. Its encoder reads the table for all members.
+        codes: Makes the input of `members`.
+        members: The trees and networks.
+        mixture: Weighs the members, then the lattices if it has a weight for them.
+        link: The loss's link.
+        floor: The lowest prediction, if there is one.
+    """
+
+    def __init__(
+        self,
+        lattices: FrozenModel,
+        codes: BoundedCodes,
+        members: Sequence[keras.Layer],
+        mixture: Mixture,
+        link: str,
+        floor: float | None,
+        name: str = "adanet",
+    ) -> None:
+        super().__init__(lattices.encoder, dtype=lattices.dtype, name=name)
+        self.lattices, self.codes, self.members = lattices, codes, list(members)
+        self.mixture, self.link, self.floor = mixture, Link(link), floor
+        self.units, self.trainable, self.built = lattices.units, False, True
+        trees = [math.prod(each.roots.shape) for each in members if isinstance(each, Trees)]
+        self.row_cost = lattices.row_cost + sum(trees) + 2048 * (len(members) - len(trees))
+
+    def compute_outputs(self, encoded: tf.Tensor) -> tf.Tensor:
+        """Maps the encoded table to `(batch, units)`."""
+        codes = self.codes(encoded)
+        scores = [member(codes) for member in self.members]
+        if len(self.mixture.mixture_weights) > len(scores):
+            scores.append(self.lattices.compute_outputs(encoded))
+        mixed = self.mixture([tf.cast(each, self.dtype) for each in scores])
+        if self.link is Link.LOG:
+            return tf.exp(mixed)
+        return mixed if self.floor is None else tf.maximum(mixed, self.floor)
+
+    def serving_spec(self) -> ServingSpec:
+        """Tells `tf_energy.export` to serve this model from raw columns."""
+        return dataclasses.replace(
+            self.lattices.serving_spec(),
+            predict=lambda columns: {"output": self(self.encoder.from_served(columns))},
+            reference=lambda table: {"output": self(self.encoder.read_example(table))},
+            variables=self.weights,
+            assets={},
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the arguments of this model."""
+        layers = {name: getattr(self, name) for name in ("lattices", "codes", "mixture")}
+        return {
+            "format_version": FORMAT_VERSION,
+            "layers": keras.saving.serialize_keras_object(layers | {"members": list(self.members)}),
+            "link": self.link.value,
+            "floor": self.floor,
+            "name": self.name,
+        }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+        """Returns a model that is ready for the weights of the one that gave this config."""
+        check_format_version(cls.__name__, config.get("format_version"), FORMAT_VERSION)
+        layers = keras.saving.deserialize_keras_object(config["layers"])
+        return cls(**layers, link=config["link"], floor=config["floor"], name=config["name"])

@@ -62,7 +62,9 @@ def input_fns(workload: Workload) -> tuple[Any, Any]:
     )
 
 
-def generator(adanet: Any, workload: Workload, dense: Any, train_op: Any, deepen: bool) -> Any:
+def generator(
+    adanet: Any, workload: Workload, dense: Any, train_op: Any, deepen: bool, depth: int = 1
+) -> Any:
     """The search space, for either library."""
 
     class Network(adanet.subnetwork.Builder):
@@ -85,8 +87,10 @@ def generator(adanet: Any, workload: Workload, dense: Any, train_op: Any, deepen
 
     class Depths(adanet.subnetwork.Generator):
         def generate_candidates(self, previous_ensemble: Any, **_: Any) -> list[Any]:
-            depth = previous_ensemble.subnetworks[-1].shared if previous_ensemble and deepen else 1
-            return [Network(depth), Network(depth + 1)]
+            least = (
+                previous_ensemble.subnetworks[-1].shared if previous_ensemble and deepen else depth
+            )
+            return [Network(least), Network(least + 1)]
 
     return Depths()
 

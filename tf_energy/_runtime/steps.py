@@ -95,6 +95,8 @@ class Steps:
         width: How many losses.
         results: Computes what else a call returns, after its last step.
         counter: Goes up by one with each step.
+        batch_sizes: The size of each table's batches, if it is always the same. The graph is then
+            smaller, and quicker to trace and compile.
         xla: Whether to compile.
         distribution: Where the steps run.
         own_shards: The tables in which each worker has rows of its own.
@@ -110,6 +112,7 @@ class Steps:
         *,
         results: Callable[[], Any] = lambda: None,
         counter: tf.Variable | None = None,
+        batch_sizes: Mapping[str, int] | None = None,
         xla: bool = True,
         distribution: Distribution | None = None,
         own_shards: Collection[str] = (),
@@ -120,6 +123,7 @@ class Steps:
         specs = tf.nest.map_structure(
             lambda column: tf.TensorSpec([None, *column.shape[1:]], column.dtype), tables
         )
+        self._sizes = batch_sizes or dict.fromkeys(tables)
         self._specs, is_alone = specs, self._distribution.replicas == 1
         halves = self._halves() if defers and xla and not is_alone else None
         self._traces = halves or [self._whole(xla and is_alone)]
@@ -171,8 +175,8 @@ class Steps:
         return np.array(losses)
 
     def _whole(self, xla: bool) -> Trace[Any]:
-        """The loop as one graph, which serves every batch size."""
-        indices = dict.fromkeys(self._specs, tf.TensorSpec([None, None], tf.int32))
+        """The loop as one graph."""
+        indices = {name: tf.TensorSpec([None, n], tf.int32) for name, n in self._sizes.items()}
         loop = jit(self._loop, xla=xla, differentiable=False)
         return loop.trace(self._specs, indices, tf.TensorSpec([], tf.int32))
 
@@ -208,7 +212,7 @@ class Steps:
             self._count()
             return losses
 
-        rows = dict.fromkeys(specs, tf.TensorSpec([None], tf.int32))
+        rows = {name: tf.TensorSpec([size], tf.int32) for name, size in self._sizes.items()}
         if distribution.local_replicas > 1:  # XLA takes one device at a time.
             own = lambda *given: jit(measure)(*given)  # noqa: E731
             each_replica = jit(functools.partial(distribution.local, own), xla=False)
@@ -235,8 +239,8 @@ class Steps:
         return tf.convert_to_tensor([tf.cast(loss, tf.float32) for loss in self._step(batches)])
 
     def _rows(self, name: str, table: Any, rows: tf.Tensor, number: int | tf.Tensor) -> Rows:
-        size = tf.size(rows)
-        share = 1 / tf.cast(size, tf.float64)
+        size = rows.shape[0] or tf.size(rows)
+        share = 1 / size if tf.is_tensor(size) else tf.constant(1 / size, tf.float64)
         if (parts := self._distribution.replicas) > 1:
             if name in self._own_shards:
                 parts = self._distribution.local_replicas
@@ -244,5 +248,5 @@ class Steps:
             # A short batch is filled up with rows that count for nothing, so no replica is empty.
             places = tf.range((size + parts - 1) // parts) * parts + number % parts
             rows = tf.gather(rows, places % size)
-            share *= tf.cast(places < size, tf.float64)
+            share = tf.cast(places < size, tf.float64) * share
         return Rows(tf.nest.map_structure(lambda column: tf.gather(column, rows), table), share)

@@ -273,12 +273,17 @@ class Loop:
 
     def _train(self, batches: Mapping[str, Batches], count: int, run: Run) -> None:
         tables = {name: self._prepare(name, each) for name, each in batches.items()}
-        if self._slots.variables is None:
-            self._find_slots(tables, run)
-        steps = self._trace(self._active(), tables, run)
         indices = {name: each.indices[:count] for name, each in batches.items()}
-        sizes = [rows.shape[1] for rows in indices.values()]
-        shape = str([sizes, *(column.shape.as_list() for column in tf.nest.flatten(tables))])
+        sizes = {name: rows.shape[1] for name, rows in indices.items()}
+        # Where a short batch has come or will come, one trace serves all sizes.
+        # Workers must trace alike, though their shards may differ.
+        is_even = self._distribution.workers == 1 and all(run.streams[n].is_even for n in batches)
+        if self._slots.variables is None:
+            self._find_slots(tables, sizes if is_even else None, run)
+        steps = self._trace(self._active(), tables, sizes if is_even else None, run)
+        shape = str(
+            [list(sizes.values()), *(column.shape.as_list() for column in tf.nest.flatten(tables))]
+        )
         if shape not in self._compiled_shapes and len(self._compiled_shapes) < _MAX_COMPILED_SHAPES:
             self._compiled_shapes.append(shape)
         started = time.perf_counter()
@@ -308,10 +313,16 @@ class Loop:
             self._prepared[stream] = table, prepared
         return self._prepared[stream][1]
 
-    def _trace(self, active: Sequence[str], tables: Mapping[str, Any], run: Run) -> Steps:
+    def _trace(
+        self,
+        active: Sequence[str],
+        tables: Mapping[str, Any],
+        sizes: Mapping[str, int] | None,
+        run: Run,
+    ) -> Steps:
         layout = [(column.dtype, *column.shape[1:]) for column in tf.nest.flatten(tables)]
         shards = {name for name in tables if run.streams[name].is_own_shard}
-        key = tuple(active), tuple(tables), tuple(layout), frozenset(shards)
+        key = tuple(active), tuple(tables), tuple(layout), frozenset(shards), str(sizes)
         if key not in self._traces:
             program, ops = self.program, [self._tasks[name].spec.train_op for name in active]
 
@@ -324,6 +335,7 @@ class Loop:
                 tables,
                 len(self._tasks),
                 counter=program.counter,
+                batch_sizes=sizes,
                 xla=self._config.jit_compile,
                 distribution=self._distribution,
                 own_shards=shards,
@@ -331,12 +343,15 @@ class Loop:
             )
         return self._traces[key]
 
-    def _find_slots(self, tables: Mapping[str, Any], run: Run) -> None:
+    def _find_slots(
+        self, tables: Mapping[str, Any], sizes: Mapping[str, int] | None, run: Run
+    ) -> None:
         """Finds the variables of all train ops, stopped ones too, and restores their values."""
         tables = {name: tables.get(name, tables[MAIN_STREAM]) for name in run.streams}
+        sizes = sizes and {name: sizes.get(name, sizes[MAIN_STREAM]) for name in run.streams}
         ops = [task.spec.train_op for task in self._tasks.values()]
         found = [v for op in ops if isinstance(op, Minimize) for v in op.optimizer.variables]
-        found += self._trace(list(self._tasks), tables, run).variables()
+        found += self._trace(list(self._tasks), tables, sizes, run).variables()
         known = [*self._variables(None), *self.program.constants, self.program.counter]
         self._slots.find(found, known)
 

@@ -36,6 +36,7 @@ class Stream:
     Attributes:
         sample: Tables of the first rows of a dataset, or of a random choice from arrays.
         fingerprint: Equal for inputs that start with the same rows.
+        is_even: Whether all batches have one size, as far as can be told.
         position: How many batches have been used.
         length: The batches in one pass, once known.
     """
@@ -48,6 +49,7 @@ class Stream:
         self._distribution = distribution
         data = inputs.open_input(source, distribution)
         self.is_endless = inputs.is_endless(data)
+        self.is_even, self._size = self.is_endless or isinstance(data, Arrays), 0
         self._arrays = data if isinstance(data, Arrays) else None
         if isinstance(data, Arrays):
             self._feeder = Feeder(self._draw(data))
@@ -97,6 +99,8 @@ class Stream:
         length = 0
         for batches in inputs.read_batches(dataset):
             length += len(batches.indices)
+            self._size = self._size or batches.indices.shape[1]
+            self.is_even &= batches.indices.shape[1] == self._size
             yield batches
         self.length = length
 

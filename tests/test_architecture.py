@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -9,67 +10,121 @@ import pytest
 import tf_energy
 
 ROOT = Path(tf_energy.__file__).parent
-MAY_IMPORT = {
-    "_tables": set(),
-    "_runtime": set(),
-    "serving": set(),
-    "estimator": {"serving"},
-    "adanet": {"estimator", "serving"},
-    "lattice": {"adanet", "estimator", "serving"},
-    "rbm": {"estimator", "serving"},
-    "automl": {"lattice", "adanet", "estimator", "serving"},
-}
+# A package imports only those before it.
+PACKAGES = ["_runtime", "_tables", "serving", "estimator", "adanet", "rbm", "lattice", "automl"]
+IN_LATTICE = [f"lattice.{name}" for name in ("spec", "ops", "layers", "premade", "fitting")]
+PRIVATE_MODULES = ("keras.src", "tensorflow.python", "tensorflow.core", "tensorflow.compat")
+# Private, though their names do not say so.
+UNDOCUMENTED = re.compile(
+    r"__internal__|compat|inference_fn|call_(flat|preflattened|with_captures)"
+    r"|(train|test|predict)_function"
+)
 
 
-def imports(folder):
-    """Yields each file with the dotted name of everything that it imports, at any depth."""
-    for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((path, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert not node.level, f"{path} has a relative import"
-                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
+def module_name(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+TREES = {module_name(path): ast.parse(path.read_text("utf-8")) for path in ROOT.rglob("*.py")}
+
+
+def imports(tree):
+    """Yields all that is imported, inside functions and under `TYPE_CHECKING` too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import"
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield node.module if node.module in TREES and name not in TREES else name
+
+
+IMPORTS = {module: set(imports(tree)) for module, tree in TREES.items()}
+
+
+def is_in(module, package):
+    return f"{module}.".startswith(f"tf_energy.{package}.")
+
+
+def private_uses(tree, ours):
+    """Yields the private names that a module uses and that are not among `ours`."""
+    yield from (name for name in imports(tree) if name.startswith(PRIVATE_MODULES))
+    for node in ast.walk(tree):
+        name, called = None, ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        if isinstance(node, ast.Attribute):
+            name = node.attr
+        elif called in ("getattr", "hasattr", "setattr"):
+            name = str(getattr(node.args[1], "value", ""))
+        elif called == "vars" and "optimizer" in ast.unparse(node):
+            yield ast.unparse(node)
+        elif called == "tf.function" and "jit_compile" in ast.unparse(node):
+            yield "XLA other than through `jit`"
+        if name and (
+            UNDOCUMENTED.fullmatch(name) or (re.match("_[a-z]", name) and name not in ours)
+        ):
+            yield name
 
 
 def test_every_subpackage_has_a_place_in_the_order():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(MAY_IMPORT)
+    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} <= set(PACKAGES)
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_run_one_way(package):
-    used = {
-        name.split(".")[1] for _, name in imports(ROOT / package) if name.startswith("tf_energy.")
-    }
-    assert used & set(MAY_IMPORT) - {package, "_tables", "_runtime"} <= MAY_IMPORT[package]
-
-
-def test_nothing_private_or_deprecated_is_imported():
-    banned = ("keras.src", "tensorflow.python", "tensorflow.compat", "tf_keras", "pickle")
-    assert [
-        pair
-        for pair in imports(ROOT)
-        if pair[1].startswith(banned) and pair[0].name != "internals.py"
-    ] == []
-
-
-def test_private_attributes_of_other_libraries_are_read_in_few_places():
-    nodes = [
-        (path, node)
-        for path in ROOT.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+@pytest.mark.parametrize("order", [PACKAGES, IN_LATTICE, ["lattice", "rbm"], ["rbm", "adanet"]])
+def test_imports_run_one_way(order):
+    assert not [
+        (module, used)
+        for place, package in enumerate(order)
+        for module in IMPORTS
+        for used in IMPORTS[module]
+        if is_in(module, package) and any(is_in(used, later) for later in order[place + 1 :])
     ]
-    attributes = [(path, node) for path, node in nodes if isinstance(node, ast.Attribute)]
-    ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
-    ours |= {node.id for _, node in nodes if isinstance(node, ast.Name)}
-    readers = {
-        path.relative_to(ROOT).as_posix()
-        for path, node in attributes
-        if re.match("_[a-z]", node.attr)
-        and node.attr not in ours | {"_replace", "_asdict"}
-        and ast.unparse(node.value) not in ("self", "cls")
-    }
-    assert readers <= {"_runtime/internals.py", "lattice/premade/from_tfl.py"}
+
+
+def test_there_is_no_import_cycle_not_even_a_hidden_one():
+    graphlib.TopologicalSorter({m: used - {m} for m, used in IMPORTS.items()}).prepare()
+
+
+@pytest.mark.parametrize("package", ["lattice.spec", "_tables"])
+def test_plain_data_needs_no_tensorflow(package):
+    # The look-up inside a graph stands apart: nothing else here may import it.
+    reached = [m for m in IMPORTS if is_in(m, package) and m != "tf_energy._tables.lookup"]
+    for module in reached:
+        assert not [m for m in IMPORTS[module] if m.startswith(("tensorflow", "keras"))], module
+        reached += IMPORTS[module] & IMPORTS.keys() - set(reached)
+
+
+def test_nothing_deprecated_or_unsafe_is_imported():
+    banned = ("tensorflow.compat", "tf_keras", "pickle")
+    assert not [(m, used) for m in IMPORTS for used in IMPORTS[m] if used.startswith(banned)]
+
+
+def test_only_the_runtime_uses_what_is_private_to_other_libraries():
+    outside = {module: tree for module, tree in TREES.items() if not is_in(module, "_runtime")}
+    ours = {"_replace", "_asdict", "_fields", "_make"}
+    for node in (node for tree in outside.values() for node in ast.walk(tree)):
+        if isinstance(node, ast.FunctionDef):
+            ours.add(node.name)
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            ours.add(ast.unparse(node).removeprefix("self."))
+    assert not [(module, name) for module in outside for name in private_uses(TREES[module], ours)]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from keras.src import tree",
+        "tf.__internal__.get_enclosing_xla_context()",
+        "function.inference_fn",
+        "self._loss_tracker",
+        "node.operation._outbound_nodes[:] = []",
+        "getattr(optimizer, '_learning_rate')",
+        "vars(optimizer)",
+        "model.train_function = mine",
+        "tf.function(step, jit_compile=True)",
+    ],
+)
+def test_each_kind_of_private_use_is_caught(code):
+    assert list(private_uses(ast.parse(code), set()))
 
 
 def test_importing_loads_no_optional_library_and_changes_no_global_state():

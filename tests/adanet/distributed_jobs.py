@@ -23,7 +23,8 @@ def run(folder, strategy=None, kill=False):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def config(name):
-        options = {"save_checkpoints_steps": 5, "train_distribute": strategy, "jit_compile": False}
+        options = {"save_checkpoints_steps": 5, "train_distribute": strategy}
+        options["jit_compile"] = strategy is not None and not kill
         return estimator.RunConfig(Path(folder, name), 0, **options)
 
     # The last batch has one row, which is fewer than the replicas.

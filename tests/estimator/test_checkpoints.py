@@ -1,4 +1,7 @@
 import dataclasses
+import itertools
+import json
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +19,7 @@ from tests.estimator.problems import (
 )
 from tf_energy import estimator
 from tf_energy._runtime import records
+from tf_energy._runtime.steps import Steps
 from tf_energy.estimator import checkpoints
 
 
@@ -112,3 +116,39 @@ def test_of_two_saves_at_once_one_is_whole_and_the_other_is_refused(tmp_path, mo
     assert saves[winner].result() == checkpoints.stamp(tmp_path)
     with pytest.raises(ValueError, match="Another estimator"):
         saves[1 - winner].result()
+
+
+@pytest.mark.parametrize("place", ["in a hook", "in the steps"])
+def test_ctrl_c_keeps_the_steps_so_far(tmp_path, monkeypatch, place):
+    class Interrupt(estimator.Hook):
+        def after_run(self, run_context, run_values):
+            if place == "in a hook" and run_context.step == 3:
+                raise KeyboardInterrupt
+
+    def interrupted(self, *arguments, call=Steps.__call__):
+        results = call(self, *arguments)
+        if place == "in the steps" and next(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return results
+
+    data, calls = batches(*classification()), itertools.count(1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Steps, "__call__", interrupted)
+        trainer(tmp_path).train(data, [Interrupt()], steps=7)
+    resumed = trainer(tmp_path)
+    assert resumed.global_step == 3
+    assert_same_weights(
+        resumed.train(data, steps=7).model, trainer(None).train(data, steps=7).model
+    )
+
+
+@pytest.mark.parametrize("role", ["evaluator", "ps", "master", "worker"])
+def test_roles_that_cannot_train_are_refused_and_may_evaluate(stored, monkeypatch, role):
+    cluster = {name: ["unused"] for name in ("master", "worker", "ps", "evaluator")}
+    task = {"type": role, "index": 0}
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": task}))
+    before, data = checkpoints.stamp(stored), batches(*classification())
+    with pytest.raises(ValueError, match="TF_CONFIG has the role"):
+        trainer(stored).train(data)
+    assert checkpoints.stamp(stored) == before
+    assert role != "evaluator" or trainer(stored).evaluate(data)["global_step"] == 7

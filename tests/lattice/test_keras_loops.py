@@ -215,3 +215,49 @@ def test_it_nests_in_a_functional_model(tmp_path, monkeypatch):
     monkeypatch.setattr(terms, "entries", lambda *given: proofs.append(given) or prove(*given))
     assert Path(export(outer, tmp_path), "assets.extra", "certificate.json").exists()
     assert len(proofs) == 1
+
+
+def test_a_save_that_fails_leaves_the_earlier_file(model, tmp_path, monkeypatch):
+    model.save(path := tmp_path / "model.keras")
+    before = path.read_bytes()
+    monkeypatch.setattr(model.optimizer, "save_own_variables", lambda store: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.save(path)
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+def test_the_global_seed_reaches_the_shuffling(model):
+    def order(seed):
+        keras.utils.set_random_seed(seed)
+        source = model._graphs.trainer.arrays((LABELS, LABELS), 32, shuffle=True)
+        return next(source.read()).table[1].tolist()
+
+    assert order(1) == order(1) != order(2)
+
+
+def test_a_backup_resumes_at_its_epoch(tmp_path):
+    model = compiled()
+    crash = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (2 - epoch))
+    backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")
+    with pytest.raises(ZeroDivisionError):
+        model.fit(TABLE, LABELS, epochs=3, callbacks=[backup, crash], verbose=0)
+    assert model.fit(TABLE, LABELS, epochs=3, callbacks=[backup], verbose=0).epoch == [2]
+
+
+def test_averaged_weights_obey_the_rules_wherever_they_are_used_or_saved(tmp_path):
+    rule = lattice.configs.FeatureConfig("x", monotonicity="increasing")
+    x = {"x": np.linspace(0, 1, 256)}
+    labels = x["x"] + 0.4 * np.sin(12 * x["x"])
+    model = lattice.premade.from_data(lattice.configs.CalibratedLinearConfig([rule]), x, labels)
+    adam = keras.optimizers.Adam(0.1, use_ema=True, ema_momentum=0.8)
+    model.compile(keras.optimizers.LossScaleOptimizer(adam), "mse")
+    rises = []
+    callbacks = [
+        keras.callbacks.SwapEMAWeights(swap_on_epoch=True),
+        keras.callbacks.LambdaCallback(lambda *_: None, lambda *_: rises.append(model(x)[:, 0])),
+        keras.callbacks.ModelCheckpoint(tmp_path / "model.keras"),
+    ]
+    model.fit(x, labels, epochs=3, callbacks=callbacks, verbose=0)
+    assert np.diff(rises).min() > -1e-6
+    assert lattice.certify(model).ok
+    assert lattice.certify(keras.saving.load_model(tmp_path / "model.keras")).ok

@@ -6,12 +6,15 @@ import warnings
 import weakref
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.estimator.problems import PLAIN
+from tf_energy import estimator, export, lattice, rbm
 from tf_energy._runtime import as_input, compiler, internals, jit, map_blocks, padded_size
 
 SIGNATURE = [tf.TensorSpec([], tf.int32)]
@@ -126,10 +129,21 @@ def in_forked_child(function):
     return receiver.recv()
 
 
-def test_a_forked_child_is_refused():
-    function = jit(tf.sin)
-    function(x := tf.zeros(3))
-    assert "spawn" in in_forked_child(lambda: function(x))
+def test_a_forked_child_is_refused_by_every_family():
+    x, machine = np.random.default_rng(0).random((64, 2), "float32"), rbm.BinaryRBM(2, 2)
+    premade = lattice.premade.from_data(lattice.configs.CalibratedLinearConfig(), x, x[:, 0])
+    network = keras.Sequential([keras.layers.Dense(1)])
+    trained = estimator.Estimator(network, estimator.RegressionHead(), config=PLAIN)
+    trained.train(rows := estimator.Arrays(x, x[:, 0]), steps=1)
+    for call in (
+        lambda: premade.predict(x),
+        lambda: premade(x),
+        lambda: trained.evaluate(rows),
+        lambda: machine.free_energy(x),
+        lambda: rbm.pcd(machine, x > 0.5, iters=1),
+        lambda: export(premade, "unused"),
+    ):
+        assert "spawn" in in_forked_child(call)
 
 
 @given(st.integers(0, 700), st.sampled_from([64, 256]), st.booleans(), st.booleans())

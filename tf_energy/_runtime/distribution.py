@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import records
-from tf_energy._runtime.compiler import jit
+from tf_energy._runtime.compiler import check_process, jit
 
 T = TypeVar("T")
 
@@ -71,6 +71,7 @@ class Distribution:
             strategy: The user's choice, if any.
             trains: Whether to `check_role` now.
         """
+        check_process()
         if trains:
             check_role()
         if strategy is None and tf.distribute.has_strategy():

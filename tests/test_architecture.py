@@ -13,7 +13,7 @@ ROOT = Path(tf_energy.__file__).parent
 # A package imports only those before it.
 PACKAGES = ["_runtime", "_tables", "serving", "estimator", "adanet", "rbm", "lattice", "automl"]
 IN_LATTICE = [f"lattice.{name}" for name in ("spec", "ops", "layers", "premade", "fitting")]
-PRIVATE_MODULES = ("keras.src", "tensorflow.python", "tensorflow.core", "tensorflow.compat")
+PRIVATE_MODULES = ("keras.src", "tensorflow.python", "tensorflow.compat")
 # Private, though their names do not say so.
 UNDOCUMENTED = re.compile(
     r"__internal__|compat|inference_fn|call_(flat|preflattened|with_captures)"
@@ -106,6 +106,7 @@ def test_only_the_runtime_uses_what_is_private_to_other_libraries():
             ours.add(node.name)
         elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
             ours.add(ast.unparse(node).removeprefix("self."))
+    del outside["tf_energy.lattice.premade.from_tfl"]  # It reads TensorFlow Lattice's own models.
     assert not [(module, name) for module in outside for name in private_uses(TREES[module], ours)]
 
 

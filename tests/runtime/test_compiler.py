@@ -131,7 +131,7 @@ def in_forked_child(function):
 
 def test_a_forked_child_is_refused_by_every_family():
     x, machine = np.random.default_rng(0).random((64, 2), "float32"), rbm.BinaryRBM(2, 2)
-    premade = lattice.premade.from_data(lattice.configs.CalibratedLinearConfig(), x, x[:, 0])
+    premade = lattice.premade.from_data(lattice.configs.CalibratedLinearConfig(), x, x.sum(1))
     network = keras.Sequential([keras.layers.Dense(1)])
     trained = estimator.Estimator(network, estimator.RegressionHead(), config=PLAIN)
     trained.train(rows := estimator.Arrays(x, x[:, 0]), steps=1)

@@ -1,4 +1,4 @@
-"""Trains a monotone lattice ensemble, checks it and exports it: `python -m tf_energy.demo`.
+"""Fits a monotone model, checks it and exports it: `python -m tf_energy.demo`.
 
 The data is Breast Cancer Wisconsin (Diagnostic), by Wolberg, Street and Mangasarian, as shipped
 with scikit-learn.
@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 import tensorflow as tf
+from scipy import stats
 from sklearn import compose, datasets, impute, metrics, pipeline, preprocessing
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
@@ -20,6 +21,13 @@ import tf_energy
 from tf_energy import lattice
 
 ROUNDING = 1e-4  # In logits, computed in float32.
+NEXT = """
+Where to go next, in a checkout
+  docs/lattice/estimators.md   the same on your own table, with text columns and gaps
+  docs/lattice/exports.md      scoring without TensorFlow: ONNX, SQL and LiteRT
+  docs/rbm/README.md           restricted Boltzmann machines, from spins to protein families
+  docs/adanet/search.md        ensembles that grow themselves
+  tutorials/                   notebooks on each"""
 
 
 def run(
@@ -45,36 +53,45 @@ def run(
     print(f"{len(x):,} training rows, {len(x_test):,} held out, {x.shape[1]} features")
 
     start = time.perf_counter()
-    model = lattice.LatticeClassifier(monotonicity, random_state=0, verbose=True).fit(x, y)
-    print(f"Built, compiled and trained in {time.perf_counter() - start:.1f} s\n")
+    model = lattice.LatticeClassifier(monotonicity, random_state=0).fit(x, y)
+    print(f"Fitted in {time.perf_counter() - start:.1f} s\n")
 
-    probabilities = {
-        "monotone lattice ensemble": model.predict_proba(x_test)[:, 1],
-        "logistic regression": baseline().fit(x, y).predict_proba(x_test)[:, 1],
-    }
-    print(f"{'Held out':<28}log loss     AUC  accuracy")
-    for name, p in probabilities.items():
-        loss, auc = metrics.log_loss(test[label], p), metrics.roc_auc_score(test[label], p)
-        print(f"{name:<28}{loss:8.4f}{auc:8.4f}{np.mean((p > 0.5) == test[label]):10.4f}")
+    losses, broken, truth = [], [], test[label].to_numpy()
+    models = {"LatticeClassifier": model, "logistic regression": baseline().fit(x, y)}
+    print(f"{'Held out':<22}log loss     AUC  accuracy  rules broken")
+    for name, each in models.items():
+        p = each.predict_proba(x_test)[:, 1]
+        losses.append(np.logaddexp(0, np.where(truth, -1, 1) * each.decision_function(x_test)))
+        moves = [sweep(each, x_test, *rule) for rule in monotonicity.items()]
+        broken.append(sum(not (move >= -ROUNDING).all() for move in moves))
+        print(
+            f"{name:<22}{losses[-1].mean():8.4f}{metrics.roc_auc_score(truth, p):8.4f}"
+            f"{np.mean((p > 0.5) == truth):10.4f}{f'{broken[-1]} of {len(moves)}':>14}"
+        )
+    print(verdict(*losses))
 
-    moves = np.concatenate([sweep(model, x_test, *item) for item in monotonicity.items()])
-    violations = np.count_nonzero(~(moves >= -ROUNDING))
-    print(
-        f"\nMonotonicity: {violations} violations in {moves.size:,} moves "
-        f"along {len(monotonicity)} constrained features"
-    )
+    print("\nSweeping rows can find a broken rule. The certificate proves them, for all inputs:")
     print(certificate := lattice.certify(model), end="\n\n")
-    if violations or not certificate.ok:
+    if broken[0] or not certificate.ok:
         raise SystemExit("The model is not monotone.")
 
     with tempfile.TemporaryDirectory() as scratch:
         version = tf_energy.export(model, base_dir or scratch)
         reloaded = predict_with_export(version, x_test, model.serving_spec().inputs)
     difference = np.abs(reloaded[:, 0] - model.decision_function(x_test)).max()
-    print(f"Exported to {version}" + ("" if base_dir else " (temporary; --export-dir keeps it)"))
-    print(f"Reloaded export: largest difference from the model is {difference:.1e}")
+    place = f"to {version}" if base_dir else "(--export-dir keeps the files)"
+    print(f"Exported for TensorFlow Serving {place}")
+    print(f"Reloaded, it differs from the model by at most {difference:.1e}")
     if not difference <= ROUNDING:
         raise SystemExit("The export disagrees with the model.")
+
+
+def verdict(ours: np.ndarray, theirs: np.ndarray) -> str:
+    """Says whether two models' `(rows,)` losses differ by more than two standard errors."""
+    gap, error = np.mean(ours - theirs), stats.sem(ours - theirs)
+    winner = "logistic regression" if gap > 0 else "LatticeClassifier"
+    size = "more" if abs(gap) > 2 * error else "no more"
+    return f"{winner} has the lower loss, by {abs(gap):.3f} +/- {error:.3f}: {size} than chance."
 
 
 def baseline() -> pipeline.Pipeline:
@@ -88,7 +105,7 @@ def baseline() -> pipeline.Pipeline:
 
 
 def sweep(
-    model: lattice.LatticeClassifier, x: pd.DataFrame, name: str, direction: str
+    model: lattice.LatticeClassifier | pipeline.Pipeline, x: pd.DataFrame, name: str, direction: str
 ) -> np.ndarray:
     """Walks one feature across its range in each of some rows, with the others held still.
 
@@ -128,6 +145,7 @@ def main(argv: list[str] | None = None) -> None:
     rising = [f"{summary}_{measure}" for summary in ("mean", "worst") for measure in measures]
     print("Breast Cancer Wisconsin: the risk may only rise with size, texture and concavity")
     run(train, test, "malignant", dict.fromkeys(rising, "increasing"), arguments.export_dir)
+    print(NEXT)
 
 
 if __name__ == "__main__":

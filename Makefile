@@ -4,15 +4,24 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 UV ?= $(BIN)/uv
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+BACKEND_TESTS := $(addprefix tests/lattice/, test_backends.py test_conformance.py test_stored.py \
+	layers/test_fit.py constraints/test_projections.py)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test lint docs benchmark constraints
+.PHONY: demo test test-backends lint docs benchmark constraints
 
+# The two settings spare the demo TensorFlow's notices about hardware.
 demo: $(VENV)/.base
-	@$(BIN)/python -m tf_energy.demo
+	@TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m tf_energy.demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-backends: $(VENV)/jax $(VENV)/torch | $(VENV)/.dev
+	for backend in jax torch; do \
+		KERAS_BACKEND=$$backend PYTHONPATH=$(abspath $(VENV))/$$backend \
+			$(BIN)/python -m pytest -n 2 --dist loadfile $(BACKEND_TESTS) || exit; \
+	done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -48,3 +57,10 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --no-build-isolation --editable ".[dev]"
 	@touch $@
+
+# Each in a folder of its own, since Keras would import them in every other test.
+$(VENV)/jax: | $(VENV)/.dev
+	$(INSTALL) --target $@ --no-deps jax==0.10.2 jaxlib==0.10.2
+
+$(VENV)/torch: | $(VENV)/.dev
+	$(INSTALL) --target $@ torch==2.13.0 fsspec==2026.9.0 networkx==3.6.1 sympy==1.14.0 mpmath==1.3.0

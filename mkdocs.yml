@@ -60,6 +60,7 @@ nav:
   - Production:
       - estimator.md
       - serving.md
+      - lattice/exports.md
       - formats.md
   - Benchmarks:
       - benchmarks/README.md

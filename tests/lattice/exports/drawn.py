@@ -1,10 +1,13 @@
 """Drawn models with every kind of feature and term, and raw rows for them."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pandas as pd
+from sklearn.model_selection import GridSearchCV
 
+from tf_energy import lattice
 from tf_energy._losses import Link
 from tf_energy.lattice.configs import FeatureConfig
 from tf_energy.lattice.spec.analysis import resolve_configs
@@ -112,3 +115,29 @@ def model(seed=0, units=1, cubes=6, calibrated=False, **fields):
 
 def predict(fitted, table):
     return fitted.predict(encode(fitted.features, table))
+
+
+@functools.cache
+def estimator(kind):
+    """A model as users make it, a table, and its `(rows, outputs)` answers on that table."""
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(600, 4)), columns=["a", "b", "c", "exposure"])
+    table["home"] = pd.Series(random.choice(["own", "rent", None], 600), dtype=object)
+    signal = 2 * np.prod(np.sign(table[["a", "b", "c"]]), axis=1) + (table["home"] == "own")
+    table.loc[::7, "a"] = np.nan
+    if kind == "premade":
+        config = lattice.configs.CalibratedLatticeEnsembleConfig(
+            num_lattices=3, lattice_rank=3, output_calibration=True
+        )
+        model = lattice.premade.from_data(config, table, signal)
+        return model, table, np.asarray(model(table))
+    if kind == "counts":
+        model = lattice.LatticeRegressor(
+            loss="poisson", offset="exposure", max_steps=8, random_state=0
+        )
+        model.fit(table, random.poisson(np.exp(signal + table["exposure"])))
+        return model, table, model.predict(table)
+    labels = pd.Categorical.from_codes(1 * (signal > 0), ["paid", "late"], ordered=True)
+    model = lattice.LatticeClassifier(max_steps=8, random_state=0)
+    search = GridSearchCV(model, {"interactions": ["auto"]}, cv=[(np.arange(100), np.arange(100))])
+    return search.fit(table, labels), table, search.predict_proba(table)

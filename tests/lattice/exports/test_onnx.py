@@ -56,6 +56,13 @@ def test_raw_rows_score_as_in_python(variant, tmp_path):
     assert {opset.domain for opset in model.opset_import} == {"", "ai.onnx.ml"}
 
 
+@pytest.mark.parametrize("kind", ["search", "counts", "premade"])
+def test_the_output_is_that_of_the_models_own_method(kind, tmp_path):
+    model, table, expected = drawn.estimator(kind)
+    got = exported(model, tmp_path / "model.onnx")(table)
+    np.testing.assert_allclose(got, expected.astype(float), rtol=1e-5, atol=1e-5, strict=True)
+
+
 TEXT = st.text("aAsSßſıİiσΣé1 \t\u3000.|\\", max_size=3)  # noqa: RUF001
 
 
@@ -82,6 +89,14 @@ def test_probabilities_come_in_the_order_of_the_estimators_classes(tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == [1, 2, 3]
     assert [output.name for output in session.get_outputs()] == ["probabilities"]
+
+
+def test_numbers_alone_load_without_a_warning(tmp_path, capfd):
+    fitted, table = drawn.model(), drawn.rows(3)
+    fitted = dataclasses.replace(fitted, terms=fitted.terms[:1])
+    got = exported(fitted, tmp_path / "model.onnx")(table)
+    np.testing.assert_allclose(got, drawn.predict(fitted, table))
+    assert "onnxruntime" not in capfd.readouterr().err
 
 
 def test_a_model_without_terms(tmp_path):

@@ -115,6 +115,17 @@ def test_raw_rows_score_as_in_python(variant, engine):
     np.testing.assert_allclose(added, expected, rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.parametrize("kind", ["search", "counts", "premade"])
+def test_the_column_is_that_of_the_models_own_method(kind, engine):
+    model, table, expected = drawn.estimator(kind)
+    # The labels rank "late" last, so that is the class to speak of, though it sorts first.
+    expected = expected.reshape(len(table), -1)[:50, :1]
+    np.testing.assert_allclose(engine.score(model, table[:50]), expected, rtol=1e-5, atol=1e-5)
+    assert (kind == "search") == lattice.to_sql(model, "t").startswith(
+        '-- The probability of "late"'
+    )
+
+
 def one_curve(column, **fields):
     """A model whose score goes from 0 to 1 over the keypoints or categories of a column, `x`."""
     configs = resolve_configs([FeatureConfig("x")], pd.DataFrame({"x": column}), None)

@@ -44,9 +44,9 @@ class Graph:
         names = list(itertools.islice(self._names, parts))
         return self._add("Split", [value], names, {"num_outputs": parts})
 
-    def join(self, values: Sequence[Value | ArrayLike]) -> Value:
+    def join(self, values: Sequence[Value]) -> Value:
         """Concatenates along the first axis."""
-        return self("Concat", *values, axis=0) if values[1:] else self("Identity", *values)
+        return self("Concat", *values, axis=0) if values[1:] else values[0]
 
     def cast(self, value: Value, dtype: DTypeLike) -> Value:
         """Returns the value in that dtype."""

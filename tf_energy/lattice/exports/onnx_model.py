@@ -77,7 +77,8 @@ def _look_up_text(graph: Graph, texts: Mapping[str, Spellings], rows: Value) -> 
         missed = graph("Squeeze", graph("NonZero", graph("Less", pieces, 0)), [0])
         # With its column's number in front of each text, one pattern serves all columns.
         numbers = np.array([f"{column}:" for column in range(len(texts))], object)
-        text = graph("Gather", graph.join(list(texts)), missed)
+        pairs = zip(texts, found, strict=True)
+        text = graph.join([graph("Compress", name, graph("Less", at, 0)) for name, at in pairs])
         text = graph("StringConcat", graph("Gather", numbers, graph("Div", missed, rows)), text)
         close = _match(graph, text, [(s.lowered, s.capitals) for s in texts.values()])
         if any(s.stripped for s in texts.values()):
@@ -85,7 +86,7 @@ def _look_up_text(graph: Graph, texts: Mapping[str, Spellings], rows: Value) -> 
             close = graph("Where", graph("Greater", closer, 0), closer, close)
         return graph("ScatterElements", pieces, missed, close)
 
-    any_missed = graph("Less", graph("ReduceMin", graph.join([pieces, [0]])), 0)
+    any_missed = graph("Less", graph("ReduceMin", pieces), 0)
     joined = graph.choose(any_missed, fold, lambda: pieces)
     return graph.split(joined, len(texts))
 

@@ -103,7 +103,7 @@ class _Terms:
             end = graph("Add", start, _CHUNK)
             sums = self._sums(*(graph("Slice", each, start, end, [1]) for each in matrices))
             lacking = graph("Sub", end, graph("Min", end, rows))
-            return graph("Pad", sums, graph.join([[0, 0, 0], lacking]))
+            return graph("Pad", sums, graph("Concat", [0, 0, 0], lacking, axis=0))
 
         chunks = graph.stack(chunk, graph("Div", graph("Add", rows, _CHUNK - 1), _CHUNK))
         sums = graph("Reshape", graph("Transpose", chunks, perm=[1, 0, 2]), [len(self.start), -1])

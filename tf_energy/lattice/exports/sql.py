@@ -25,7 +25,7 @@ from tf_energy.lattice.spec.fitted import Curve, FittedModel, Term, fitted_of
 from tf_energy.lattice.spec.scorer import distinct_curves
 
 # Engines plan a query of this size in seconds, and the time grows faster than the size.
-MAX_WEIGHTS = 30_000
+MAX_WEIGHTS = 40_000
 # PostgreSQL allows 1,664 columns in a SELECT, and SQLite 2,000.
 MAX_COLUMNS = 1_600
 # SQLite's parser overflows on brackets that are nested more deeply.

@@ -106,8 +106,10 @@ def test_a_model_without_terms(tmp_path):
 
 def test_a_file_that_disagrees_does_not_replace_the_old_one(tmp_path, monkeypatch):
     (path := tmp_path / "model.onnx").write_text("old")
-    polynomials = onnx_scoring._polynomials
-    monkeypatch.setattr(onnx_scoring, "_polynomials", lambda terms: 1.001 * polynomials(terms))
+    polynomials = onnx_scoring.centred_polynomials
+    monkeypatch.setattr(
+        onnx_scoring, "centred_polynomials", lambda terms: 1.001 * polynomials(terms)
+    )
     with pytest.raises(ValueError, match="was not written"):
         lattice.to_onnx(drawn.model(), path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]

@@ -11,7 +11,8 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,7 +20,9 @@ from tf_energy.lattice.exports.onnx_graph import Graph, Value
 from tf_energy.lattice.exports.pieces import Pieces, cut, is_looked_up
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term
-from tf_energy.lattice.spec.scorer import distinct_curves
+from tf_energy.lattice.spec.scorer import centred_polynomials, distinct_curves, suits_float32
+
+T = TypeVar("T")
 
 _CHUNK = 1024
 # Of a block, in numbers for each row.
@@ -27,8 +30,6 @@ _BLOCK = 512
 _GRID = 2048
 # Infinity is moved here, and NaN below its negative, so that all arithmetic is finite.
 _HUGE = 1e300
-# With more vertices than this in all, the size-2 lattices are evaluated in float32.
-_MAX_PRECISE_VERTICES = 1024
 
 
 def scores(graph: Graph, fitted: FittedModel, columns: Sequence[Value], rows: Value) -> Value:
@@ -110,55 +111,67 @@ class _Terms:
         return graph("Slice", sums, [0], rows, [1])
 
     def _sums(self, *matrices: Value) -> Value:
-        graph, (pieces, fractions) = self.graph, self._locate(matrices)
+        """The `(units, rows)` sums for one row or one chunk."""
+        graph, located = self.graph, self._locate(matrices)
+        parts = [*self._cube_sums(*located), *self._other_sums(*located)]
+        return graph("Add", functools.reduce(functools.partial(graph, "Add"), parts), self.start)
 
-        def blocks(items: Sequence, width: int) -> Iterable[Sequence]:
-            size = len(items) if graph.has_one_row else max(1, _BLOCK // width)
-            return (items[at : at + size] for at in range(0, len(items), size))
-
-        def calibrate(curves: Sequence[Curve], dtype: type = float, shift: float = 0) -> Value:
-            owners, places = np.array([self.rows[curve] for curve in curves]).T
-            chosen = [(self.tables[row], at) for row, at in zip(owners, places, strict=True)]
-            bases = np.concatenate([table.bases[at] for table, at in chosen]) + shift
-            rises = np.concatenate([table.rises[at] for table, at in chosen])
-            firsts = _firsts(len(table.starts) for table, _ in chosen) - self.firsts[owners]
-            index = graph("Add", graph("Gather", pieces, owners), firsts)
-            along = graph("Gather", single if dtype is np.float32 else fractions, owners)
-            base, rise = (graph.take(each.astype(dtype), index) for each in (bases, rises))
-            return graph("Add", base, graph("Mul", rise, along))
-
-        cubes = [term for (kind, *_), each in self.kinds.items() if kind == "cube" for term in each]
-        if cubes:
-            many = sum(2 ** len(term.curves) for term in cubes) > _MAX_PRECISE_VERTICES
-            dtype = np.float32 if many else float
-            single, curves = graph.cast(fractions, dtype), distinct_curves(cubes)
-            centred = [calibrate(block, dtype, -0.5) for block in blocks(curves, 4)]
-            ones = graph("Expand", np.ones((1, 1), dtype), graph("Shape", pieces, start=1))
-            coordinates = graph.join([ones, *centred])
-            rows = {curve: 1 + row for row, curve in enumerate(curves)}
-
-        total, start = None, self.start.copy()
+    def _other_sums(self, pieces: Value, fractions: Value) -> Iterator[Value]:
+        graph = self.graph
         for (kind, rank, _), terms in self.kinds.items():
-            for block in blocks(terms, _width(kind, terms[0])):
-                units = np.eye(len(start))[:, [term.unit for term in block]]
-                if kind == "cube":
-                    polynomials = _polynomials(block)
-                    start[:, 0] += units @ polynomials[:, 0]
-                    polynomials[:, 0] = 0
-                    axes = np.array([[rows[curve] for curve in term.curves] for term in block]).T
-                    evaluate = _cubes_by_horner if graph.has_one_row else _cubes_by_products
-                    arrays = polynomials.astype(dtype), units.astype(dtype)
-                    part = graph.cast(evaluate(graph, coordinates, axes, *arrays), float)
-                else:
-                    values = calibrate(
-                        [term.curves[axis] for axis in range(rank) for term in block]
-                    )
-                    if kind != "curve":
-                        points = graph("Reshape", values, [rank, len(block), -1])
-                        values = _LATTICES[kind](graph, points, block)
-                    part = graph("MatMul", units, values)
-                total = graph("Add", total, part) if total else part
-        return graph("Add", total, start)
+            for block in self._blocks(terms, _width(kind, terms[0])) if kind != "cube" else ():
+                curves = [term.curves[axis] for axis in range(rank) for term in block]
+                values = self._calibrate(curves, pieces, fractions)
+                if kind != "curve":
+                    points = graph("Reshape", values, [rank, len(block), -1])
+                    values = _LATTICES[kind](graph, points, block)
+                yield graph("MatMul", self._units(block), values)
+
+    def _cube_sums(self, pieces: Value, fractions: Value) -> Iterator[Value]:
+        """Size-2 lattices share their curves, so each of those is evaluated once."""
+        graph = self.graph
+        by_rank = [terms for (kind, *_), terms in self.kinds.items() if kind == "cube"]
+        if not (cubes := list(itertools.chain(*by_rank))):
+            return
+        dtype, curves = np.float32 if suits_float32(cubes) else float, distinct_curves(cubes)
+        along = graph.cast(fractions, dtype)
+        centred = [self._calibrate(c, pieces, along, dtype, -0.5) for c in self._blocks(curves, 4)]
+        ones = graph("Expand", np.ones((1, 1), dtype), graph("Shape", pieces, start=1))
+        coordinates = graph.join([ones, *centred])
+        rows = {curve: row for row, curve in enumerate(curves, 1)}
+        evaluate = _cubes_by_horner if graph.has_one_row else _cubes_by_products
+        for terms in by_rank:
+            for block in self._blocks(terms, _width("cube", terms[0])):
+                axes = np.array([[rows[curve] for curve in term.curves] for term in block]).T
+                arrays = centred_polynomials(block).astype(dtype), self._units(block).astype(dtype)
+                yield graph.cast(evaluate(graph, coordinates, axes, *arrays), float)
+
+    def _calibrate(
+        self,
+        curves: Sequence[Curve],
+        pieces: Value,
+        fractions: Value,
+        dtype: type = float,
+        shift: float = 0,
+    ) -> Value:
+        """The `(curves, rows)` outputs plus `shift`, in the dtype of `fractions`."""
+        graph = self.graph
+        owners, places = np.array([self.rows[curve] for curve in curves]).T
+        chosen = [(self.tables[row], at) for row, at in zip(owners, places, strict=True)]
+        bases = np.concatenate([table.bases[at] for table, at in chosen]) + shift
+        rises = np.concatenate([table.rises[at] for table, at in chosen])
+        firsts = _firsts(len(table.starts) for table, _ in chosen) - self.firsts[owners]
+        index = graph("Add", graph("Gather", pieces, owners), firsts)
+        base, rise = (graph.take(each.astype(dtype), index) for each in (bases, rises))
+        return graph("Add", base, graph("Mul", rise, graph("Gather", fractions, owners)))
+
+    def _units(self, terms: Sequence[Term]) -> np.ndarray:
+        """The `(units, terms)` matrix that adds each term to its output."""
+        return np.eye(len(self.start))[:, [term.unit for term in terms]]
+
+    def _blocks(self, items: Sequence[T], width: int) -> list[Sequence[T]]:
+        size = len(items) if self.graph.has_one_row else max(1, _BLOCK // width)
+        return [items[at : at + size] for at in range(0, len(items), size)]
 
 
 def _kind(term: Term) -> tuple[str, int, object]:
@@ -223,24 +236,14 @@ def _search_from_grid(graph: Graph, x: Value, edges: list[np.ndarray], firsts: n
     return at
 
 
-def _polynomials(terms: Sequence[Term]) -> np.ndarray:
-    """Size-2 lattices as `(terms, 2 ** rank)` coefficients around their centres."""
-    values = np.array([term.values for term in terms], float)
-    for axis in range(1, values.ndim):
-        low, high = np.split(values, 2, axis)
-        values = np.concatenate([(low + high) / 2, high - low], axis)
-    return values.reshape(len(terms), -1)
-
-
 def _cubes_by_horner(
     graph: Graph, coordinates: Value, axes: np.ndarray, polynomials: np.ndarray, units: np.ndarray
 ) -> Value:
     """Has few nodes, each over all lattices: the fastest way for one row."""
-    low, high = np.split(polynomials.T[..., None], 2)
-    for axis, rows in enumerate(axes):
+    values = ""
+    for rows in axes:
+        low, high = graph.split(values, 2) if values else np.split(polynomials.T[..., None], 2)
         values = graph("Add", graph("Mul", high, graph("Gather", coordinates, rows)), low)
-        if axis < len(axes) - 1:
-            low, high = graph.split(values, 2)
     return graph("MatMul", units, graph("Squeeze", values, [0]))
 
 
@@ -251,7 +254,7 @@ def _cubes_by_products(
     count, half = len(polynomials), len(axes) // 2
 
     def monomials(chosen: np.ndarray) -> Value:
-        product = None
+        product = ""
         for axis, rows in enumerate(chosen[::-1]):
             one_and_x = np.stack([0 * rows, rows], axis=1)[..., None]
             factor = graph("Gather", coordinates, one_and_x if axis else one_and_x.swapaxes(1, 2))
@@ -267,7 +270,9 @@ def _cubes_by_products(
 
 def _cells(graph: Graph, points: Value, terms: Sequence[Term]) -> tuple[Value, Value]:
     """The cell of `(rank, terms, rows)` points along each axis, and their offsets within it."""
-    last = np.array([np.shape(term.values) for term in terms]).T[..., None] - 2
+    last = (
+        np.array([term.values.shape for term in terms if term.values is not None]).T[..., None] - 2
+    )
     cells = graph("Min", graph.cast(points, np.int32), np.maximum(last, 0).astype(np.int32))
     return cells, graph("Sub", points, graph.cast(cells, float))
 
@@ -317,7 +322,7 @@ def _factored(graph: Graph, points: Value, terms: Sequence[Term]) -> Value:
     cells, offsets = _cells(graph, points, terms)
     each = [term.values.factors for term in terms if isinstance(term.values, Factored)]
     factors = np.array(each, float).transpose(2, 1, 0, 3)  # (rank, products, terms, size)
-    firsts = np.arange(0, factors.size, factors.shape[-1], np.int32).reshape(*factors.shape[:3], 1)
+    firsts = np.arange(factors.size, dtype=np.int32).reshape(factors.shape)[..., :1]
     index = graph("Add", graph("Unsqueeze", cells, [1]), firsts)
     low, rise = (graph.take(t, index) for t in (factors, np.diff(factors, append=0)))
     values = graph("Add", low, graph("Mul", rise, graph("Unsqueeze", offsets, [1])))
@@ -325,4 +330,4 @@ def _factored(graph: Graph, points: Value, terms: Sequence[Term]) -> Value:
     return graph("ReduceSum", product, [0, 1], keepdims=0)
 
 
-_LATTICES: Mapping = {"cells": _multilinear, "simplex": _simplex, "factored": _factored}
+_LATTICES = {"cells": _multilinear, "simplex": _simplex, "factored": _factored}

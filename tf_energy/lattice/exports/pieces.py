@@ -93,9 +93,9 @@ def _edges(feature: Feature, curves: Sequence[Curve]) -> np.ndarray:
             np.float32
         )
     # Numbers that round to the same float32 as a category count as that category.
-    for way in np.float32([-np.inf, np.inf]):
+    for way in np.array([-np.inf, np.inf], np.float32):
         points = np.r_[points, (np.nextafter(rounded, way).astype(float) + rounded) / 2]
-    midpoints = feature.steps[0] if feature.steps else []
+    midpoints = feature.steps[0] if feature.steps else np.zeros(0)
     edges = [points, np.nextafter(np.r_[points, midpoints], np.inf)]
     if not feature.categorical:
         edges += [curve.keypoints for curve in curves]

@@ -111,7 +111,7 @@ def to_sql(model: object, table: str | Sequence[str], dialect: str = "duckdb") -
     """
     fitted = fitted_of("to_sql", model)
     engine = _DIALECTS[check_choice("dialect", "to_sql", dialect, _DIALECTS)]
-    parts = table if isinstance(table, list | tuple) else [table]
+    parts = list(table) if isinstance(table, list | tuple) else [table]
     if not parts or not all(isinstance(part, str) and part for part in parts):
         raise invalid("table", "to_sql", "a name, or a tuple of a schema and a name", table)
 
@@ -120,7 +120,9 @@ def to_sql(model: object, table: str | Sequence[str], dialect: str = "duckdb") -
     names = [feature.name for feature in fitted.features]
     if taken := [name for name in names if name.lower() in map(str.lower, outputs)]:
         raise invalid("model", "to_sql", "without a feature that is named as an output", taken)
-    query = _assemble(engine, ".".join(map(engine.identifier, parts)), stages, outputs)
+    query = _assemble(
+        engine, ".".join(engine.identifier(str(part)) for part in parts), stages, outputs
+    )
     if len(outputs) == 1 and fitted.classes:
         # JSON escapes the line breaks that would end the comment.
         return f"-- The probability of {json.dumps(fitted.classes[-1], default=str)}\n{query}"
@@ -318,8 +320,8 @@ def _piece(feature: Feature, engine: _Dialect) -> str:
         tries += [find(f"lower({bare})", spellings.lowered), _case(patterns)]
     else:  # lower() would depend on the database's locale.
         small = "".join(letter * len(others) for letter, others in capitals.items())
-        letters = map(engine.literal, ("".join(capitals.values()), small))
-        tries.append(find(f"translate({bare}, {', '.join(letters)})", spellings.lowered))
+        large, small = engine.literal("".join(capitals.values())), engine.literal(small)
+        tries.append(find(f"translate({bare}, {large}, {small})", spellings.lowered))
     return f"COALESCE({', '.join(each for each in tries if each != 'NULL')}, 0)"
 
 

@@ -204,6 +204,20 @@ def distinct_curves(terms: Sequence[Term]) -> list[Curve]:
     return list(dict.fromkeys(curve for term in terms for curve in term.curves))
 
 
+def centred_polynomials(cubes: Sequence[Term]) -> np.ndarray:
+    """Returns size-2 lattices as `(terms, 2 ** rank)` coefficients around their centres."""
+    values = np.array([term.values for term in cubes], float)
+    for axis in range(1, values.ndim):
+        low, high = np.split(values, 2, axis)
+        values = np.concatenate([(low + high) / 2, high - low], axis)
+    return values.reshape(len(cubes), -1)
+
+
+def suits_float32(cubes: Sequence[Term]) -> bool:
+    """Whether there are so many size-2 lattices that speed matters more than the last digits."""
+    return sum(2 ** len(term.curves) for term in cubes) > _MAX_PRECISE_VERTICES
+
+
 def _kind(term: Term) -> tuple[Any, ...]:
     """Terms of one kind can share a block. Long curves stay apart, so that padding is little."""
     length = (max(len(curve.keypoints) for curve in term.curves) // _MAX_COUNTED).bit_length()
@@ -293,7 +307,7 @@ class _Coordinates:
     """The curves of all size-2 lattices, each evaluated once, and moved into `[-1/2, 1/2]`."""
 
     def __init__(self, terms: Sequence[Term], gaps: Gaps, size: int) -> None:
-        many = sum(2 ** len(term.curves) for term in terms) > _MAX_PRECISE_VERTICES
+        many = suits_float32(terms)
         self.dtype, self._places = np.dtype("float32") if many else gaps.span.dtype, gaps.places
         curves = sorted(distinct_curves(terms), key=lambda curve: len(curve.keypoints))
         ramps = [curve for curve in curves if len(curve.keypoints) == 2]
@@ -325,10 +339,7 @@ class _Cubes:
     def __init__(self, terms: Sequence[Term], coordinates: _Coordinates) -> None:
         self._rows = np.array([[coordinates.rows[c] for c in term.curves] for term in terms]).T
         self._rows, self._half = self._rows[..., None].copy(), len(self._rows) // 2
-        values = np.array([term.values for term in terms], float)
-        for axis in range(1, values.ndim):
-            low, high = np.split(values, 2, axis)
-            values = np.concatenate([(low + high) / 2, high - low], axis)
+        values = centred_polynomials(terms)
         self._matrix = values.reshape(len(terms), 2**self._half, -1).astype(coordinates.dtype)
 
     def __call__(self, coordinates: Array, xp: Namespace) -> Array:

@@ -346,7 +346,8 @@ class _Claims:
             yield self._on_differences("trapezoid_trust", words, whole, (main, conditional))
 
     def _on_differences(self, rule: str, words: str, whole: bool, pair: tuple[int, int]) -> _Claim:
-        whole &= self._is_sum and all(map(_is_multilinear, self._terms[pair[1]]))
+        shared = (term for term in self._terms[pair[1]] if pair[0] in term.features)
+        whole &= self._is_sum and all(map(_is_multilinear, shared))
         if whole and any(self._clips):
             return _Claim(rule, f"before the clip to the bounds: {words}", False, pair)
         return _Claim(rule, _scoped(words, whole), whole, pair)

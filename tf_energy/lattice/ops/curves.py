@@ -25,7 +25,7 @@ REDUCTIONS = ("mean", "geometric_mean", "none")
 _MAX_SUMMED_BY_PRODUCT = 32
 
 
-def piecewise_linear(x: Tensor, keypoints: Tensor, heights: Tensor) -> Tensor:
+def piecewise_linear(x: Tensor, keypoints: Tensor, heights: Tensor, finite: bool = False) -> Tensor:
     """Returns `(inputs, curves, batch)` outputs of curves that are flat beyond their ends.
 
     It adds up one clipped ramp a segment, which is monotone even after rounding. For a single
@@ -35,13 +35,21 @@ def piecewise_linear(x: Tensor, keypoints: Tensor, heights: Tensor) -> Tensor:
         x: `(inputs, batch)`.
         keypoints: `(inputs or 1, keypoints)`, in the dtype of `x`. Padding repeats the last.
         heights: `(inputs, curves, keypoints)`: the first output, then the rise of each segment.
+        finite: Whether all of `x` is. The first output is then one more ramp, always complete,
+            which spares its gradient a pass over the batch.
     """
-    first, rises = split(heights, [1, -1], axis=-1)
     starts, ends = keypoints[..., :-1, None], keypoints[..., 1:, None]
     # relu6 clips at both ends in one pass, hence the factor 6.
     slopes = 6 / ops.maximum(ends - starts, _NARROWEST)
-    ramps = ops.relu6((ops.expand_dims(x, -2) - starts) * slopes)
-    return first + matmul(rises / 6, ops.cast(ramps, heights.dtype))
+    if finite:
+        in_front = [[0, 0]] * (len(starts.shape) - 2) + [[1, 0], [0, 0]]
+        starts = ops.pad(starts, in_front, constant_values=-np.inf)
+        slopes = ops.pad(slopes, in_front, constant_values=1)
+    ramps = ops.cast(ops.relu6((ops.expand_dims(x, -2) - starts) * slopes), heights.dtype)
+    if finite:
+        return matmul(heights / 6, ramps)
+    first, rises = split(heights, [1, -1], axis=-1)
+    return first + matmul(rises / 6, ramps)
 
 
 def layer_curves(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -207,10 +207,6 @@ class LatticeBody(keras.layers.Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         """Maps `(features, batch)` to `(units, batch)`."""
-        return self.combination(self.lattice_outputs(inputs))
-
-    def lattice_outputs(self, inputs: Tensor) -> Tensor:
-        """Maps `(features, batch)` to `(units, lattices, batch)`, in the order of `members`."""
         calibrated, units = self.calibrators(inputs), self.design.units
         if self.design.separate_calibrators:
             routed = rearrange(calibrated, self._route)
@@ -221,7 +217,7 @@ class LatticeBody(keras.layers.Layer):
             ops.reshape(group(point), [units, point.shape[1] // units, -1])
             for group, point in zip(self.groups, points, strict=True)
         ]
-        return ops.concatenate(outputs, axis=1)
+        return self.combination(ops.concatenate(outputs, axis=1))
 
     def grids(
         self, weights: np.ndarray | float = 1.0
@@ -233,13 +229,6 @@ class LatticeBody(keras.layers.Layer):
         grids = itertools.chain(*(group.grids(own.ravel()) for group, own in parts))
         pairs = zip(self.members, grids, strict=True)
         return sorted(pairs, key=lambda pair: (pair[0].unit, pair[0].index))
-
-    def set_grids(self, grid_of: Callable[[Member], np.ndarray]) -> None:
-        """Sets the vertex values of each lattice."""
-        members = iter(self.members)
-        for group in self.groups:
-            own = itertools.islice(members, group.kernel.shape[1])
-            group.kernel.assign(np.stack([grid_of(member).ravel() for member in own], axis=1))
 
     def fitted(self) -> FittedModel:
         """Returns the body as plain arrays, in output units."""

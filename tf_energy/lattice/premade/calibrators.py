@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -81,9 +82,6 @@ class Calibrators(keras.layers.Layer):
         amounts: Their penalties.
         projects_all: Whether the gradients of monotone curves and ordered categories are
             projected, as those of convex curves are.
-
-    Attributes:
-        places: For each feature, the `(uses, offsets + keypoints)` positions in the kernel.
     """
 
     def __init__(
@@ -101,18 +99,19 @@ class Calibrators(keras.layers.Layer):
         widths = [1 + len(f.special_values) + len(f.keypoints) for f in features]
         ends = np.cumsum(np.multiply(uses, widths))
         positions = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
-        self.places = tuple(p.reshape(-1, w) for p, w in zip(positions, widths, strict=True))
+        # For each feature, the `(uses, offsets + keypoints)` positions in the kernel.
+        self._places = tuple(p.reshape(-1, w) for p, w in zip(positions, widths, strict=True))
         weights, logits, orders = np.zeros(ends[-1]), np.zeros(ends[-1]), []
         for feature, place, outputs, limits in zip(
-            features, self.places, initial, bounds, strict=True
+            features, self._places, initial, bounds, strict=True
         ):
             feature.rules(*limits)  # Refuses those that contradict each other.
             place = place[:, -len(feature.keypoints) :]
             weights[place], logits[place[:, 1:]] = outputs, _logits(feature.keypoints)
             orders.append(place[:, _order(feature)].reshape(-1, 2))
         self._blocks = tuple(
-            _Block(columns, features, self.places, bounds, projects_all)
-            for columns in _group(features, self.places)
+            _Block(columns, features, self._places, bounds, projects_all)
+            for columns in _group(features, self._places)
         )
         self._padded = np.concatenate([block.index.ravel() for block in self._blocks])
         self._order, self._normal = np.concatenate(orders), None
@@ -148,7 +147,7 @@ class Calibrators(keras.layers.Layer):
         """Returns the calibrator of each `(feature, use)`."""
         kernel, logits = self._values()
         curves = {}
-        for column, (feature, place) in enumerate(zip(self.features, self.places, strict=True)):
+        for column, (feature, place) in enumerate(zip(self.features, self._places, strict=True)):
             points = feature.keypoints
             offsets, outputs = np.split(kernel[place], [-len(points)], axis=1)
             missing = offsets + outputs @ _mean_weights(feature)[:, None]
@@ -163,7 +162,7 @@ class Calibrators(keras.layers.Layer):
         """Sets calibrators. A fixed curve is read off at this feature's keypoints."""
         kernel, logits = self._values()
         for (column, use), curve in curves.items():
-            feature, place = self.features[column], self.places[column][use]
+            feature, place = self.features[column], self._places[column][use]
             outputs = curve.outputs
             if feature.learned_keypoints:
                 logits[place[1 - len(outputs) :]] = _logits(curve.keypoints)
@@ -218,7 +217,7 @@ class _Block:
         projects_all: bool,
     ) -> None:
         own = [features[column] for column in columns]
-        self.columns, self.kind = np.array(columns), _kind(own[0])
+        self.columns, self.kind = np.array(columns, np.int32), _kind(own[0])
         parts = [np.split(places[c], [-len(features[c].keypoints)], axis=1) for c in columns]
         offsets, outputs = (_stack(part) for part in zip(*parts, strict=True))
         self.index = np.concatenate([offsets, outputs], axis=2)
@@ -242,7 +241,8 @@ class _Block:
         """Returns `(features * uses, batch)` outputs, given all inputs with their gaps placed."""
         offsets, outputs = self._parts(view)
         missing, (features, uses, _) = self._mean(outputs) + offsets, self.index.shape
-        x = inputs if len(self.columns) == inputs.shape[0] else gather(inputs, self.columns)
+        # Even of all rows: without a gather, XLA would place the gaps anew for every ramp.
+        x = gather(inputs, model_constant(self.columns))
         if self.kind == "table":
             is_gap = x > model_constant(self._keypoints[:, -1:], x)
             entries = ops.cast(ops.where(is_gap, outputs.shape[2], x), "int32")
@@ -293,10 +293,11 @@ class _Block:
         centers = np.repeat(gaps.places[count - 1 :: -1, self.columns, 0].T, 2, axis=1)
         edges = centers + gaps.span[self.columns] * np.tile([-0.25, 0.25], count)
         edges = np.c_[centers[:, :1] - gaps.span[self.columns], edges[:, :-1]]
-        if count > 1:
-            missing = gather(missing, np.repeat(np.arange(count)[::-1], 2)[:-1], axis=2)
-        table = ops.concatenate([outputs, outputs[:, :, -1:], missing], axis=2)
-        heights = table - ops.pad(table[:, :, :-1], [[0, 0], [0, 0], [1, 0]])
+        lower, last = split(outputs, [-1, 1], axis=2)
+        levels = [last, *split(missing, [1] * count, axis=2)[::-1]]
+        jumps = [each for a, b in itertools.pairwise(levels) for each in (ops.zeros_like(a), b - a)]
+        first, upper = split(outputs, [1, -1], axis=2)
+        heights = ops.concatenate([first, upper - lower, *jumps], axis=2)
         runs = np.diff(keypoints)
         if self.kind == "moving" or (runs[runs > 0] < _NARROWEST).any():
             first, extent = keypoints[:, :1], np.ptp(keypoints, axis=1, keepdims=True)
@@ -304,7 +305,9 @@ class _Block:
             x = (x - model_constant(first, x)) * model_constant(scale, x)
             edges, keypoints = (edges - first) * scale, (keypoints - first) * scale
         if self.kind == "fixed":
-            return piecewise_linear(x, model_constant(np.c_[keypoints, edges], x), heights)
+            return piecewise_linear(
+                x, model_constant(np.c_[keypoints, edges], x), heights, finite=True
+            )
         uses, is_real = outputs.shape[1], self._is_real[:, :1, count + 1 :]
         logits = logits[:, :, count + 1 :] + model_constant(np.where(is_real, 0, -np.inf), logits)
         logits = ops.reshape(logits, [-1, is_real.shape[2]])

@@ -23,7 +23,7 @@ from tf_energy.lattice.premade.encoder import ABSENT_ID, Encoder, SetEncoder, is
 from tf_energy.lattice.premade.regularization import feature_amounts
 from tf_energy.lattice.premade.structure import resolve_lattices
 from tf_energy.lattice.premade.table_model import TableModel
-from tf_energy.lattice.spec.features import Feature, parse_features
+from tf_energy.lattice.spec.features import parse_features
 from tf_energy.lattice.spec.fitted import FittedModel
 from tf_energy.lattice.spec.relations import Relations
 from tf_energy.serving import ServingSpec
@@ -177,7 +177,9 @@ class PremadeModel(LatticeModel):
                 allowed = "None when there are `units`, output bounds or a `link`"
                 raise invalid("num_classes", owner, allowed, num_classes)
             self.units = check_integer("num_classes", owner, num_classes, 2)
-        functions = count_functions(features, units, num_classes)
+        # Classes have an order, and so one function fewer, only if a rule needs one.
+        is_ruled = any(f.monotone or f.unimodality or f.convexity for f in features)
+        functions = self.units - bool(num_classes and is_ruled)
 
         relations = Relations.parse(config.feature_configs or (), features)
         seed = check_integer("random_seed", owner, getattr(config, "random_seed", 0), 0)
@@ -200,7 +202,10 @@ class PremadeModel(LatticeModel):
     def compute_outputs(self, encoded: Tensor) -> Tensor:
         """Maps the encoded table to `(batch, units)`."""
         outputs = ops.transpose(self.output_stage(self._run_body(encoded)))
-        return outputs if self.body.design.units == self.units else ordered_logits(outputs)
+        if (steps := self.body.design.units) == self.units:
+            return outputs
+        # A logit is the sum of the log-odds of each class so far against the one before.
+        return matmul(outputs, constant(np.tri(self.units, steps, -1).T, outputs))
 
     def fitted(self) -> FittedModel:
         """Returns the model, with its present weights, as plain arrays.
@@ -326,16 +331,3 @@ MODELS: dict[type, type[PremadeModel]] = {
     model.config_class: model
     for model in (CalibratedLinear, CalibratedLattice, CalibratedLatticeEnsemble, AggregateFunction)
 }
-
-
-def count_functions(features: Sequence[Feature], units: int, num_classes: int | None) -> int:
-    """Returns how many functions a model learns. Classes have an order only if a rule needs one."""
-    if num_classes is None:
-        return units
-    ruled = any(f.monotone or f.unimodality or f.convexity for f in features)
-    return num_classes - 1 if ruled else num_classes
-
-
-def ordered_logits(steps: Tensor) -> Tensor:
-    """Turns `(batch, classes - 1)` log-odds of each class against the one before into logits."""
-    return matmul(steps, constant(np.tri(steps.shape[-1] + 1, steps.shape[-1], -1).T, steps))

@@ -13,7 +13,7 @@ from tf_energy._checks import best_of_search
 from tf_energy._losses import Link
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.relations import Relations
-from tf_energy.lattice.spec.scorer import NUMPY, Array, Namespace, Scorer, distinct_curves
+from tf_energy.lattice.spec.scorer import NUMPY, Array, Namespace, PackedTerms, distinct_curves
 from tf_energy.lattice.spec.terms import Curve, Factored, Term
 
 __all__ = ["Curve", "Factored", "FittedModel", "Term"]
@@ -73,7 +73,7 @@ class FittedModel:
 
     def term_values(self, terms: Sequence[Term], encoded: np.ndarray) -> np.ndarray:
         """Returns the `(terms, rows)` values of any terms on this model's features."""
-        scorer = Scorer(self.features, terms, min(max(len(encoded), 1), _CHUNK))
+        scorer = PackedTerms(self.features, terms, min(max(len(encoded), 1), _CHUNK))
         return _in_chunks(scorer.each, encoded)
 
     def calibrate(self, curves: Sequence[Curve], encoded: np.ndarray) -> np.ndarray:
@@ -90,10 +90,12 @@ class FittedModel:
             dtype: That of the input and the output.
             xp: The array functions to use.
         """
-        scorer, last = Scorer(self.features, self.terms, rows, dtype), None
+        scorer, last = PackedTerms(self.features, self.terms, rows, dtype), None
         if self.output_curves:
             sums = [Feature(str(curve.feature), curve.keypoints) for curve in self.output_curves]
-            last = Scorer(sums, [Term(c.feature, (c,)) for c in self.output_curves], rows, dtype)
+            last = PackedTerms(
+                sums, [Term(c.feature, (c,)) for c in self.output_curves], rows, dtype
+            )
         units, bounds = len(self.intercept), rounded_inwards(self.bounds, dtype)
         is_bounded, steps = np.isfinite(bounds).any(), np.tri(units + 1, units, -1, dtype)
 

@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse, special
 
 from tf_energy.lattice.spec.features import Feature
-from tf_energy.lattice.spec.scorer import Scorer, distinct_curves
+from tf_energy.lattice.spec.scorer import PackedTerms, distinct_curves
 from tf_energy.lattice.spec.terms import Curve, Term
 
 # The ways to split a lattice's products in two. This admits 13 axes of size 2, or 9 of size 3.
@@ -56,7 +56,9 @@ class Moments:
         vertices = sum(group.coefficients.size for group in self._groups)
         self._dtype = np.dtype(float if vertices <= _MAX_PRECISE_VERTICES else np.float32)
         self._width = len(features)
-        self._curves = Scorer(features, [Term(0, (curve,)) for curve in curves], _ROWS_PER_CHUNK)
+        self._curves = PackedTerms(
+            features, [Term(0, (curve,)) for curve in curves], _ROWS_PER_CHUNK
+        )
         for _, outputs in self._calibrated(background):
             for group in self._groups:
                 group.add_moments(outputs, 1 / len(background))

@@ -137,8 +137,8 @@ class Gaps:
         return xp.where(known, placed, xp.constant(self._gap))
 
 
-class Scorer:
-    """Some terms, packed.
+class PackedTerms:
+    """Some terms, in blocks that are each evaluated at once.
 
     Args:
         features: The rows of the input.

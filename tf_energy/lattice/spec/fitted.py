@@ -43,7 +43,7 @@ class FittedModel:
         classes: The labels, in the order in which the rules rank them. Empty for a regression.
         ordered: Whether there is one score fewer than there are classes, as above.
         relations: The trusts and dominances among the features.
-        output_curves: None, or an increasing one for each unit, whose `feature` is that unit.
+        output_curves: Empty, or an increasing one for each unit, whose `feature` is that unit.
     """
 
     features: tuple[Feature, ...]

@@ -1,5 +1,6 @@
 """What is particular to JAX and PyTorch. `make test-backends` runs it."""
 
+import contextlib
 from pathlib import Path
 
 import keras
@@ -65,6 +66,17 @@ def test_a_premade_model_fits_a_table_with_text(config):
     model.fit(table, labels, batch_size=64, epochs=15, verbose=0)
     assert np.mean((model.predict(table, verbose=0)[:, 0] - labels) ** 2) < 0.05 * labels.var()
     assert lattice.certify(model).ok
+
+
+def test_times_are_read_in_full_or_refused():
+    seconds = np.arange(200)
+    table = pd.DataFrame({"at": pd.Timestamp("2024-01-01") + pd.to_timedelta(seconds, "s")})
+    narrow = keras.config.x64_mode() == "off"
+    with pytest.raises(RuntimeError, match=r"at.*X64") if narrow else contextlib.nullcontext():
+        model = lattice.premade.from_data(configs.CalibratedLinearConfig(), table, seconds)
+        model.compile(keras.optimizers.Adam(0.03), "mse")
+        model.fit(table, seconds, epochs=15, verbose=0)
+        assert np.abs(model.predict(table, verbose=0)[:, 0] - seconds).mean() < 5
 
 
 def dense():

@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 import tf_energy
+from tf_energy import lattice
 from tf_energy.lattice.certificate import certify
 from tf_energy.lattice.configs import AggregateFunctionConfig, FeatureConfig
 from tf_energy.lattice.premade import from_data
@@ -50,3 +51,10 @@ def test_it_is_served_from_padded_columns(model, served, tmp_path):
 def test_columns_with_unequal_sets_are_refused(model):
     with pytest.raises(tf.errors.InvalidArgumentError, match="`source` must have as many"):
         model({"stars": [[1, 2], [3]], "source": [["web"], ["web", "web"]]})
+
+
+def test_a_flat_column_is_refused_by_name():
+    feature = lattice.configs.FeatureConfig("price", pwl_calibration_input_keypoints=[0, 1])
+    model = lattice.premade.AggregateFunction(lattice.configs.AggregateFunctionConfig([feature]))
+    with pytest.raises(ValueError, match=r"price.*list of values for each example"):
+        model({"price": np.array([0.2, 0.7])})

@@ -121,7 +121,10 @@ def select(table: Table, names: Sequence[str]) -> list[Any]:
 
 def as_matrix(table: Any, names: Sequence[str]) -> Any:
     """Returns an array or tensor as `(rows, features)`. One feature may come as `(rows,)`."""
-    is_tensor = hasattr(getattr(table, "shape", None), "rank")
+    is_tensor = hasattr(getattr(table, "shape", None), "rank") or any(
+        hasattr(table, mark)
+        for mark in ("aval", "requires_grad")  # JAX's and PyTorch's.
+    )
     matrix = table if is_tensor or np.ma.isMaskedArray(table) else np.asarray(table)
     if len(matrix.shape) == 1 and len(names) == 1:
         return matrix[:, None]

@@ -11,6 +11,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
+from tf_energy._runtime import require_tensorflow
 from tf_energy.rbm import arrays, likelihood, sampling, serving
 from tf_energy.rbm.alphabets import Labels
 from tf_energy.rbm.compiler import map_rows, sum_rows
@@ -51,6 +52,7 @@ class RBM(Energy):
 
     @_or_from_model
     def __init__(self, visible: Layer, hidden: Layer, w: ArrayLike | None = None) -> None:
+        require_tensorflow("An RBM")
         super().__init__()
         owner = type(self).__name__
         for argument, layer in (("visible", visible), ("hidden", hidden)):

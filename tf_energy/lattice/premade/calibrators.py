@@ -248,7 +248,9 @@ class _Block:
             entries = ops.cast(ops.where(is_gap, outputs.shape[2], x), "int32")
             table = ops.reshape(ops.concatenate([outputs, missing], axis=2), [-1])
             starts = np.arange(0, self.index.size, self.index.shape[2], dtype=np.int32)
-            calibrated = gather(table, entries[:, None] + starts.reshape(features, uses, 1))
+            calibrated = gather(
+                table, entries[:, None] + constant(starts.reshape(features, uses, 1), entries)
+            )
         else:
             calibrated = self._interpolate(x, gaps, missing, outputs, logits)
         return ops.reshape(calibrated, [features * uses, -1])

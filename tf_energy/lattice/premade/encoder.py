@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,12 +17,15 @@ from tf_energy._tables import TIMES, Column, Table, as_matrix, as_text, read, re
 from tf_energy._tables.categories import ABSENT_ID
 from tf_energy._tables.lookup import count_below, look_up
 from tf_energy._tables.reading import check_column_shape
+from tf_energy.lattice.ops.backend import Tensor
 from tf_energy.lattice.spec.features import Feature, encode
+from tf_energy.lattice.spec.shapes import is_list
 
 # No feature has an empty name, so this key cannot be mistaken for a column.
 ENCODED = ""
 SET_SIZE = "set_size"
 _TENSORS = (tf.Tensor, tf.Variable, keras.Variable)
+_ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
 class Encoder:
@@ -103,24 +106,46 @@ class Encoder:
 
     def wrap(self, matrix: Any) -> dict[str, Any]:
         """Packs a matrix that is encoded already."""
-        if self.dtype == "float64":  # Keras casts float arrays to float32, but not integers.
-            matrix = tf.bitcast(matrix, tf.int64) if tf.is_tensor(matrix) else matrix.view("int64")
-        return {ENCODED: matrix}
+        if self.dtype != "float64":
+            return {ENCODED: matrix}
+        if keras.config.x64_mode() == "off":
+            precise = [f.name for f in self.features if f.needs_float64 and not f.categorical]
+            raise RuntimeError(
+                f"The model needs float64 for {precise or 'its weights'}, and Keras computes in 32 "
+                "bits on this back end. Set KERAS_X64_MODE=explicit_x64 before importing Keras."
+            )
+        # Keras casts float arrays to float32, and JAX narrows 64-bit integers too.
+        return {ENCODED: _viewed(matrix, "int64" if _ON_TENSORFLOW else "int32")}
 
     def encode(self, table: Any) -> Any:
         """Returns the `(rows, features)` matrix: a tensor if the table holds any, else an array."""
         if is_packed(table):
             matrix = table[ENCODED]
-            if self.dtype != "float64":
-                return matrix
-            return (
-                tf.bitcast(matrix, self.dtype) if tf.is_tensor(matrix) else matrix.view(self.dtype)
-            )
+            return _viewed(matrix, self.dtype) if self.dtype == "float64" else matrix
+        if not _ON_TENSORFLOW and (
+            keras.ops.is_tensor(table) or _holds(keras.ops.is_tensor, table)
+        ):
+            return self._encode_foreign(table)
         if tf.is_tensor(table) and self._takes_raw_matrix and table.dtype != tf.string:
             return tf.cast(as_matrix(table, self.names), self.dtype)
-        if tf.is_tensor(table) or _holds_tensors(table):
+        if tf.is_tensor(table) or _holds(lambda c: isinstance(c, _TENSORS), table):
             return self._encode_tensors(select(table, self.names))
         return encode(self.features, table, self.dtype)
+
+    def _encode_foreign(self, table: Table) -> Tensor:
+        """JAX's and PyTorch's tensors of numbers keep their gradients. The host reads the rest."""
+        if self._takes_raw_matrix and keras.ops.is_tensor(table):
+            return keras.ops.cast(as_matrix(table, self.names), self.dtype)
+        columns = []
+        for feature, column in zip(self.features, select(table, self.names), strict=True):
+            is_tensor = keras.ops.is_tensor(column)
+            if is_tensor and not feature.vocabulary:
+                check_column_shape(feature.name, column.shape)
+            else:
+                column = keras.ops.convert_to_numpy(column) if is_tensor else column
+                column = feature.encode(read_column(feature.name, column)).astype(self.dtype)
+            columns.append(keras.ops.reshape(keras.ops.convert_to_tensor(column, self.dtype), [-1]))
+        return keras.ops.stack(columns, axis=1)
 
     def _encode_tensors(self, columns: Sequence[Any]) -> tf.Tensor:
         # Columns of one kind are stacked first, so the graph has a few ops for each kind.
@@ -158,11 +183,19 @@ def is_packed(table: Any) -> bool:
     return isinstance(table, Mapping) and len(table) == 1 and ENCODED in table
 
 
-def _holds_tensors(table: Any) -> bool:
+def _holds(is_tensor: Callable[[object], bool], table: Any) -> bool:
     columns = table.values() if isinstance(table, Mapping) else table
-    return isinstance(table, Mapping | list | tuple) and any(
-        isinstance(c, _TENSORS) for c in columns
-    )
+    return isinstance(table, Mapping | list | tuple) and any(map(is_tensor, columns))
+
+
+def _viewed(matrix: Tensor, dtype: str) -> Tensor:
+    """The same bits as another dtype."""
+    if isinstance(matrix, np.ndarray):
+        return (matrix if _ON_TENSORFLOW else np.ascontiguousarray(matrix)).view(dtype)
+    if not tf.is_tensor(matrix):
+        return keras.ops.view(matrix, dtype)
+    bits = tf.bitcast(matrix, dtype)  # A narrower dtype adds an axis.
+    return bits if _ON_TENSORFLOW else tf.reshape(bits, [-1, 2 * matrix.shape[1]])
 
 
 def _codes(block: tf.Tensor, features: Sequence[Feature]) -> tf.Tensor:
@@ -246,7 +279,10 @@ class SetEncoder(Encoder):
         """Returns the encoded table in a form that Keras can batch and `encode` recognizes."""
         if is_packed(table):
             return table
-        split = [flatten_sets(column) for column in select(table, self.names)]
+        split = [
+            flatten_sets(name, column)
+            for name, column in zip(self.names, select(table, self.names), strict=True)
+        ]
         sizes = split[0][1]
         for name, (_, own) in zip(self.names, split, strict=True):
             message = f"`{name}` must have as many items as {self.names[0]!r} in every example."
@@ -261,8 +297,11 @@ class SetEncoder(Encoder):
         return sets.with_values(tf.bitcast(sets.values, self.dtype))
 
 
-def flatten_sets(column: Any) -> tuple[Any, Any]:
+def flatten_sets(name: str, column: Any) -> tuple[Any, Any]:
     """Returns the values of all items in one flat column, and the number in each set."""
+    is_tensor = isinstance(column, tf.Tensor | tf.RaggedTensor)
+    if len(column.shape) < 2 if is_tensor else not all(map(is_list, column)):
+        raise invalid(name, "the input", "a list of values for each example, one an item", column)
     if isinstance(column, tf.Tensor):
         column = tf.RaggedTensor.from_tensor(column)
     if isinstance(column, tf.RaggedTensor):

@@ -108,7 +108,7 @@ def resolve_features(
         raise invalid("features", "from_data", "a table with at least one column", table)
     names = input_names(features)
     if isinstance(config, AggregateFunctionConfig):
-        items = [flatten_sets(column)[0] for column in select(table, names)]
+        items = [flatten_sets(*pair)[0] for pair in zip(names, select(table, names), strict=True)]
         config.feature_configs = resolve_configs(features, items)
         return config
     columns = read(table, names)

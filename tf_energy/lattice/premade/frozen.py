@@ -13,6 +13,7 @@ from keras import ops
 
 from tf_energy._checks import check_format_version, invalid
 from tf_energy._losses import Link
+from tf_energy._runtime import require_tensorflow
 from tf_energy._tables import is_table
 from tf_energy.lattice.ops.backend import Tensor, untraced
 from tf_energy.lattice.premade.calibrators import GRAPH
@@ -62,6 +63,7 @@ class FrozenModel(LatticeModel):
     """
 
     def __init__(self, outline: FittedModel, lengths: list[int], **kwargs: Any) -> None:
+        require_tensorflow("The Keras model of a fitted estimator")
         dtype = keras.dtype_policies.get(kwargs.pop("dtype", None) or "float32").variable_dtype
         super().__init__(Encoder(outline.features, dtype), dtype=dtype, **kwargs)
         self._latest = _Unpacked(outline)

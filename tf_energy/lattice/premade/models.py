@@ -14,6 +14,7 @@ from keras import ops
 
 from tf_energy._checks import check_choice, check_format_version, check_integer, invalid
 from tf_energy._losses import Link
+from tf_energy._runtime import require_tensorflow
 from tf_energy.lattice import configs
 from tf_energy.lattice.certificate import Facts, terms
 from tf_energy.lattice.certificate.certify import certificate_assets
@@ -310,6 +311,7 @@ class AggregateFunction(PremadeModel):
     encoder_class = SetEncoder
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require_tensorflow("AggregateFunction")  # Only it has ragged tensors.
         super().__init__(*args, **kwargs)
         self.supports_jit = False  # XLA would compile anew for each number of items in a batch.
 

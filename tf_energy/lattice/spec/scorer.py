@@ -124,16 +124,16 @@ class Gaps:
         """Maps `(features, rows)` encoded values to finite ones."""
         placed = xp.clip(x, *map(xp.constant, self._limits))
         if self._has_categories:
-            known = (x >= self._known[0]) & (x <= xp.constant(self._known[1]))
+            known = (x >= xp.constant(self._known[0])) & (x <= xp.constant(self._known[1]))
             placed = xp.where(self._categorical, xp.floor(placed), placed)
         else:
-            known = x >= self._known[0]  # False for NaN.
+            known = x >= xp.constant(self._known[0])  # False for NaN.
         for default in self._defaults:
-            known &= x != default
+            known &= x != xp.constant(default)
         for code, place in self._specials:
-            placed = xp.where(x == code, xp.constant(place), placed)
+            placed = xp.where(x == xp.constant(code), xp.constant(place), placed)
         if self._flagged is not None:
-            known &= ~((abs(xp.take(x, self._flags)) > 0) & self._flagged)
+            known &= ~((abs(xp.take(x, self._flags)) > 0) & xp.constant(self._flagged))
         return xp.where(known, placed, xp.constant(self._gap))
 
 

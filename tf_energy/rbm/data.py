@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -18,7 +18,7 @@ from tf_energy.rbm.alphabets import Labels, Sequences, codes_for, is_alignment
 from tf_energy.rbm.compiler import block_rows
 from tf_energy.rbm.layers import Discrete, Layer, Potts
 
-Source = ArrayLike | Sequences | tf.data.Dataset
+Source: TypeAlias = ArrayLike | Sequences | tf.data.Dataset
 
 WINDOW_ROWS = 2**16
 WINDOW_BYTES = 2**26

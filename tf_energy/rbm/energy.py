@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -14,8 +14,8 @@ from tf_energy.rbm.compiler import map_rows
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.module import Parametrized
 
-Array = np.ndarray | tf.Tensor
-States = ArrayLike | tf.Tensor | Sequences
+Array: TypeAlias = np.ndarray | tf.Tensor
+States: TypeAlias = ArrayLike | tf.Tensor | Sequences
 MeanVar = tuple[tf.Tensor, tf.Tensor]
 
 
@@ -173,7 +173,7 @@ class Energy(Parametrized):
 
     def unscaled(self, w: tf.Tensor) -> tf.Tensor:
         """Divides an array shaped like the weights by both scales."""
-        if self.scale_v is None:
+        if self.scale_v is None or self.scale_h is None:
             return w
         return w * self.along_visible(1 / self.scale_v) * (1 / self.scale_h)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy._progress import progress_bar
@@ -115,7 +114,7 @@ def log_pseudolikelihood(model: Energy, v: States, exact: bool, seed: Seed) -> t
     return map_rows(_at_all_sites, model.plain(), v, layer.shape, block=block)
 
 
-def log_pseudolikelihood_sites(model: Energy, v: States, sites: ArrayLike) -> tf.Tensor:
+def log_pseudolikelihood_sites(model: Energy, v: States, sites: tf.Tensor) -> tf.Tensor:
     """See `RBM.log_pseudolikelihood_sites`."""
     v, sites, layer = _checked(model, v), tf.convert_to_tensor(sites), model.visible
     owner, count, batch = "log_pseudolikelihood_sites", _count(layer), layer.batch_shape(v)

@@ -74,7 +74,7 @@ class RBM(Energy):
     @property
     def alphabet(self) -> str | None:
         """The letters of the visible colours, in order, if the model knows them."""
-        return self.visible.labels and self.visible.labels.alphabet
+        return self.visible.labels.alphabet if self.visible.labels else None
 
     @property
     def site_numbers(self) -> np.ndarray | None:

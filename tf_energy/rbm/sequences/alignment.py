@@ -19,7 +19,7 @@ from tf_energy.rbm import alphabets
 from tf_energy.rbm.arrays import positive_weights
 from tf_energy.rbm.sequences.identity import count_neighbors, distinct_rows, nearest_distances
 
-Selection = slice | ArrayLike
+Selection = slice | int | str | Sequence[int] | Sequence[str] | np.ndarray
 
 _IS_RESIDUE = np.array([chr(point) not in "-.~*" for point in range(128)])
 _RANGE = re.compile(r"/(\d+)-(\d+)$")
@@ -111,7 +111,7 @@ class Alignment:
         if len(names) != len(rows):
             raise invalid("names", owner, f"{len(rows)} strings, one a sequence", names)
         letters = None if alphabet is None else alphabets.letters_of(alphabet, owner)
-        masks = match_columns or [slice(None)] * len(rows)
+        masks: Sequence[np.ndarray | slice] = match_columns or [slice(None)] * len(rows)
         matched, places, totals = zip(*map(_matched, rows, masks), strict=True)
         codes, letters, ambiguous = alphabets.encode(matched, names, letters)
         alignment = cls(codes, letters, names, descriptions, ambiguous)
@@ -241,7 +241,7 @@ class Alignment:
 
     def __getitem__(self, key: Selection | tuple[Selection, Selection]) -> Self:
         chosen, columns = key if isinstance(key, tuple) else (key, slice(None))
-        rows, sites = self._rows(chosen), np.atleast_1d(np.arange(self.length)[columns])
+        rows, sites = self._rows(chosen), _positions(self.length, columns)
         cells = np.ix_(rows, sites)
         texts = ([each[row] for row in rows] for each in (self.names, self.descriptions))
         names, descriptions = texts
@@ -266,7 +266,7 @@ class Alignment:
 
     def _rows(self, key: Selection) -> np.ndarray:
         if isinstance(key, slice) or np.asarray(key).dtype.kind not in "OUT":
-            return np.atleast_1d(np.arange(len(self))[key])
+            return _positions(len(self), key)
         exact, bare = defaultdict(list), defaultdict(list)
         for row, name in enumerate(self.names):
             exact[name].append(row)
@@ -344,6 +344,10 @@ def _first_number(name: str, residues: int) -> int:
             f"that still has them. To number the residues in a row anyway, pass `first={first}`."
         )
     return first
+
+
+def _positions(count: int, key: Selection) -> np.ndarray:
+    return np.atleast_1d(np.arange(count)[key if isinstance(key, slice) else np.asarray(key)])
 
 
 def _numbered(count: int) -> list[str]:

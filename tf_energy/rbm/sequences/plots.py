@@ -232,7 +232,7 @@ def literal_legend(axes: Axes, names: Iterable[object]) -> None:
 
 
 def _letters(alphabet: str | None, colors: int, owner: str) -> list[str]:
-    letters = alphabets.letters_of(alphabet, owner)
+    letters = alphabets.letters_of(alphabet or "", owner)
     if len(letters) != colors:
         raise invalid("alphabet", owner, f"of {colors} letters", alphabet)
     return list(letters)

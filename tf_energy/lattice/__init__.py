@@ -29,6 +29,7 @@ from tf_energy.lattice.exports import to_litert, to_onnx, to_sql
 if TYPE_CHECKING:
     from tf_energy.lattice import plots as plots
     from tf_energy.lattice.fitting.estimators import LatticeClassifier, LatticeRegressor, load
+    from tf_energy.lattice.review.page import report
 
 __all__ = [
     "Certificate",
@@ -52,6 +53,7 @@ __all__ = [
     "premade",
     "premade_lib",
     "pwl_calibration_layer",
+    "report",
     "rtl_layer",
     "subnetworks",
     "to_litert",
@@ -64,6 +66,8 @@ def __getattr__(name: str) -> Any:
     """Loads what needs scikit-learn or Matplotlib on first use."""
     if name in ("LatticeClassifier", "LatticeRegressor", "load"):
         return getattr(importlib.import_module(f"{__name__}.fitting.estimators"), name)
+    if name == "report":
+        return importlib.import_module(f"{__name__}.review.page").report
     if name == "plots":
         return importlib.import_module(f"{__name__}.plots")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

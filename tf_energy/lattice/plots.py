@@ -6,72 +6,86 @@ Each function returns a `Figure`: a notebook shows it, and `figure.savefig(path)
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from matplotlib import dates, rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tf_energy._checks import invalid
+from tf_energy._checks import check_choice, invalid
+from tf_energy._tables import Category, Table
 from tf_energy.lattice import explain
 from tf_energy.lattice.premade.models import LatticeModel
+from tf_energy.lattice.review import drawing
+from tf_energy.lattice.review.drawing import literal_text
+from tf_energy.lattice.review.effects import Effects
+from tf_energy.lattice.review.scores import Score
 
-_MAX_PANELS = 12
-_MAX_BARS = 30
-# Names come from users' data, so a "$" in one is not the start of a formula.
-_literal_text: Callable[..., Any] = rc_context({"text.parse_math": False})
+_MAX_SHAPES = 100
+_MAX_CALIBRATED = 12
 
 
-@_literal_text
+@literal_text
 def plot_shapes(
-    model: Any,
-    table: Any,
+    model: object,
+    table: Table,
     features: Sequence[str] | None = None,
     *,
-    output: int | str | None = None,
+    output: Category | None = None,
 ) -> Figure:
-    """Draws the mean output against each feature, in raw units and on one vertical scale.
+    """Draws the mean score against each feature, in raw units and on one vertical scale.
 
-    By default it shows the 12 most important features. See `explain.partial_dependence`.
+    Grey bars show where the rows lie, and a band of two standard errors is drawn if the fit gave
+    any. By default it shows every feature, or the 100 most important. See `explain.effects`.
     """
-    if features is None:
-        features = list(explain.importance(model, table, output=output).index[:_MAX_PANELS])
-    figure, panels = _panels(len(features), share_y=True)
-    for axes, name in zip(panels, features, strict=True):
-        _draw_curve(axes, means := explain.partial_dependence(model, table, name, output=output))
-    figure.supylabel(f"mean {means.name}", fontsize="medium")
+    whole = Effects(Score(model, output), table)
+    names = list(whole.importance.index[:_MAX_SHAPES] if features is None else features)
+    known = whole.score.names
+    columns = [known.index(check_choice("features", "plot_shapes", n, known)) for n in names]
+    figure, panels = _panels(len(columns), share_y=True)
+    for axes, column in zip(panels, columns, strict=True):
+        drawing.curve(axes, whole.curve(column), whole.baseline)
+    figure.supylabel(f"mean {whole.score.name}", fontsize="medium")
     return figure
 
 
-@_literal_text
+@literal_text
+def plot_pairs(model: object, table: Table, *, output: Category | None = None) -> Figure:
+    """Draws what each pair of features adds to their curves, with dots where the rows lie.
+
+    With `plot_shapes`, this is the whole of a `"pairs"` model. See `explain.effects`.
+    """
+    whole = Effects(Score(model, output), table)
+    if not (pairs := whole.pairs()):
+        raise invalid("model", "plot_pairs", "one in which features interact", type(model).__name__)
+    figure, panels = _panels(len(pairs), share_y=False, size=(4.2, 3.4))
+    for axes, pair in zip(panels, pairs, strict=True):
+        drawing.pair(axes, pair, max(abs(each.scores).max() for each in pairs))
+    figure.suptitle(f"added to the {whole.score.name}", fontsize="medium")
+    return figure
+
+
+@literal_text
 def plot_surface(
-    model: Any, table: Any, x: str, y: str, *, output: int | str | None = None
+    model: object, table: Table, x: str, y: str, *, output: Category | None = None
 ) -> Figure:
     """Draws the mean output against two features, with quantiles evenly spaced along each."""
     means = explain.partial_dependence(model, table, [y, x], output=output, points=24)
     return _heat_map(means, f"mean {means.name}")
 
 
-@_literal_text
-def plot_importance(model: Any, table: Any, *, output: int | str | None = None) -> Figure:
+@literal_text
+def plot_importance(model: object, table: Table, *, output: Category | None = None) -> Figure:
     """Draws `explain.importance` for the 30 most important features."""
-    sizes = explain.importance(model, table, output=output)[:_MAX_BARS][::-1]
-    figure = Figure(figsize=(6, 1 + 0.27 * len(sizes)), layout="constrained")
-    axes = figure.subplots()
-    axes.barh(range(len(sizes)), sizes, 0.65, tick_label=list(sizes.index))
-    axes.set_xlabel(f"mean distance by which the feature moves the {sizes.name}")
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure
+    return drawing.importance(explain.importance(model, table, output=output))
 
 
-@_literal_text
-def plot_calibrators(model: Any, features: Sequence[str] | None = None) -> Figure:
+@literal_text
+def plot_calibrators(model: object, features: Sequence[str] | None = None) -> Figure:
     """Draws all calibrators of each feature, by default of the first 12."""
     premade = _premade_of(model)
-    names = premade.encoder.names[:_MAX_PANELS] if features is None else features
+    names = premade.encoder.names[:_MAX_CALIBRATED] if features is None else features
     figure, panels = _panels(len(names), share_y=False)
     for axes, name in zip(panels, names, strict=True):
         curves = premade.learned_calibrators(name)
@@ -79,13 +93,13 @@ def plot_calibrators(model: Any, features: Sequence[str] | None = None) -> Figur
         for curve in curves:
             known = curve.iloc[:-1]
             known = known.iloc[:15].rename(str) if is_category else known
-            _draw_curve(axes, known, opacity=max(0.15, len(curves) ** -0.5))
+            _draw_calibrator(axes, known, opacity=max(0.15, len(curves) ** -0.5))
     figure.supylabel("calibrated value", fontsize="medium")
     return figure
 
 
-@_literal_text
-def plot_lattice(model: Any, index: int = 0, features: Sequence[str] | None = None) -> Figure:
+@literal_text
+def plot_lattice(model: object, index: int = 0, features: Sequence[str] | None = None) -> Figure:
     """Draws the vertices of one lattice over two of its features, averaged over the others."""
     lattices = _premade_of(model).learned_lattices()
     if not 0 <= index < len(lattices):
@@ -110,40 +124,26 @@ def _premade_of(model: object) -> LatticeModel:
     return inner
 
 
-def _panels(count: int, share_y: bool) -> tuple[Figure, list[Axes]]:
+def _panels(
+    count: int, share_y: bool, size: tuple[float, float] = (3.2, 2.9)
+) -> tuple[Figure, list[Axes]]:
     columns = min(count, 3 if count in (5, 6, 9) else 4)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(0.5 + 3 * columns, 2.6 * rows), layout="constrained")
+    figure = Figure(figsize=(0.5 + size[0] * columns, size[1] * rows), layout="constrained")
     panels = list(figure.subplots(rows, columns, sharey=share_y, squeeze=False).flat)
     for axes in panels[count:]:
         axes.remove()
     return figure, panels[:count]
 
 
-def _draw_curve(axes: Axes, curve: pd.Series, opacity: float = 1.0) -> None:
+def _draw_calibrator(axes: Axes, curve: pd.Series, opacity: float) -> None:
+    style = {"color": drawing.BLUE, "alpha": opacity}
     if pd.api.types.is_string_dtype(curve.index):
-        axes.plot(curve.to_numpy(), "o", color="C0", alpha=opacity)
-        labels = [label if len(label) <= 16 else label[:15] + "…" for label in curve.index]
-        tilt: dict[str, Any] = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"}
-        crowded = sum(map(len, labels)) > 24
-        axes.set_xticks(range(len(curve)), labels, fontsize="small", **(tilt if crowded else {}))
-        axes.set_xlim(-0.5, len(curve) - 0.5)
+        axes.plot(curve.to_numpy(), "o", **style)
+        drawing.name_ticks(axes, list(curve.index))
     else:
-        axes.plot(
-            curve.index.total_seconds() if curve.index.dtype.kind == "m" else curve.index,
-            curve.to_numpy(),
-            ".-" if len(curve) <= 20 else "-",
-            color="C0",
-            alpha=opacity,
-        )
-        if isinstance(curve.index, pd.DatetimeIndex):
-            axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=5))
-            axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
-        else:
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(4))
-    axes.set_xlabel(str(curve.index.name))
-    axes.grid(axis="y", alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+        axes.plot(curve.index, curve.to_numpy(), ".-" if len(curve) <= 20 else "-", **style)
+    drawing.finish(axes, str(curve.index.name))
 
 
 def _heat_map(values: pd.Series, label: str) -> Figure:

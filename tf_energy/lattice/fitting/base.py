@@ -223,6 +223,7 @@ class LatticeEstimator(base.BaseEstimator):
         losses, judging = prepared.problem.take(first).losses(scores), prepared.splits.judging
         learned: Learned = {"fitted_": fitted}
         learned["validation_loss_"] = float(np.average(losses, weights=judging[:, first]))
+        learned["validation_method_"] = _method(task, len(judging), prepared.splits.group_size > 1)
         if task.folds is not None:
             held_out = np.full(prepared.problem.labels.T.shape, np.nan)
             outputs = prepared.problem.take(first).outputs(scores)
@@ -241,6 +242,7 @@ class LatticeEstimator(base.BaseEstimator):
         losses = task.loss(labels.reshape(scores.shape), scores)[:, 0]
         learned: Learned = {"fitted_": fitted}
         learned["validation_loss_"] = float(np.average(losses, weights=held_out.weights))
+        learned["validation_method_"] = _method(task, 1, False)
         is_whole = task.offset is None and task.loss.link is not Link.LOG and not task.classes
         return learned | {"model_": model} if is_whole else learned
 
@@ -282,6 +284,19 @@ def _columns_named(
     columns = read(X, names)
     inputs.refuse_infinities(columns)
     return columns
+
+
+def _method(task: Task, splits: int, are_grouped: bool) -> str:
+    """Where `validation_loss_` comes from, in words."""
+    rows = f"{len(task.rows.labels):,} training rows"
+    if task.validation is not None:
+        return f"{len(task.validation.labels):,} validation rows, given beside the {rows}"
+    how = "as `cv` gave them" if task.folds is not None else "drawn at random"
+    if task.groups is not None:
+        how += ", with `groups` given"
+    elif are_grouped and task.folds is None:
+        how += ", with rows that look related kept together"
+    return f"the held-out rows of {splits} split{'s' * (splits > 1)} of the {rows}, {how}"
 
 
 def _dtype_for(fitted: FittedModel) -> str:

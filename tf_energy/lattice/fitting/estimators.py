@@ -57,6 +57,7 @@ class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
         model_: The same as a Keras model, from raw columns to predictions.
         validation_loss_: The mean loss on held-out rows. They also made the search's choices, so
             it is a little optimistic.
+        validation_method_: Which rows those were, in words.
         held_out_scores_: With a `cv`, each row's `(rows, 1)` score before the link, from the fold
             that left it out. NaN if none did.
         n_features_in_: The number of columns.
@@ -155,6 +156,7 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
         model_: The same as a Keras model, from raw columns to logits.
         validation_loss_: The log loss on held-out rows. They also made the search's choices, so it
             is a little optimistic.
+        validation_method_: Which rows those were, in words.
         held_out_scores_: With a `cv`, each row's `(rows, 1)` log-odds or `(rows, classes)` logits,
             from the fold that left it out. NaN if none did.
         n_features_in_: The number of columns.

@@ -1,0 +1,158 @@
+"""The tables of effects, the plots and the report."""
+
+import base64
+import dataclasses
+import html.parser
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.interpolate import RegularGridInterpolator
+from sklearn import metrics
+
+from tf_energy import lattice
+from tf_energy.lattice.review import performance
+
+ODD = "<script>alert(1)</script> $x$"
+
+
+def loans(rows, seed=0):
+    random = np.random.default_rng(seed)
+    debt, income = random.random(rows), random.lognormal(size=rows)
+    home = random.choice(["own", "<b>rent</b>"], rows)
+    score = 5 * debt * np.exp(-income) + (home != "own") - 2
+    labels = np.where(random.logistic(size=rows) < score, "late", "paid")
+    table = pd.DataFrame({"debt": debt, "income": income, ODD: home})
+    return table, pd.Categorical(labels, ["paid", "late"], ordered=True)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return lattice.LatticeClassifier({"debt": 1}, "pairs", random_state=0).fit(*loans(6000))
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.addresses, self.text = set(), [], ""
+        self.feed(path.read_text("utf-8"))
+        self.text = " ".join(self.text.split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+        self.text += " | " * (tag in ("td", "th"))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_effects_of_a_model_of_pairs_add_up_to_its_score(model):
+    table = loans(300, 1)[0]
+    effects = lattice.explain.effects(model, table).dropna(subset="value")
+    assert effects["feature_2"].notna().any() and (effects["error"] >= 0).all()
+
+    def place(name, values):
+        return (values == "own").astype(float) if name == ODD else values.astype(float)
+
+    total = np.full(len(table), lattice.explain.effects(model, table)["effect"][0])
+    for (a, b), part in effects.groupby(["feature", "feature_2"], dropna=False):
+        names = [a] if pd.isna(b) else [a, b]
+        part = part.dropna(subset=["value", "value_2"][: len(names)])
+        keys = [place(n, part[key]) for n, key in zip(names, ["value", "value_2"], strict=False)]
+        points = list(map(np.unique, keys))
+        grid = part["effect"].to_numpy()[np.lexsort(keys[::-1])].reshape(list(map(len, points)))
+        rows = [place(n, table[n]).clip(*p[[0, -1]]) for n, p in zip(names, points, strict=True)]
+        total += RegularGridInterpolator(points, grid)(np.transpose(rows))
+    late = model.predict_proba(table)[:, list(model.classes_).index("late")]
+    np.testing.assert_allclose(total, np.log(late / (1 - late)), atol=1e-5)
+
+
+def test_plots_show_every_curve_with_its_band_and_every_pair(model):
+    table = loans(300, 1)[0]
+    shapes = lattice.plots.plot_shapes(model, table)
+    assert {axes.get_xlabel() for axes in shapes.axes} == set(table)
+    assert shapes.get_supylabel() == "mean log-odds of late"
+    (debt,) = [axes for axes in shapes.axes if axes.get_xlabel() == "debt"]
+    x, y = debt.lines[1].get_data()
+    direct = [-model.decision_function(table.assign(debt=value)).mean() for value in x]
+    np.testing.assert_allclose(y, direct, atol=1e-5)
+    assert np.ptp(debt.collections[0].get_paths()[0].vertices[:, 1]) > np.ptp(y)
+    panels = [axes for axes in lattice.plots.plot_pairs(model, table).axes if axes.get_xlabel()]
+    assert len(panels) == sum(len(term.curves) == 2 for term in model.fitted_.terms)
+
+
+def test_the_report_is_right_self_contained_and_keeps_text_as_text(model, tmp_path):
+    table, labels = loans(500, 2)
+    table.loc[:6, "income"], table.loc[:2, ODD] = np.nan, "boat"
+    lattice.report(model, table, labels, tmp_path / "r.html", title="<i>Loans</i>")
+    page = Page(tmp_path / "r.html")
+    late = model.predict_proba(table)[:, list(model.classes_).index("late")]
+    for expected in [
+        "<i>Loans</i>",
+        "a higher debt never lowers the probability of 'late'. | ✓ Proved",
+        "of the 6,000 training rows, drawn at random",
+        f"Its log loss there was {model.validation_loss_:.4g}",
+        f"This model | {metrics.log_loss(labels == 'late', late):.4f}",
+        f"{metrics.roc_auc_score(labels == 'late', late):.4f}",
+        "| 7 (1.4%) new |",
+        "| 0 | 3 (0.6%) |",
+        "log-odds of late",
+        "This is the whole model",
+        ODD,
+    ]:
+        assert expected in page.text
+    assert not page.tags & {"script", "i", "link"}
+    pictures = [address for address in page.addresses if not address.startswith("#")]
+    assert len(pictures) == 3 + len(model.fitted_.terms)
+    for picture in pictures:
+        drawn = base64.b64decode(picture.removeprefix("data:image/svg+xml;base64,"), validate=True)
+        assert not any(node.tag.endswith("script") for node in ElementTree.fromstring(drawn).iter())
+
+
+def test_a_broken_rule_is_reported_and_bad_labels_leave_the_old_file(model, tmp_path):
+    table, labels = loans(100, 3)
+    debt, *others = model.fitted_.features
+    broken = dataclasses.replace(
+        model.fitted_, features=(dataclasses.replace(debt, direction=-1), *others)
+    )
+    lattice.report(broken, table, labels, path := tmp_path / "r.html")
+    assert re.search(r"a higher debt never raises [^|]*\| ✗ Violated", text := Page(path).text)
+    for wrong in (labels[:50], np.zeros(100), ["new"] * 100):
+        with pytest.raises(ValueError, match="`y`"):
+            lattice.report(model, table, wrong, path)
+    assert Page(path).text == text
+
+
+@pytest.mark.parametrize("kind", ["classes", "counts", "premade"])
+def test_other_models_are_reported(kind, tmp_path):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"wait": pd.to_timedelta(random.integers(0, 90, 200), "D")})
+    labels = random.poisson(1 + table["wait"].dt.days / 60).clip(0, 2)
+    if kind == "classes":
+        fitted, expected = lattice.LatticeClassifier({"wait": 1}).fit(table, labels), "logit of 1"
+    elif kind == "counts":
+        table["exposure"] = np.log(random.uniform(0.5, 1, 200))
+        fitted = lattice.LatticeRegressor(loss="poisson", offset="exposure").fit(table, labels)
+        expected = f"{metrics.mean_absolute_error(labels, fitted.predict(table)):.4g}"
+    else:
+        config = lattice.configs.CalibratedLatticeConfig(output_calibration=True)
+        fitted, expected = lattice.premade.from_data(config, table, labels), "no record of a valid"
+    lattice.report(fitted, table, labels, tmp_path / "r.html")
+    assert expected in Page(tmp_path / "r.html").text
+
+
+def test_groups_by_prediction_weigh_rows_as_copies_and_keep_ties_whole():
+    random = np.random.default_rng(0)
+    predicted, copies = random.random(400).round(2), random.integers(1, 4, 400)
+    labels = 1.0 * (random.random(400) < predicted)
+    weighted = performance.by_prediction(labels, predicted, 1.0 * copies)
+    copied = performance.by_prediction(*np.repeat([labels, predicted, np.ones(400)], copies, 1))
+    same = ["predicted", "observed", "lift", "captured"]
+    np.testing.assert_allclose(weighted[same], copied[same])
+    is_top = predicted >= np.sort(predicted)[-weighted["rows"][0]]
+    assert is_top.sum() == weighted["rows"][0]
+    lift = np.average(labels[is_top], weights=copies[is_top]) / np.average(labels, weights=copies)
+    assert weighted["lift"][0] == pytest.approx(lift)

@@ -1,0 +1,1 @@
+"""Reading a fitted model for people: effects, pictures and the report."""

@@ -1,0 +1,251 @@
+"""Drawing effects and performance with Matplotlib, for the plots and the report alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import dates, rc_context, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tf_energy.lattice.review.effects import Effect, Grid, as_raw, is_ordinary
+
+BLUE, GREY = "#1f5fa8", "#c9ced6"
+MOST_CATEGORIES, MOST_BARS = 20, 30
+_BINS = 30
+# The tallest bar of a density takes this share of the height.
+_DENSITY = 0.22
+_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
+
+# Names come from users' data, so a "$" in one is not the start of a formula.
+literal_text: Callable[..., Any] = rc_context({"text.parse_math": False})
+
+
+def spell(value: object, digits: int = 4) -> str:
+    """Returns a value as short text. A gap is "missing"."""
+    if pd.isna(value):
+        return "missing"
+    if isinstance(value, pd.Timestamp | pd.Timedelta):
+        return str(value.round("s")).removesuffix("+00:00").removesuffix(" 00:00:00")
+    if isinstance(value, float | np.floating):
+        return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value + 0:.{digits}g}"
+    return str(value)
+
+
+def curve(axes: Axes, effect: Effect, baseline: float = 0.0) -> None:
+    """Draws one feature's effect above a baseline, with its errors and the rows' density."""
+    (grid,), scores, errors = effect.grids, baseline + effect.scores, 2 * effect.errors
+    axes.axhline(baseline, color="0.55", linewidth=0.6)
+    if grid.feature.categorical or grid.feature.kind == "flag":
+        (shown, note), label = _commonest(grid, effect.shares), grid.feature.name
+        axes.text(0.99, 0.98, note, transform=axes.transAxes, ha="right", va="top", size="x-small")
+        axes.errorbar(
+            range(len(shown)),
+            scores[shown],
+            errors[shown],
+            fmt="o",
+            color=BLUE,
+            markersize=4,
+            elinewidth=1,
+        )
+        _density(
+            axes, np.arange(len(shown)) - 0.35, np.arange(len(shown)) + 0.35, effect.shares[shown]
+        )
+        name_ticks(axes, _names(grid, shown))
+    else:
+        label = _line(axes, grid, scores[: grid.ordinary], errors[: grid.ordinary])
+        # Gaps and special values have no place on the axis, so they stand to its right.
+        others = [
+            at for at in range(grid.ordinary, len(scores)) if _occurs(grid, effect.shares, at)
+        ]
+        beside = axes.get_yaxis_transform()
+        for step, (at, name) in enumerate(zip(others, _names(grid, others), strict=True)):
+            x, ends = 1.05 + 0.06 * step, scores[at] + np.nan_to_num(errors[at]) * np.array([-1, 1])
+            style = {"transform": beside, "color": BLUE, "clip_on": False, "scalex": False}
+            axes.plot([x, x], ends, linewidth=1, **style)
+            axes.plot([x], [scores[at]], "o", markersize=4, markerfacecolor="white", **style)
+            axes.text(
+                x,
+                -0.02,
+                name,
+                transform=axes.transAxes,
+                rotation=90,
+                ha="center",
+                va="top",
+                fontsize="small",
+            )
+    finish(axes, label)
+
+
+def pair(axes: Axes, effect: Effect, limit: float) -> None:
+    """Draws a pair's effect in colours from `-limit` to `limit`, with dots where rows lie."""
+    sides = []
+    for axis, grid, ticks in zip((1, 0), effect.grids, (axes.xaxis, axes.yaxis), strict=True):
+        shown, note = _commonest(grid, effect.shares.sum(axis))
+        names = list(map(_short, _names(grid, shown)))
+        ticks.set_ticks(range(len(shown)), names, fontsize="x-small")
+        ticks.set_label_text(f"{_short(grid.feature.name, 32)}\n{note}".strip())
+        sides.append(shown)
+    scores, shares = (each[np.ix_(*sides)].T for each in (effect.scores, effect.shares))
+    edges = (np.arange(len(side) + 1) - 0.5 for side in sides)
+    cells = axes.pcolormesh(
+        *edges, scores, cmap="RdBu_r", vmin=-limit, vmax=limit, linewidth=0.2, edgecolors="face"
+    )
+    rows, columns = np.nonzero(shares)
+    axes.scatter(
+        columns,
+        rows,
+        0.3 + 45 * shares[rows, columns] / shares.max(initial=1e-9),
+        "0.15",
+        alpha=0.6,
+        linewidths=0,
+    )
+    for name in axes.get_xticklabels():
+        name.set(rotation=50, ha="right", rotation_mode="anchor")
+    axes.tick_params(length=0)
+    axes.figure.colorbar(cells, ax=axes, aspect=30).ax.tick_params(labelsize="x-small")
+
+
+def importance(sizes: pd.Series) -> Figure:
+    """Returns a bar chart of the largest sizes."""
+    sizes = sizes[:MOST_BARS][::-1]
+    figure = Figure(figsize=(6.5, 0.8 + 0.24 * len(sizes)), layout="constrained")
+    axes = figure.subplots()
+    names = [_short(name, 32) for name in sizes.index]
+    axes.barh(range(len(sizes)), sizes, 0.65, tick_label=names, color=BLUE)
+    axes.set_ylim(-0.7, len(sizes) - 0.3)
+    axes.set_xlabel(_short(f"mean distance by which the feature moves the {sizes.name}", 80))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def calibration(axes: Axes, groups: pd.DataFrame, subject: str) -> None:
+    """Draws observed against predicted means, with two standard errors."""
+    axes.errorbar(
+        groups["predicted"],
+        groups["observed"],
+        2 * groups["error"],
+        fmt="o",
+        color=BLUE,
+        markersize=4,
+        elinewidth=1,
+    )
+    ends = [groups["predicted"].min(), groups["predicted"].max()]
+    axes.plot(ends, ends, "--", color="0.55", linewidth=0.8)
+    axes.set_ylabel("observed")
+    finish(axes, f"predicted {subject}")
+
+
+def lift(axes: Axes, groups: pd.DataFrame) -> None:
+    """Draws how much of the outcome the rows with the highest predictions hold."""
+    axes.plot(np.r_[0, groups["reached"]], np.r_[0, groups["captured"]], ".-", color=BLUE)
+    axes.plot([0, 1], [0, 1], "--", color="0.55", linewidth=0.8)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.set_ylabel("share of the outcome")
+    finish(axes, "share of rows, highest predictions first")
+
+
+def name_ticks(axes: Axes, names: Sequence[str]) -> None:
+    """Labels the places 0, 1, ... of the horizontal axis."""
+    labels = list(map(_short, names))
+    tilt: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
+    is_crowded = len(labels) * max(map(len, labels)) > 36
+    size = "x-small" if len(labels) > 10 else "small"
+    axes.set_xticks(range(len(labels)), labels, fontsize=size, **(tilt if is_crowded else {}))
+    axes.set_xlim(-0.6, len(labels) - 0.4)
+
+
+def finish(axes: Axes, label: str) -> None:
+    """Labels the horizontal axis, and gives the axes the common look."""
+    axes.set_xlabel(_short(label, 48))
+    axes.grid(axis="y", alpha=0.3)
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _line(axes: Axes, grid: Grid, scores: np.ndarray, errors: np.ndarray) -> str:
+    """Draws a numeric feature's curve, and returns the label of its axis."""
+    feature, label = grid.feature, grid.feature.name
+    x = grid.values[: grid.ordinary]
+    seen = np.clip(grid.seen[is_ordinary(feature, grid.seen)], x[0], x[-1])
+    if feature.kind in ("time", "zoned time"):
+        x, seen = (dates.date2num(as_raw(feature, each).to_numpy("M8[s]")) for each in (x, seen))
+        axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=5))
+        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    else:
+        if feature.kind == "duration":
+            unit = next((u for u, size in _UNITS.items() if abs(x).max() > 3 * size), "seconds")
+            x, seen, label = x / _UNITS[unit], seen / _UNITS[unit], f"{label} ({unit})"
+        _scale(axes, x, seen)
+    # A straight segment bends on a logarithmic axis.
+    scale = axes.xaxis.get_transform()
+    even = scale.inverted().transform(np.linspace(*scale.transform(x[[0, -1]]), 4 * _BINS + 1))
+    fine = x if axes.get_xscale() == "linear" else np.unique(np.r_[x, even])
+    scores, errors = np.interp(fine, x, scores), np.interp(fine, x, errors)
+    axes.plot(fine, scores, color=BLUE, linewidth=1.6)
+    if np.isfinite(errors).any():
+        axes.fill_between(
+            fine, scores - errors, scores + errors, color=BLUE, alpha=0.18, linewidth=0
+        )
+    distinct, counts = np.unique(seen, return_counts=True)
+    if 0 < len(distinct) <= 3 * _BINS:
+        at = scale.transform(distinct)
+        span = np.ptp(scale.transform(x)) or 1
+        half = np.clip(0.4 * np.diff(at).min(initial=span), span / 300, span / 30)
+        _density(axes, *(scale.inverted().transform(at + way * half) for way in (-1, 1)), counts)
+    elif len(distinct):
+        edges = even[::4]
+        _density(axes, edges[:-1], edges[1:], np.histogram(seen, edges)[0])
+    return label
+
+
+def _scale(axes: Axes, x: np.ndarray, seen: np.ndarray) -> None:
+    """Turns the axis logarithmic if a long tail would squeeze most rows into a corner."""
+    sizes = abs(seen[seen != 0])
+    if len(sizes) and abs(x).max() > 12 * np.median(sizes):
+        linear = 10 ** np.floor(np.log10(np.quantile(sizes, 0.05)))
+        axes.set_xscale("symlog", linthresh=linear, linscale=0.6)
+        axes.xaxis.set_major_locator(
+            locator := ticker.SymmetricalLogLocator(base=10, linthresh=linear)
+        )
+        locator.set_params(numticks=5)
+        axes.text(0.99, 0.02, "log scale", transform=axes.transAxes, ha="right", size="x-small")
+    else:
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(4, integer=not (x % 1).any()))
+    axes.xaxis.set_major_formatter(lambda value, _: spell(float(value)))
+
+
+def _density(axes: Axes, left: np.ndarray, right: np.ndarray, counts: np.ndarray) -> None:
+    heights = _DENSITY * counts / (counts.max() or 1)
+    x, y = np.c_[left, left, right, right].ravel(), np.outer(heights, [0, 1, 1, 0]).ravel()
+    axes.fill(x, y, transform=axes.get_xaxis_transform(), color=GREY, linewidth=0, zorder=0.4)
+
+
+def _occurs(grid: Grid, shares: np.ndarray, at: int) -> bool:
+    """Whether an entry is worth a place: all are, but for a gap that no row had."""
+    trained = grid.feature.training_column
+    return bool(not np.isnan(grid.values[at]) or shares[at] or (trained and trained.has_gaps))
+
+
+def _commonest(grid: Grid, shares: np.ndarray) -> tuple[np.ndarray, str]:
+    """The entries to draw, in their order, and a note if some are left out."""
+    shown = np.array([at for at in range(len(shares)) if _occurs(grid, shares, at)])
+    if not grid.feature.categorical or len(shown) <= MOST_CATEGORIES:
+        return shown, ""
+    kept = np.sort(shown[np.argsort(-shares[shown], kind="stable")[:MOST_CATEGORIES]])
+    return kept, f"{len(kept)} commonest of {len(shown):,}"
+
+
+def _names(grid: Grid, shown: Sequence[int] | np.ndarray) -> list[str]:
+    labels = grid.labels
+    flags = {0: "false", 1: "true"} if grid.feature.kind == "flag" else {}
+    return [flags.get(labels[at]) or spell(labels[at], 3) for at in shown]
+
+
+def _short(text: str, length: int = 16) -> str:
+    text = "".join(each if each.isprintable() else " " for each in text)
+    return text if len(text) <= length else text[: length - 1] + "…"

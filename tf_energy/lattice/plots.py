@@ -137,12 +137,17 @@ def _panels(
 
 
 def _draw_calibrator(axes: Axes, curve: pd.Series, opacity: float) -> None:
-    style = {"color": drawing.BLUE, "alpha": opacity}
     if pd.api.types.is_string_dtype(curve.index):
-        axes.plot(curve.to_numpy(), "o", **style)
+        axes.plot(curve.to_numpy(), "o", color=drawing.BLUE, alpha=opacity)
         drawing.name_ticks(axes, list(curve.index))
     else:
-        axes.plot(curve.index, curve.to_numpy(), ".-" if len(curve) <= 20 else "-", **style)
+        axes.plot(
+            curve.index,
+            curve.to_numpy(),
+            ".-" if len(curve) <= 20 else "-",
+            color=drawing.BLUE,
+            alpha=opacity,
+        )
     drawing.finish(axes, str(curve.index.name))
 
 

@@ -75,7 +75,8 @@ def from_data(
         Tweedie(1).check_labels("labels", "from_data", targets)
         if isinstance(config.output_initialization, str):
             factors = np.exp(np.linspace(-1, 1, config.output_calibration_num_keypoints))
-            mean = np.average(targets, 0, sample_weight).mean() or 1.0
+            weights = None if sample_weight is None else np.ravel(sample_weight)
+            mean = np.average(targets, 0, weights).mean() or 1.0
             resolved.output_initialization = (mean * factors).tolist()
     if logits_output is None:
         unbounded = config.output_min is None and config.output_max is None

@@ -31,7 +31,8 @@ def spell(value: object, digits: int = 4) -> str:
     if isinstance(value, pd.Timestamp | pd.Timedelta):
         return str(value.round("s")).removesuffix("+00:00").removesuffix(" 00:00:00")
     if isinstance(value, float | np.floating):
-        return f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value + 0:.{digits}g}"
+        is_long = 10**digits <= abs(number := float(value) + 0) < 1e15
+        return f"{number:,.0f}" if is_long else f"{number:.{digits}g}"
     return str(value)
 
 
@@ -64,9 +65,11 @@ def curve(axes: Axes, effect: Effect, baseline: float = 0.0) -> None:
         beside = axes.get_yaxis_transform()
         for step, (at, name) in enumerate(zip(others, _names(grid, others), strict=True)):
             x, ends = 1.05 + 0.06 * step, scores[at] + np.nan_to_num(errors[at]) * np.array([-1, 1])
-            style = {"transform": beside, "color": BLUE, "clip_on": False, "scalex": False}
-            axes.plot([x, x], ends, linewidth=1, **style)
-            axes.plot([x], [scores[at]], "o", markersize=4, markerfacecolor="white", **style)
+            style: dict[str, Any] = {"transform": beside, "color": BLUE, "clip_on": False}
+            axes.plot([x, x], ends, linewidth=1, scalex=False, **style)
+            axes.plot(
+                [x], [scores[at]], "o", markersize=4, markerfacecolor="white", scalex=False, **style
+            )
             axes.text(
                 x,
                 -0.02,
@@ -183,7 +186,8 @@ def _line(axes: Axes, grid: Grid, scores: np.ndarray, errors: np.ndarray) -> str
         _scale(axes, x, seen)
     # A straight segment bends on a logarithmic axis.
     scale = axes.xaxis.get_transform()
-    even = scale.inverted().transform(np.linspace(*scale.transform(x[[0, -1]]), 4 * _BINS + 1))
+    first, last = scale.transform(x[[0, -1]])
+    even = scale.inverted().transform(np.linspace(first, last, 4 * _BINS + 1))
     fine = x if axes.get_xscale() == "linear" else np.unique(np.r_[x, even])
     scores, errors = np.interp(fine, x, scores), np.interp(fine, x, errors)
     axes.plot(fine, scores, color=BLUE, linewidth=1.6)
@@ -194,9 +198,10 @@ def _line(axes: Axes, grid: Grid, scores: np.ndarray, errors: np.ndarray) -> str
     distinct, counts = np.unique(seen, return_counts=True)
     if 0 < len(distinct) <= 3 * _BINS:
         at = scale.transform(distinct)
-        span = np.ptp(scale.transform(x)) or 1
+        span = last - first or 1
         half = np.clip(0.4 * np.diff(at).min(initial=span), span / 300, span / 30)
-        _density(axes, *(scale.inverted().transform(at + way * half) for way in (-1, 1)), counts)
+        left, right = (scale.inverted().transform(at + way * half) for way in (-1, 1))
+        _density(axes, left, right, counts)
     elif len(distinct):
         edges = even[::4]
         _density(axes, edges[:-1], edges[1:], np.histogram(seen, edges)[0])

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import keras
@@ -36,7 +37,12 @@ from tf_energy.lattice.spec.fitted import Factored, FittedModel, fitted_of
 
 # Outputs whose effects are drawn, and curves and pairs that are drawn for each.
 _MAX_OUTPUTS, _MAX_PICTURES = 6, 120
-_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
+_STYLE: dict[Any, object] = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "",
+    "font.size": 9,
+}
 
 
 def report(

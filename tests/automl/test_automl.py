@@ -1,5 +1,7 @@
+import json
 import pickle
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -89,3 +91,11 @@ def test_time_runs_out_with_a_usable_model_of_counts():
 def test_a_bad_time_limit_is_refused():
     with pytest.raises(ValueError, match="`time_limit` of AdaNetRegressor"):
         automl.AdaNetRegressor(-1).fit([[0], [1]], [0, 1])
+
+
+def test_a_stored_estimator_predicts_as_it_did():
+    folder = Path(__file__).with_name("fixtures")
+    expected = json.loads((folder / "predictions.json").read_text())
+    np.testing.assert_allclose(
+        automl.load(folder / "shop.keras").predict(shop(8, 2)[0]), expected, 1e-5
+    )

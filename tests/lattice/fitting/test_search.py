@@ -48,7 +48,7 @@ def test_a_step_is_the_minimum_under_its_inequalities(seed):
     basis, labels = Basis((), {"free": np.eye(5)}), random.normal(size=30)
     model, pull = Quadratic([basis], sparse.csr_array(design), np.ones(30)), labels @ design
     model.learn({basis: np.array([2.0])}, pull, 0, np.ones(5, bool))
-    found = model.minimum(pull, sparse.csr_array(rules), np.full(7, -0.05))
+    found = model.minimum(pull, sparse.csr_array(rules), np.full(7, -0.05), np.arange(7) < 2)
     best = optimize.minimize(
         lambda v: ((design @ v - labels) ** 2).sum() / 2 + v @ v / 4,
         np.zeros(5),

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from scipy import linalg, optimize, sparse
+from scipy import linalg, sparse
 
 from tf_energy.lattice.fitting.bases import Basis
 
@@ -93,23 +93,25 @@ class Quadratic:
         self._set_priors(variances, ruled)
         return degrees
 
-    def minimum(self, pull: np.ndarray, rules: sparse.csr_array, floors: np.ndarray) -> np.ndarray:
+    def minimum(
+        self, pull: np.ndarray, rules: sparse.csr_array, floors: np.ndarray, likely: np.ndarray
+    ) -> np.ndarray:
         """Returns the values of least loss and penalty among those with `rules v >= floors`.
 
-        The dual problem is non-negative least squares. A rule joins it once it is broken.
+        It solves the dual problem for the rules that a mask marks as `likely` to bind, and adds
+        any other that is then broken.
         """
         free = self._solve(self._whiten(pull))
         values = self._values(free)
         active, normals = np.zeros(0, int), np.zeros((len(free), 0))
         limits = floors - 1e-11 * abs(values).max()
-        while len(broken := np.setdiff1d(np.flatnonzero(rules @ values < limits), active)):
-            active = np.r_[active, broken]
-            normals = np.c_[normals, self._solve(self._whiten(rules[broken].toarray().T))]
+        while len(np.setdiff1d(np.flatnonzero(broken := rules @ values < limits), active)):
+            joining = np.setdiff1d(np.flatnonzero(broken | likely), active)
+            active = np.r_[active, joining]
+            normals = np.c_[normals, self._solve(self._whiten(rules[joining].toarray().T))]
             lengths = np.linalg.norm(normals, axis=0) + 1e-150
             units = normals / lengths
-            root = linalg.cholesky(units.T @ units + 1e-12 * np.eye(len(active)))
-            target = linalg.solve_triangular(root, floors[active] / lengths - free @ units, trans=1)
-            forces = optimize.nnls(root, target, maxiter=50 * len(active))[0]
+            forces = _multipliers(units.T @ units, floors[active] / lengths - free @ units)
             values = self._values(free + units @ forces)
         return values
 
@@ -200,7 +202,9 @@ class DiagonalQuadratic(Quadratic):
             self._variance = variances[basis] = _within_limits(squares / (degrees + 1e-12))
         return degrees
 
-    def minimum(self, pull: np.ndarray, rules: sparse.csr_array, floors: np.ndarray) -> np.ndarray:
+    def minimum(
+        self, pull: np.ndarray, rules: sparse.csr_array, floors: np.ndarray, likely: np.ndarray
+    ) -> np.ndarray:
         return pull * self.errors() ** 2
 
     def errors(self) -> np.ndarray:
@@ -208,6 +212,32 @@ class DiagonalQuadratic(Quadratic):
 
     def _gram(self, curvature: np.ndarray) -> np.ndarray:
         return curvature @ self._design
+
+
+def _multipliers(gram: np.ndarray, shortfalls: np.ndarray) -> np.ndarray:
+    """The `m >= 0` of least `m gram m / 2 - shortfalls m`, by Mehrotra's interior-point method.
+
+    An active-set method would take a step for each rule that binds, and a flat lattice has many.
+    """
+    scale = max(1.0, abs(shortfalls).max())
+    point = np.full((2, len(shortfalls)), np.sqrt(scale))  # The multipliers, and the slacks.
+    for _ in range(60):
+        multipliers, slacks = point
+        error, gap = gram @ multipliers - shortfalls - slacks, np.mean(multipliers * slacks)
+        if gap < 1e-8 and abs(error).max() < 1e-10 * scale:
+            break
+        system = gram + np.diag(slacks / multipliers + 1e-12)
+        factor = linalg.cho_factor(system.T, overwrite_a=True, check_finite=False)
+        aim = 0.0
+        for _ in ("predictor", "corrector"):
+            right = aim / multipliers - slacks - error
+            move = linalg.cho_solve(factor, right, check_finite=False)
+            step = np.array([move, gram @ move + error])
+            length = 0.995 / max(0.995, (-step / point).max())
+            reached = (point + length * step).prod(axis=0).mean()
+            aim = (reached / gap) ** 3 * gap - step.prod(axis=0)
+        point = point + length * step
+    return point[0]
 
 
 def _pooled(evidence: Mapping[Basis, tuple[np.ndarray, np.ndarray]], old: Variances) -> Variances:

@@ -185,7 +185,9 @@ class LinearFit:
         old, rules = self.values[unit, self._spans[block]], self._rules[block]
         others = self.structure.rules @ self.values[unit] - rules @ old
         floors = np.where(np.diff(rules.indptr), -others, 0)
-        return model.minimum(model.times(old) - gradient / model.dispersion, rules, floors) - old
+        binding = rules @ old - floors < 1e-3 * (abs(rules) @ abs(old))
+        pull = model.times(old) - gradient / model.dispersion
+        return model.minimum(pull, rules, floors, binding) - old
 
     def _move(
         self, units: np.ndarray, block: int, steps: np.ndarray, gradients: np.ndarray, gain: float

@@ -33,6 +33,7 @@ nav:
   - tables.md
   - Lattices:
       - lattice/estimators.md
+      - lattice/quantiles.md
       - lattice/premade.md
       - lattice/layers.md
       - lattice/constraints.md

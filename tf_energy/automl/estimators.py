@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+import keras
 import numpy as np
 from sklearn import base
 from sklearn.utils.validation import check_is_fitted
@@ -29,16 +30,17 @@ class _AdaNetEstimator(LatticeEstimator):
     monotonicity = offset = feature_configs = max_steps = None
     interactions = "auto"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the estimator, less its leaderboard and history, for `automl.load` to read."""
-        check_is_fitted(self)
-        storage.save(self, self.model_, path)
-
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
 
     def __getstate__(self) -> dict[str, object]:
         return base.BaseEstimator.__getstate__(self)
+
+    def _stored_model(self) -> keras.Model:
+        return self.model_
+
+    def _restore(self, model: keras.Model) -> None:
+        self.model_ = model
 
     def _search(self, task: Task) -> Learned:
         limit = self.time_limit

@@ -29,11 +29,13 @@ from tf_energy.lattice.exports import to_litert, to_onnx, to_sql
 if TYPE_CHECKING:
     from tf_energy.lattice import plots as plots
     from tf_energy.lattice.fitting.estimators import LatticeClassifier, LatticeRegressor, load
+    from tf_energy.lattice.fitting.quantile_regressor import LatticeQuantileRegressor
     from tf_energy.lattice.review.page import report
 
 __all__ = [
     "Certificate",
     "LatticeClassifier",
+    "LatticeQuantileRegressor",
     "LatticeRegressor",
     "aggregation_layer",
     "categorical_calibration_layer",
@@ -64,7 +66,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Loads what needs scikit-learn or Matplotlib on first use."""
-    if name in ("LatticeClassifier", "LatticeRegressor", "load"):
+    if name in ("LatticeClassifier", "LatticeQuantileRegressor", "LatticeRegressor", "load"):
         return getattr(importlib.import_module(f"{__name__}.fitting.estimators"), name)
     if name == "report":
         return importlib.import_module(f"{__name__}.review.page").report

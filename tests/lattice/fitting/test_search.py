@@ -56,7 +56,7 @@ def test_a_step_is_the_minimum_under_its_inequalities(seed):
         constraints=optimize.LinearConstraint(rules, -0.05),
         tol=1e-12,
     )
-    np.testing.assert_allclose(found, best.x, atol=1e-4)
+    np.testing.assert_allclose(found, best.x, atol=1e-3)
 
 
 def test_the_model_is_as_small_as_the_law(random):

@@ -21,6 +21,7 @@ from tf_energy.lattice.certificate.facts import facts_of
 from tf_energy.lattice.certificate.records import Certificate, Entry, Scope, Status
 from tf_energy.lattice.certificate.signals import Signal
 from tf_energy.lattice.spec.fitted import FittedModel
+from tf_energy.lattice.spec.quantiles import QuantileModel
 
 # A layer with more links is not followed.
 _MAX_LINKS = 2**24
@@ -49,6 +50,8 @@ def certify(model: object) -> Certificate:
         *before, (name, last) = steps
         is_alone = all(step in (None, "passthrough") for _, step in before)
         return certify(last) if is_alone else _of_last_step(certify(last), name)
+    if isinstance(quantiles := getattr(model, "quantiles_", None), QuantileModel):
+        return Certificate(type(model).__name__, tuple(terms.quantile_entries(quantiles)))
     if isinstance(fitted := getattr(model, "fitted_", model), FittedModel):
         name = type(model).__name__
         return Certificate(name, tuple(terms.entries(fitted, name)))
@@ -61,7 +64,7 @@ def certify(model: object) -> Certificate:
     )
 
 
-def certificate_assets(model: keras.Model) -> dict[str, str]:
+def certificate_assets(model: object) -> dict[str, str]:
     """Returns the certificate as a file for an export.
 
     Raises:

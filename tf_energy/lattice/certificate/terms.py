@@ -6,6 +6,7 @@ A sum obeys a rule if each of its terms does. Arrays under equal rules are check
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term
 from tf_energy.lattice.spec.inequalities import TOLERANCE, bound_inequalities, measure
 from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
+from tf_energy.lattice.spec.quantiles import QuantileModel
 from tf_energy.lattice.spec.shapes import Convexity, Monotonicity, Unimodality
 
 _Rules = LatticeRules | CurveRules | CategoryRules
@@ -70,6 +72,28 @@ def entries(model: FittedModel, name: str, then: FittedModel | None = None) -> l
             )
         else:
             verdicts.append(Entry(rule, statement, part, Status.HOLDS, scope))
+    return verdicts
+
+
+def quantile_entries(model: QuantileModel) -> list[Entry]:
+    """Returns the verdict on the order of the quantiles, and on each rule for all of them."""
+    part = "each quantile"
+    steps = [np.diff(each) for each in (model.shifts, model.logits, model.positions)]
+    fall = float(np.nan_to_num(-np.concatenate([*steps, model.tails]), nan=np.inf).max())
+    rises = Entry("non_crossing", "rises with its level", part, Status.HOLDS, Scope.END_TO_END)
+    if fall > 0:
+        rises = dataclasses.replace(rises, status=Status.VIOLATED, violation=fall)
+    # Maxima and minima keep monotonicity. Any other rule must lie in a part that they pass whole.
+    shaped = model.parts.shaped_features
+    is_shared = not any(term.unit and shaped & {*term.features} for term in model.parts.terms)
+    is_shared &= not np.ptp(model.slopes)
+    verdicts = [rises]
+    for entry in entries(dataclasses.replace(model.parts, bounds=(model.floor, math.inf)), part):
+        passes = entry.rule in ("monotonicity", "output_min") or is_shared
+        if entry.status == Status.HOLDS and not (passes and model.slopes.min() >= 0):
+            why = "it does not pass from the parts to their blend"
+            entry = dataclasses.replace(entry, status=Status.UNPROVEN, detail=why)
+        verdicts.append(entry)
     return verdicts
 
 

@@ -13,6 +13,7 @@ from tf_energy._tables import canonical
 from tf_energy.lattice.exports.pieces import input_dtype, on_plain_values
 from tf_energy.lattice.spec.features import Feature, encode
 from tf_energy.lattice.spec.fitted import FittedModel, fitted_of
+from tf_energy.lattice.spec.quantiles import QuantileModel, check_levels
 
 Columns = Mapping[str, np.ndarray]
 
@@ -28,12 +29,14 @@ class Answers:
         name: `"probabilities"` or `"predictions"`.
         order: For each column, the position in `fitted.classes`. Empty without classes.
         is_flat: Whether the output is `(rows,)` instead of `(rows, outputs)`.
+        quantiles: A distribution whose median `fitted` is, and the levels to give of it.
     """
 
     fitted: FittedModel
     name: str
     order: list[int]
     is_flat: bool
+    quantiles: tuple[QuantileModel, np.ndarray] | None = None
 
     @classmethod
     def of(cls, owner: str, model: object) -> Answers:
@@ -43,7 +46,9 @@ class Answers:
         ranked = [canonical(label) for label in fitted.classes]
         order = [ranked.index(canonical(label)) for label in getattr(model, "classes_", ranked)]
         is_flat = hasattr(model, "n_features_in_") and name == "predictions"
-        return cls(fitted, name, order, is_flat and len(fitted.intercept) == 1)
+        quantiles = getattr(model, "quantiles_", None)
+        levels = quantiles and (quantiles, check_levels(owner, getattr(model, "levels", ())))
+        return cls(fitted, name, order, is_flat and len(fitted.intercept) == 1, levels)
 
     def trial_columns(self) -> dict[str, np.ndarray]:
         """Returns rows that cover keypoints, categories, gaps and unseen values."""
@@ -58,7 +63,11 @@ class Answers:
     def check(self, run: Callable[[Columns], np.ndarray], columns: Columns, error: float) -> None:
         """Raises unless `run` is within `error` of the model, or that share of large outputs."""
         fitted = self.fitted
-        wanted = fitted.predict(encode([on_plain_values(f) for f in fitted.features], columns))
+        encoded = encode([on_plain_values(f) for f in fitted.features], columns)
+        wanted = fitted.predict(encoded)
+        if self.quantiles:
+            model, levels = self.quantiles
+            wanted = np.c_[wanted, model.quantiles(model.parts.scores(encoded), levels)]
         if fitted.link is Link.LOGIT:
             wanted = np.hstack([1 - wanted, wanted])
         wanted = wanted[:, self.order or slice(None)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 import os
 import tempfile
@@ -47,7 +48,7 @@ def to_litert(model: object, path: str | os.PathLike[str]) -> None:
         >>> lattice.to_litert(lattice.premade.from_data(config, table, [0, 1, 1]), "risk.tflite")
     """
     require_tensorflow("to_litert")
-    answers = Answers.of("to_litert", model)
+    answers = dataclasses.replace(Answers.of("to_litert", model), quantiles=None)
     if not importlib.util.find_spec("ai_edge_litert"):
         raise ModuleNotFoundError("to_litert needs the `litert` extra: pip install ai-edge-litert")
     from ai_edge_litert.interpreter import Interpreter

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 
+import numpy as np
+
 from tf_energy._checks import invalid
 from tf_energy._files import atomic_path
 from tf_energy.lattice.exports.answers import Answers
@@ -16,7 +18,7 @@ def to_onnx(model: object, path: str | os.PathLike[str]) -> None:
     The file has a `(rows,)` input for each feature, under its name: strings for text, with `""`
     for a gap, and float64 for the rest, with NaN for a gap and seconds for a time. Its output is
     `"probabilities"`, shaped and ordered as `predict_proba` gives them, or else `"predictions"`,
-    as `predict` does.
+    as `predict` does. A quantile regressor also has `"quantiles"`, `(rows, levels)`.
 
     Args:
         model: A fitted lattice estimator, a premade model, or a fitted search over either.
@@ -45,11 +47,13 @@ def to_onnx(model: object, path: str | os.PathLike[str]) -> None:
 
     from tf_energy.lattice.exports import onnx_model
 
-    if answers.name in (names := [feature.name for feature in answers.fitted.features]):
-        allowed = f"without a feature called {answers.name!r}, as the output is"
+    outputs = [answers.name, *["quantiles"] * bool(answers.quantiles)]
+    if {*outputs} & {*(names := [feature.name for feature in answers.fitted.features])}:
+        allowed = f"without a feature that is named as one of its outputs, {outputs}"
         raise invalid("model", "to_onnx", allowed, names)
     contents = onnx_model.build(answers).SerializeToString()
     session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
-    answers.check(lambda columns: session.run(None, columns)[0], answers.trial_columns(), 1e-5)
+    trial = answers.trial_columns()
+    answers.check(lambda columns: np.column_stack(session.run(None, columns)), trial, 1e-5)
     with atomic_path(path) as partial:
         partial.write_bytes(contents)

@@ -8,14 +8,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
+from scipy import special
 
 from tf_energy._losses import Link
 from tf_energy._tables.categories import SPACES
 from tf_energy.lattice.exports import onnx_scoring
 from tf_energy.lattice.exports.answers import Answers
-from tf_energy.lattice.exports.onnx_graph import Graph, Value
+from tf_energy.lattice.exports.onnx_graph import Declared, Graph, Value
 from tf_energy.lattice.exports.pieces import Spellings, input_dtype, is_looked_up
 from tf_energy.lattice.spec.features import Feature
+from tf_energy.lattice.spec.quantiles import QuantileModel, in_order
 
 # A larger pattern would overflow the memory that the regular expression engine allows itself.
 _SPELLINGS_PER_PATTERN = 1000
@@ -25,9 +27,12 @@ def build(answers: Answers) -> onnx.ModelProto:
     """Returns the model that gives those answers."""
     fitted, output, order, is_flat = answers.fitted, answers.name, answers.order, answers.is_flat
     inputs = {feature.name: (input_dtype(feature), ["rows"]) for feature in fitted.features}
-    graph = Graph([*inputs, output])
+    graph = Graph([*inputs, output, "quantiles"])
     rows = graph("Shape", fitted.features[0].name)
-    scores = onnx_scoring.scores(graph, fitted, _columns(graph, fitted.features, rows), rows)
+    columns = _columns(graph, fitted.features, rows)
+    if answers.quantiles:
+        return _with_quantiles(graph, inputs, columns, rows, *answers.quantiles)
+    scores = onnx_scoring.scores(graph, fitted, columns, rows)
     width = len(fitted.intercept) + fitted.ordered
     if fitted.link is Link.LOGIT:
         scores, width = graph("Sigmoid", graph("Mul", scores, [[-1.0], [1.0]])), 2
@@ -44,6 +49,33 @@ def build(answers: Answers) -> onnx.ModelProto:
         labels = [fitted.classes[position] for position in order]
         onnx.helper.set_model_props(model, {"classes": json.dumps(labels, default=str)})
     return model
+
+
+def _with_quantiles(
+    graph: Graph,
+    inputs: Mapping[str, Declared],
+    columns: Sequence[Value],
+    rows: Value,
+    model: QuantileModel,
+    levels: np.ndarray,
+) -> onnx.ModelProto:
+    """The median as `"predictions"`, and `"quantiles"` at some levels."""
+    mixed = graph("MatMul", model.mixing, onnx_scoring.scores(graph, model.parts, columns, rows))
+    anchors = graph.split(mixed, len(model.slopes))
+    ordered = in_order(anchors, lambda a, b: graph("Min", a, b), lambda a, b: graph("Max", a, b))
+
+    def at(chosen: np.ndarray) -> Value:
+        weights, constants = model.blend(special.logit(chosen))
+        blended = graph("Add", graph("MatMul", weights, graph.join(ordered)), constants)
+        return graph("Transpose", graph("Max", blended, float(model.floor)))
+
+    outputs: dict[str, tuple[Value, Declared]] = {
+        "predictions": (graph("Squeeze", at(np.array([0.5])), [1]), (float, ["rows"])),
+        "quantiles": (at(levels), (float, ["rows", len(levels)])),
+    }
+    built = graph.model(inputs, outputs)
+    onnx.helper.set_model_props(built, {"levels": json.dumps(levels.tolist())})
+    return built
 
 
 def _columns(graph: Graph, features: Sequence[Feature], rows: Value) -> list[Value]:

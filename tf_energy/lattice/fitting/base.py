@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
 import keras
@@ -120,7 +121,7 @@ class LatticeEstimator(base.BaseEstimator):
     def model_(self) -> keras.Model:
         """The Keras model, from raw columns to logits or predictions. It is built on first use."""
         check_is_fitted(self)
-        return from_fitted(self.fitted_, dtype=_dtype_for(self.fitted_))
+        return keras_model(self.fitted_)
 
     def model_inputs(self, X: Table) -> dict[str, Column]:
         """Returns the columns of `X` under the names by which `model_` knows them."""
@@ -132,9 +133,9 @@ class LatticeEstimator(base.BaseEstimator):
         return columns
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the whole estimator to a `.keras` file, which `lattice.load` reads."""
+        """Writes the whole estimator to a `.keras` file, which its package's `load` reads."""
         check_is_fitted(self)
-        storage.save(self, from_fitted(self.fitted_, dtype=_dtype_for(self.fitted_)), path)
+        storage.save(self, self._stored_model(), path)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "fitted_" in vars(self)
@@ -208,18 +209,32 @@ class LatticeEstimator(base.BaseEstimator):
             inputs.check_offset(owner, rows.columns[offset])
         return rows, kept
 
-    def _search(self, task: Task) -> Learned:
+    @contextlib.contextmanager
+    def _progress(self) -> Iterator[Callable[[str], None]]:
+        """Yields the function that the search tells of each piece of work."""
         with progress_bar("fit", None, bool(self.verbose), delay=_PROGRESS_DELAY) as bar:
 
             def report(stage: str) -> None:
                 bar.set_postfix_str(stage, refresh=False)
                 bar.update()
 
+            yield report
+
+    def _stored_model(self) -> keras.Model:
+        """The Keras model that `save` writes."""
+        return keras_model(self.fitted_)
+
+    def _restore(self, model: keras.Model) -> None:
+        """Takes back what `_stored_model` gave."""
+        vars(self).update(fitted_=model.fitted(), model_=model)
+
+    def _search(self, task: Task) -> Learned:
+        with self._progress() as report:
             prepared = tables.prepare(task)
             fitted, scores = tables.search(
                 prepared, self.interactions, self.max_steps, task.seed, report
             )
-        first = slice(scores.shape[2])
+        first, scores = slice(scores.shape[2]), np.clip(scores, *fitted.bounds)
         losses, judging = prepared.problem.take(first).losses(scores), prepared.splits.judging
         learned: Learned = {"fitted_": fitted}
         learned["validation_loss_"] = float(np.average(losses, weights=judging[:, first]))
@@ -299,14 +314,10 @@ def _method(task: Task, splits: int, are_grouped: bool) -> str:
     return f"the held-out rows of {splits} split{'s' * (splits > 1)} of the {rows}, {how}"
 
 
-def _dtype_for(fitted: FittedModel) -> str:
-    """float64 only for outputs whose spread float32 would lose."""
-    spread = max(
-        (
-            np.ptp(term.curves[0].outputs if term.values is None else np.asarray(term.values))
-            for term in fitted.terms
-        ),
-        default=1,
-    )
+def keras_model(fitted: FittedModel) -> keras.Model:
+    """Returns a model in float32, unless that would lose the spread of its outputs."""
+    values = (t.curves[0].outputs if t.values is None else t.values for t in fitted.terms)
+    spread = max(map(np.ptp, values), default=1)
     is_plain = abs(fitted.intercept).max() < 1e3 * spread and 1e-12 < spread < 1e12
-    return "float32" if is_plain or fitted.link is not Link.IDENTITY else "float64"
+    needs_more = fitted.link is Link.IDENTITY and not is_plain
+    return from_fitted(fitted, dtype="float64" if needs_more else "float32")

@@ -99,6 +99,12 @@ def with_outputs(axis: Axis, outputs: np.ndarray) -> Curve:
     return dataclasses.replace(axis.curve, outputs=filled[:count], missing=filled[count:])
 
 
+def met(axis: Axis, outputs: np.ndarray) -> np.ndarray:
+    """Returns `vertex_outputs` with NaN for each kind of gap that training never met."""
+    is_gap = np.arange(len(outputs)) >= len(axis.curve.keypoints)
+    return np.where(is_gap & (axis.mass == 0), np.nan, outputs)
+
+
 def read_off(curve: Curve, places: np.ndarray) -> np.ndarray:
     """Returns the outputs of a curve on all of a feature's keypoints, at `Problem.places`."""
     return interpolate(vertex_outputs(curve), places[curve.feature])

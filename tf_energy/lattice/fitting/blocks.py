@@ -224,7 +224,7 @@ def _multipliers(gram: np.ndarray, shortfalls: np.ndarray) -> np.ndarray:
     for _ in range(60):
         multipliers, slacks = point
         error, gap = gram @ multipliers - shortfalls - slacks, np.mean(multipliers * slacks)
-        if gap < 1e-8 and abs(error).max() < 1e-10 * scale:
+        if gap < 1e-6 and abs(error).max() < 1e-10 * scale:
             break
         system = gram + np.diag(slacks / multipliers + 1e-12)
         factor = linalg.cho_factor(system.T, overwrite_a=True, check_finite=False)

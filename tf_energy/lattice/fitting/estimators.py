@@ -21,6 +21,7 @@ from tf_energy._tables import Table
 from tf_energy.estimator.head_serving import with_head
 from tf_energy.lattice.fitting import inputs, storage
 from tf_energy.lattice.fitting.base import LatticeEstimator, Learned
+from tf_energy.lattice.fitting.quantile_regressor import LatticeQuantileRegressor
 from tf_energy.lattice.fitting.tables import Rows
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.fitted import FittedModel
@@ -303,4 +304,5 @@ def load(path: str | os.PathLike[str]) -> LatticeEstimator:
     Returns:
         The fitted estimator, with its parameters, classes and kinds of column.
     """
-    return storage.restore(path, LatticeEstimator.__subclasses__())
+    kinds = LatticeClassifier, LatticeRegressor, LatticeQuantileRegressor
+    return storage.restore(path, kinds)

@@ -29,6 +29,7 @@ class LinearFit:
         structure: The bases and their rules.
         inflation: How many rows tell as much as one independent row would.
         start: A fit of some of the bases, to go on from.
+        mean: `(vertices,)` values that the offsets hold already, and that the rules count too.
 
     Attributes:
         values: `(units, vertices)`.
@@ -41,9 +42,10 @@ class LinearFit:
         structure: Structure,
         inflation: float = 1.0,
         start: LinearFit | None = None,
+        mean: np.ndarray | float = 0.0,
     ) -> None:
         self.problem, self.structure, self.inflation = problem, structure, inflation
-        self._weights, self._is_warm = problem.weights, start is not None
+        self._weights, self._is_warm, self._mean = problem.weights, start is not None, mean
         self._blocks = _blocks(structure.bases)
         self._spans = consecutive(sum(basis.size for basis in block) for block in self._blocks)
         self._designs = [design_matrix(block, problem.places) for block in self._blocks]
@@ -76,7 +78,7 @@ class LinearFit:
             plan = [UPDATES] * 2 if self._is_warm else [0] + [UPDATES] * 3
         for updates in plan:
             self._sweep(updates)
-        self._converge(0.02, 0 if self._is_exact else 12)
+        self._converge(0.05, 0 if self._is_exact else 8)
         return self
 
     def without(self, left_out: np.ndarray) -> LinearFit:
@@ -86,13 +88,13 @@ class LinearFit:
             return self
         if weights.sum() < 0.6 * self._weights.sum():  # These priors would tell too much.
             problem = dataclasses.replace(self.problem, weights=weights)
-            return LinearFit(problem, self.structure, self.inflation).fit()
+            return LinearFit(problem, self.structure, self.inflation, mean=self._mean).fit()
         other = copy.copy(self)
         other._weights, other.values = weights, self.values.copy()
         other._models = {key: copy.copy(model) for key, model in self._models.items()}
         for model in other._models.values():
             model.leave_out(left_out)
-        other._converge(0.3, 1 if self._is_exact else 6)
+        other._converge(0.3, 1 if self._is_exact else 4)
         other._models = {}
         return other
 
@@ -183,7 +185,7 @@ class LinearFit:
 
     def _step(self, model: Quadratic, unit: int, block: int, gradient: np.ndarray) -> np.ndarray:
         old, rules = self.values[unit, self._spans[block]], self._rules[block]
-        others = self.structure.rules @ self.values[unit] - rules @ old
+        others = self.structure.rules @ (self.values[unit] + self._mean) - rules @ old
         floors = np.where(np.diff(rules.indptr), -others, 0)
         binding = rules @ old - floors < 1e-3 * (abs(rules) @ abs(old))
         pull = model.times(old) - gradient / model.dispersion

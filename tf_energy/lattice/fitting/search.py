@@ -160,14 +160,12 @@ class Search:
 
     def _interacting(self, fit: LinearFit) -> dict[Axis, np.ndarray]:
         """The axes and `(units, vertices)` effects of the features that may join any lattice."""
-        structure, relations = fit.structure, self._relations
-        bound = {column for pair in relations.dominances for column in pair}
-        bound |= {conditional for _, conditional, _ in relations.edgeworth + relations.trapezoid}
+        structure, bound = fit.structure, self._problem.outline.shaped_features
         values = [structure.term_values(each) for each in fit.values]
         effects = {
             curve.axes[0]: np.array([each[curve] for each in values])
             for column, curve in structure.curves.items()
-            if column not in bound and not self._has_own_shape(column)
+            if column not in bound
         }
         largest = sorted(effects, key=lambda axis: -(effects[axis] ** 2 @ axis.mass).sum())
         return {axis: effects[axis] for axis in largest[:INTERACTING_FEATURES]}
@@ -320,8 +318,6 @@ class Search:
                     continue
                 (axis,) = basis.axes
                 intercept[unit] += (mean := grid @ axis.mass)
-                # A gap that training never met acts like the mean row.
-                unmet = (np.arange(basis.size) >= len(axis.curve.keypoints)) & (axis.mass == 0)
-                curve = bases.with_outputs(axis, np.where(unmet, np.nan, grid - mean))
+                curve = bases.with_outputs(axis, bases.met(axis, grid - mean))
                 terms.append(Term(unit, (curve,), None, own))
         return terms, intercept

@@ -21,8 +21,8 @@ from tf_energy.lattice import configs
 FORMAT_VERSION = 1
 MEMBER = "estimator.json"
 # What the Keras model holds, and what belongs to the training rows.
-_NOT_STORED = ("fitted_", "model_", "held_out_scores_")
-_PRIVATE = ("_names", "_ranks")
+_NOT_STORED = ("fitted_", "quantiles_", "model_", "held_out_scores_")
+_PRIVATE = ("_names", "_ranks", "_arrays")
 # A file names one of these, and so cannot have any other code run.
 _CONFIGS = {name: kind for name, kind in vars(configs).items() if hasattr(kind, "from_config")}
 _SPLITTERS = {
@@ -77,10 +77,9 @@ def restore(path: str | os.PathLike[str], kinds: Sequence[type[Estimator]]) -> E
     by_name = {kind.__name__: kind for kind in kinds}
     kind = by_name[check_choice("class", "the estimator's file", described["class"], by_name)]
     estimator = kind(**{name: _revived(each) for name, each in described["parameters"].items()})
-    model = keras.saving.load_model(path, compile=False)
     learned = {name: _revived(each) for name, each in described["learned"].items()}
-    learned |= {"fitted_": model.fitted()} if hasattr(model, "fitted") else {}
-    vars(estimator).update(learned, model_=model)
+    vars(estimator).update(learned)
+    estimator._restore(keras.saving.load_model(path, compile=False))
     return estimator
 
 

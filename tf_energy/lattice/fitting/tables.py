@@ -19,7 +19,7 @@ from tf_energy.lattice.fitting.splits import Splits
 from tf_energy.lattice.spec.analysis import resolve_configs
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.features import Feature, encode, is_categorical, parse_features
-from tf_energy.lattice.spec.fitted import FittedModel, Term
+from tf_energy.lattice.spec.fitted import FittedModel
 from tf_energy.lattice.spec.relations import Relations
 
 # Rarer categories share the output for unseen ones.
@@ -158,16 +158,21 @@ def search(
     result = Search(problem, prepared.splits, prepared.fixed, seed, report).run(
         interactions, rounds
     )
-    terms = tuple(_scaled(term, scale) for term in result.terms)
+    terms = tuple(term.scaled(scale) for term in result.terms)
     model = dataclasses.replace(
         problem.outline, terms=terms, intercept=center + scale * result.intercept
     )
-    is_amount = problem.loss.link is Link.IDENTITY and prepared.problem.labels.min() >= 0
+    model = dataclasses.replace(model, bounds=(floor_of(prepared.problem), math.inf))
+    return model, center + scale * result.fold_scores
+
+
+def floor_of(problem: Problem) -> float:
+    """Returns the least score to allow: 0 if the labels are amounts that are never negative."""
+    outline = problem.outline
+    is_amount = problem.loss.link is Link.IDENTITY and problem.labels.min() >= 0
     # A floor would break any rule on slopes but convexity.
-    bends = model.relations.all or any(feature.convexity < 0 for feature in model.features)
-    if is_amount and model.offset is None and not bends:
-        model = dataclasses.replace(model, bounds=(0.0, math.inf))
-    return model, np.clip(center + scale * result.fold_scores, *model.bounds)
+    bends = outline.relations.all or any(feature.convexity < 0 for feature in outline.features)
+    return 0.0 if is_amount and outline.offset is None and not bends else -math.inf
 
 
 def standardized(problem: Problem) -> tuple[Problem, float, float]:
@@ -187,7 +192,7 @@ def standardized(problem: Problem) -> tuple[Problem, float, float]:
 
 def location_and_scale(labels: np.ndarray, weights: np.ndarray, loss: Loss) -> tuple[float, float]:
     """Returns the best constant for a loss on the labels' scale, and the usual distance from it."""
-    if loss.name == "absolute_error":
+    if loss.name != "squared_error":
         center = float(np.quantile(labels, 0.5, weights=weights, method="inverted_cdf"))
         distances = abs(labels - center)[weights > 0]
         scale = 1.5 * np.median(distances) or distances.mean()
@@ -248,12 +253,3 @@ def _refine(
         renumbered = np.full(len(counts) + 1, np.nan)
         renumbered[kept] = np.arange(len(kept))
         values[:] = renumbered[codes]
-
-
-def _scaled(term: Term, scale: float) -> Term:
-    errors = None if term.errors is None else scale * term.errors
-    if term.values is not None:
-        return dataclasses.replace(term, values=scale * np.asarray(term.values), errors=errors)
-    (curve,) = term.curves
-    curve = dataclasses.replace(curve, outputs=scale * curve.outputs, missing=scale * curve.missing)
-    return dataclasses.replace(term, curves=(curve,), errors=errors)

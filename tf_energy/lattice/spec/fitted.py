@@ -62,6 +62,14 @@ class FittedModel:
         """The curves of all terms, each once, in order of first use."""
         return distinct_curves(self.terms)
 
+    @property
+    def shaped_features(self) -> set[int]:
+        """The features under a rule about slopes or turns, which most other terms would break."""
+        relations = self.relations
+        shaped = {c for c, f in enumerate(self.features) if f.convexity or f.unimodality}
+        shaped |= {column for pair in relations.dominances for column in pair}
+        return shaped | {trust[1] for trust in relations.edgeworth + relations.trapezoid}
+
     def scores(self, encoded: np.ndarray) -> np.ndarray:
         """Maps `(rows, features)` encoded rows to `(rows, outputs)` before the link."""
         score = self._score_few if len(encoded) <= _FEW_ROWS else self._score_many

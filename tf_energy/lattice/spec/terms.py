@@ -76,3 +76,12 @@ class Term:
     def features(self) -> tuple[int, ...]:
         """The feature on each axis."""
         return tuple(curve.feature for curve in self.curves)
+
+    def scaled(self, scale: float) -> Term:
+        """Returns a curve by itself, or a lattice with all its vertices, times a number."""
+        errors = None if self.errors is None else scale * self.errors
+        if self.values is not None:
+            return dataclasses.replace(self, values=scale * np.asarray(self.values), errors=errors)
+        (curve,) = self.curves
+        curve = Curve(curve.feature, curve.keypoints, scale * curve.outputs, scale * curve.missing)
+        return dataclasses.replace(self, curves=(curve,), errors=errors)

@@ -1,0 +1,228 @@
+"""Fitting a conditional distribution around the model that the default search finds."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+from scipy import optimize, special
+
+from tf_energy._losses import Tweedie
+from tf_energy.lattice.fitting import bases, tables
+from tf_energy.lattice.fitting.newton import LinearFit
+from tf_energy.lattice.fitting.problem import Problem
+from tf_energy.lattice.fitting.quantile_losses import Censored, Huber, Pinball
+from tf_energy.lattice.fitting.rules import Structure
+from tf_energy.lattice.fitting.tables import Prepared
+from tf_energy.lattice.spec.fitted import FittedModel, Term
+from tf_energy.lattice.spec.quantiles import QuantileModel, in_order, polyline
+
+ANCHORS = np.array([0.04, 0.22, 0.5, 0.78, 0.96])
+# The centre's loss turns from squared to absolute at this many median errors of a first fit.
+HUBER = 1.5
+# The corner of the pinball loss is rounded by this many mean errors, for a thousand rows.
+SMOOTHING = 0.25
+# How much the anchors are expected to differ from the centre, in mean errors.
+PRIOR_SCALE = 0.3
+_MOST_ROWS = 30_000
+# From this share of the labels on, those on the floor are a mass there.
+_MASS = 0.02
+
+Fit = Callable[[Problem, str], tuple[FittedModel, np.ndarray]]
+
+
+def fit_quantiles(
+    prepared: Prepared,
+    interactions: str,
+    rounds: int | None,
+    seed: int,
+    report: Callable[[str], None],
+) -> tuple[QuantileModel, Problem, np.ndarray]:
+    """Returns a model that is not yet calibrated, held-out rows, and their `(rows, parts)` scores.
+
+    Each anchor is a multiple of the centre plus a curve for each feature. Both are learned from
+    the centre's errors on rows that it did not train on.
+    """
+
+    def fit(problem: Problem, kind: str) -> tuple[FittedModel, np.ndarray]:
+        return tables.search(
+            dataclasses.replace(prepared, problem=problem), kind, rounds, seed, report
+        )
+
+    problem, floor = prepared.problem, tables.floor_of(prepared.problem)
+    typical = drawn = problem.labels
+    if _MASS <= np.mean(problem.labels == floor) < 1:
+        typical, drawn = _below_floor(problem, fit, np.random.default_rng(seed))
+    center, scores = _center(dataclasses.replace(problem, labels=typical), fit, interactions)
+    folds, rows = np.nonzero(prepared.splits.judging[:, : scores.shape[2]])
+    chosen = np.unique(rows, return_index=True)[1][:_MOST_ROWS]
+    folds, rows = folds[chosen], rows[chosen]
+    held = dataclasses.replace(problem, labels=drawn).take(rows)
+    anchors = _Anchors(center, held, scores[folds, 0, rows], folds, prepared.splits.group_size)
+    for level in ANCHORS:
+        report("quantiles")
+        anchors.add(level)
+    return anchors.model(floor), held, anchors.held_out()
+
+
+class _Anchors:
+    """Fits the anchors one by one, on held-out rows with their `(rows,)` centres and folds."""
+
+    def __init__(
+        self,
+        center: FittedModel,
+        held: Problem,
+        centers: np.ndarray,
+        folds: np.ndarray,
+        inflation: float,
+    ) -> None:
+        self._center, self._held, self._centers, self._inflation = center, held, centers, inflation
+        self._folds = folds if np.ptp(folds) else np.arange(held.rows) % 4
+        sizes = abs(held.labels[0] - centers)
+        self._unit = np.average(sizes, weights=held.weights) or 1e-9 * abs(centers).max() or 1e-9
+        free = sorted(set(range(len(center.features))) - center.shaped_features)
+        curves = [curve for column in free if (curve := bases.curve_basis(held, column)).priors]
+        self._structure = structure = Structure(center, [bases.INTERCEPT, *curves], {})
+        self._spread = self._sizes(sizes / self._unit)
+        # The centre's own curves pass to the anchors, whose rules count them too.
+        self._terms, self._own = [], np.zeros(sum(basis.size for basis in structure.bases))
+        for term in center.terms:
+            if term.values is None and (curve := structure.curves.get(term.features[0])):
+                self._own[structure.indices[curve]] += bases.vertex_outputs(term.curves[0])
+            else:
+                self._terms.append(term)
+        self._slopes: list[float] = []
+        self._intercepts: list[float] = []
+        self._effects: list[np.ndarray] = []
+        # Anchors that stay a little apart leave no mass at a point.
+        steps = np.arange(len(ANCHORS)) - len(ANCHORS) // 2
+        self._shifts = 0.1 * self._unit * np.quantile(self._spread, 0.05) * steps
+
+    def add(self, level: float) -> None:
+        """Fits the next anchor."""
+        held, centers, structure = self._held, self._centers, self._structure
+        scale, smoothing = PRIOR_SCALE * self._unit, min(1.5, (1000 / held.rows) ** 0.2)
+        loss = Pinball(level, SMOOTHING * smoothing * self._spread[:, None] / PRIOR_SCALE)
+        slope, start = self._line(loss, (held.labels[0] - centers) / scale, centers / scale)
+        rest, own = (held.labels - slope * centers) / scale - start, slope * self._own / scale
+        problem = dataclasses.replace(held, labels=rest, loss=loss)
+        fit, effects = LinearFit(problem, structure, self._inflation, mean=own).fit(), 0 * centers
+        for rows in self._folds == np.unique(self._folds)[:, None]:
+            effects[rows] = fit.without(rows).scores[0, rows]
+        self._slopes.append(slope)
+        self._effects.append(scale * (effects + start))
+        self._intercepts.append(
+            scale * (fit.values[0, 0] + start) + slope * self._center.intercept[0]
+        )
+        for curve, values in structure.term_values(fit.values[0] + own).items():
+            outputs = bases.met(curve.axes[0], scale * values)
+            self._terms.append(
+                Term(len(self._slopes), (bases.with_outputs(curve.axes[0], outputs),))
+            )
+
+    def model(self, floor: float) -> QuantileModel:
+        """Returns the model in which each anchor has the level that it was fitted for."""
+        intercept, terms = np.r_[0, self._intercepts - self._shifts], tuple(self._terms)
+        parts = dataclasses.replace(
+            self._center, terms=terms, intercept=intercept, bounds=(-np.inf, np.inf)
+        )
+        slopes, positions = np.array(self._slopes), np.arange(len(ANCHORS), dtype=float)
+        tails = np.full(2, self._unit)
+        return QuantileModel(
+            parts, slopes, self._shifts, special.logit(ANCHORS), positions, tails, floor
+        )
+
+    def held_out(self) -> np.ndarray:
+        """Returns `(rows, parts)` scores that give each row's anchors without its own fold."""
+        return np.c_[self._centers, np.transpose(self._effects) - self._shifts]
+
+    def _sizes(self, sizes: np.ndarray) -> np.ndarray:
+        """The expected sizes of the errors, from curves without rules under a log link."""
+        structure = copy.copy(self._structure)
+        structure.rules = structure.rules[:0]
+        problem = dataclasses.replace(self._held, labels=sizes[None] + 0.02, loss=Tweedie(1.5))
+        return np.exp(LinearFit(problem, structure, self._inflation).fit().scores[0])
+
+    def _line(self, loss: Pinball, errors: np.ndarray, centers: np.ndarray) -> tuple[float, float]:
+        """The slope, at least 0, and the intercept of the best line from centre to quantile."""
+        mean, spread = centers.mean(), max(centers.std(), 1.0)
+        design = np.c_[np.ones(len(centers)), (centers - mean) / spread]
+        shares = self._held.weights / self._held.weights.sum()
+
+        def objective(line: np.ndarray) -> tuple[float, np.ndarray]:
+            pair = errors[:, None], design @ line[:, None]
+            return shares @ loss(*pair)[:, 0], shares * loss.derivatives(*pair)[0][:, 0] @ design
+
+        # A maximum of anchors keeps a rule on slopes only if they all have that part alike.
+        limits = [(None, None), (0, 0) if self._center.shaped_features else (-spread, None)]
+        start = [np.quantile(errors, loss.level), 0]
+        level, tilt = optimize.minimize(objective, start, jac=True, bounds=limits).x
+        return max(0.0, 1 + tilt / spread), level - tilt * mean / spread
+
+
+def calibrated(
+    model: QuantileModel, parts: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> QuantileModel:
+    """Returns the model with each level moved to where that share of held-out labels lies below.
+
+    Only the blends change, and they are the same for all rows, so every proof stands. A label on
+    the floor says only that its row's position is at most there, as in a Kaplan-Meier estimate.
+    """
+    middle, last = len(model.slopes) // 2, len(model.slopes) - 1
+    anchors = model.anchors(parts) + model.shifts[:, None]
+    points = np.r_[anchors[:1] - model.tails[0], anchors, anchors[-1:] + model.tails[1]]
+    places = polyline(labels, points, np.arange(-1.0, last + 2))
+    order = np.argsort(-places, kind="stable")
+    is_exact, shares = labels[order] != model.floor, weights[order] / weights.mean()
+    # One more row is counted, so that the extreme labels are not taken for the limits.
+    below = np.cumprod(1 - is_exact * shares / (1 + np.cumsum(shares[::-1])[::-1]))[is_exact]
+    reach = np.log(max(len(labels), 20) / 2)
+    logits = np.linspace(-reach, reach, 2 * int(min(2 * reach, 12)) + 1)
+    positions = polyline(logits, model.logits, model.positions)
+    if len(below) >= 10:
+        known = special.logit(np.clip(below[::-1], 1e-12, 1 - 1e-12))
+        found = np.interp(logits, known, places[order][is_exact][::-1])
+        positions = np.where(logits < known[0], np.minimum(positions, found), found)
+    # The median stays on the middle anchor, and positions rise from there at some least rate.
+    positions += (middle - positions[len(logits) // 2]) * np.maximum(0, 1 - abs(logits) / 2.5)
+    positions = 0.05 * logits + np.array(in_order(positions - 0.05 * logits, min, max))
+    # Each anchor gets a knot too, so that quantiles are linear between knots and beyond them.
+    knots = np.r_[logits, polyline(np.arange(last + 1.0), positions, logits)]
+    knots = np.unique(np.r_[knots, knots.min() - 1, knots.max() + 1].round(6))
+    return dataclasses.replace(model, logits=knots, positions=polyline(knots, logits, positions))
+
+
+def _center(problem: Problem, fit: Fit, interactions: str) -> tuple[FittedModel, np.ndarray]:
+    """The search under a loss between squared and absolute error, which long tails do not sway."""
+    _, scale = tables.location_and_scale(problem.labels[0], problem.weights, Huber(1))
+    scores = fit(dataclasses.replace(problem, loss=Huber(0.5)), "none")[1].mean(axis=0)
+    errors = abs(scores - problem.labels[:, : scores.shape[1]]) / scale
+    width = max(HUBER * np.median(errors), 0.3 * errors.mean(), 1e-3)
+    return fit(dataclasses.replace(problem, loss=Huber(width)), interactions)
+
+
+def _below_floor(
+    problem: Problem, fit: Fit, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The labels with each 0 replaced by a negative value: a typical one, and a random one.
+
+    The floor hides such values again. Without them, quantiles would have to bend where they meet
+    it, and would say nothing of how likely a 0 is.
+    """
+    labels = problem.labels
+    center, unit = tables.location_and_scale(labels[0], problem.weights, Censored(1))
+    scale = labels[labels > 0].mean() / unit
+    for _ in range(2):
+        model = fit(dataclasses.replace(problem, loss=Censored(scale)), "none")[0]
+        scores = dataclasses.replace(model, bounds=(-np.inf, np.inf)).scores(problem.encoded)
+        pair = (labels.T - center) / unit, (scores - center) / unit
+        tried = scale * np.geomspace(0.2, 2, 20)
+        scale = min(tried, key=lambda each: problem.weights @ Censored(each)(*pair)[:, 0])
+    log_chances = special.log_expit(-scores.T / (scale * unit))
+    shares = np.r_[np.full(labels.shape, 0.5), random.uniform(1e-9, 1, labels.shape)]
+    logs = log_chances + np.log(shares)
+    values = scores.T + scale * unit * (logs - np.log1p(-np.exp(logs)))
+    typical, drawn = np.where(labels > 0, labels, np.minimum(values, -1e-12 * unit))
+    return typical[None], drawn[None]

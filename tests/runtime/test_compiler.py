@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from tests.estimator.problems import PLAIN
 from tf_energy import estimator, export, lattice, rbm
 from tf_energy._runtime import as_input, compiler, internals, jit, map_blocks, padded_size
+from tf_energy._runtime.steps import repeat
 
 SIGNATURE = [tf.TensorSpec([], tf.int32)]
 
@@ -82,6 +83,23 @@ def test_gradients_pass_through_a_call():
     with tf.GradientTape() as tape:
         y = jit(lambda x: weight * weight * x)(tf.constant(3.0))
     assert tape.gradient(y, weight).numpy() == 12
+
+
+def test_a_custom_gradient_works_as_long_as_its_graph_and_does_not_keep_it_alive():
+    doubling = tf.custom_gradient(lambda x: (tf.identity(x), lambda up: 2 * up + 0 * x))
+    trace = jit(lambda x: repeat(2, lambda _, y: doubling(y), x), xla=False).trace(
+        tf.TensorSpec([])
+    )
+    gc.collect()
+    with tf.GradientTape() as tape:
+        tape.watch(x := tf.constant(1.0))
+        y = trace(x)
+    assert tape.gradient(y, x).numpy() == 4
+    unused = jit(lambda x: repeat(2, lambda _, y: doubling(y), x)).trace(tf.TensorSpec([]))
+    graph = weakref.ref(unused.graph.graph)
+    del unused
+    gc.collect()
+    assert graph() is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -192,6 +192,7 @@ class Trace(Generic[T]):
         def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
             outputs = self._function(*packed(self._specs, tensors))
             self.layout = tf.nest.map_structure(lambda y: None if y is None else 0, outputs)
+            internals.own_custom_gradients()
             return _tensors_in(outputs)
 
         # As a partial it has no code object, by which TensorFlow would count it as retraced.

@@ -11,6 +11,7 @@ import re
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ import keras
 import tensorflow as tf
 from tensorflow.core.framework import tensor_pb2
 from tensorflow.python.eager import context, record
+from tensorflow.python.framework import ops
 
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 # A function as TensorFlow's runtime holds it. `call_flat` takes its arguments, then its captures.
@@ -53,6 +55,25 @@ def has_started() -> bool:
 def global_seed() -> int | None:
     """Returns the seed that `keras.utils.set_random_seed` or `tf.random.set_seed` was given."""
     return context.global_seed()
+
+
+def own_custom_gradients() -> None:
+    """Makes the graph that is being traced the owner of its custom gradients.
+
+    Each `tf.custom_gradient` leaves a closure in a global registry, and with it the graph and
+    often the model. Afterwards the registry only refers to them, so they can be freed.
+    """
+    graph = ops.get_default_graph()
+    # Control flow belongs to this graph. A function that it calls may outlive it.
+    bodies = [f.definition for f in graph._functions.values() if not f.name.startswith(b"__")]
+    nodes = [op.node_def for op in graph.get_operations() if op.type == "IdentityN"]
+    nodes += [node for body in bodies for node in body.node_def if node.op == "IdentityN"]
+    graph.custom_gradients = []
+    for node in nodes:
+        entry = ops._gradient_registry._registry.get(node.attr["_gradient_op_type"].s.decode())
+        if entry and type(entry["type"]) not in weakref.ProxyTypes:
+            graph.custom_gradients.append(entry["type"])
+            entry["type"] = weakref.proxy(entry["type"])
 
 
 def detached(concrete: ConcreteFunction) -> RuntimeFunction:

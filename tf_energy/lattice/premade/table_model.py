@@ -224,10 +224,6 @@ class TableModel(keras.Model):
     @tf.autograph.experimental.do_not_convert
     def train_step(self, *arguments: Any) -> Any:
         """Encodes and checks a batch, then runs the Keras step."""
-        # Variables made inside the step would have it traced twice.
-        if _ON_TENSORFLOW and not self.optimizer.built:
-            with tf.init_scope():
-                self.optimizer.build(self.trainable_variables)
         return super().train_step(*arguments[:-1], self._checked(arguments[-1]))
 
     @tf.autograph.experimental.do_not_convert

@@ -166,6 +166,9 @@ class Trainer:
         key = repr((phase, tf.nest.map_structure(lambda x: (x.dtype, x.shape[1:]), batches.table)))
         if key not in self._steps:
             take_step = model.train_step if phase == "train" else model.test_step
+            # Variables made inside the step would have it traced twice.
+            if phase == "train" and not model.optimizer.built:
+                model.optimizer.build(model.trainable_variables)
 
             def step(rows: Any) -> list[tf.Tensor]:
                 take_step(rows[""].columns)

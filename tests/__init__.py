@@ -1,0 +1,1 @@
+"""Makes this folder win over any installed package of the same name."""

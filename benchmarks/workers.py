@@ -2,11 +2,12 @@
 
 Both take the same global batches. It needs Linux and two idle cores.
 
-    python -m benchmarks.workers [adanet] [lattice] [rbm]
+    python -m benchmarks.workers [adanet] [lattice] [lattice1024] [rbm]
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import statistics
@@ -17,7 +18,7 @@ import numpy as np
 
 from tests.workers import launch
 
-STEPS, WARM_UP = 12, 3
+STEPS, PERIOD = 25, 5  # The first period, which compiles, is not counted.
 
 
 def search(stamp: Callable[[], None]) -> None:
@@ -42,8 +43,8 @@ def search(stamp: Callable[[], None]) -> None:
     fitted.train(rows, [hook(stamp)], max_steps=STEPS)
 
 
-def ensemble(stamp: Callable[[], None]) -> None:
-    """500 lattices of rank 8 on 100 increasing features, at batch 1,024."""
+def ensemble(stamp: Callable[[], None], batch: int = 4096) -> None:
+    """500 lattices of rank 8 on 100 increasing features."""
     from tf_energy import estimator, lattice
 
     x = np.random.default_rng(0).random((20_000, 100), "float32")
@@ -59,7 +60,7 @@ def ensemble(stamp: Callable[[], None]) -> None:
         estimator.RegressionHead(),
         config=estimator.RunConfig(progress=False),
     )
-    fitted.train(estimator.Arrays(x, x.mean(axis=1), batch_size=1024), [hook(stamp)], STEPS)
+    fitted.train(estimator.Arrays(x, x.mean(axis=1), batch_size=batch), [hook(stamp)], STEPS)
 
 
 def machine(stamp: Callable[[], None]) -> None:
@@ -69,16 +70,25 @@ def machine(stamp: Callable[[], None]) -> None:
     data = np.random.default_rng(0).random((20_000, 784)) < 0.2
     model = rbm.BinaryRBM(784, 500)
     options = {"batch_size": 2048, "steps": 5, "seed": 0, "progress": False}
-    rbm.pcd(model, data, iters=STEPS, callback=lambda **_: stamp(), **options)
+    rbm.pcd(
+        model, data, iters=STEPS, callback=lambda **_: stamp(), callback_every=PERIOD, **options
+    )
 
 
-WORKLOADS = {"adanet": search, "lattice": ensemble, "rbm": machine}
+WORKLOADS = {
+    "adanet": search,
+    "lattice": ensemble,
+    "lattice1024": functools.partial(ensemble, batch=1024),
+    "rbm": machine,
+}
 
 
 def hook(stamp: Callable[[], None]) -> object:
     from tf_energy import estimator
 
     class Clock(estimator.Hook):
+        every_n_steps = PERIOD
+
         def after_run(self, run_context: object, run_values: object) -> None:
             stamp()
 
@@ -97,7 +107,7 @@ def work(names: list[str]) -> dict[str, float]:
         times: list[float] = []
         with strategy.scope() if strategy else contextlib.nullcontext():
             WORKLOADS[name](lambda times=times: times.append(time.perf_counter()))
-        seconds[name] = statistics.median(np.diff(times[WARM_UP - 1 :]))
+        seconds[name] = statistics.median(np.diff(times)) / PERIOD
     return seconds
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import xgboost
 
 from benchmarks.harness import Metric, median_seconds, report, seconds
-from benchmarks.tables import TABLES
+from benchmarks.tables import FILES, SQUARED
 from tf_energy import lattice
 from tf_energy.lattice.spec.analysis import resolve_configs
 from tf_energy.lattice.spec.features import encode, parse_features
@@ -24,16 +24,16 @@ FIRST, LATER = "first call on a background", "later calls"
 
 
 def explain(name: str, folder: Path) -> None:
-    table = TABLES[name]
-    (x, y), (fresh, _) = table.load(folder)
-    kind = lattice.LatticeRegressor if table.regression else lattice.LatticeClassifier
+    table = FILES[name]
+    x, fresh, y, _ = table.load(folder)
+    kind = lattice.LatticeRegressor if table.loss == SQUARED else lattice.LatticeClassifier
     model = kind(table.monotonicity, random_state=0).fit(x, y)
     ours = functools.partial(lattice.explain.contributions, model, fresh[:100], x)
     figures = {FIRST: seconds(ours), LATER: median_seconds(ours, 0.2)}
 
     coded = x.apply(lambda c: c if c.dtype.kind in "fiub" else c.astype("category"))
-    options = {"objective": "reg:squarederror" if table.regression else "binary:logistic"}
-    labels = y if table.regression else pd.factorize(y)[0]
+    options = {"objective": "reg:squarederror" if table.loss == SQUARED else "binary:logistic"}
+    labels = y if table.loss == SQUARED else pd.factorize(y)[0]
     rows = functools.partial(xgboost.DMatrix, enable_categorical=True)
     trees = xgboost.train(options | {"eta": 0.08}, rows(coded, labels), 300)
     theirs = median_seconds(lambda: trees.predict(rows(coded[:100]), pred_contribs=True), 0.2)
@@ -63,7 +63,7 @@ def read() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the files that benchmarks/tables.py names")
-    parser.add_argument("--tables", nargs="*", choices=TABLES, default=["wine", "adult"])
+    parser.add_argument("--tables", nargs="*", choices=FILES, default=["wine", "adult"])
     arguments = parser.parse_args()
     for chosen in arguments.tables:
         explain(chosen, arguments.folder)

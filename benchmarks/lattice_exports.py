@@ -17,7 +17,7 @@ import pandas as pd
 from sklearn.datasets import make_classification
 
 from benchmarks.harness import median_seconds, seconds
-from benchmarks.tables import TABLES, Table
+from benchmarks.tables import FILES, SQUARED, Table
 from tf_energy import lattice
 
 ROWS = 20_000
@@ -69,9 +69,9 @@ def main() -> None:
             x = test = pd.DataFrame(x).add_prefix("x")
             table = Table(())
         else:
-            table = TABLES[name]
-            (x, y), (test, _) = table.load(arguments.folder)
-        kind = lattice.LatticeRegressor if table.regression else lattice.LatticeClassifier
+            table = FILES[name]
+            x, test, y, _ = table.load(arguments.folder)
+        kind = lattice.LatticeRegressor if table.loss == SQUARED else lattice.LatticeClassifier
         rows = test.sample(ROWS, replace=True, random_state=0, ignore_index=True)
         for interactions in ("pairs", "auto"):
             model = kind(

@@ -17,7 +17,7 @@ import pandas as pd
 from sklearn.datasets import make_classification
 
 from benchmarks.harness import median_seconds, seconds
-from benchmarks.tables import FILES, SQUARED, Table
+from benchmarks.tables import CLASSES, FILES, SQUARED, Table
 from tf_energy import lattice
 
 ROWS = 20_000
@@ -67,7 +67,7 @@ def main() -> None:
                 10_000, n_informative=10, n_clusters_per_class=8, random_state=0
             )
             x = test = pd.DataFrame(x).add_prefix("x")
-            table = Table(())
+            table = Table("generated", CLASSES)
         else:
             table = FILES[name]
             x, test, y, _ = table.load(arguments.folder)

@@ -393,3 +393,50 @@ def test_hidden_units_differ_even_if_the_first_call_took_no_step():
     model = rbm.BinaryRBM(3, 2)
     train(model, BITS, iters=2, state=train(model, BITS, iters=0))
     assert not np.allclose(model.w[:, 0], model.w[:, 1])
+
+
+def test_a_checkpoint_of_another_run_is_refused(tmp_path):
+    same = {"data": BITS, "iters": 4, "optimizer": "sgd", "checkpoint": tmp_path / "run.h5"}
+    train(binary(), **same)
+    for change, message in [
+        ({"data": 1 - BITS}, "other `data`"),
+        ({"data": tf.data.Dataset.from_tensor_slices(1 - BITS)}, "other `data`"),
+        ({"sample_weight": WEIGHTS}, "sample_weight"),
+        ({"l2_weights": 0.1}, "l2_weights"),
+        ({"seed": 1}, "seed"),
+        ({"iters": 2}, "more than `iters`"),
+        ({"optimizer": SGD(0.5)}, "another learning rate"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train(binary(), **same | change)
+    assert train(binary(), **same | {"data": BITS[::-1], "iters": 6}).iteration == 6
+    assert train(binary(), **same).iteration == 6  # The first stage of a restarted script.
+
+
+def test_going_on_keeps_weights_and_moments_or_asks_for_them():
+    whole, parts, given = binary(), binary(), {"sample_weight": WEIGHTS, "moments": [[0.3] * 3]}
+    train(whole, BITS, iters=20, **given)
+    state = train(parts, BITS, iters=7, **given)
+    train(parts, BITS.astype(float), iters=13, state=state)
+    assert_same(parts, whole)
+    with pytest.raises(ValueError, match="sample_weight"):
+        train(parts, 1 - BITS, state=state)
+    with pytest.raises(ValueError, match="moments"):
+        train(parts, 1 - BITS, state=state, sample_weight=WEIGHTS)
+
+
+def test_the_default_model_is_the_average_of_the_plain_models():
+    model, twin = (random_model(rbm.Binary, rbm.Binary, rbm.CenteredRBM) for _ in range(2))
+    seen = []
+    state = train(model, BITS, iters=30)
+
+    def keep(model, **_):
+        seen.append(np.concatenate([np.ravel(x) for x in model.plain().leaves()]))
+
+    train(twin, BITS, iters=30, average=False, callback=keep)
+    keep(model)
+    weights = [np.prod(np.arange(t, t + 9.0)) for t in range(1, 31)]
+    assert_allclose(seen[-1], np.average(seen[:-1], 0, weights), atol=1e-9)
+    model.w.assign(model.w + 5)  # A change between calls is kept.
+    train(model, BITS, iters=1, state=state)
+    assert np.min(model.w) > 3

@@ -16,6 +16,7 @@ from tf_energy.rbm.constructors import (
     gumbel_to_potts,
     potts_to_gumbel,
 )
+from tf_energy.rbm.diagnostics import SampleCheck, check_samples
 from tf_energy.rbm.estimation import Estimate, Evidence, evidence
 from tf_energy.rbm.files import load, save
 from tf_energy.rbm.gauges import (
@@ -81,7 +82,7 @@ from tf_energy.rbm.sequences import (
 )
 from tf_energy.rbm.serving import for_serving
 from tf_energy.rbm.tempering import TemperedSamples, parallel_tempering, trajectory_tempering
-from tf_energy.rbm.training import DivergenceError, TrainingState, pcd
+from tf_energy.rbm.training import DivergenceError, PTTState, TrainingState, pcd, ptt
 from tf_energy.rbm.truncated_normal import sample_truncated_normal, truncated_normal_meanvar
 
 if TYPE_CHECKING:
@@ -111,11 +112,13 @@ __all__ = [
     "HopfieldRBM",
     "KerasLayer",
     "Layer",
+    "PTTState",
     "Potts",
     "PottsGumbel",
     "RBMDistribution",
     "RBMTransformer",
     "ReLU",
+    "SampleCheck",
     "SimulatedFamily",
     "Spin",
     "SpinRBM",
@@ -130,6 +133,7 @@ __all__ = [
     "center_from_data",
     "center_hidden_from_data",
     "center_visible_from_data",
+    "check_samples",
     "cold_metropolis",
     "compare_statistics",
     "contact_precision",
@@ -155,6 +159,7 @@ __all__ = [
     "pcd",
     "potts_to_gumbel",
     "predict_contacts",
+    "ptt",
     "raise_",
     "read_alignment",
     "read_contacts",

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._progress import progress_bar
+from tf_energy.rbm import arrays
 from tf_energy.rbm.compiler import map_rows, repeat
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.likelihood import checked_states
@@ -51,7 +54,7 @@ def ais(
     """
     start, end = ends(model0, model1, "ais")
     v0, path = checked_states(model0, v0, "ais"), _path(betas, nbetas, "ais")
-    weights = _log_weights(start, end, v0, path, Streams.from_seed(seed), progress)
+    weights = walk(start, end, v0, path, Streams.from_seed(seed), progress)[1]
     return weights + model0.delta_energy() - model1.delta_energy()
 
 
@@ -83,7 +86,7 @@ def aise(
     path, streams = _path(betas, nbetas, "aise"), Streams.from_seed(seed)
     chains = streams.fold(0).split(check_integer("nsamples", "aise", nsamples))
     v0 = start.visible.sample_from_inputs(tf.zeros((nsamples, *start.visible.shape)), chains)
-    weights = _log_weights(start, end, v0, path, streams.fold(1), progress)
+    weights = walk(start, end, v0, path, streams.fold(1), progress)[1]
     return start.log_partition_zero_weight() + weights - model.delta_energy()
 
 
@@ -105,7 +108,7 @@ def raise_(
     """
     start, end = ends_from_independent(model, init, "raise_")
     v, path = checked_states(model, v, "raise_"), _path(betas, nbetas, "raise_")[::-1]
-    weights = _log_weights(start, end, v, path, Streams.from_seed(seed), progress)
+    weights = walk(start, end, v, path, Streams.from_seed(seed), progress)[1]
     return start.log_partition_zero_weight() - weights - model.delta_energy()
 
 
@@ -135,7 +138,7 @@ def ends(model0: RBM, model1: RBM, owner: str, argument: str = "model1") -> tupl
 
 
 def ends_from_independent(model: RBM, init: Layer | None, owner: str) -> tuple[RBM, RBM]:
-    """The start has a scalar for weights, which spares `_walk` one product in three."""
+    """The start has a scalar for weights, which spares `_sweeps` one product in three."""
     check_model(model, owner)
     init = model.visible if init is None else init
     if not _alike(model.visible, init):
@@ -143,7 +146,9 @@ def ends_from_independent(model: RBM, init: Layer | None, owner: str) -> tuple[R
     end = _canonical(model)
     locations = {*end.hidden.field_names, "delta"} & set(end.hidden.parameters)
     hidden = end.hidden.replace(**dict.fromkeys(locations, tf.zeros(end.hidden.shape, end.dtype)))
-    start = RBM.view(visible=_positive(init.snapshot()), hidden=hidden, w=tf.zeros((), end.dtype))
+    start = RBM.view(
+        visible=with_positive_precisions(init.snapshot()), hidden=hidden, w=tf.zeros((), end.dtype)
+    )
     return start, end
 
 
@@ -153,10 +158,13 @@ def _alike(layer: Layer, other: Any) -> bool:
 
 def _canonical(model: RBM) -> RBM:
     plain = model.snapshot().plain()
-    return plain.replace(visible=_positive(plain.visible), hidden=_positive(plain.hidden))
+    return plain.replace(
+        visible=with_positive_precisions(plain.visible),
+        hidden=with_positive_precisions(plain.hidden),
+    )
 
 
-def _positive(layer: Layer) -> Layer:
+def with_positive_precisions(layer: Layer) -> Layer:
     """Only the size of a precision matters, and a path between two signs would cross zero."""
     precisions = (name for name, power in layer.scale_powers.items() if power == 2)
     return layer.replace(**{name: tf.abs(getattr(layer, name)) for name in precisions})
@@ -170,25 +178,71 @@ def between(start: Any, end: Any, beta: tf.Tensor) -> Any:
 
 
 @tf.autograph.experimental.do_not_convert
-def _log_weights(
-    start: RBM, end: RBM, v: Any, path: np.ndarray, streams: Streams, progress: bool
-) -> tf.Tensor:
+def walk(
+    start: RBM,
+    end: RBM,
+    v: ArrayLike,
+    path: np.ndarray,
+    streams: Streams,
+    progress: bool,
+    *anchors: tf.Tensor,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Sweeps `v` along a path between two plain views. Returns it with its log weights.
+
+    With `anchors`, `(blocks, rows, *visible.shape)`, each sweep includes a `hop` to one block.
+    """
     total, sweeps = tf.zeros((), tf.float64), len(path) - 1
     with progress_bar("AIS", sweeps, progress and tf.executing_eagerly(), "sweep") as bar:
         for first in range(0, sweeps, _SWEEPS_A_CALL):
             count = min(_SWEEPS_A_CALL, sweeps - first)
             betas = np.pad(path[first : first + count + 1], (0, _SWEEPS_A_CALL - count))
-            arguments = start, tf.constant(betas, end.dtype), tf.constant(count)
+            arguments = start, tf.constant(betas, end.dtype), tf.constant(count), *anchors
             v, gain = map_rows(
-                _walk, end, v, end.visible.shape, *arguments, streams=streams.fold(first)
+                _sweeps, end, v, end.visible.shape, *arguments, streams=streams.fold(first)
             )
             total += gain
             bar.update(count)
-    return tf.cast(total, end.dtype)
+    return v, tf.cast(total, end.dtype)
 
 
-def _walk(
-    end: RBM, v: tf.Tensor, start: RBM, betas: tf.Tensor, count: tf.Tensor, streams: Streams
+def hop(model: RBM, h: tf.Tensor, anchors: tf.Tensor, streams: Streams) -> tf.Tensor:
+    """Kernel: a Metropolis step that proposes `h` given a random one of some visible states.
+
+    The density of that mixture is known, so the step keeps the model's law. With rows of data for
+    `anchors`, it finds modes that grow under the data, far from every chain.
+    """
+    offered, own_ratio, offered_ratio = propose_hop(model, h, anchors, streams)
+    accepted = tf.math.log(streams.fold(2).uniform((), model.dtype)) < offered_ratio - own_ratio
+    return tf.where(accepted[(..., *[None] * len(model.hidden.shape))], offered, h)
+
+
+def propose_hop(
+    model: RBM, h: tf.Tensor, anchors: tf.Tensor, streams: Streams
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Kernel: proposals, and at `h` and at them the log of `Z p` over the proposals' density."""
+    hidden, inputs, count = model.hidden, model.inputs_h_from_v(anchors), anchors.shape[0]
+    chosen = tf.cast(streams.fold(0).uniform((), tf.float64) * count, tf.int32)
+    offered = hidden.sample_from_inputs(tf.gather(inputs, chosen), streams.fold(1))
+    both = tf.concat([h, offered], 0)
+    # The hidden layer's own energy is in both densities, and cancels.
+    fields = model.inputs_v_from_h(both)
+    law = model.visible.cgf(fields)
+    if model.offset_v is not None:
+        law -= arrays.sum_last(fields * model.offset_v, len(model.visible.shape))
+    rows, columns = (arrays.to_matrix(x, hidden.shape) for x in (both, inputs))
+    mixture = tf.matmul(rows, columns, transpose_b=True) - hidden.cgf(inputs)
+    ratios = tf.split(law - tf.reduce_logsumexp(mixture, 1) + math.log(count), 2)
+    return offered, ratios[0], ratios[1]
+
+
+def _sweeps(
+    end: RBM,
+    v: tf.Tensor,
+    start: RBM,
+    betas: tf.Tensor,
+    count: tf.Tensor,
+    *anchors: tf.Tensor,
+    streams: Streams,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Takes `count` steps along `betas`. Returns the new `v` and the float64 gain in log weight."""
     coupled = start.w.shape == end.w.shape
@@ -203,6 +257,8 @@ def _walk(
         gain = new.hidden.cgf_above(inputs, old.hidden, base + before * slope)
         gain += old.visible.energy_above(new.visible, v)
         h = new.hidden.sample_from_inputs(inputs, streams.fold(index).fold(0))
+        for blocks in anchors:
+            h = hop(new, h, blocks[index % blocks.shape[0]], streams.fold(index).fold(2))
         inputs = new.inputs_v_from_h(h) if coupled else after * end.inputs_v_from_h(h)
         v = new.visible.sample_from_inputs(inputs, streams.fold(index).fold(1))
         return v, total + tf.cast(gain, tf.float64)

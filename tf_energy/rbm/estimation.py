@@ -12,7 +12,7 @@ from scipy.special import logsumexp, softmax
 from tf_energy._checks import check_choice, check_integer
 from tf_energy.rbm import annealing, likelihood
 from tf_energy.rbm.data import Data, unpack
-from tf_energy.rbm.layers import Discrete, Layer
+from tf_energy.rbm.initialization import draw_rows, independent_units
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Seed, Streams
 
@@ -22,7 +22,6 @@ _Z_95 = 1.96
 _DISAGREEMENT = 2.5  # Standard errors.
 _MIN_EFFECTIVE_SHARE = 0.25
 _MIN_EFFECTIVE_CHAINS = 16
-_MIN_ROWS_FOR_A_PROFILE = 20
 
 
 class Estimate(NamedTuple):
@@ -177,10 +176,8 @@ def evidence(
 def _anneal(
     model: RBM, rows: Data, schedule: Any, chains: int, streams: Streams, progress: bool
 ) -> tuple[Estimate, Estimate, int]:
-    packed, weights = next(rows.windows())
-    luck = streams.fold(0).uniform((chains,), model.dtype).numpy()
-    v = unpack(model.visible, packed[np.searchsorted(weights.cumsum() / weights.sum(), luck)])
-    options: dict[str, Any] = {"init": _profile(rows), "progress": progress}
+    v = draw_rows(rows, chains, streams.fold(0))
+    options: dict[str, Any] = {"init": independent_units(rows), "progress": progress}
     for nbetas in schedule:
         seeds, options["nbetas"] = streams.fold(nbetas), nbetas
         v = model.sample_v_from_v(v, nbetas // 2, seeds.fold(0))
@@ -189,16 +186,6 @@ def _anneal(
         if not _doubt(forward, reverse):
             break
     return forward, reverse, nbetas
-
-
-def _profile(rows: Data) -> Layer | None:
-    """Independent units that imitate the data, if there is enough of it."""
-    summary = rows.summary
-    if summary.rows < _MIN_ROWS_FOR_A_PROFILE:
-        return None
-    if isinstance(rows.layer, Discrete):
-        return rows.layer.initialized(summary.mean, summary.var, 1 / summary.rows)
-    return rows.layer.initialized(summary.mean, summary.var) if summary.var.all() else None
 
 
 def _pooled(estimates: Any, sign: int) -> Estimate:

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tf_energy._checks import check_number
 from tf_energy.rbm import gauges
-from tf_energy.rbm.data import Data, take_labels
-from tf_energy.rbm.layers import Layer
+from tf_energy.rbm.data import Data, take_labels, unpack
+from tf_energy.rbm.layers import Discrete, Layer
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Noise, Seed, Streams
 
@@ -20,6 +20,7 @@ Model = TypeVar("Model", bound=RBM)
 
 # Keeps the weights apart from what another function draws with the same seed.
 _WEIGHT_STREAM = 2**40
+_MIN_ROWS_TO_IMITATE = 20
 
 
 def initialize(
@@ -82,6 +83,23 @@ def initialize_w(
     epsilon = check_number("epsilon", "initialize_w", epsilon, 0)
     rows = None if data is None else Data(model.visible, data, sample_weight, "initialize_w")
     return model.assign(with_random_weights(model, rows, seed, scale, epsilon))
+
+
+def independent_units(data: Data) -> Layer | None:
+    """Returns a view of a visible layer that imitates the data, if there is enough of it."""
+    summary = data.summary
+    if summary.rows < _MIN_ROWS_TO_IMITATE:
+        return None
+    if isinstance(data.layer, Discrete):
+        return data.layer.initialized(summary.mean, summary.var, 1 / summary.rows)
+    return data.layer.initialized(summary.mean, summary.var) if summary.var.all() else None
+
+
+def draw_rows(data: Data, count: int, streams: Streams) -> tf.Tensor:
+    """Returns states from the first window of the data, drawn by their weights."""
+    packed, weights = next(data.windows())
+    luck = streams.uniform((count,), data.layer.dtype).numpy()
+    return unpack(data.layer, packed[np.searchsorted(weights.cumsum() / weights.sum(), luck)])
 
 
 def with_random_weights(

@@ -14,6 +14,7 @@ from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 
 from tf_energy._checks import invalid
+from tf_energy.rbm.diagnostics import SampleCheck
 from tf_energy.rbm.history import History
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.sequences.plots import (
@@ -31,6 +32,7 @@ __all__ = [
     "plot_contact_map",
     "plot_mutations",
     "plot_precision",
+    "plot_samples",
     "plot_statistics",
     "plot_training",
     "plot_unit_inputs",
@@ -86,4 +88,20 @@ def plot_training(history: History) -> Figure:
     axes.set(xlabel="updates", ylabel=history.metric, xscale="log")
     axes.grid(axis="y", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def plot_samples(check: SampleCheck) -> Figure:
+    """Draws the data and the samples of `check_samples` on up to four principal components."""
+    if not isinstance(check, SampleCheck):
+        raise invalid("check", "plot_samples", "what check_samples returned", check)
+    last = check.data.shape[1] - 1
+    pairs = [(0, min(1, last)), (2, 3)][: 1 + (last >= 3)]
+    figure = Figure(figsize=(4.5 * len(pairs), 4.3), layout="constrained")
+    for axes, (x, y) in zip(figure.subplots(1, len(pairs), squeeze=False)[0], pairs, strict=True):
+        axes.plot(check.data[:, x], check.data[:, y], ".", ms=3, color="0.65", label="data")
+        axes.plot(check.samples[:, x], check.samples[:, y], ".", ms=3, c="#D55E00", label="samples")
+        axes.set(xlabel=f"component {x + 1}", ylabel=f"component {y + 1}")
+    axes.legend(frameon=False, markerscale=3)
+    figure.suptitle(f"{check.misplaced:.0%} of the samples are misplaced")
     return figure

@@ -166,7 +166,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 batch_size=batch,
                 steps=self.steps,
                 optimizer=None if state else self._optimizer(),
-                sample_weight=sample_weight,
+                sample_weight=np.ones(len(x)) if sample_weight is None else sample_weight,
                 seed=_seed(rng),
                 state=state,
                 l2_weights=self.l2_weights,

@@ -1,7 +1,7 @@
-"""Persistent contrastive divergence."""
+"""Persistent contrastive divergence, and parallel trajectory tempering."""
 
-from tf_energy.rbm.training.loop import pcd
-from tf_energy.rbm.training.session import DivergenceError
-from tf_energy.rbm.training.state import TrainingState
+from tf_energy.rbm.training.loop import pcd, ptt
+from tf_energy.rbm.training.state import PTTState, TrainingState
+from tf_energy.rbm.training.trainer import DivergenceError
 
-__all__ = ["DivergenceError", "TrainingState", "pcd"]
+__all__ = ["DivergenceError", "PTTState", "TrainingState", "pcd", "ptt"]

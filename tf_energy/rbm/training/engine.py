@@ -14,41 +14,64 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import cached, jit
-from tf_energy.rbm.compiler import repeat
 from tf_energy.rbm.data import unpack
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Streams
 from tf_energy.rbm.training import optimizers, update
 from tf_energy.rbm.training.replicas import Replicas, beside
-from tf_energy.rbm.training.update import Chains, Knobs, Switches
+from tf_energy.rbm.training.update import Chains, Hyperparameters, Proposals, StaticOptions
+
+LOWEST_ACCEPTANCE = 0.3
+_CHAINS_FOR_AN_ACCEPTANCE = 256  # With fewer, the running rate spans several updates.
+_LONGEST_STEP = 0.1  # In nats. At 0.25 and a high rate, modes swung out of the samples' reach.
+_RECOVERY = 2 ** (1 / 50)  # Shortened steps double in 50 updates.
+
+
+class Progress(NamedTuple):
+    """What passes from one update to the next, besides the values of variables.
+
+    Attributes:
+        index: The next batch of the block.
+        mean: The leaves of the averaged model, or none if the run does not average.
+        count: The updates in that average.
+        acceptance: The running rate at which chains accept proposals; 1 if there are none.
+        step_factor: With proposals, what the limit on a step is multiplied by.
+    """
+
+    index: tf.Tensor
+    chains: Chains
+    mean: list[tf.Tensor]
+    count: tf.Tensor
+    acceptance: tf.Tensor
+    step_factor: tf.Tensor
 
 
 class Job(NamedTuple):
-    """The arguments of one call, which takes the batches `first` to `last - 1` of a block.
+    """The arguments of one call, which stops before batch `last`, or at a low acceptance.
 
     Attributes:
-        values: Those of `variables_of(model, optimizer)`.
+        values: For `variables_of(model, optimizer)`.
         packed: The block's rows, `(capacity, batch_size, ...)`.
         weights: Their relative weights, `(capacity, batch_size)`.
         done: The number of updates before the block.
     """
 
     values: list[tf.Tensor]
-    chains: Chains
+    progress: Progress
     packed: tf.Tensor
     weights: tf.Tensor
     done: tf.Tensor
-    first: tf.Tensor
     last: tf.Tensor
-    knobs: Knobs
+    hyper: Hyperparameters
+    proposals: Proposals | None
 
 
-class Result(NamedTuple):
+class JobResult(NamedTuple):
     """The values after a call, its last gradient, and whether all of that is finite."""
 
     values: list[tf.Tensor]
-    chains: Chains
+    progress: Progress
     gradient: Gradient
     finite: tf.Tensor
 
@@ -59,8 +82,8 @@ def variables_of(model: RBM, optimizer: keras.optimizers.Optimizer) -> list[Any]
 
 
 def program_for(
-    job: Job, model: RBM, optimizer: Any, switches: Switches, replicas: Replicas
-) -> Callable[[Job], Result]:
+    job: Job, model: RBM, optimizer: Any, static: StaticOptions, replicas: Replicas
+) -> Callable[[Job], JobResult]:
     """Returns the function that runs jobs shaped like `job`, compiling it if it is new."""
     recipe = optimizers.recipe(optimizer)
     if recipe is None and replicas.strategy:
@@ -71,14 +94,14 @@ def program_for(
     specs = tf.nest.map_structure(lambda x: x if x is None else tf.TensorSpec.from_tensor(x), job)
     # Without a recipe, the program works on this very optimizer and model.
     owner = recipe or (optimizer, *(leaf.ref() for leaf in model.leaves()))
-    layout = tuple(tf.nest.flatten(specs)), tuple(job.knobs.strengths)
-    key = model.structure(), model.w.device, owner, layout, switches, replicas
+    layout = tuple(tf.nest.flatten(specs)), tuple(job.hyper.strengths)
+    key = model.structure(), model.w.device, owner, layout, static, replicas
 
     def trace() -> Callable[..., Any]:
         with tf.device(model.w.device):
             work_model = model.copy() if recipe else model
             work_optimizer = optimizers.twin(optimizer, work_model) if recipe else optimizer
-        program = _Program(work_model, work_optimizer, switches, replicas)
+        program = _Program(work_model, work_optimizer, static, replicas)
         if [v.shape for v in program.variables] != [value.shape for value in job.values]:
             raise invalid("optimizer", "pcd", "new, or built for this model", optimizer)
         return jit(program.run, xla=not replicas.strategy, differentiable=False).trace(specs)
@@ -89,12 +112,14 @@ def program_for(
 class _Program:
     """The loop, on working variables that each call fills before it reads them."""
 
-    def __init__(self, model: RBM, optimizer: Any, switches: Switches, replicas: Replicas) -> None:
+    def __init__(
+        self, model: RBM, optimizer: Any, static: StaticOptions, replicas: Replicas
+    ) -> None:
         self.model, self.optimizer = model, optimizer
-        self.switches, self.replicas = switches, replicas
+        self.static, self.replicas = static, replicas
         self.variables = variables_of(model, optimizer)
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job) -> JobResult:
         replicas, measure, descend = self.replicas, self._measure, self._descend
         if replicas.strategy:
             # Collectives cannot be compiled, so what lies between them is.
@@ -104,27 +129,40 @@ class _Program:
         for variable, value in zip(self.variables, job.values, strict=True):
             variable.assign(value)
 
-        def step(index: tf.Tensor, state: tuple[Chains, Gradient]) -> tuple[Chains, Gradient]:
+        def step(old: Progress, _: Gradient) -> tuple[Progress, Gradient]:
+            index, mean, count, acceptance = old.index, old.mean, old.count, old.acceptance
             weights = job.weights[index] / job.weights.shape[1]
-            streams = Streams(job.knobs.key).fold(job.done + tf.cast(index, tf.int64))
-            shared = self.model.snapshot().leaves(), job.packed[index], weights, streams, job.knobs
-            chains, measured = replicas.run(measure, state[0], *shared)
-            gradient, factor = descend(replicas.sum(measured), tf.reduce_sum(weights), job.knobs)
+            iteration = job.done + tf.cast(index, tf.int64)
+            streams = Streams(job.hyper.key).fold(iteration)
+            shared = self.model.snapshot().leaves(), job.packed[index], weights, streams, job.hyper
+            chains, measured = replicas.run(measure, old.chains, *shared, job.proposals, iteration)
+            measured = replicas.sum(measured)
+            total, limit = tf.reduce_sum(weights), None
+            if job.proposals:
+                limit = job.proposals.block(iteration), _LONGEST_STEP * old.step_factor
+            gradient, factor, mean = descend(measured, total, job.hyper, limit, mean, count)
             hidden = replicas.run(lambda _, h, factor: h / factor, chains.hidden, factor)
-            return Chains(chains.visible, hidden), gradient
+            for accepted in measured.accepted:
+                size = job.progress.chains.visible.shape[0]
+                acceptance += (accepted - size * acceptance) / max(size, _CHAINS_FOR_AN_ACCEPTANCE)
+            chains = Chains(chains.visible, hidden)
+            recovered = tf.minimum(old.step_factor * _RECOVERY, 1)
+            return Progress(index + 1, chains, mean, count + 1, acceptance, recovered), gradient
 
-        shares = Chains(*(replicas.run(replicas.share, states) for states in job.chains))
+        def goes_on(now: Progress, _: Gradient) -> tf.Tensor:
+            return (now.index < job.last) & (now.acceptance >= LOWEST_ACCEPTANCE)
+
+        shares = Chains(*(replicas.run(replicas.share, states) for states in job.progress.chains))
         layers = self.model.visible, self.model.hidden
         zeros = [{name: tf.zeros(x.shape, x.dtype) for name in x.parameters} for x in layers]
-        start = shares, Gradient(zeros[0], zeros[1], tf.zeros(self.model.w.shape, self.model.dtype))
-        shares, gradient = repeat(job.last, step, start, job.first)
-        values, chains = (
-            [variable.read_value() for variable in self.variables],
-            replicas.gather(shares),
-        )
-        floats = (x for x in (*values, *chains) if x.dtype.is_floating)
+        gradient = Gradient(zeros[0], zeros[1], tf.zeros(self.model.w.shape, self.model.dtype))
+        start = job.progress._replace(chains=shares), gradient
+        progress, gradient = tf.while_loop(goes_on, step, start)
+        values = [variable.read_value() for variable in self.variables]
+        progress = progress._replace(chains=replicas.gather(progress.chains))
+        floats = (x for x in tf.nest.flatten((values, progress)) if x.dtype.is_floating)
         finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in floats])
-        return Result(values, chains, gradient, finite)
+        return JobResult(values, progress, gradient, finite)
 
     def _measure(
         self,
@@ -134,7 +172,9 @@ class _Program:
         packed: tf.Tensor,
         weights: tf.Tensor,
         streams: Streams,
-        knobs: Knobs,
+        hyper: Hyperparameters,
+        proposals: Proposals | None,
+        iteration: tf.Tensor,
     ) -> tuple[Chains, update.Measurement]:
         model, replicas, count = (
             self.model.structure().view(leaves),
@@ -149,21 +189,33 @@ class _Program:
             tf.reduce_sum(weights) / (count * replicas.count),
             # A chain's stream follows from its number, wherever it runs.
             streams.split(count, replica * count),
-            knobs,
-            self.switches,
+            hyper,
+            self.static,
+            proposals,
+            iteration,
         )
 
     def _descend(
-        self, measured: update.Measurement, total: tf.Tensor, knobs: Knobs
-    ) -> tuple[Gradient, tf.Tensor]:
+        self,
+        measured: update.Measurement,
+        total: tf.Tensor,
+        hyper: Hyperparameters,
+        limit: tuple[tf.Tensor, tf.Tensor] | None,
+        mean: list[tf.Tensor],
+        count: tf.Tensor,
+    ) -> tuple[Gradient, tf.Tensor, list[tf.Tensor]]:
         before = self.model.snapshot()
-        gradient = update.completed(measured.gradient, before, knobs, self.switches)
+        gradient = update.completed(measured.gradient, before, hyper, self.static)
         scaled = [self.optimizer.scale_loss(leaf) for leaf in gradient.leaves(before)]
         self.optimizer.apply(scaled, optimizers.trainable(self.model))
         moved = self.model.snapshot()
-        if knobs.data_scale is not None:
-            moved = update.in_data_units(before, moved, knobs.data_scale, self.switches)
-        moved = update.following_hidden(moved, measured.hidden_sums, total, knobs)
-        moved, factor = update.in_gauge(moved, self.switches)
+        if hyper.data_scale is not None:
+            moved = update.in_data_units(before, moved, hyper.data_scale, self.static)
+        if limit is not None:
+            moved = update.shortened(before, moved, *limit)
+        moved = update.following_hidden(moved, measured.hidden_sums, total, hyper)
+        moved, factor = update.in_gauge(moved, self.static)
         self.model.assign(moved)
-        return gradient, factor
+        if mean:
+            mean = update.averaged(moved.structure().view(mean), moved, count, self.static).leaves()
+        return gradient, factor, mean

@@ -18,14 +18,23 @@ _DEFAULT_NAME = "pcd_default"
 
 
 def default_optimizer() -> keras.optimizers.Optimizer:
-    """Adam at the rate `0.005 / (1 + updates / 1000)`, which needs no end to be planned."""
-    rate = keras.optimizers.schedules.InverseTimeDecay(5e-3, 1000, 1.0)
+    """Adam, at a rate that falls from 0.005 to a hundredth of that in 8,000 updates.
+
+    At a higher rate, updates drive the chains out of narrow modes, which then get too much weight
+    once training stops. Averaging does not remove that bias, only the noise.
+    """
+    rate = keras.optimizers.schedules.PolynomialDecay(5e-3, 8000, 5e-5, power=2)
     return keras.optimizers.Adam(rate, name=_DEFAULT_NAME)
+
+
+def is_default(optimizer: keras.optimizers.Optimizer) -> bool:
+    """Whether `default_optimizer` made it."""
+    return bool(optimizer.name == _DEFAULT_NAME)
 
 
 def data_scale(optimizer: keras.optimizers.Optimizer, data: Data) -> np.ndarray | None:
     """The size of each visible unit, where the default optimizer must shorten its steps by it."""
-    if optimizer.name != _DEFAULT_NAME or not data.layer.scale_powers:
+    if not is_default(optimizer) or not data.layer.scale_powers:
         return None
     return np.sqrt(np.maximum(data.summary.var + data.summary.mean**2, 1))
 

@@ -2,27 +2,117 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from typing import ClassVar, TypeVar
 
 import keras
 import numpy as np
+import pandas as pd
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from tf_energy._checks import invalid
-from tf_energy.rbm import files
+from tf_energy._checks import check_choice, check_integer, check_number
+from tf_energy.rbm import annealing
+from tf_energy.rbm.data import Data, Source, unpack
+from tf_energy.rbm.gradients import Penalties
 from tf_energy.rbm.model import RBM
+from tf_energy.rbm.streams import Seed, Streams
 from tf_energy.rbm.training.feed import Feed, Position
-from tf_energy.rbm.training.settings import Settings
-from tf_energy.rbm.training.update import Chains
+from tf_energy.rbm.training.reservoir import COARSE_STEP, STEP, Population, Reservoir
+from tf_energy.rbm.training.update import Chains, StaticOptions
 
-FORMAT_VERSION = "1"
-_GROUP = "training_state"
+State = TypeVar("State", bound="TrainingState")
+
+_SWEEPS_TO_PART_COPIES = 20
+_ANNEALING_STREAM = 2**62  # Each update has the stream of its own number.
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(Penalties):
+    """The defaults of `pcd`, which describes each field."""
+
+    batch_size: int = 128
+    steps: int = 5
+    shuffle: bool = True
+    zerosum: bool = True
+    rescale: bool = True
+    damping: float = 0.01
+    epsilon_v: float = 0.0
+    epsilon_h: float = 0.0
+    bfloat16: bool = False
+    average: bool | None = None
+
+    def check(self, owner: str) -> None:
+        """Raises unless every field is in its range."""
+        self.strengths(owner)
+        check_integer("batch_size", owner, self.batch_size)
+        check_integer("steps", owner, self.steps, 1 if owner == "ptt" else 0)
+        check_number("damping", owner, self.damping, 0, 1)
+        check_number("epsilon_v", owner, self.epsilon_v, 0)
+        check_number("epsilon_h", owner, self.epsilon_h, 0)
+        check_choice("average", owner, self.average, (True, False, None))
+        for flag in ("shuffle", *StaticOptions._fields):
+            check_choice(flag, owner, getattr(self, flag), (True, False))
+
+    def static(self) -> StaticOptions:
+        """Returns the part that is compiled in."""
+        return StaticOptions(*(getattr(self, name) for name in StaticOptions._fields))
+
+
+@dataclasses.dataclass(frozen=True)
+class Weighting:
+    """What a call gave besides its rows, and the next must not lose.
+
+    Attributes:
+        rows: Stands for the rows: a checksum of an array, or the dataset itself.
+        weighted: Whether the rows had unequal weights.
+    """
+
+    rows: int | tf.data.Dataset | None = None
+    weighted: bool = False
+    sample_weight: np.ndarray | None = None
+    moments: tf.Tensor | None = None
+
+
+class Average(tf.Module):
+    """The two sets of parameters of a run that averages, each in the order of `model.leaves()`.
+
+    Attributes:
+        latest: Those that the optimizer moves and the chains follow.
+        mean: Their running average, which the model holds.
+        count: How many updates the average counts as having seen.
+    """
+
+    def __init__(self, model: RBM) -> None:
+        super().__init__()
+        values = model.snapshot().leaves()
+        self.latest = [tf.Variable(value, trainable=False) for value in values]
+        self.mean = [tf.Variable(value, trainable=False) for value in values]
+        self.count = tf.Variable(0.0, trainable=False, dtype=tf.float64)
+
+    def differs_from(self, model: RBM) -> bool:
+        """Whether something other than training has changed the model."""
+        pairs = zip(self.mean, model.leaves(), strict=True)
+        return not all(np.array_equal(mean.numpy(), leaf.numpy()) for mean, leaf in pairs)
+
+    def restart(self, model: RBM) -> None:
+        """Goes on from `model`, and forgets the updates before."""
+        values = model.snapshot().leaves()
+        for variable, value in zip([*self.latest, *self.mean], 2 * values, strict=True):
+            variable.assign(value, read_value=False)
+        self.count.assign(0, read_value=False)
+
+    def named_variables(self) -> dict[str, tf.Variable]:
+        """Returns every variable under its name in a file."""
+        sets = {"latest": self.latest, "mean": self.mean}
+        named = {f"average_{k}_{i}": x for k, each in sets.items() for i, x in enumerate(each)}
+        return named | {"average_count": self.count}
 
 
 class TrainingState(tf.Module):
     """What `pcd` returns. Pass it back as `state=` to go on; it is then advanced in place.
 
-    `tf.train.Checkpoint(model=model, state=state)` saves all of it but the settings.
+    `tf.train.Checkpoint(model=model, state=state)` saves all of it but the call's arguments.
 
     Attributes:
         optimizer: The Keras optimizer.
@@ -30,17 +120,32 @@ class TrainingState(tf.Module):
         settings: The options of the last call, which are the defaults of the next.
     """
 
+    method: ClassVar[str] = "pcd"
+
     def __init__(
-        self, chains: Chains, optimizer: keras.optimizers.Optimizer, seed: int, settings: Settings
+        self,
+        model: RBM,
+        chains: Chains,
+        optimizer: keras.optimizers.Optimizer,
+        seed: int,
+        settings: Settings,
     ) -> None:
         super().__init__()
         self.optimizer, self.settings = optimizer, settings
         self.given_rate = _constant_rate(optimizer)
+        self.layers = self.layers_of(model)
+        self.weighting = Weighting()
         self.feed: Feed | None = None  # Kept for a dataset, whose own order may not repeat.
+        self.average: Average | None = None
         self._visible = tf.Variable(chains.visible, trainable=False, name="visible")
         self._hidden = tf.Variable(chains.hidden, trainable=False, name="hidden")
         self._seed = tf.Variable(seed, trainable=False, name="seed", dtype=tf.int64)
         self._progress = tf.Variable([0, 0, 0], trainable=False, name="progress", dtype=tf.int64)
+
+    @staticmethod
+    def layers_of(model: RBM) -> str:
+        """Describes the layers, which a model that goes on from this state must share."""
+        return f"{model.dtype.name} {model.visible!r} and {model.hidden!r}"
 
     @property
     def chains(self) -> tf.Tensor:
@@ -74,7 +179,7 @@ class TrainingState(tf.Module):
         self._hidden.assign(chains.hidden, read_value=False)
         self._progress.assign(np.array([iteration, *position], np.int64), read_value=False)
 
-    def named_variables(self) -> dict[str, Any]:
+    def named_variables(self) -> dict[str, tf.Variable]:
         """Returns every variable, the optimizer's included, under its name in a file."""
         slots = enumerate(self.optimizer.variables)
         return {
@@ -83,51 +188,85 @@ class TrainingState(tf.Module):
             "seed": self._seed,
             "progress": self._progress,
             **{f"optimizer_{index}": variable.value for index, variable in slots},
+            **(self.average.named_variables() if self.average else {}),
         }
 
 
-def write_checkpoint(path: files.Path, model: RBM, state: TrainingState) -> None:
-    """Replaces `path` by a model file that also holds the state."""
-    with files.writing(path) as file:
-        files.write_model(file, model)
-        group = file.create_group(_GROUP)
-        group["format_version"] = FORMAT_VERSION
-        group["optimizer_type"] = type(state.optimizer).__name__
-        group.attrs["given_rate"] = state.given_rate
-        for name, variable in state.named_variables().items():
-            files.write_array(group, name, variable.numpy())
+class PTTState(TrainingState):
+    """What `ptt` returns: a `TrainingState` that also knows `log Z` and equilibrium samples.
 
+    Both belong to the model as training left it. Asking for them does not change the run.
+    """
 
-def read_checkpoint(path: files.Path, model: RBM, state: TrainingState) -> RBM:
-    """Fills a new state from `path`, and returns the stored model, which must be like `model`."""
-    with files.reading(path) as file:
-        stored = files.read_model(file, (type(model.visible), type(model.hidden)))
-        if _GROUP not in file:
-            raise ValueError("it holds a model but no training state, and will not be overwritten.")
-        if _description(stored) != _description(model):
-            raise invalid("model", "pcd", f"the stored {stored.dtype.name} {stored!r}", model)
-        group, variables = file[_GROUP], state.named_variables()
-        files.check_version(group, "format_version", FORMAT_VERSION)
-        kind = files.read_text(group, "optimizer_type")
-        names = set(group) - {"format_version", "optimizer_type"}
-        if kind != type(state.optimizer).__name__ or names != set(variables):
-            raise invalid("optimizer", "pcd", f"set up like the stored {kind}", state.optimizer)
-        rate_is_new = group.attrs.get("given_rate", state.given_rate) != state.given_rate
-        values = {name: files.read_array(group, name) for name in variables}
-        for name, value in values.items():
-            if value.shape != variables[name].shape:
-                allowed = f"of shape {variables[name].shape}, for this `batch_size` and optimizer"
-                raise invalid(name, "the stored state", allowed, value.shape)
-    for name, value in values.items():
-        variables[name].assign(value)
-    if rate_is_new and state.given_rate:  # As after the advice of a `DivergenceError`.
-        state.optimizer.learning_rate = state.given_rate
-    return stored
+    method = "ptt"
+    reservoir: Reservoir
 
+    @property
+    def log_partition(self) -> float:
+        """The `log Z` of the model, from a few sweeps of the reservoir."""
+        return self._population(COARSE_STEP, self.streams()).log_partition
 
-def _description(model: RBM) -> tuple[Any, ...]:
-    layers = type(model.visible), type(model.hidden)
-    return layers, model.dtype, [tuple(leaf.shape) for leaf in model.leaves()]
+    @property
+    def checkpoints(self) -> list[RBM]:
+        """Up to 64 of the models that were frozen on the way, oldest first."""
+        return [each.model.copy() for each in self.reservoir.trajectory.checkpoints]
+
+    def likelihood_curve(self, data: Source, sample_weight: ArrayLike | None = None) -> pd.Series:
+        """Scores data under each checkpoint and the present model, whose `log Z` are known.
+
+        Args:
+            data: Rows, in the forms that `ptt` takes.
+            sample_weight: For an array, `(n,)` finite and positive weights.
+
+        Returns:
+            The mean log-likelihood, by the number of updates.
+        """
+        models = {each.iteration: each[1:] for each in self.reservoir.trajectory.checkpoints}
+        models[self.iteration] = self._model(), self.log_partition
+        like = self.reservoir.trajectory.model
+        rows = Data(like.visible, data, sample_weight, "likelihood_curve")
+        total = rows.summary.rows * rows.summary.mean_weight
+        curve = -np.array([log_z for _, log_z in models.values()])
+        for packed, weights in rows.blocks():
+            v = unpack(like.visible, packed)
+            curve -= [weights @ each.free_energy(v).numpy() / total for each, _ in models.values()]
+        return pd.Series(curve, pd.Index(list(models), name="updates"), name="log-likelihood")
+
+    def sample(self, count: int = 1000, seed: Seed = None) -> tf.Tensor:
+        """Draws from the model with each mode in its share, however high the barriers.
+
+        Args:
+            count: The number of samples.
+            seed: The same seed gives the same result.
+
+        Returns:
+            Visible states, `(count, *visible.shape)`.
+        """
+        count, streams = check_integer("count", "sample", count), Streams.from_seed(seed)
+        population = self._population(STEP, streams.fold(0))
+        order = np.argsort(streams.fold(1).uniform((count,), tf.float64))
+        v = tf.gather(population.samples, population.chosen(count, streams.fold(2))[order])
+        plain, path = population.model.plain(), np.ones(1 + _SWEEPS_TO_PART_COPIES)
+        anchors = self.reservoir.anchors.read_value()
+        return annealing.walk(plain, plain, v, path, streams.fold(3), False, anchors)[0]
+
+    def streams(self) -> Streams:
+        """The random stream for annealing the reservoir after this update."""
+        return Streams.from_seed(self.seed).fold(_ANNEALING_STREAM + self.iteration)
+
+    def named_variables(self) -> dict[str, tf.Variable]:
+        return super().named_variables() | self.reservoir.named_variables()
+
+    def _model(self) -> RBM:
+        assert self.average is not None
+        return self.reservoir.trajectory.view(self.average.mean)
+
+    def _population(self, step: float, streams: Streams) -> Population:
+        frozen = self.reservoir.population()
+        population = frozen.annealed(self._model(), self.reservoir.anchors, step, streams)
+        if population is None:
+            raise FloatingPointError("Annealing overflowed, so the model may have no finite Z.")
+        return population
 
 
 def _constant_rate(optimizer: keras.optimizers.Optimizer) -> float:

@@ -5,17 +5,22 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_energy.rbm import arrays, gauges, sampling
+from tf_energy.rbm import annealing, arrays, gauges, sampling
+from tf_energy.rbm.compiler import repeat
 from tf_energy.rbm.gradients import Gradient, add_penalties, summed_free_energy_gradient
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Streams
 
+# The average weighs update `t` by `t` to this power: its centre lies a tenth of the run back.
+_AVERAGE_POWER = 9
+_UPDATES_BETWEEN_HOPS = 8
 
-class Switches(NamedTuple):
+
+class StaticOptions(NamedTuple):
     """The options that change the compiled program."""
 
     zerosum: bool
@@ -24,7 +29,7 @@ class Switches(NamedTuple):
     regularize_unstandardized: bool
 
 
-class Knobs(NamedTuple):
+class Hyperparameters(NamedTuple):
     """The options that the compiled program takes as tensors.
 
     Attributes:
@@ -49,22 +54,53 @@ class Chains(NamedTuple):
     hidden: tf.Tensor
 
 
+class Proposals(NamedTuple):
+    """What `ptt` adds to an update.
+
+    Attributes:
+        frozen: The leaves of an earlier model.
+        samples: Weighted samples of it, `(n, *visible.shape)`.
+        energies: Their free energies in it, `(n,)`.
+        offered: Numbers of samples, each as often as its weight says, `(n,)`.
+        anchors: Rows of data for `annealing.hop`, `(blocks, rows, *visible.shape)`.
+    """
+
+    frozen: list[tf.Tensor]
+    samples: tf.Tensor
+    energies: tf.Tensor
+    offered: tf.Tensor
+    anchors: tf.Tensor
+
+    def block(self, number: tf.Tensor) -> tf.Tensor:
+        """Returns the blocks of anchors in turn."""
+        # A slice would have XLA compile anew for each number.
+        return tf.gather(self.anchors, number % self.anchors.shape[0])
+
+
 class Measurement(NamedTuple):
-    """The gradient, and as far as needed the weighted sums of `h - offset_h` and its square."""
+    """What adds up over replicas.
+
+    Attributes:
+        hidden_sums: As far as needed, the weighted sums of `h - offset_h` and its square.
+        accepted: With proposals, the summed probability of accepting them.
+    """
 
     gradient: Gradient
     hidden_sums: list[tf.Tensor]
+    accepted: list[tf.Tensor]
 
 
 def measure(
-    model: Any,
+    model: RBM,
     chains: Chains,
     batch: tf.Tensor,
     weights: tf.Tensor,
     chain_weight: tf.Tensor,
     streams: Streams,
-    knobs: Knobs,
-    switches: Switches,
+    hyper: Hyperparameters,
+    static: StaticOptions,
+    proposals: Proposals | None,
+    iteration: tf.Tensor,
 ) -> tuple[Chains, Measurement]:
     """Advances the chains, and contrasts them with a batch.
 
@@ -75,24 +111,50 @@ def measure(
         weights: `(rows,)`. Over all replicas they add up to the batch's relative weight.
         chain_weight: That weight, divided by the number of all chains.
         streams: One stream for each chain.
-        knobs: Numeric options.
-        switches: Other options.
+        hyper: Numeric options.
+        static: Other options.
+        proposals: For `ptt`, the states that the chains may jump to.
+        iteration: The number of updates before this one.
     """
-    if switches.bfloat16:
+    if static.bfloat16:
         model = model.replace(w=tf.cast(model.w, tf.bfloat16))
     # The first half-sweep was taken along with the last gradient, which saves one product in six.
     v = sampling.draw_visible(model, chains.hidden, streams.fold(0))
-    v = sampling.gibbs(model, v, knobs.steps - 1, streams.fold(1))
-    v = tf.where(knobs.steps > 0, v, chains.visible)
+    accepted = []
+    if proposals is None:
+        v = sampling.gibbs(model, v, hyper.steps - 1, streams.fold(1))
+        v = tf.where(hyper.steps > 0, v, chains.visible)
+        both = tf.concat([batch, v], 0)
+        inputs = model.inputs_h_from_v(both)
+    else:
 
-    both, against = tf.concat([batch, v], 0), tf.fill([v.shape[0]], -chain_weight)
-    inputs = model.inputs_h_from_v(both)
+        def sweep(index: tf.Tensor, old: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            v = sampling.finish_sweep(model, old[1], streams.fold(1).fold(index))
+            return v, model.inputs_h_from_v(v)
+
+        # Jumping within the first sweep reuses its inputs.
+        v, inputs, chance = _jump(model, v, proposals, streams.fold(3))
+        v, inputs = repeat(hyper.steps - 1, sweep, (v, inputs))
+        both, inputs = (
+            tf.concat([batch, v], 0),
+            tf.concat([model.inputs_h_from_v(batch), inputs], 0),
+        )
+        accepted.append(tf.reduce_sum(chance))
+
+    against = tf.fill([v.shape[0]], -chain_weight)
     gradient = summed_free_energy_gradient(model, both, inputs, tf.concat([weights, against], 0))
-    if knobs.moments is not None:
-        of_data = model.visible.energy_gradient_from_moments(knobs.moments * tf.reduce_sum(weights))
+    if hyper.moments is not None:
+        of_data = model.visible.energy_gradient_from_moments(hyper.moments * tf.reduce_sum(weights))
         of_chains = model.visible.summed_energy_gradient(v, against)
         gradient = gradient._replace(visible=tf.nest.map_structure(tf.add, of_data, of_chains))
     h = model.hidden.sample_from_inputs(inputs[batch.shape[0] :], streams.fold(2))
+    if proposals is not None:
+        anchors, drawn = proposals.block(iteration // _UPDATES_BETWEEN_HOPS), h
+        h = tf.cond(
+            iteration % _UPDATES_BETWEEN_HOPS == 0,
+            lambda: annealing.hop(model, drawn, anchors, streams.fold(4)),
+            lambda: drawn,
+        )
 
     terms = []
     if model.offset_h is not None:
@@ -101,56 +163,99 @@ def measure(
         terms.append(model.hidden.var_from_inputs(inputs) + tf.square(terms[0]))
     data_only = tf.pad(weights, [(0, v.shape[0])])
     sums = [arrays.weighted_sum(term, data_only, model.hidden.shape) for term in terms]
-    return Chains(v, h), Measurement(gradient, sums)
+    return Chains(v, h), Measurement(gradient, sums, accepted)
 
 
-def completed(gradient: Gradient, model: RBM, knobs: Knobs, switches: Switches) -> Gradient:
+def _jump(
+    model: RBM, v: tf.Tensor, proposals: Proposals, streams: Streams
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Offers each chain a sample of the frozen model, by the Metropolis rule for an exchange.
+
+    Returns:
+        The states, their inputs to the hidden layer, and each chain's chance of accepting.
+    """
+    places = streams.fold(0).uniform((), tf.float64) * proposals.offered.shape[0]
+    chosen = tf.gather(proposals.offered, tf.cast(places, tf.int32))
+    both = tf.concat([v, tf.gather(proposals.samples, chosen)], 0)
+    inputs = model.inputs_h_from_v(both)
+    own, offered = tf.split(model.free_energy_from_inputs(both, inputs), 2)
+    frozen = model.structure().view(proposals.frozen)
+    earlier = frozen.free_energy_from_inputs(v, frozen.inputs_h_from_v(v))
+    gain = (own - earlier) - (offered - tf.gather(proposals.energies, chosen))
+    chance = tf.exp(tf.minimum(gain, 0))
+    jumped = streams.fold(1).uniform((), model.dtype) < chance
+    kept = tf.range(v.shape[0]) + v.shape[0] * tf.cast(jumped, tf.int32)
+    return tf.gather(both, kept), tf.gather(inputs, kept), chance
+
+
+def completed(
+    gradient: Gradient, model: RBM, hyper: Hyperparameters, static: StaticOptions
+) -> Gradient:
     """Returns what the optimizer descends: the gradient with penalties, within the gauge."""
-    gradient = add_penalties(gradient, model, knobs.strengths, switches.regularize_unstandardized)
-    return gauges.zerosum_gradient(gradient, model) if switches.zerosum else gradient
+    gradient = add_penalties(gradient, model, hyper.strengths, static.regularize_unstandardized)
+    return gauges.zerosum_gradient(gradient, model) if static.zerosum else gradient
 
 
-def in_data_units(before: RBM, after: RBM, scale: tf.Tensor, switches: Switches) -> RBM:
+def in_data_units(before: RBM, after: RBM, scale: tf.Tensor, static: StaticOptions) -> RBM:
     """Shortens a step of Adam to the one it would take on data divided by `scale`.
 
     Adam moves every parameter about equally far, while pixels up to 255 have precisions near 1e-4.
     """
 
-    def shortened(old: tf.Tensor, new: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
+    def divided(old: tf.Tensor, new: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
         return old + (new - old) / divisor
 
     visible = after.visible.replace(
         **{
-            name: shortened(
-                getattr(before.visible, name), getattr(after.visible, name), scale**power
-            )
+            name: divided(getattr(before.visible, name), getattr(after.visible, name), scale**power)
             for name, power in after.visible.scale_powers.items()
         }
     )
     if after.scale_v is not None:
         return after.replace(visible=visible)
-    if switches.rescale and after.hidden.scale_powers:  # Unit norms absorb the common scale.
+    if static.rescale and after.hidden.scale_powers:  # Unit norms absorb the common scale.
         scale = tf.maximum(scale / tf.reduce_mean(scale), 1)
-    return after.replace(
-        visible=visible, w=shortened(before.w, after.w, after.along_visible(scale))
+    return after.replace(visible=visible, w=divided(before.w, after.w, after.along_visible(scale)))
+
+
+def shortened(before: RBM, after: RBM, rows: tf.Tensor, radius: tf.Tensor) -> RBM:
+    """Shortens a step until the change in the free energies of `rows` spreads by at most `radius`.
+
+    Adam moves all weights at once, which can swing the odds of two modes by several nats.
+    """
+    old, new = (x.free_energy_from_inputs(rows, x.inputs_h_from_v(rows)) for x in (before, after))
+    return annealing.between(
+        after, before, 1 - radius / tf.maximum(tf.math.reduce_std(new - old), radius)
     )
 
 
-def following_hidden(model: RBM, sums: list[tf.Tensor], total: tf.Tensor, knobs: Knobs) -> RBM:
+def averaged(mean: RBM, latest: RBM, count: tf.Tensor, static: StaticOptions) -> RBM:
+    """Adds `latest` to the mean of `count` updates, as if both were plain models."""
+    if latest.offset_h is not None:
+        mean = gauges.with_hidden_gauge(mean, latest.offset_h, latest.scale_h)
+    visible, hidden = map(annealing.with_positive_precisions, (latest.visible, latest.hidden))
+    kept = tf.cast(count / (count + _AVERAGE_POWER + 1), mean.dtype)
+    mean = annealing.between(latest.replace(visible=visible, hidden=hidden), mean, kept)
+    return in_gauge(mean, static._replace(zerosum=False))[0]
+
+
+def following_hidden(
+    model: RBM, sums: list[tf.Tensor], total: tf.Tensor, hyper: Hyperparameters
+) -> RBM:
     """Moves any hidden offsets and scales toward the statistics of a batch of weight `total`."""
     if not sums:
         return model
     shift, *square = (tf.math.divide_no_nan(each, total) for each in sums)
     var = square[0] - tf.square(shift) if square else None
     mean = model.offset_h + shift
-    return gauges.toward_hidden_moments(model, mean, var, knobs.damping, knobs.epsilon)
+    return gauges.toward_hidden_moments(model, mean, var, hyper.damping, hyper.epsilon)
 
 
-def in_gauge(model: RBM, switches: Switches) -> tuple[RBM, tf.Tensor]:
+def in_gauge(model: RBM, static: StaticOptions) -> tuple[RBM, tf.Tensor]:
     """Returns the model in the chosen gauges, and the factor that divided its hidden units."""
-    if switches.zerosum:
+    if static.zerosum:
         model = gauges.in_zerosum_gauge(model)
-    if not (switches.rescale and model.hidden.scale_powers):
+    if not (static.rescale and model.hidden.scale_powers):
         return model, tf.ones((), model.dtype)
     factor = gauges.unit_norm_factor(model) if model.scale_h is None else model.scale_h
     return gauges.with_hidden_divided(model, factor), factor

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tf_energy.rbm.annealing import ais, aise, anneal, raise_
-from tf_energy.rbm.clamping import sample_clamped
+from tf_energy.rbm.arrays import onehot_decode, onehot_encode
 from tf_energy.rbm.constructors import (
     BinaryRBM,
     BinaryStandardizedRBM,
@@ -58,9 +58,13 @@ from tf_energy.rbm.layers import (
     pReLU,
     xReLU,
 )
-from tf_energy.rbm.metropolis_chains import cold_metropolis, metropolis, metropolis_trajectory
+from tf_energy.rbm.metropolis_chains import (
+    cold_metropolis,
+    metropolis,
+    metropolis_trajectory,
+    sample_clamped,
+)
 from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM, mirror
-from tf_energy.rbm.onehot import onehot_decode, onehot_encode
 from tf_energy.rbm.sequences import (
     Alignment,
     Contacts,

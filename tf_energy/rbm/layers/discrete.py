@@ -13,8 +13,7 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 from tf_energy.rbm.alphabets import codes_for
 from tf_energy.rbm.arrays import Shape, sum_last
-from tf_energy.rbm.layers.base import Layer, Moments
-from tf_energy.rbm.layers.exponential import ExponentialFamily
+from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments
 from tf_energy.rbm.streams import Noise
 
 MAX_COLLECTED_ENTRIES = 2**28

@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.rbm.arrays import require
-from tf_energy.rbm.layers.base import Layer, Moments, Parameters
-from tf_energy.rbm.layers.exponential import ExponentialFamily
+from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments, Parameters
 from tf_energy.rbm.layers.gaussian import Gaussian, half_line, sample_half_line
 from tf_energy.rbm.streams import Noise
 from tf_energy.rbm.truncated_normal import Excess

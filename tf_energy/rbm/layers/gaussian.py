@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from tf_energy.rbm.layers.base import Moments
-from tf_energy.rbm.layers.exponential import ExponentialFamily
+from tf_energy.rbm.layers.base import ExponentialFamily, Moments
 from tf_energy.rbm.streams import Noise
 from tf_energy.rbm.truncated_normal import Excess, excess, excess_quantile
 

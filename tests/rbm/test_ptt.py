@@ -14,7 +14,7 @@ def clusters():
 
 
 def new_model(data):
-    return rbm.initialize(rbm.BinaryRBM(60, 4), data, seed=0)
+    return rbm.initialize(rbm.CenteredBinaryRBM(60, 4), data, seed=0)
 
 
 def test_modes_that_no_chain_can_leave_get_their_shares():

@@ -37,6 +37,8 @@ _ROWS_FOR_OFFSETS = 4096
 _REJECT_WITHIN, _SLOW_DOWN_WITHIN = 3, 40
 _FARTHEST_FREEZE = 8.0  # An acceptance of 0.3 means a distance near 1.5.
 _NEAR_ENOUGH = 1.0
+# A model that trains against the same samples for long learns their errors.
+_UPDATES_BETWEEN_FREEZES = 250
 # Shortening the average at each freeze keeps it within a few sweeps of the reservoir.
 _AVERAGE_KEPT = 0.9
 # Streams apart from those of the updates and of the annealing.
@@ -268,7 +270,7 @@ class PTTTrainer(Trainer):
             streams = Streams.from_seed(self.state.seed).fold(_ANCHORS)
             rows = draw_rows(self.data, shape[0] * shape[1], streams)
             reservoir.anchors.assign(tf.reshape(rows, shape), read_value=False)
-        return super().run(until, periods)
+        return super().run(until, [*periods, _UPDATES_BETWEEN_FREEZES])
 
     def _take_changes(self) -> bool:
         changed, reservoir = super()._take_changes(), self.state.reservoir
@@ -287,21 +289,23 @@ class PTTTrainer(Trainer):
         return changed
 
     def _after_updates(self) -> None:
-        """Where few proposals are accepted, freezes the model or goes back to the frozen one."""
+        """On schedule or if few jumps succeed, freezes the model or goes back to the frozen one."""
         state, reservoir, average = self.state, self.state.reservoir, self.state.average
-        if reservoir.acceptance.numpy() >= engine.LOWEST_ACCEPTANCE:
+        lasted = state.iteration - int(reservoir.frozen_at.numpy())
+        outrun = reservoir.acceptance.numpy() < engine.LOWEST_ACCEPTANCE
+        if not outrun and (state.iteration % _UPDATES_BETWEEN_FREEZES or not lasted):
             return
         assert average is not None
         frozen, latest = reservoir.population(), reservoir.trajectory.view(average.latest)
-        lasted, streams = state.iteration - int(reservoir.frozen_at.numpy()), state.streams()
-        near = lasted > _REJECT_WITHIN and frozen.distance(latest) < _FARTHEST_FREEZE
+        streams, sudden = state.streams(), outrun and lasted <= _REJECT_WITHIN
+        near = not sudden and frozen.distance(latest) < _FARTHEST_FREEZE
         population = frozen.annealed(latest, reservoir.anchors, STEP, streams) if near else None
         if population is None:
             self._go_back(frozen, streams)
         else:
             reservoir.freeze(population, state.iteration, streams.fold(_CHOICE))
-            average.count.assign(_AVERAGE_KEPT * average.count)
-        if population is None or lasted < _SLOW_DOWN_WITHIN:
+            average.count.assign(average.count * (_AVERAGE_KEPT if outrun else 1))
+        if population is None or (outrun and lasted < _SLOW_DOWN_WITHIN):
             reservoir.step_factor.assign(reservoir.step_factor / 2)
 
     def _go_back(self, frozen: Population, streams: Streams) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from sklearn import base
 from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted
+from threadpoolctl import ThreadpoolController
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy._losses import Link, Loss
@@ -34,6 +35,7 @@ from tf_energy.lattice.spec.model_configs import ModelConfig
 
 MAX_FEATURES = 2000
 _PROGRESS_DELAY = 3
+_thread_pools = functools.cache(ThreadpoolController)
 
 Learned = dict[str, object]
 
@@ -210,9 +212,11 @@ class LatticeEstimator(base.BaseEstimator):
         return rows, kept
 
     @contextlib.contextmanager
-    def _progress(self) -> Iterator[Callable[[str], None]]:
+    def _searching(self) -> Iterator[Callable[[str], None]]:
         """Yields the function that the search tells of each piece of work."""
-        with progress_bar("fit", None, bool(self.verbose), delay=_PROGRESS_DELAY) as bar:
+        bar = progress_bar("fit", None, bool(self.verbose), delay=_PROGRESS_DELAY)
+        # NumPy and SciPy each bring a BLAS, and the idle threads of one slow the other down.
+        with bar, _thread_pools().limit(limits=1, user_api="blas"):
 
             def report(stage: str) -> None:
                 bar.set_postfix_str(stage, refresh=False)
@@ -229,7 +233,7 @@ class LatticeEstimator(base.BaseEstimator):
         vars(self).update(fitted_=model.fitted(), model_=model)
 
     def _search(self, task: Task) -> Learned:
-        with self._progress() as report:
+        with self._searching() as report:
             prepared = tables.prepare(task)
             fitted, scores = tables.search(
                 prepared, self.interactions, self.max_steps, task.seed, report

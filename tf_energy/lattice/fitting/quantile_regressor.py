@@ -169,7 +169,7 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
         return Loss()
 
     def _search(self, task: Task) -> Learned:
-        with self._progress() as report:
+        with self._searching() as report:
             prepared = tables.prepare(dataclasses.replace(task, validation=None))
             model, held, parts = fit_quantiles(
                 prepared, self.interactions, self.max_steps, task.seed, report

@@ -7,9 +7,8 @@ from tests.lattice.exports import drawn
 from tf_energy import lattice
 
 
-@pytest.mark.parametrize("variant", ["two classes", "ordered"])
-def test_raw_rows_score_as_in_python(variant, tmp_path):
-    fitted, table = drawn.model(**drawn.VARIANTS[variant]), drawn.rows(50, 1)
+def test_raw_rows_score_as_in_python(tmp_path):
+    fitted, table = drawn.model(**drawn.VARIANTS["ordered"]), drawn.rows(50, 1)
     table.loc[:3, "home é"] = ["FÜR SICH", "own", "", "new"]
     table.loc[:3, ["_0", "share", "grade"]] = np.nan
     lattice.to_litert(fitted, path := tmp_path / "model.tflite")
@@ -24,5 +23,13 @@ def test_raw_rows_score_as_in_python(variant, tmp_path):
         "probabilities"
     ]
     expected = drawn.predict(fitted, table)
-    np.testing.assert_allclose(got[:, -expected.shape[1] :], expected, atol=1e-4)
-    np.testing.assert_allclose(got.sum(axis=1), 1, atol=1e-6)
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("levels", [["a", "b"], [2**24, 2**24 + 1]])
+def test_a_classifier_on_categories_alone(levels, tmp_path):
+    table = pd.DataFrame({"x": pd.Categorical(levels * 20)})
+    model = lattice.LatticeClassifier(interactions="none").fit(table, ["no", "yes"] * 20)
+    lattice.to_litert(model, path := tmp_path / "model.tflite")
+    got = Interpreter(str(path)).get_signature_runner()(x=np.array(levels))["probabilities"]
+    np.testing.assert_allclose(got, model.predict_proba(table[:2]), atol=1e-5)

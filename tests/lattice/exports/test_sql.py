@@ -178,4 +178,7 @@ def test_refusals():
     renamed = dataclasses.replace(model.features[0], name="Prediction")
     with pytest.raises(ValueError, match="named as an output"):
         lattice.to_sql(dataclasses.replace(model, features=(renamed,)), "t")
+    twins = (*model.features, dataclasses.replace(model.features[0], name="X"))
+    with pytest.raises(ValueError, match="differ only in case"):
+        lattice.to_sql(dataclasses.replace(model, features=twins), "t")
     assert 'FROM "a"."b.c"' in lattice.to_sql(model, ("a", "b.c"))

@@ -30,8 +30,9 @@ _USUAL_ROWS = 16
 def to_litert(model: object, path: str | os.PathLike[str]) -> None:
     """Writes a model as a `.tflite` file of built-in operators. Needs the `litert` extra.
 
-    Its signature has the inputs and the output of `to_onnx`, in float32. LiteRT cannot trim or
-    fold text, so a category must come as in training, or in lower, upper or title case.
+    Its signature has the inputs and the output of `to_onnx`, in float32; categories that
+    are integers of 2^24 or more come as int64. LiteRT cannot trim or fold text, so a category must
+    come as in training, or in lower, upper or title case.
 
     Args:
         model: A fitted lattice estimator, a premade model, or a fitted search over either.
@@ -78,15 +79,16 @@ def _serving_spec(answers: Answers) -> ServingSpec:
             pairs = tf.lookup.KeyValueTensorInitializer([*codes], [*codes.values()], None, tf.int64)
             tables[feature.name] = tf.lookup.StaticHashTable(pairs, -1)
             example[feature.name] = np.array([t if t in codes else "" for t in column], object)
-        elif is_looked_up(feature):
-            example[feature.name] = column.astype(np.int64)
+        elif _has_long_ids(feature):
+            example[feature.name] = np.nan_to_num(column).astype(np.int64)
         else:
             example[feature.name] = column.astype(np.float32)
     score = fitted.scoring(_USUAL_ROWS, "float32", GRAPH)
 
     def predict(columns: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        # The converter does not know the rank of what a table finds.
         encoded = [
-            tf.cast(tables[f.name].lookup(columns[f.name]), tf.float32)
+            tf.cast(tf.reshape(tables[f.name].lookup(columns[f.name]), [-1]), tf.float32)
             if f.is_text
             else _encode_numbers(f, columns[f.name])
             for f in fitted.features
@@ -111,11 +113,17 @@ def _encode_numbers(feature: Feature, column: tf.Tensor) -> tf.Tensor:
     """Returns numbers as they are, and the codes of numeric categories."""
     if not feature.vocabulary:
         return column
-    codes = Curve(0, feature.keypoints, feature.keypoints, np.array([-1.0]))
-    pieces = cut(feature, [codes])
-    if is_looked_up(feature):
+    if _has_long_ids(feature):
         ids = np.array(feature.vocabulary, input_dtype(feature)).astype(np.int64)
-        flags = tf.cast(tf.equal(column[:, None], ids), tf.int32) * np.arange(1, len(ids) + 1)
-    else:
-        flags = tf.cast(column[:, None] >= rounded_up(pieces.edges, np.dtype("float32")), tf.int32)
-    return tf.gather(pieces.bases[0].astype(np.float32), tf.reduce_sum(flags, axis=1))
+        matches = tf.cast(tf.equal(column[:, None], ids), tf.float32)
+        return tf.reduce_sum(matches * np.arange(1, len(ids) + 1), axis=1) - 1
+    pieces = cut(feature, [Curve(0, feature.keypoints, feature.keypoints, np.array([-1.0]))])
+    reached = tf.cast(column[:, None] >= rounded_up(pieces.edges, np.dtype("float32")), tf.int32)
+    return tf.gather(pieces.bases[0].astype(np.float32), tf.reduce_sum(reached, axis=1))
+
+
+def _has_long_ids(feature: Feature) -> bool:
+    """Whether the categories are unordered integers that float32 would merge."""
+    ids = [abs(category) for category in feature.vocabulary if isinstance(category, int)]
+    is_whole = len(ids) == len(feature.vocabulary) and not feature.steps
+    return is_looked_up(feature) or (is_whole and max(ids, default=0) >= 2**24)

@@ -6,6 +6,7 @@ scores and the link. Users' text reaches it only through SQLGlot's quoting.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import json
 import math
@@ -120,6 +121,10 @@ def to_sql(model: object, table: str | Sequence[str], dialect: str = "duckdb") -
     names = [feature.name for feature in fitted.features]
     if taken := [name for name in names if name.lower() in map(str.lower, outputs)]:
         raise invalid("model", "to_sql", "without a feature that is named as an output", taken)
+    folded = collections.Counter(name.lower() for name in names)
+    if engine.name != "postgres" and (alike := [n for n in names if folded[n.lower()] > 1]):
+        allowed = f"without features whose names differ only in case, which {dialect} ignores"
+        raise invalid("model", "to_sql", allowed, alike)
     query = _assemble(
         engine, ".".join(engine.identifier(str(part)) for part in parts), stages, outputs
     )

@@ -44,6 +44,11 @@ class Graph:
         names = list(itertools.islice(self._names, parts))
         return self._add("Split", [value], names, {"num_outputs": parts})
 
+    def columns(self, joined: Value, count: int, rows: Value) -> list[Value]:
+        """Undoes the `join` of `(rows,)` values. Unlike `split`, it allows for no rows."""
+        names = list(itertools.islice(self._names, count))
+        return self._add("Split", [joined, self("Expand", rows, [count])], names, {})
+
     def join(self, values: Sequence[Value]) -> Value:
         """Concatenates along the first axis."""
         return self("Concat", *values, axis=0) if values[1:] else values[0]

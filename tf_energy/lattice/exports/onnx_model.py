@@ -120,7 +120,7 @@ def _look_up_text(graph: Graph, texts: Mapping[str, Spellings], rows: Value) -> 
 
     any_missed = graph("Less", graph("ReduceMin", pieces), 0)
     joined = graph.choose(any_missed, fold, lambda: pieces)
-    return graph.split(joined, len(texts))
+    return graph.columns(joined, len(texts), rows)
 
 
 def _match(

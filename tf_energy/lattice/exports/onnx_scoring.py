@@ -45,7 +45,7 @@ def scores(graph: Graph, fitted: FittedModel, columns: Sequence[Value], rows: Va
     if curves := fitted.output_curves:
         sums = [Feature(str(curve.feature), curve.keypoints) for curve in curves]
         last = _Terms(graph, sums, [Term(c.feature, (c,)) for c in curves], np.zeros(len(curves)))
-        totals = last(graph.split(graph("Reshape", totals, [-1]), len(curves)), rows)
+        totals = last(graph.columns(graph("Reshape", totals, [-1]), len(curves), rows), rows)
     if np.isfinite(fitted.bounds).any():
         totals = graph("Clip", totals, *np.array(fitted.bounds, float))
     if fitted.offset is not None:

@@ -71,3 +71,8 @@ def test_text_that_the_start_of_a_dataset_lacks_still_has_codes():
     encoding = Encoding.of_categories(_tables.read_column("w", ["a", "b"]), hashes=True)
     codes = ColumnCodes([encoding])([tf.constant(["b", "c", "d", ""])]).numpy()[:, 0]
     assert codes[0] == 1 and 2 <= codes[1] != codes[2] >= 2 and np.isnan(codes[3])
+
+
+def test_a_simple_dnn_builder_also_builds_outside_a_search():
+    builder = adanet.simple_dnn.Generator().generate_candidates(None, 0, [], [])[1]
+    assert builder.build_subnetwork({"x": keras.Input((3,))}, 2).logits.shape == (None, 2)

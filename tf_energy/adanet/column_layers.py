@@ -150,7 +150,9 @@ class ColumnCodes(_EncodingsLayer):
     def _codes(self, block: tf.Tensor, owners: Sequence[int]) -> tf.Tensor:
         codes = tf.transpose(look_up(tf.transpose(block), [self._vocabularies[i] for i in owners]))
         if (hashes := np.array([self.encodings[index].buckets > 0 for index in owners])).any():
-            known = np.int32([len(self._vocabularies[index].categories) for index in owners])
+            known = np.array(
+                [len(self._vocabularies[index].categories) for index in owners], np.int32
+            )
             hashed = tf.cast(tf.strings.to_hash_bucket_fast(block, _HASH_BUCKETS), tf.int32)
             codes = tf.where((codes < 0) & hashes & tf.not_equal(block, ""), known + hashed, codes)
         return tf.where(codes < 0, np.nan, tf.cast(codes, tf.float32))
@@ -168,10 +170,10 @@ class NetworkInput(_EncodingsLayer):
         starts = itertools.accumulate((each.size for each in encodings), initial=0)
         placed = list(zip(starts, encodings, strict=False))
         values = [(start + at, each.codes) for start, each in placed for at in range(each.size)]
-        self._numbers = np.int32([place for place, codes in values if not codes])
-        self._gaps = np.int32([start + at for start, each in placed for at in each.gaps])
+        self._numbers = np.array([place for place, codes in values if not codes], np.int32)
+        self._gaps = np.array([start + at for start, each in placed for at in each.gaps], np.int32)
         pairs = [(place, code) for place, codes in values for code in range(codes)]
-        self._coded, self._wanted = np.int32(pairs).reshape(-1, 2).T
+        self._coded, self._wanted = np.array(pairs, np.int32).reshape(-1, 2).T
         self.width = len(self._numbers) + len(self._gaps) + len(self._coded)
 
     def call(self, codes: tf.Tensor) -> tf.Tensor:

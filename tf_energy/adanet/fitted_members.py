@@ -97,7 +97,8 @@ class FittedBuilder(Builder):
         """Nothing trains."""
 
     def _stored(self, features: Any, preprocessing: Preprocessing) -> dict[str, Any]:
-        estimator, encodings = self._estimator, []
+        estimator = self._estimator
+        encodings: list[Encoding] = []
         names = list(features) if isinstance(features, Mapping) else []
         if not self._is_fitted:
             estimator, encodings = self._fit(features, preprocessing)

@@ -118,8 +118,10 @@ class Preprocessing:
         return Encoding(**self.kept(f"feature/{tensor.name}", learn))
 
     def _labels(self, name: str | None) -> dict[str, Any] | None:
+        if self.learned is None:
+            return None
         (head,) = self._head.readers(name)
-        if self.learned is None or head.classes is not None or head.loss_fn is not None:
+        if head.classes is not None or head.loss_fn is not None:
             return None
 
         def learn() -> dict[str, Any]:

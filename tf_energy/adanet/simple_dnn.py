@@ -10,9 +10,10 @@ from typing import Any
 import keras
 
 from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet import subnetwork
 from tf_energy.adanet.preprocessing import Preprocessing
-from tf_energy.estimator import minimize
+from tf_energy.estimator import BinaryClassHead, minimize
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 from tf_energy.estimator.user_code import seeded
 
@@ -99,8 +100,14 @@ class _Builder(subnetwork.Builder):
         self.name = f"{self.depth}_layer_dnn" if self.depth else "linear"
 
     def build_subnetwork(  # type: ignore[override]
-        self, features: Any, logits_dimension: Any, preprocessing: Preprocessing, **unused: Any
+        self,
+        features: Any,
+        logits_dimension: Any,
+        preprocessing: Preprocessing | None = None,
+        **unused: Any,
     ) -> subnetwork.Subnetwork:
+        # A user's builder that wraps this one need not pass it on.
+        preprocessing = preprocessing or Preprocessing(BinaryClassHead(), Distribution(), None)
         if self.seed is None:
             return self._build(features, logits_dimension, preprocessing)
         with seeded(self.seed, self.depth):

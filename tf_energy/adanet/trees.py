@@ -72,7 +72,7 @@ class Trees(keras.Layer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         """Returns the sums of the leaves that each row reaches."""
-        counts, gaps = np.float32(self.categories), tf.math.is_nan(inputs)
+        counts, gaps = np.array(self.categories, np.float32), tf.math.is_nan(inputs)
         ends = np.where(counts > 0, [-np.ones_like(counts), counts], [[-np.inf], [_HIGHEST]])
         inputs = tf.clip_by_value(inputs, -_HIGHEST / 2, _HIGHEST / 2)
         doubled = tf.concat([tf.where(gaps, end, inputs) for end in ends.astype(np.float32)], 1)

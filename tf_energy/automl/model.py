@@ -38,8 +38,10 @@ class BoundedCodes(keras.Layer):
         self, columns: ColumnCodes, limits: Sequence[Sequence[float]], **kwargs: Any
     ) -> None:
         super().__init__(**kwargs | {"autocast": False})
-        self.columns, self.limits = columns, np.float32(limits)
-        self._fills = np.float32([np.nan if e.codes or e.gaps else 0 for e in columns.encodings])
+        self.columns, self.limits = columns, np.array(limits, np.float32)
+        self._fills = np.array(
+            [np.nan if e.codes or e.gaps else 0 for e in columns.encodings], np.float32
+        )
         self.built = True
 
     @classmethod

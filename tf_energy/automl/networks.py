@@ -78,7 +78,7 @@ class Networks(keras.Layer):
             curves,
             list(widths),
         )
-        self.columns, self.keypoints = np.int32(columns), np.float32(keypoints)
+        self.columns, self.keypoints = np.array(columns, np.int32), np.array(keypoints, np.float32)
         inputs = encoder.width + len(columns) * curves
 
         def weight(name: str, spread: float, *shape: int) -> keras.Variable:

@@ -146,7 +146,7 @@ class TableSearch:
         }
         leaderboard = pd.DataFrame.from_dict(rows, "index", columns=["loss", "weight", "seconds"])
         kept = {each: weights[each.name] for each in candidates if weights.get(each.name)}
-        loss = self._loss(sum(each.held_out * weight for each, weight in kept.items()))
+        loss = self._loss(np.sum([each.held_out * weight for each, weight in kept.items()], 0))
         return Result(self._model(kept), loss, leaderboard.sort_values("loss"), search.history)
 
     def _fit(self, name: str) -> _Candidate:

@@ -77,8 +77,8 @@ def obstacle_at(node: graphs.Node) -> str | None:
         if "float" in tensor.dtype and tensor.dtype not in FULL_PRECISION:
             return f"computes in {tensor.dtype}"
     if isinstance(node.operation, keras.Layer):
-        _, *others = *enumerate(node.arguments.args), *node.arguments.kwargs.items()
-        for name, value in others:
+        arguments = [*enumerate(node.arguments.args), *node.arguments.kwargs.items()]
+        for name, value in arguments[1:]:
             is_absent = all(part is None for part in keras.tree.flatten(value))
             if not is_absent and not (name == "training" and value is False):
                 return f"is called with the argument {name!r}"

@@ -156,3 +156,22 @@ def test_groups_by_prediction_weigh_rows_as_copies_and_keep_ties_whole():
     assert is_top.sum() == weighted["rows"][0]
     lift = np.average(labels[is_top], weights=copies[is_top]) / np.average(labels, weights=copies)
     assert weighted["lift"][0] == pytest.approx(lift)
+
+
+def test_a_quantile_model_shows_its_fan_and_its_coverage(tmp_path):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"km": random.uniform(0, 9, 600), "van": random.choice(["a", "b"], 600)})
+    minutes = 8 + table["km"] * random.gamma(2, 1, 600)
+    fitted = lattice.LatticeQuantileRegressor({"km": 1}, "none").fit(table[:400], minutes[:400])
+    table, minutes = table[400:], minutes[400:]
+    axes = lattice.plots.plot_fan(fitted, table, "km").axes[0]
+    km, median = (each[-1] for each in axes.lines[0].get_data())
+    expected = fitted.predict_quantiles(table.assign(km=km), [0.5, 0.975, 0.9, 0.75]).mean(axis=0)
+    edges = [band.get_paths()[0].vertices for band in axes.collections]
+    np.testing.assert_allclose([median, *(e[e[:, 0] == km, 1].max() for e in edges)], expected)
+    lattice.report(fitted, table, minutes, tmp_path / "r.html")
+    low, high = fitted.predict_interval(table, 0.8).T
+    assert (
+        f"| 80% | {minutes.between(low, high).mean():.1%} | 2.8% | {np.mean(high - low):.4g}"
+        in Page(tmp_path / "r.html").text
+    )

@@ -13,7 +13,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tf_energy._checks import check_choice, invalid
+from tf_energy._checks import best_of_search, check_choice, invalid
 from tf_energy._tables import Category, Table
 from tf_energy.lattice import explain
 from tf_energy.lattice.premade.models import LatticeModel
@@ -63,6 +63,27 @@ def plot_pairs(model: object, table: Table, *, output: Category | None = None) -
     for axes, pair in zip(panels, pairs, strict=True):
         drawing.pair(axes, pair, max(abs(each.scores).max() for each in pairs))
     figure.suptitle(f"added to the {whole.score.name}", fontsize="medium")
+    return figure
+
+
+@literal_text
+def plot_fan(model: object, table: Table, feature: str) -> Figure:
+    """Draws a quantile model's median and central 50%, 80% and 95% intervals against a feature.
+
+    Each quantile is averaged over up to 256 rows of `table` as the feature takes each value, so
+    the bands show the spread that is left once all features are known.
+    """
+    if (quantiles := getattr(best_of_search("plot_fan", model), "quantiles_", None)) is None:
+        raise invalid(
+            "model", "plot_fan", "a fitted LatticeQuantileRegressor", type(model).__name__
+        )
+    whole = Effects(Score(model, None), table)
+    column = whole.score.names.index(
+        check_choice("feature", "plot_fan", feature, whole.score.names)
+    )
+    figure, (axes,) = _panels(1, share_y=False, size=(5.5, 4))
+    drawing.fan(axes, *whole.fan(column, quantiles, drawing.FAN_LEVELS))
+    axes.set_ylabel("label")
     return figure
 
 

@@ -10,12 +10,17 @@ import pandas as pd
 from matplotlib import dates, rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
 from tf_energy.lattice.review.effects import Effect, Grid, as_raw, is_ordinary
 
 BLUE, GREY = "#1f5fa8", "#c9ced6"
 MOST_CATEGORIES, MOST_BARS = 20, 30
+FAN_COVERAGES = (0.95, 0.8, 0.5)
+FAN_LEVELS = np.sort([0.5, *(0.5 + way * each / 2 for each in FAN_COVERAGES for way in (-1, 1))])
 _BINS = 30
+_SHADE = 0.18
 # The tallest bar of a density takes this share of the height.
 _DENSITY = 0.22
 _UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
@@ -38,38 +43,65 @@ def spell(value: object, digits: int = 4) -> str:
 
 def curve(axes: Axes, effect: Effect, baseline: float = 0.0) -> None:
     """Draws one feature's effect above a baseline, with its errors and the rows' density."""
-    (grid,), scores, errors = effect.grids, baseline + effect.scores, 2 * effect.errors
     axes.axhline(baseline, color="0.55", linewidth=0.6)
+    scores = baseline + effect.scores
+    _with_bands(axes, effect, scores, (scores + np.outer([-2, 2], effect.errors))[None])
+
+
+def fan(axes: Axes, effect: Effect, quantiles: np.ndarray) -> None:
+    """Draws `(levels, values)` quantiles at `FAN_LEVELS`, on the values of a feature's effect."""
+    count = len(FAN_COVERAGES)
+    bands = np.stack([quantiles[:count], quantiles[:count:-1]], axis=1)
+    _with_bands(axes, effect, quantiles[count], bands)
+    low, high = axes.get_ylim()
+    axes.set_ylim(low - 0.2 * (high - low), high)
+    shades = [
+        Patch(color=BLUE, alpha=1 - (1 - _SHADE) ** (1 + at), linewidth=0) for at in range(count)
+    ]
+    names = ["median", *(f"{coverage:.0%}" for coverage in FAN_COVERAGES[::-1])]
+    handles = [Line2D([], [], color=BLUE), *shades[::-1]]
+    axes.legend(
+        handles,
+        names,
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=len(names),
+        frameon=False,
+        fontsize="small",
+        handlelength=1.2,
+        columnspacing=1,
+    )
+
+
+def _with_bands(axes: Axes, effect: Effect, scores: np.ndarray, bands: np.ndarray) -> None:
+    """Draws scores at the values of an effect, inside `(bands, 2, values)` nested bands."""
+    (grid,) = effect.grids
+    bar: dict[str, Any] = {"color": BLUE, "linewidth": 1}
+    if len(bands) > 1:
+        bar |= {"linewidth": 7, "alpha": _SHADE, "solid_capstyle": "butt"}
     if grid.feature.categorical or grid.feature.kind == "flag":
         (shown, note), label = _commonest(grid, effect.shares), grid.feature.name
         axes.text(0.99, 0.98, note, transform=axes.transAxes, ha="right", va="top", size="x-small")
-        axes.errorbar(
-            range(len(shown)),
-            scores[shown],
-            errors[shown],
-            fmt="o",
-            color=BLUE,
-            markersize=4,
-            elinewidth=1,
-        )
+        for band in bands:
+            axes.plot(np.tile(range(len(shown)), (2, 1)), band[:, shown], **bar)
+        axes.plot(scores[shown], "o", color=BLUE, markersize=4)
         _density(
             axes, np.arange(len(shown)) - 0.35, np.arange(len(shown)) + 0.35, effect.shares[shown]
         )
         name_ticks(axes, _names(grid, shown))
     else:
-        label = _line(axes, grid, scores[: grid.ordinary], errors[: grid.ordinary])
+        label = _line(axes, grid, scores[: grid.ordinary], bands[..., : grid.ordinary])
         # Gaps and special values have no place on the axis, so they stand to its right.
         others = [
             at for at in range(grid.ordinary, len(scores)) if _occurs(grid, effect.shares, at)
         ]
         beside = axes.get_yaxis_transform()
         for step, (at, name) in enumerate(zip(others, _names(grid, others), strict=True)):
-            x, ends = 1.05 + 0.06 * step, scores[at] + np.nan_to_num(errors[at]) * np.array([-1, 1])
-            style: dict[str, Any] = {"transform": beside, "color": BLUE, "clip_on": False}
-            axes.plot([x, x], ends, linewidth=1, scalex=False, **style)
-            axes.plot(
-                [x], [scores[at]], "o", markersize=4, markerfacecolor="white", scalex=False, **style
-            )
+            x = 1.05 + 0.06 * step
+            place: dict[str, Any] = {"transform": beside, "clip_on": False, "scalex": False}
+            for band in bands:
+                axes.plot([x, x], band[:, at], **bar, **place)
+            axes.plot([x], [scores[at]], "o", color=BLUE, markersize=4, mfc="white", **place)
             axes.text(
                 x,
                 -0.02,
@@ -170,7 +202,7 @@ def finish(axes: Axes, label: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _line(axes: Axes, grid: Grid, scores: np.ndarray, errors: np.ndarray) -> str:
+def _line(axes: Axes, grid: Grid, scores: np.ndarray, bands: np.ndarray) -> str:
     """Draws a numeric feature's curve, and returns the label of its axis."""
     feature, label = grid.feature, grid.feature.name
     x = grid.values[: grid.ordinary]
@@ -189,12 +221,10 @@ def _line(axes: Axes, grid: Grid, scores: np.ndarray, errors: np.ndarray) -> str
     first, last = scale.transform(x[[0, -1]])
     even = scale.inverted().transform(np.linspace(first, last, 4 * _BINS + 1))
     fine = x if axes.get_xscale() == "linear" else np.unique(np.r_[x, even])
-    scores, errors = np.interp(fine, x, scores), np.interp(fine, x, errors)
-    axes.plot(fine, scores, color=BLUE, linewidth=1.6)
-    if np.isfinite(errors).any():
-        axes.fill_between(
-            fine, scores - errors, scores + errors, color=BLUE, alpha=0.18, linewidth=0
-        )
+    axes.plot(fine, np.interp(fine, x, scores), color=BLUE, linewidth=1.6)
+    for band in bands[np.isfinite(bands).any(axis=(1, 2))]:
+        low, high = (np.interp(fine, x, edge) for edge in band)
+        axes.fill_between(fine, low, high, color=BLUE, alpha=_SHADE, linewidth=0)
     distinct, counts = np.unique(seen, return_counts=True)
     if 0 < len(distinct) <= 3 * _BINS:
         at = scale.transform(distinct)

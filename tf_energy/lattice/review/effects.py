@@ -15,11 +15,13 @@ from tf_energy._tables import Table
 from tf_energy.lattice.review.scores import Score, spread
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Factored, Term
+from tf_energy.lattice.spec.quantiles import QuantileModel
 from tf_energy.lattice.spec.shapes import close_order
 
 # Past so many keypoints, a grid has quantiles of the rows instead.
 _CURVE_POINTS, _PAIR_POINTS = 300, 16
 _PAIR_CATEGORIES = 200
+_FAN_POINTS, _FAN_ROWS = 60, 256
 # Among higher lattices, so many pairs are tried, and so many of them are kept.
 _TRIED_PAIRS, _KEPT_PAIRS = 20, 6
 
@@ -140,6 +142,20 @@ class Effects:
         terms = [term for term in self._terms if column in term.features]
         grids = (self._grid(column, terms, _CURVE_POINTS, None),)
         return Effect(grids, self.means(grids) - self.baseline, self._errors(grids))
+
+    def fan(
+        self, column: int, model: QuantileModel, levels: np.ndarray
+    ) -> tuple[Effect, np.ndarray]:
+        """Returns the median's effect, and `(levels, values)` quantiles averaged over some rows."""
+        grid = self.quantiles(column, _FAN_POINTS, _FAN_POINTS)
+        grid = dataclasses.replace(
+            grid, values=np.r_[grid.values, grid.feature.special_values, np.nan]
+        )
+        mixed = np.tile(spread(self._rows, _FAN_ROWS), (len(grid.values), 1, 1))
+        mixed[..., column] = grid.values[:, None]
+        quantiles = model.quantiles(model.parts.scores(np.concatenate(mixed)), levels)
+        median = Effect((grid,), self.means([grid]) - self.baseline, self._errors([grid]))
+        return median, quantiles.reshape(*mixed.shape[:2], -1).mean(axis=1).T
 
     def pairs(self) -> list[Effect]:
         """Returns the grid of every pair, strongest first; of higher lattices, only a few."""

@@ -28,15 +28,19 @@ from tf_energy._checks import best_of_search, invalid
 from tf_energy._files import atomic_path
 from tf_energy._losses import Link
 from tf_energy._tables import Column, Table, Vocabulary, canonical, check_finite, read, read_column
-from tf_energy.lattice.certificate import Entry, Scope, terms
+from tf_energy.lattice.certificate import Entry, Scope, certify, terms
+from tf_energy.lattice.fitting.inputs import check_weights
 from tf_energy.lattice.review import drawing, performance
 from tf_energy.lattice.review.effects import Effect, Effects
 from tf_energy.lattice.review.scores import Score
 from tf_energy.lattice.spec.features import encode
 from tf_energy.lattice.spec.fitted import Factored, FittedModel, fitted_of
+from tf_energy.lattice.spec.quantiles import QuantileModel
 
 # Outputs whose effects are drawn, and curves and pairs that are drawn for each.
 _MAX_OUTPUTS, _MAX_PICTURES = 6, 120
+_MAX_FANS = 4
+_LEVELS = np.array([0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975, 0.995])
 _STYLE: dict[Any, object] = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -58,7 +62,9 @@ def report(
 
     The file has the proved rules, how the model was validated, its performance, calibration and
     lift on `X`, a summary of each column with its gaps and unseen values, importance, and every
-    curve and pair. It holds aggregates and the names of categories, not the rows of `X`.
+    curve and pair; for a quantile model, coverage too.
+
+    It holds aggregates and the names of categories, not the rows of `X`.
 
     Args:
         model: A fitted lattice estimator, a search over one, or a premade model.
@@ -76,24 +82,29 @@ def report(
     """
     fitted, model = _with_link(fitted_of("report", model), model), best_of_search("report", model)
     columns = read(Score(model, None).inputs(X), [feature.name for feature in fitted.features])
+    rows, quantiles = len(next(iter(columns.values()))), getattr(model, "quantiles_", None)
+    labels, weights = _targets(fitted, rows, y, sample_weight)
+    entries = certify(model).entries if quantiles else terms.entries(fitted, "the prediction")
     with atomic_path(path) as partial, rc_context(_STYLE), warnings.catch_warnings():
         # The browser draws the text, with fonts that Matplotlib may lack.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         warnings.filterwarnings("ignore", "No value of the column")  # The page says so.
-        outcomes = list(_outcomes(fitted, columns, y, sample_weight))
+        outcomes = list(_outcomes(fitted, columns, labels, weights))
         count = len(fitted.classes) if fitted.link is Link.SOFTMAX else len(fitted.intercept)
         outputs = range(count)[-_MAX_OUTPUTS:] if count > 1 else [None]
+        wholes = [Effects(Score(fitted, output), columns) for output in outputs]
         page = _template().render(
             title=title,
             date=datetime.date.today().isoformat(),
             model=_about(model, fitted),
             fitted=fitted,
-            rules=[_rule(e, fitted) for e in terms.entries(fitted, "the prediction")],
-            rows=len(next(iter(columns.values()))),
+            rules=[_rule(e, fitted) for e in entries],
+            rows=rows,
             weighted=sample_weight is not None,
             outcomes=outcomes,
             columns=[performance.of_column(f, columns[f.name]) for f in fitted.features],
-            scores=[_effects(Effects(Score(fitted, output), columns)) for output in outputs],
+            scores=list(map(_effects, wholes)),
+            coverage=quantiles and _coverage(quantiles, wholes[0], columns, labels, weights),
             outputs=count,
         )
         partial.write_text(page, "utf-8", errors="replace")
@@ -126,7 +137,8 @@ def _about(model: object, fitted: FittedModel) -> dict[str, object]:
         "settings": {k: v for k, v in settings.items() if v is not None and k != "verbose"},
         "validation_loss": getattr(model, "validation_loss_", None),
         "validation_method": getattr(model, "validation_method_", "held-out rows"),
-        "loss": is_estimator and ("log_loss" if fitted.classes else settings.get("loss", "loss")),
+        "loss": is_estimator
+        and ("log_loss" if fitted.classes else settings.get("loss", "mean_pinball_loss")),
     }
 
 
@@ -160,23 +172,11 @@ def _rule(entry: Entry, fitted: FittedModel) -> dict[str, object]:
 
 
 def _outcomes(
-    fitted: FittedModel, columns: dict[str, Column], y: ArrayLike, sample_weight: ArrayLike | None
+    fitted: FittedModel, columns: dict[str, Column], labels: np.ndarray, weights: np.ndarray
 ) -> Iterator[dict[str, object]]:
     """The performance for each class that the model scores, or each output."""
     predictions = fitted.predict(encode(fitted.features, columns))
-    rows, count = predictions.shape
-    labels = _labels(fitted, y)
-    if not rows or labels.shape != (rows, count):
-        allowed = f"as long as `X`, which has {rows} rows, and not empty"
-        raise invalid("y", "report", allowed + f", with {count} columns" * (count > 1), np.shape(y))
-    weights = (
-        np.ones(rows)
-        if sample_weight is None
-        else check_finite("sample_weight", "report", sample_weight)
-    )
-    if weights.shape != (rows,) or weights.min() < 0 or not weights.any():
-        allowed = f"{rows} non-negative weights that are not all zero"
-        raise invalid("sample_weight", "report", allowed, sample_weight)
+    count = predictions.shape[1]
     kept, names = weights > 0, fitted.classes[-count:] or range(count)
     weights, measure = (
         weights[kept].astype(float),
@@ -201,6 +201,38 @@ def _outcomes(
             and groups["lift"].notna().all()
             and _picture(drawing.lift, groups, size=(4.6, 3.1)),
         }
+
+
+def _coverage(
+    model: QuantileModel,
+    whole: Effects,
+    columns: dict[str, Column],
+    labels: np.ndarray,
+    weights: np.ndarray,
+) -> dict[str, object]:
+    """How often labels fall inside a quantile model's intervals, and its fans."""
+    quantiles = model.quantiles(model.parts.scores(encode(model.parts.features, columns)), _LEVELS)
+    levels, intervals = performance.of_quantiles(labels[:, 0], quantiles, _LEVELS, weights)
+    fans = {
+        name: whole.fan(whole.score.names.index(name), model, drawing.FAN_LEVELS)
+        for name in whole.importance.index[:_MAX_FANS]
+    }
+    return {
+        "levels": levels.to_dict("records"),
+        "intervals": intervals.to_dict("records"),
+        "fans": {name: _picture(drawing.fan, *fan, size=(4.6, 3.3)) for name, fan in fans.items()},
+    }
+
+
+def _targets(
+    fitted: FittedModel, rows: int, y: ArrayLike, sample_weight: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The checked labels and weights."""
+    labels, count = _labels(fitted, y), len(fitted.intercept) + fitted.ordered
+    if not rows or labels.shape != (rows, count):
+        allowed = f"as long as `X`, which has {rows} rows, and not empty"
+        raise invalid("y", "report", allowed + f", with {count} columns" * (count > 1), np.shape(y))
+    return labels, check_weights("sample_weight", "report", sample_weight, rows)
 
 
 def _labels(fitted: FittedModel, y: ArrayLike) -> np.ndarray:

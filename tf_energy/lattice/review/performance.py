@@ -67,6 +67,36 @@ def by_prediction(labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray
     return pd.DataFrame(columns)
 
 
+def of_quantiles(
+    labels: np.ndarray, quantiles: np.ndarray, levels: np.ndarray, weights: np.ndarray
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Judges `(rows, levels)` quantiles, whose levels are symmetric around a half.
+
+    Returns:
+        For each `level`, the shares of labels `below` and `at_most` its quantile, and the `pinball`
+        loss. For each central interval's `coverage`, the share `inside` and the mean `width`. Both
+        have the standard `error` of a share if the model is right.
+    """
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return np.average(values, 0, weights)
+
+    def error(shares: np.ndarray) -> np.ndarray:
+        return np.sqrt(shares * (1 - shares) * (weights**2).sum()) / weights.sum()
+
+    misses, half = labels[:, None] - quantiles, len(levels) // 2
+    pinball = mean(np.maximum(levels * misses, (levels - 1) * misses))
+    shares = {"below": mean(misses < 0), "at_most": mean(misses <= 0), "error": error(levels)}
+    lower, upper = np.arange(half)[::-1], np.arange(len(levels))[-half:]
+    intervals = {
+        "coverage": (coverage := levels[upper] - levels[lower]),
+        "inside": mean((misses[:, lower] >= 0) & (misses[:, upper] <= 0)),
+        "error": error(coverage),
+        "width": mean(quantiles[:, upper] - quantiles[:, lower]),
+    }
+    return pd.DataFrame({"level": levels, **shares, "pinball": pinball}), pd.DataFrame(intervals)
+
+
 def of_column(feature: Feature, column: Column) -> dict[str, object]:
     """Returns a column's typical values, and the counts of those that the model treats apart."""
     encoded, gaps = feature.encode(column), column.gaps()

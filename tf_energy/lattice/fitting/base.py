@@ -242,7 +242,9 @@ class LatticeEstimator(base.BaseEstimator):
         losses, judging = prepared.problem.take(first).losses(scores), prepared.splits.judging
         learned: Learned = {"fitted_": fitted}
         learned["validation_loss_"] = float(np.average(losses, weights=judging[:, first]))
-        learned["validation_method_"] = _method(task, len(judging), prepared.splits.group_size > 1)
+        learned["validation_method_"] = validation_method(
+            task, len(judging), prepared.splits.group_size > 1
+        )
         if task.folds is not None:
             held_out = np.full(prepared.problem.labels.T.shape, np.nan)
             outputs = prepared.problem.take(first).outputs(scores)
@@ -261,7 +263,7 @@ class LatticeEstimator(base.BaseEstimator):
         losses = task.loss(labels.reshape(scores.shape), scores)[:, 0]
         learned: Learned = {"fitted_": fitted}
         learned["validation_loss_"] = float(np.average(losses, weights=held_out.weights))
-        learned["validation_method_"] = _method(task, 1, False)
+        learned["validation_method_"] = validation_method(task, 1, False)
         is_whole = task.offset is None and task.loss.link is not Link.LOG and not task.classes
         return learned | {"model_": model} if is_whole else learned
 
@@ -305,8 +307,8 @@ def _columns_named(
     return columns
 
 
-def _method(task: Task, splits: int, are_grouped: bool) -> str:
-    """Where `validation_loss_` comes from, in words."""
+def validation_method(task: Task, splits: int, are_grouped: bool) -> str:
+    """Returns where `validation_loss_` comes from, in words."""
     rows = f"{len(task.rows.labels):,} training rows"
     if task.validation is not None:
         return f"{len(task.validation.labels):,} validation rows, given beside the {rows}"

@@ -20,7 +20,7 @@ from tf_energy._losses import Loss
 from tf_energy._tables import Table
 from tf_energy.lattice.certificate.certify import certificate_assets
 from tf_energy.lattice.fitting import inputs, tables
-from tf_energy.lattice.fitting.base import LatticeEstimator, Learned, keras_model
+from tf_energy.lattice.fitting.base import LatticeEstimator, Learned, keras_model, validation_method
 from tf_energy.lattice.fitting.quantiles import calibrated, fit_quantiles
 from tf_energy.lattice.fitting.tables import Task
 from tf_energy.lattice.spec.feature_config import FeatureConfig
@@ -55,6 +55,7 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
         fitted_: The median as plain arrays, which explanations, plots and SQL read.
         model_: The median as a Keras model.
         validation_loss_: The mean pinball loss on held-out rows, at 0.05, 0.25, 0.5, 0.75 and 0.95.
+        validation_method_: Which rows those were, in words.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if they had any. Otherwise they are called x0, x1, ...
 
@@ -174,7 +175,7 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
             model, held, parts = fit_quantiles(
                 prepared, self.interactions, self.max_steps, task.seed, report
             )
-        labels, weights = held.labels[0], held.weights
+        labels, weights, splits = held.labels[0], held.weights, prepared.splits
         if rows := task.validation:
             parts = model.parts.scores(encode(model.parts.features, rows.columns))
             labels, weights = rows.labels, rows.weights
@@ -185,5 +186,8 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
             "quantiles_": model,
             "fitted_": model.median(),
             "validation_loss_": float(np.average(losses, weights=weights)),
+            "validation_method_": validation_method(
+                task, len(splits.judging), splits.group_size > 1
+            ),
             "_arrays": {name: value for name, value in vars(model).items() if name != "parts"},
         }

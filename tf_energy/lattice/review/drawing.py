@@ -54,7 +54,7 @@ def fan(axes: Axes, effect: Effect, quantiles: np.ndarray) -> None:
     bands = np.stack([quantiles[:count], quantiles[:count:-1]], axis=1)
     _with_bands(axes, effect, quantiles[count], bands)
     low, high = axes.get_ylim()
-    axes.set_ylim(low - 0.2 * (high - low), high)
+    axes.set_ylim(low - 0.3 * (high - low), high)
     shades = [
         Patch(color=BLUE, alpha=1 - (1 - _SHADE) ** (1 + at), linewidth=0) for at in range(count)
     ]

@@ -168,6 +168,11 @@ def _rule(entry: Entry, fitted: FittedModel) -> dict[str, object]:
     elif found := re.fullmatch(r"output at (least|most) (.*)", entry.statement):
         side = "below" if found[1] == "least" else "above"
         words = f"{entry.part[0].upper()}{entry.part[1:]} is never {side} {found[2]}."
+    if entry.part == "each quantile":
+        words = words.replace("Each quantile is never", "No quantile is").replace(
+            " each quantile.", " any quantile."
+        )
+        words = words.replace("For each quantile: rises with its level", "Quantiles never cross")
     return {"words": words, "entry": entry, "is_whole": entry.scope is Scope.END_TO_END}
 
 

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 UV ?= $(BIN)/uv
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check --constraint constraints.txt
 BACKEND_TESTS := $(addprefix tests/lattice/, test_backends.py test_conformance.py test_stored.py \
 	layers/test_fit.py constraints/test_projections.py)
 export TF_CPP_MIN_LOG_LEVEL ?= 2

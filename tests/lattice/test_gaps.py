@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tf_energy
+from tests.lattice.tables import scramble
 from tf_energy import lattice
 from tf_energy.lattice import configs
 
@@ -43,3 +44,12 @@ def test_a_gap_that_training_never_met_acts_as_the_typical_row(kind):
     usual = model.predict(table).mean()
     for gaps in ({"late": np.full(1000, np.nan)}, {"plan": [None] * 1000}):
         assert model.predict(table | gaps).mean() == pytest.approx(usual, abs=0.1)
+
+
+def test_long_special_codes_stay_apart():
+    codes = [999_999_998, 999_999_999]
+    table = {"balance": np.array([*codes, 0, 5])}
+    config = configs.CalibratedLinearConfig([configs.FeatureConfig("balance", default_value=codes)])
+    model = scramble(lattice.premade.from_data(config, table, range(4)))
+    by_code = model.learned_calibrators("balance")[0][codes]
+    assert np.diff(model(table)[:2, 0]) == pytest.approx(np.diff(by_code), rel=1e-4)

@@ -181,7 +181,8 @@ class _Check:
         self._curve(curve, outputs, part, f.monotone * (f.direction or 1), f.convexity)
         if term.ends is not None:
             sign = -1 if term.ends[0] > term.ends[1] else 1
-            self._curve(curve, sign * outputs, part, f.direction, 0, tuple(sign * term.ends))
+            low, high = sign * term.ends
+            self._curve(curve, sign * outputs, part, f.direction, 0, (low, high))
         if f.unimodality:
             # After the best turning point the curve must not fall, nor rise before it.
             rises = np.r_[0, f.unimodality * np.diff(outputs), 0]
@@ -197,7 +198,7 @@ class _Check:
         part: str,
         direction: int,
         convexity: int,
-        ends: tuple[float, ...] = (),
+        ends: tuple[float, float] | None = None,
     ) -> None:
         """Queues a curve. With `ends`, it must stay between them and reach the clamped ones."""
         f = self._features[curve.feature]
@@ -205,7 +206,8 @@ class _Check:
             rules: _Rules = CategoryRules(len(outputs), f.pairs)
             if not f.categorical:
                 points = tuple(curve.keypoints.tolist() if convexity else range(len(outputs)))
-                rules = CurveRules(points, direction, convexity, *(f.clamps + ends if ends else ()))
+                limits = (*f.clamps, *ends) if ends else (False, False, -math.inf, math.inf)
+                rules = CurveRules(points, direction, convexity, *limits)
             self._queue[rules].append((outputs, (curve.feature,), part))
 
     def _axis(self, curve: Curve, size: int) -> int:

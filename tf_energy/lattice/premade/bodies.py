@@ -347,9 +347,9 @@ class OutputStage(keras.layers.Layer):
             learned = learns_keypoints(argument, owner, getattr(config, argument))
             keypoints = np.linspace(-0.5, 0.5, len(outputs))
             curve = Feature("the output", keypoints, direction=1, learned_keypoints=learned)
-            each = curve, 1, (low, high), (outputs[None] - self.center) / self.scale
-            every: list[Any] = [[argument] * units for argument in each]
-            self.calibrators = Calibrators(*every, amounts=amounts, dtype=self.dtype)
+            initial = [(outputs[None] - self.center) / self.scale] * units
+            each = [curve] * units, [1] * units, [(low, high)] * units, initial
+            self.calibrators = Calibrators(*each, amounts, dtype=self.dtype)
         else:
             for name in amounts.by_name:
                 warn_unused(f"output_calib_{name}", "a model without `output_calibration`")

@@ -41,8 +41,9 @@ class GraphNamespace(Namespace):
     """The scorer's array functions, on tensors."""
 
     index = np.int32
-    where, floor, concatenate = map(staticmethod, (ops.where, ops.floor, ops.concatenate))
-    ones_like, matmul = staticmethod(ops.ones_like), staticmethod(backend.matmul)
+    where, floor = staticmethod(ops.where), staticmethod(ops.floor)
+    concatenate, ones_like = staticmethod(ops.concatenate), staticmethod(ops.ones_like)
+    matmul = staticmethod(backend.matmul)
 
     def constant(self, values: np.ndarray) -> Tensor:
         return model_constant(values)

@@ -167,6 +167,8 @@ class Feature:
         """Whether float32 would blur the raw values, as it does for timestamps or long ids."""
         if self.is_text:
             return False
+        if len(np.unique(np.array(self.special_values, np.float32))) < len({*self.special_values}):
+            return True
         points = np.sort(self.vocabulary).astype(float) if self.vocabulary else self.keypoints
         gaps, magnitudes = np.diff(points), np.maximum(abs(points[1:]), abs(points[:-1]))
         blurred = magnitudes * np.finfo(np.float32).eps > 2e-3 * gaps

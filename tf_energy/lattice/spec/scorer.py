@@ -10,7 +10,7 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -31,8 +31,11 @@ class Namespace:
     """The array functions that scoring needs, in NumPy. A graph overrides them."""
 
     index: type = np.intp
-    where, floor, matmul = map(staticmethod, (np.where, np.floor, np.matmul))
-    concatenate, ones_like = map(staticmethod, (np.concatenate, np.ones_like))
+    where: ClassVar[Callable[..., Array]] = staticmethod(np.where)
+    floor: ClassVar[Callable[..., Array]] = staticmethod(np.floor)
+    matmul: ClassVar[Callable[..., Array]] = staticmethod(np.matmul)
+    concatenate: ClassVar[Callable[..., Array]] = staticmethod(np.concatenate)
+    ones_like: ClassVar[Callable[..., Array]] = staticmethod(np.ones_like)
 
     def constant(self, values: np.ndarray) -> Array:
         """Returns an operand that differs among models of one shape."""
@@ -95,8 +98,8 @@ class Gaps:
         self.places = each(last) + each(np.arange(2 + count, 1, -1))[..., None] * self.span
         self._categorical = np.array([[feature.categorical] for feature in features])
         buckets = np.nextafter(each([len(feature.keypoints) for feature in features]), 0)
-        self._known = [np.where(self._categorical, *e) for e in ((0, -np.inf), (buckets, np.inf))]
-        self._known = [limit.astype(dtype) for limit in self._known]
+        self._lowest = np.where(self._categorical, 0, -np.inf).astype(dtype)
+        self._highest = np.where(self._categorical, buckets, np.inf)
         fallback = each([feature.fallback_bucket for feature in features])
         self._gap = np.where(np.isnan(fallback), self.places[0], fallback)
 
@@ -107,7 +110,7 @@ class Gaps:
             return [] if np.isnan(codes).all() else both
 
         defaults = [None if f.vocabulary else f.default_value for f in features]
-        self._defaults = spellings([np.nan if code is None else code for code in defaults])
+        self._defaults = spellings([np.nan if code is None else float(code) for code in defaults])
         specials = itertools.zip_longest(*(f.special_values for f in features), fillvalue=np.nan)
         self._specials = [
             (spelling, place)
@@ -123,11 +126,10 @@ class Gaps:
     def __call__(self, x: Array, xp: Namespace) -> Array:
         """Maps `(features, rows)` encoded values to finite ones."""
         placed = xp.clip(x, *map(xp.constant, self._limits))
+        known = x >= self._lowest  # False for NaN.
         if self._has_categories:
-            known = (x >= xp.constant(self._known[0])) & (x <= xp.constant(self._known[1]))
+            known &= x <= xp.constant(self._highest)
             placed = xp.where(self._categorical, xp.floor(placed), placed)
-        else:
-            known = x >= xp.constant(self._known[0])  # False for NaN.
         for default in self._defaults:
             known &= x != xp.constant(default)
         for code, place in self._specials:

@@ -43,7 +43,7 @@ class Factored:
         """The vertices along each axis."""
         return (self.factors.shape[2],) * self.factors.shape[1]
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         count_vertices("the model", self.shape)
         products = (functools.reduce(np.multiply.outer, each) for each in self.factors)
         return np.asarray(sum(products), dtype)

@@ -77,8 +77,8 @@ def from_tfl(trained_model: Any) -> PremadeModel:
 
 def _convert_config(value: Any) -> Any:
     if kind := Config._classes.get(type(value).__name__):
-        fields = dataclasses.fields(kind)
-        return kind(**{field.name: _convert_config(getattr(value, field.name)) for field in fields})
+        shared = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
+        return kind(**{name: _convert_config(getattr(value, name)) for name in shared})
     return [_convert_config(item) for item in value] if isinstance(value, list | tuple) else value
 
 

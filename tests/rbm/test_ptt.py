@@ -25,7 +25,8 @@ def test_modes_that_no_chain_can_leave_get_their_shares():
     samples = state.sample(8192, seed=0)
     shares = [np.mean(np.mean(v, 1) > 0.5) for v in (data, samples, exact)]
     assert_allclose(shares[:2], shares[2], atol=0.02)
-    curve = [np.mean(each.log_likelihood(data)) for each in (*state.checkpoints, model)]
+    # The model stands in for the checkpoint of the last update.
+    curve = [np.mean(each.log_likelihood(data)) for each in (*state.checkpoints[:-1], model)]
     assert len(curve) > 3
     assert_allclose(state.likelihood_curve(data), curve, atol=0.1)
 

@@ -34,6 +34,7 @@ Optimizer = keras.optimizers.Optimizer | str | None
 Callback = Callable[..., object] | None
 
 _ITERS, _CHECKPOINT_EVERY = 10_000, 1000
+_PTT_RATE = 0.04
 _SECONDS_BETWEEN_SCORES = 0.5
 
 
@@ -173,7 +174,7 @@ def ptt(model: RBM, data: Source, *, reservoir: int | None = None, **options: An
         data: As for `pcd`.
         reservoir: The number of samples. Errors in `log Z` and in the weights of modes fall with
             its square root [10 for each chain, and up to 4,096 for a small model].
-        **options: Every option of `pcd`, with the same defaults.
+        **options: Every option of `pcd`, with the same defaults, but the rate starts at 0.04.
 
     Returns:
         The state, which also has `log_partition`, `checkpoints`, `likelihood_curve` and `sample`.
@@ -185,6 +186,9 @@ def ptt(model: RBM, data: Source, *, reservoir: int | None = None, **options: An
         >>> abs(state.log_partition - float(model.log_partition())) < 0.1
         True
     """
+    if options.get("optimizer") is None and options.get("state") is None:
+        # The limit on each step makes a rate safe that reaches the large weights of deep modes.
+        options["optimizer"] = beside(None, lambda: optimizers.default_optimizer(_PTT_RATE))
     return _train(PTTState, model, data, reservoir=reservoir, **options)
 
 

@@ -17,13 +17,13 @@ from tf_energy.rbm.training.replicas import beside
 _DEFAULT_NAME = "pcd_default"
 
 
-def default_optimizer() -> keras.optimizers.Optimizer:
-    """Adam, at a rate that falls from 0.005 to a hundredth of that in 8,000 updates.
+def default_optimizer(first_rate: float = 5e-3) -> keras.optimizers.Optimizer:
+    """Adam, at a rate that falls from `first_rate` to 0.00005 in 8,000 updates.
 
     At a higher rate, updates drive the chains out of narrow modes, which then get too much weight
     once training stops. Averaging does not remove that bias, only the noise.
     """
-    rate = keras.optimizers.schedules.PolynomialDecay(5e-3, 8000, 5e-5, power=2)
+    rate = keras.optimizers.schedules.PolynomialDecay(first_rate, 8000, 5e-5, power=2)
     return keras.optimizers.Adam(rate, name=_DEFAULT_NAME)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import functools
 import itertools
@@ -98,12 +99,15 @@ class DatasetReader:
         self._encode = encode
         self._traces: dict[str, tuple[Trace[Any], Any]] = {}
 
-    def __call__(self, dataset: tf.data.Dataset, rows: int = 0) -> Iterator[Batches]:
-        """Yields one pass. The next table is read while the caller works on this one.
+    def __call__(
+        self, dataset: tf.data.Dataset, rows: int = 0, ahead: int = 1
+    ) -> Iterator[Batches]:
+        """Yields one pass. The next tables are read while the caller works, or compiles.
 
         Args:
             dataset: Batches of any sizes.
             rows: If given, tables end at about this many rows, and may hold more batches.
+            ahead: How many tables to read ahead, if they are small.
         """
         check_process()
         if dataset.options().autotune.enabled is None:
@@ -121,12 +125,14 @@ class DatasetReader:
 
         reader = concurrent.futures.ThreadPoolExecutor(1)
         try:
-            upcoming = reader.submit(read)
-            while (found := upcoming.result()) is not None:
-                upcoming = reader.submit(read)
+            upcoming = collections.deque([reader.submit(read)])
+            while (found := upcoming.popleft().result()) is not None:
+                numbers = sum(math.prod(x.shape) for each in found for x in leaves(each.table))
+                wanted = np.clip(2 * NUMBERS_PER_TABLE // max(1, numbers), 1, ahead)
+                upcoming.extend(reader.submit(read) for _ in range(wanted - len(upcoming)))
                 yield from found
         finally:
-            reader.shutdown(wait=False)
+            reader.shutdown(wait=False, cancel_futures=True)
 
     def _trace(self, element_spec: Any) -> tuple[Trace[Any], Any]:
         if (key := repr(element_spec)) not in self._traces:

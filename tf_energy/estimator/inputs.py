@@ -186,10 +186,10 @@ def empty_error(owner: str) -> ValueError:
     )
 
 
-def read_batches(dataset: tf.data.Dataset, rows: int = 0) -> Iterator[Batches]:
-    """Yields one pass as batches of `Table`s, each of about `rows` rows if that is given."""
+def read_batches(dataset: tf.data.Dataset, rows: int = 0, ahead: int = 1) -> Iterator[Batches]:
+    """Yields one pass as batches of `Table`s. The arguments are those of `DatasetReader`."""
     reader = cached((DatasetReader, repr(dataset.element_spec)), DatasetReader)
-    for batches in reader(dataset, rows):
+    for batches in reader(dataset, rows, ahead):
         if not batches.indices[0, 0]:
             table = _as_table(batches.table)
         yield batches._replace(table=table)

@@ -23,6 +23,7 @@ from tf_energy.estimator.inputs import Arrays, Input, Table
 
 _SAMPLE_BYTES = 2**26
 _SAMPLE_TABLES = 16
+_TABLES_AHEAD = 16
 
 
 class Stream:
@@ -97,7 +98,7 @@ class Stream:
 
     def _read_pass(self, dataset: tf.data.Dataset) -> Iterator[Batches]:
         length = 0
-        for batches in inputs.read_batches(dataset):
+        for batches in inputs.read_batches(dataset, ahead=_TABLES_AHEAD):
             length += len(batches.indices)
             self._size = self._size or batches.indices.shape[1]
             self.is_even &= batches.indices.shape[1] == self._size

@@ -84,6 +84,12 @@ class Distribution:
                 strategy = _strategy_from_tf_config()
         return cls(strategy)
 
+    @classmethod
+    def of(cls, variable: tf.Variable) -> Distribution:
+        """Uses the strategy that made `variable`, or else as `resolve`."""
+        is_mirrored = isinstance(variable, tf.distribute.DistributedValues)
+        return cls.resolve(variable.distribute_strategy if is_mirrored else None)
+
     @property
     def is_chief(self) -> bool:
         """Whether this is the one process that writes files and shows progress."""

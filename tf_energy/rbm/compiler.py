@@ -109,15 +109,6 @@ def sum_rows(function: Callable[..., Any], model: Any, x: tf.Tensor, weights: tf
     return run(function, model, x, weights)
 
 
-def repeat(count: Any, step: Callable[[tf.Tensor, Any], Any], state: Any, first: Any = 0) -> Any:
-    """Returns `state` after `state = step(index, state)` for each index in `[first, count)`."""
-    return tf.while_loop(
-        lambda index, _: index < count,
-        lambda index, state: (index + 1, step(index, state)),
-        (tf.cast(first, tf.int32), state),
-    )[1]
-
-
 def _with_streams(
     key: tf.Tensor, first: tf.Tensor, model: Any, rows: tf.Tensor, *arguments: Any, **static: Any
 ) -> Any:

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import arrays, sampling
-from tf_energy.rbm.compiler import repeat
 from tf_energy.rbm.layers import Layer, Potts, nsReLU
 from tf_energy.rbm.likelihood import checked_states
 from tf_energy.rbm.model import RBM, check_model

@@ -12,8 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_energy._checks import check_integer
+from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import arrays
-from tf_energy.rbm.compiler import map_rows, repeat
+from tf_energy.rbm.compiler import map_rows
 from tf_energy.rbm.energy import Energy
 from tf_energy.rbm.streams import Seed, Streams
 

@@ -14,12 +14,13 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import cached, jit
+from tf_energy._runtime.distribution import Distribution, beside
+from tf_energy._runtime.steps import repeat_while
 from tf_energy.rbm.data import unpack
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Streams
 from tf_energy.rbm.training import optimizers, update
-from tf_energy.rbm.training.replicas import Replicas, beside
 from tf_energy.rbm.training.update import Chains, Hyperparameters, Proposals, StaticOptions
 
 LOWEST_ACCEPTANCE = 0.3
@@ -82,7 +83,7 @@ def variables_of(model: RBM, optimizer: keras.optimizers.Optimizer) -> list[Any]
 
 
 def program_for(
-    job: Job, model: RBM, optimizer: Any, static: StaticOptions, replicas: Replicas
+    job: Job, model: RBM, optimizer: Any, static: StaticOptions, replicas: Distribution
 ) -> Callable[[Job], JobResult]:
     """Returns the function that runs jobs shaped like `job`, compiling it if it is new."""
     recipe = optimizers.recipe(optimizer)
@@ -95,7 +96,7 @@ def program_for(
     # Without a recipe, the program works on this very optimizer and model.
     owner = recipe or (optimizer, *(leaf.ref() for leaf in model.leaves()))
     layout = tuple(tf.nest.flatten(specs)), tuple(job.hyper.strengths)
-    key = model.structure(), model.w.device, owner, layout, static, replicas
+    key = model.structure(), model.w.device, owner, layout, static, replicas.strategy
 
     def trace() -> Callable[..., Any]:
         with tf.device(model.w.device):
@@ -113,7 +114,7 @@ class _Program:
     """The loop, on working variables that each call fills before it reads them."""
 
     def __init__(
-        self, model: RBM, optimizer: Any, static: StaticOptions, replicas: Replicas
+        self, model: RBM, optimizer: Any, static: StaticOptions, replicas: Distribution
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self.static, self.replicas = static, replicas
@@ -123,13 +124,12 @@ class _Program:
         replicas, measure, descend = self.replicas, self._measure, self._descend
         if replicas.strategy:
             # Collectives cannot be compiled, so what lies between them is.
-            measure, descend = (
-                tf.function(part, jit_compile=True, autograph=False) for part in (measure, descend)
-            )
+            measure, descend = lambda *given: jit(self._measure)(*given), jit(descend)
         for variable, value in zip(self.variables, job.values, strict=True):
             variable.assign(value)
 
-        def step(old: Progress, _: Gradient) -> tuple[Progress, Gradient]:
+        def step(_: tf.Tensor, state: tuple[Progress, Gradient]) -> tuple[Progress, Gradient]:
+            old = state[0]
             index, mean, count, acceptance = old.index, old.mean, old.count, old.acceptance
             weights = job.weights[index] / job.weights.shape[1]
             iteration = job.done + tf.cast(index, tf.int64)
@@ -149,7 +149,8 @@ class _Program:
             recovered = tf.minimum(old.step_factor * _RECOVERY, 1)
             return Progress(index + 1, chains, mean, count + 1, acceptance, recovered), gradient
 
-        def goes_on(now: Progress, _: Gradient) -> tf.Tensor:
+        def goes_on(_: tf.Tensor, state: tuple[Progress, Gradient]) -> tf.Tensor:
+            now = state[0]
             return (now.index < job.last) & (now.acceptance >= LOWEST_ACCEPTANCE)
 
         shares = Chains(*(replicas.run(replicas.share, states) for states in job.progress.chains))
@@ -157,9 +158,9 @@ class _Program:
         zeros = [{name: tf.zeros(x.shape, x.dtype) for name in x.parameters} for x in layers]
         gradient = Gradient(zeros[0], zeros[1], tf.zeros(self.model.w.shape, self.model.dtype))
         start = job.progress._replace(chains=shares), gradient
-        progress, gradient = tf.while_loop(goes_on, step, start)
+        _, (progress, gradient) = repeat_while(goes_on, step, start)
         values = [variable.read_value() for variable in self.variables]
-        progress = progress._replace(chains=replicas.gather(progress.chains))
+        progress = progress._replace(chains=replicas.join(progress.chains))
         floats = (x for x in tf.nest.flatten((values, progress)) if x.dtype.is_floating)
         finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in floats])
         return JobResult(values, progress, gradient, finite)
@@ -186,7 +187,7 @@ class _Program:
             chains,
             unpack(model.visible, replicas.share(replica, packed)),
             replicas.share(replica, weights),
-            tf.reduce_sum(weights) / (count * replicas.count),
+            tf.reduce_sum(weights) / (count * replicas.replicas),
             # A chain's stream follows from its number, wherever it runs.
             streams.split(count, replica * count),
             hyper,

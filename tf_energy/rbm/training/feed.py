@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_energy.rbm.data import Data, Rows
+from tf_energy._runtime.batches import Batches, Feeder, row_order
+from tf_energy.rbm.data import Data
 
 Position = tuple[int, int]  # The epoch, and how many of its rows have been used.
 
@@ -38,34 +39,35 @@ class Feed:
         self.capacity = int(
             np.clip(_BLOCK_BYTES // (batch_size * data.row_bytes), 1, _BLOCK_BATCHES)
         )
-        self._batches = self._read(*position)
+        self._feeder = Feeder(self._read(*position))
 
     def take(self, count: int) -> Block:
         """Returns the next `count` batches, or as many as a block holds."""
         shape = (self.capacity, self.batch_size)
         block = Block(np.zeros(shape + self.data.row_shape, self.data.dtype), np.ones(shape), [])
-        position, self.position = self.position, (-1, 0)  # Unusable, should reading fail.
-        for index in range(min(count, self.capacity)):
-            (packed, weights), position = next(self._batches)
-            block.packed[index], block.weights[index] = (
-                packed,
-                weights / self.data.summary.mean_weight,
-            )
-            block.positions.append(position)
-        self.position = position
+        self.position, count = (-1, 0), min(count, self.capacity)  # Unusable, should reading fail.
+        while (done := len(block.positions)) < count and (found := self._feeder.peek(count - done)):
+            (packed, weights, epoch, used), rows = found.table, found.indices
+            block.packed[done : done + len(rows)] = packed[rows]
+            block.weights[done : done + len(rows)] = weights[rows] / self.data.summary.mean_weight
+            block.positions.extend((epoch, end) for end in used[rows[:, -1]].tolist())
+            self._feeder.advance(len(rows))
+        self.position = block.positions[-1]
         return block
 
-    def _read(self, first_epoch: int, used: int) -> Iterator[tuple[Rows, Position]]:
+    def _read(self, first_epoch: int, used: int) -> Iterator[Batches]:
         size = self.batch_size
         for epoch in itertools.count(first_epoch):
             start = 0
             for packed, weights in self.data.windows(size):
-                order = np.arange(len(weights))
-                if self.seed is not None:
-                    np.random.default_rng([self.seed, epoch, start]).shuffle(order)
-                for first in range(max(used - start, 0), len(order) - size + 1, size):
-                    chosen = order[first : first + size]
-                    yield Rows(packed[chosen], weights[chosen]), (epoch, start + first + size)
+                order = row_order(
+                    len(weights), None if self.seed is None else [self.seed, epoch, start]
+                )
+                ends = np.empty(len(order), int)  # How many rows are used once each one is.
+                ends[order] = start + 1 + np.arange(len(order))
+                rest = order[max(used - start, 0) :]
+                if len(indices := rest[: len(rest) // size * size].reshape(-1, size)):
+                    yield Batches((packed, weights, epoch, ends), indices, len(order))
                 start += len(order)
             if start < size:
                 raise ValueError(

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy._progress import progress_bar
+from tf_energy._runtime.distribution import Distribution, beside
 from tf_energy.rbm import arrays, files
 from tf_energy.rbm.data import Data, Source, take_labels, unpack
 from tf_energy.rbm.layers import Discrete, ExponentialFamily
@@ -25,7 +26,6 @@ from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Seed
 from tf_energy.rbm.training import optimizers, trainer
 from tf_energy.rbm.training.checkpoint import CheckpointFile
-from tf_energy.rbm.training.replicas import beside, distribution_of
 from tf_energy.rbm.training.reservoir import Reservoir, default_size
 from tf_energy.rbm.training.state import PTTState, Settings, State, TrainingState, Weighting
 from tf_energy.rbm.training.trainer import LastUpdate, PTTTrainer, Trainer
@@ -221,7 +221,7 @@ def _train(
     checkpoint_every = check_integer("checkpoint_every", owner, checkpoint_every)
     settings = _settings(owner, model, state, options)
     take_labels(model.visible, data)
-    workers = distribution_of(model.w)
+    workers = Distribution.of(model.w)
     rows, weighting = _weighted_data(owner, model, data, sample_weight, moments, state)
     batch_size = _batch_size(owner, settings.batch_size, rows, workers.replicas)
     learning = iters * settings.steps > 0

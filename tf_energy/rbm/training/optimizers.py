@@ -10,9 +10,9 @@ import numpy as np
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
+from tf_energy._runtime.distribution import beside
 from tf_energy.rbm.data import Data
 from tf_energy.rbm.model import RBM
-from tf_energy.rbm.training.replicas import beside
 
 _DEFAULT_NAME = "pcd_default"
 

@@ -12,12 +12,12 @@ import tensorflow as tf
 from scipy.optimize import brentq
 from scipy.special import expit, logsumexp
 
+from tf_energy._runtime.distribution import beside
 from tf_energy.rbm import annealing, sampling
 from tf_energy.rbm.compiler import map_rows
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Streams
-from tf_energy.rbm.training.replicas import beside
 from tf_energy.rbm.training.update import Proposals
 
 # Distances between models are standard deviations of the log ratio of their probabilities.

@@ -13,7 +13,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
-from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.distribution import Distribution, beside
 from tf_energy.rbm import arrays, gauges, sampling
 from tf_energy.rbm.data import Data, Rows
 from tf_energy.rbm.gradients import Gradient
@@ -23,7 +23,6 @@ from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Seed, Streams
 from tf_energy.rbm.training import engine, optimizers, update
 from tf_energy.rbm.training.feed import Feed, Position
-from tf_energy.rbm.training.replicas import Replicas, beside
 from tf_energy.rbm.training.reservoir import FINE_STEP, STEP, Population
 from tf_energy.rbm.training.state import Average, PTTState, Settings, State, TrainingState
 from tf_energy.rbm.training.update import Chains, Hyperparameters
@@ -130,7 +129,7 @@ class Trainer:
         self, model: RBM, state: TrainingState, data: Data, batch_size: int, workers: Distribution
     ) -> None:
         self.model, self.state, self.data = model, state, data
-        self.replicas = Replicas(workers.strategy if workers.replicas > 1 else None)
+        self.replicas = workers if workers.replicas > 1 else Distribution()
         self.variables = engine.variables_of(model, state.optimizer)
         if state.average:
             self.variables[: len(model.leaves())] = state.average.latest

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import annealing, arrays, gauges, sampling
-from tf_energy.rbm.compiler import repeat
 from tf_energy.rbm.gradients import Gradient, add_penalties, summed_free_energy_gradient
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Streams

@@ -25,8 +25,8 @@ from tf_energy._runtime import internals
 
 T = TypeVar("T")
 
-# The cache is full at this many compiled operations, which take some 200 MB.
-_MAX_OPERATIONS = 30_000
+# The cache is full at this many compiled operations, which take some 250 MB.
+_MAX_OPERATIONS = 10_000
 _OPERATIONS_OF_ANY_EXECUTABLE = 100
 _MAX_ENTRIES = 256
 # TensorFlow writes a tensor into the graph as a constant unless it has this many numbers.

@@ -71,6 +71,7 @@ nav:
       - benchmarks/rbm.md
       - benchmarks/rbm_families.md
       - benchmarks/adanet.md
+      - benchmarks/workers.md
       - benchmarks/interfaces.md
   - API reference:
       - reference/lattice.md

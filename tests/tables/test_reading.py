@@ -199,6 +199,18 @@ def test_a_name_is_never_a_pattern():
         assert [np.asarray(c)[:2].tolist() for c in read(form).values()] == [["x", None], [1, None]]
 
 
+def test_arrow_keeps_the_periods_and_intervals_of_pandas():
+    plain = {"bin": BINS, "month": PERIODS}
+    frame = pd.DataFrame(
+        plain | {f"{n}s": pd.Categorical(c, ordered=True) for n, c in plain.items()}
+    )
+    frame = frame.reindex(range(4))
+    features = stored(resolve_configs(map(FeatureConfig, frame), table := pa.table(frame)))
+    np.testing.assert_array_equal(encode(features, table), encode(features, frame))
+    assert [f.kind for f in features] == ["text", "time"] * 2
+    np.testing.assert_array_equal(encode(features, table)[:, 2], [0, 1, 2, NAN])
+
+
 def test_masked_and_record_arrays():
     features = trained_on([1.0, 2.0])
     masked = np.ma.masked_equal([[1.0], [-1.0]], -1)

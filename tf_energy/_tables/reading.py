@@ -154,7 +154,7 @@ def read_column(name: str, column: ColumnLike) -> Column:
         if series is column and hasattr(
             column, "__arrow_c_array__"
         ):  # One chunk of an Arrow column.
-            return read_column(name, _as_pandas(column))
+            return _from_arrow(name, column)
     return _from_numpy(name, np.asarray(column))
 
 
@@ -193,8 +193,15 @@ def _opened(table: Any) -> Any:
     return frame
 
 
-def _as_pandas(arrow_array: Any) -> pd.Series:
-    return arrow_array.to_pandas(integer_object_nulls=True)
+def _from_arrow(name: str, array: Any) -> Column:
+    """Goes through pandas directly, as Narwhals would fill the gaps among categories."""
+    values = getattr(array.type, "value_type", array.type)
+    if hasattr(values, "extension_name") and hasattr(array.type, "index_type"):
+        array = array.combine_chunks() if hasattr(array, "combine_chunks") else array
+        codes = array.indices.fill_null(-1).to_numpy()
+        levels = array.dictionary.to_pandas()
+        return read_column(name, pd.Categorical.from_codes(codes, levels, array.type.ordered))
+    return read_column(name, array.to_pandas(integer_object_nulls=True))
 
 
 def _from_numpy(name: str, values: np.ndarray) -> Column:
@@ -275,6 +282,11 @@ def _from_pandas(name: str, array: pd.api.extensions.ExtensionArray) -> Column:
 
 
 def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
+    if series.implementation.is_pyarrow():
+        # Categories may be of any type, and an extension type holds periods or intervals.
+        held = series.to_native().type
+        if hasattr(held, "index_type") or getattr(held, "extension_name", "").startswith("pandas."):
+            return _from_arrow(name, series.to_native())
     dtype = series.dtype
     kind, is_small = type(dtype), len(series) < FEW_ROWS
     if dtype.is_float() or kind in (nw.Date, nw.Datetime, nw.Duration):
@@ -288,9 +300,6 @@ def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
         series = series.alias("column")  # Polars would read a name like "*" as a pattern.
         whole = _from_numpy(name, series.drop_nulls().to_numpy())
         return _spread(whole, ~series.is_null().to_numpy())
-    if kind is nw.Categorical and series.implementation.is_pyarrow():
-        # Its categories may be of any type. Narwhals's own `to_pandas` would fill its gaps.
-        return read_column(name, _as_pandas(series.to_native()))
     is_declared = kind in (nw.Categorical, nw.Enum)
     if kind is not nw.Enum and (is_small or not (is_declared or kind is nw.String)):
         column = _from_numpy(name, np.fromiter(series.to_list(), object, len(series)))

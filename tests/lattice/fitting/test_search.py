@@ -247,3 +247,16 @@ def test_the_validation_loss_counts_what_a_binding_rule_costs(random):
     model = regressor({0: 1})
     errors = model.fit(x[:2000], labels[:2000]).predict(x[2000:]) - labels[2000:]
     assert model.validation_loss_ == pytest.approx(np.mean(errors**2), rel=0.12)
+
+
+def test_stray_labels_are_judged_by_their_weight_and_beside_an_offset(random):
+    x, counts = random.random((1000, 2)), 1.0 * random.poisson(1, 1000)
+    exposure = np.r_[1e-5, np.ones(999)]
+    rates = regressor(loss="poisson").fit(x, np.r_[1e5, counts[1:]], exposure).predict(x)
+    assert rates.mean() == pytest.approx(counts.mean(), rel=0.01)
+    with pytest.raises(ValueError, match="row 0"):
+        regressor(loss="poisson", offset=1).fit(x, np.r_[999_999, counts[1:]])
+    with pytest.raises(ValueError, match="far beyond"):
+        regressor().fit(x, np.r_[[999_999] * 40, counts[40:]])
+    with pytest.raises(ValueError, match=r"offset.*logarithm"):
+        regressor(loss="poisson", offset=1).fit(365 * x, counts)

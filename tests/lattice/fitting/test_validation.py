@@ -100,3 +100,32 @@ def test_groups_are_routed_to_the_estimators_own_splitter():
             model, table, labels, cv=outer, params=params, return_estimator=True
         )
     assert all(each.validation_loss_ > 0.45 for each in done["estimator"])
+
+
+def test_later_labels_do_not_reach_an_earlier_fold():
+    table, _ = people(600, 8)
+    labels = (table.a * table.b).to_numpy() + np.random.default_rng(0).normal(0, 0.3, 600)
+    model = lattice.LatticeRegressor(cv=model_selection.TimeSeriesSplit(2), random_state=0)
+    model.set_params(interactions="pairs")
+    first = model.fit(table, labels).held_out_scores_[200:400]
+    second = model.fit(table, np.r_[labels[:400], 3 * table.c[400:]]).held_out_scores_[200:400]
+    np.testing.assert_allclose(first, second, atol=1e-3)
+
+
+@pytest.mark.parametrize(("noise", "cv"), [(0, 5), (1e-3, None)])
+def test_copies_across_a_users_folds_and_copies_with_noise(noise, cv):
+    (table, labels), (fresh, truth) = people(300, 1), people(5000, 2)
+    rows = np.random.default_rng(0).permutation(np.arange(1200) % 300)
+    table = table.iloc[rows] + noise * people(1200, 9)[0].to_numpy()
+    model = classifier(cv=cv).fit(table, labels[rows])
+    assert metrics.log_loss(truth, model.predict_proba(fresh)) < 0.65
+    assert model.validation_loss_ > 0.45
+
+
+def test_weights_may_count_the_cases_of_each_class_in_a_cell():
+    cells = pd.DataFrame(np.indices((10, 6)).reshape(2, -1).T, columns=["a", "b"])
+    chances = expit(-4 + 0.3 * cells.a + np.sin(cells.b)).to_numpy()
+    events = np.random.default_rng(0).binomial(10_000, chances)
+    table, labels = pd.concat([cells, cells]), np.repeat([1, 0], 60)
+    model = classifier().fit(table, labels, np.r_[events, 10_000 - events])
+    np.testing.assert_allclose(model.predict_proba(cells)[:, 1], chances, rtol=0.1)

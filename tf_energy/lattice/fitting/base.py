@@ -204,12 +204,11 @@ class LatticeEstimator(base.BaseEstimator):
         owner, labels = type(self).__name__, self._labels(f"y{suffix}", y, learned)
         check_consistent_length(range(len(next(iter(columns.values())))), labels)
         weights = inputs.check_weights(f"sample_weight{suffix}", owner, sample_weight, len(labels))
+        if offset is not None:
+            inputs.check_offset(owner, columns[offset][weights > 0])
         rows = self._adjusted(Rows(columns, labels, weights), learned, offset, bool(suffix))
         kept = rows.weights > 0
-        rows = rows if kept.all() else rows.take(kept)
-        if offset is not None:
-            inputs.check_offset(owner, rows.columns[offset])
-        return rows, kept
+        return rows if kept.all() else rows.take(kept), kept
 
     @contextlib.contextmanager
     def _searching(self) -> Iterator[Callable[[str], None]]:
@@ -259,8 +258,7 @@ class LatticeEstimator(base.BaseEstimator):
         model, held_out = fit_config(task, config, self.max_steps, rate, bool(self.verbose))
         fitted = task.with_offset(dataclasses.replace(model.fitted(), link=task.loss.link))
         scores = fitted.scores(encode(fitted.features, held_out.columns))
-        labels = np.eye(task.classes)[held_out.labels] if task.classes > 2 else held_out.labels
-        losses = task.loss(labels.reshape(scores.shape), scores)[:, 0]
+        losses = task.loss(task.targets(held_out.labels).T, scores)[:, 0]
         learned: Learned = {"fitted_": fitted}
         learned["validation_loss_"] = float(np.average(losses, weights=held_out.weights))
         learned["validation_method_"] = validation_method(task, 1, False)

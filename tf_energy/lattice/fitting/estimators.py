@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn import base
-from sklearn.utils import Tags, compute_class_weight
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 
 from tf_energy import estimator
@@ -30,6 +30,8 @@ from tf_energy.lattice.spec.scorer import Array
 from tf_energy.serving import ServingSpec
 
 MAX_CLASSES = 100
+# Exposures would differ by a factor of ten million million.
+_WIDEST_LOG_OFFSET = 30
 
 
 class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
@@ -123,9 +125,17 @@ class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
         return labels
 
     def _adjusted(self, rows: Rows, learned: Learned, offset: str | None, judges: bool) -> Rows:
-        if judges or offset is not None or self.loss == "absolute_error":
+        owner, is_log = type(self).__name__, self._loss().link is Link.LOG
+        offsets = 0.0 if offset is None else rows.columns[offset].numbers().astype(float)
+        if is_log and (span := np.nanmax(offsets) - np.nanmin(offsets)) > _WIDEST_LOG_OFFSET:
+            allowed = f"the logarithm of the exposure, but it spans {span:g}"
+            raise invalid("offset", owner, allowed, offset)
+        if judges or self.loss == "absolute_error":
             return rows
-        labels = inputs.without_stray_labels(type(self).__name__, rows.labels, rows.weights)
+        if is_log and not rows.labels @ rows.weights:
+            raise invalid("y", owner, "above 0 in some row, under a log link", 0)
+        expected = 0.0 if is_log else offsets + np.nanmedian(rows.labels - offsets)
+        labels = inputs.without_stray_labels(owner, rows.labels, rows.weights, expected)
         return dataclasses.replace(rows, labels=labels)
 
 
@@ -268,9 +278,12 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
             totals = np.bincount(np.searchsorted(classes, labels), weights)
             by_class = np.divide(1, totals, np.zeros(len(classes)), where=totals > 0)
         else:
-            for weight in dict(self.class_weight).values():
-                check_number("class_weight", owner, weight, 0)
-            by_class = compute_class_weight(dict(self.class_weight), classes=classes, y=labels)
+            given = dict(self.class_weight)
+            if unknown := [label for label in given if label not in classes.tolist()]:
+                allowed = f"about the labels {classes.tolist()}"
+                raise invalid("class_weight", owner, allowed, unknown[0])
+            each = (given.get(label, 1) for label in classes.tolist())
+            by_class = np.array([check_number("class_weight", owner, one, 0) for one in each])
         return {"classes_": classes, "_ranks": ranks, "_class_weights": by_class[ranks.argsort()]}
 
     def _labels(self, argument: str, y: ArrayLike, learned: Learned) -> np.ndarray:

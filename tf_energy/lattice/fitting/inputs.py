@@ -13,7 +13,7 @@ from sklearn import model_selection
 from sklearn.utils import check_array, column_or_1d
 
 from tf_energy._checks import brief, invalid
-from tf_energy._tables import Column, Table, check_finite, column_names, read_column
+from tf_energy._tables import Column, Table, check_finite, column_names, read, read_column
 from tf_energy.lattice.configs import FeatureConfig
 
 Direction: TypeAlias = str | int | Sequence[object] | None
@@ -101,23 +101,30 @@ def check_numbers(argument: str, owner: str, y: ArrayLike) -> np.ndarray:
 
 
 def check_classes(argument: str, owner: str, y: ArrayLike) -> np.ndarray:
-    """Returns `(rows,)` class labels without gaps."""
+    """Returns `(rows,)` class labels without gaps. Intervals, as `pd.cut` gives, become text."""
     labels = column_or_1d(np.asarray(y), warn=True)
-    if (gaps := pd.isna(labels)).any():
+    if labels.dtype.kind != "c" and (gaps := read_column(argument, labels).gaps()).any():
         raise invalid(argument, owner, f"free of NaN and gaps (see row {gaps.argmax()})", np.nan)
-    if labels.dtype == object:  # Nullable booleans and integers arrive as objects.
-        labels = pd.Series(labels, dtype=object).infer_objects().to_numpy()
     if labels.dtype.kind == "f":
         check_finite(argument, owner, labels)
-    return labels
+    return _plain_labels(labels)
 
 
 def declared_order(y: ArrayLike) -> np.ndarray | None:
     """Returns the categories of an ordered Categorical or an Enum, from lowest to highest."""
-    if len(getattr(y, "shape", ())) != 1 or isinstance(y, np.ndarray):
+    if isinstance(y, np.ndarray | list | tuple) or not hasattr(y, "__len__"):
         return None
-    column = read_column("y", y)
-    return column.values if column.ordered else None
+    column = next(iter(read(y).values())) if hasattr(y, "columns") else read_column("y", y)
+    return _plain_labels(column.values) if column.ordered else None
+
+
+def _plain_labels(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype != object:
+        return labels
+    if pd.api.types.infer_dtype(labels) == "interval":
+        return labels.astype(str).astype(object)
+    # Nullable booleans and integers arrive as objects.
+    return pd.Series(labels, dtype=object).infer_objects().to_numpy()
 
 
 def check_groups(owner: str, groups: ArrayLike, rows: int) -> np.ndarray:
@@ -171,31 +178,38 @@ def check_folds(
     return folds
 
 
-def without_stray_labels(owner: str, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def without_stray_labels(
+    owner: str, labels: np.ndarray, weights: np.ndarray, expected: np.ndarray | float
+) -> np.ndarray:
     """Caps up to three labels that lie far beyond all others, and refuses absurd ones.
 
-    Under a loss whose minimum is a mean, one mistyped label would outweigh the whole table.
+    Under a loss whose minimum is a mean, one mistyped label would outweigh the whole table. What
+    counts is the distance from `expected`, and less so in a row of little weight.
     """
-    labels, most = labels.copy(), max(1, int(np.count_nonzero(weights)) // 50)
-    for sign in (1, -1):
-        ordered = np.sort(sign * labels[weights > 0])
-        if len(np.unique(ordered[:-most])) < 5 or len(ordered) < 50:
+    kept, labels = weights > 0, labels.copy()
+    shares = np.minimum(1, weights / np.median(weights[kept]))
+    for sign in (1, -1) if kept.sum() >= 20 else ():
+        pulls = np.where(kept, sign * shares * (labels - expected), np.nan)
+        values, counts = np.unique(pulls[kept], return_counts=True)
+        above = np.cumsum(counts[::-1])[::-1]
+        # A few rows of any values, or more with the same one, such as a code for "unknown".
+        at = np.flatnonzero((above <= 3) | (above == counts) & (above <= kept.sum() / 10))
+        at = at[at >= 3]
+        ranges = values[at - 1] - np.quantile(pulls[kept], 0.02, method="higher")
+        jumps = (values[at] - values[at - 1]) / np.where(ranges > 0, ranges, np.inf)
+        if not len(far := np.flatnonzero(jumps > np.where(above[at] <= 3, _FAR, _ABSURD))):
             continue
-        below, above = ordered[-most - 1 : -1], ordered[-most:]
-        ranges = below - ordered[most]
-        jumps = (above - below) / np.where(ranges > 0, ranges, np.inf)
-        if (is_absurd := jumps.max() > _ABSURD) or jumps[-3:].max() > _FAR:
-            at = np.flatnonzero(jumps > _ABSURD if is_absurd else jumps > _FAR)
-            at = at[0 if is_absurd else np.searchsorted(at, len(jumps) - 3)]
-            strays = (sign * labels > below[at]) & (weights > 0)
-            row, advice = int(strays.argmax()), 'correct it, or use `loss="absolute_error"`'
-            if is_absurd:
-                allowed = f"free of labels far beyond all others (see row {row}: {advice})"
-                raise invalid("y", owner, allowed, float(labels[row]))
-            warnings.warn(
-                f"The label {labels[row]:g} in row {row} lies far beyond all others, so {owner} "
-                f"counts it as {sign * (below[at] + ranges[at]):g}: {advice}.",
-                stacklevel=5,
-            )
-            labels[strays] = sign * (below[at] + ranges[at])
+        last = values[at[far[0]] - 1]
+        strays, advice = pulls > last, 'correct it, or use `loss="absolute_error"`'
+        row = int(np.nanargmax(pulls))
+        if jumps.max() > _ABSURD:
+            allowed = f"free of labels far beyond all others (see row {row}: {advice})"
+            raise invalid("y", owner, allowed, float(labels[row]))
+        given = labels[row]
+        labels[strays] -= sign * (pulls[strays] - last - ranges[far[0]]) / shares[strays]
+        warnings.warn(
+            f"The label {given:g} in row {row} lies far beyond all others, so {owner} counts it "
+            f"as {labels[row]:g}: {advice}.",
+            stacklevel=5,
+        )
     return labels

@@ -49,7 +49,7 @@ class Problem:
 
     @property
     def has_classes(self) -> bool:
-        """Whether the labels are classes, whose noise needs no estimate."""
+        """Whether the labels are classes, or their shares."""
         return self.loss.link in (Link.LOGIT, Link.SOFTMAX)
 
     @functools.cached_property
@@ -101,7 +101,7 @@ class Problem:
             curvature: Likewise.
             degrees: The degrees of freedom that the scores have used up.
         """
-        if self.has_classes:
+        if self.has_classes and not (self.labels[:, :1000] % 1).any():
             return float(self.weights @ self.weights / self.weights.sum())
         variance = (gradient**2 @ self.weights**2).sum() / (curvature @ self.weights).sum()
         return max(float(variance), 1e-9) / max(0.05, 1 - degrees / np.count_nonzero(self.weights))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
@@ -102,10 +103,25 @@ def merge_copies(
             matches += np.log(np.bincount(codes)[codes] / len(first))
         # If every row comes twice, even those that chance repeats come twice too often.
         kept = np.where(matches > np.log(0.02), counts // np.gcd.reduce(counts), 1)
-    order = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(first)), kept))
-    positions = np.empty(len(first), int)
-    positions[order] = np.arange(len(order))
-    return first[order], (totals / kept)[order], positions[kinds]
+    members, starts = np.argsort(kinds, kind="stable"), np.cumsum(counts) - counts
+    rows = members[np.arange(len(kinds)) - starts[kinds[members]] < kept[kinds[members]]]
+    rows = np.random.default_rng(seed).permutation(rows)
+    positions = np.empty(len(kinds), int)
+    positions[rows] = np.arange(len(rows))
+    is_kept = np.isin(np.arange(len(kinds)), rows, kind="table")
+    return rows, (totals / kept)[kinds[rows]], np.where(is_kept, positions, positions[first[kinds]])
+
+
+def find_cells(encoded: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray | None:
+    """Returns a number for each distinct row, if the table has a weighted row for each class of it.
+
+    Such weights count cases, so each distinct row tells far more than one label would.
+    """
+    if not np.ptp(weights):
+        return None
+    cells = np.unique(_row_keys(encoded.T, 0), return_inverse=True)[1]
+    sizes = np.bincount(cells)[cells]
+    return cells if sizes.max() <= classes and weights @ (sizes > 1) > weights.sum() / 2 else None
 
 
 def find_groups(encoded: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
@@ -121,10 +137,10 @@ def find_groups(encoded: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
     rows = len(encoded)
     codes = [pd.factorize(column, True, use_na_sentinel=False)[0] for column in encoded.T]
     codes = sorted((c for c in codes if 1 <= c.max() < 0.8 * rows), key=lambda c: -c.max())[:24]
-    if not codes or rows < 2 * _FEWEST_GROUPS:
+    if rows < 2 * _FEWEST_GROUPS:
         return None
     ranks, best, lowest = stats.rankdata(labels, axis=1), None, _RELATED
-    for key in _id_like(codes):
+    for key in itertools.chain(_near_copies(encoded), _id_like(codes) if codes else ()):
         if key.max() >= _FEWEST_GROUPS and group_size(key) <= _LARGEST_GROUP:
             order = np.argsort(key, kind="stable")
             differences = (np.diff(ranks[:, order]) ** 2).sum(axis=0)
@@ -134,6 +150,16 @@ def find_groups(encoded: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
             if (ratio := (within.mean() + doubt) / (across.mean() + 1e-300)) < lowest:
                 best, lowest = key, ratio
     return best
+
+
+def _near_copies(encoded: np.ndarray) -> Iterator[np.ndarray]:
+    """The cell of each row in a fine grid, if rows share cells as copies with some noise would."""
+    edges = np.quantile(np.nan_to_num(encoded[:5000]), np.linspace(0, 1, 17)[1:-1], axis=0).T
+    if sum(len(np.unique(each)) == 15 for each in edges) >= 4:
+        bins = (np.searchsorted(*pair) for pair in zip(edges, encoded.T, strict=True))
+        key = pd.factorize(_row_keys(bins, 0))[0]
+        if group_size(key) > 1.5 and key.max() < 16**4 / 10:
+            yield key
 
 
 def _id_like(codes: Sequence[np.ndarray]) -> Iterator[np.ndarray]:

@@ -67,6 +67,15 @@ class Task:
     groups: np.ndarray | None
     seed: int
 
+    @property
+    def is_time_ordered(self) -> bool:
+        """Whether each of the user's folds is judged on rows after all that it trains on."""
+        return bool(self.folds) and all(a.max() < b.min() for a, b in self.folds or ())
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """Returns `(outputs, rows)` labels, which are one-hot for more than two classes."""
+        return np.eye(self.classes)[:, labels] if self.classes > 2 else labels[None].astype(float)
+
     def offsets(self, rows: Rows) -> np.ndarray:
         """Returns the `(rows,)` offsets of some rows."""
         if self.offset is None:
@@ -91,12 +100,14 @@ class Prepared:
         splits: Their folds.
         positions: For each of the task's training rows, where it or a copy of it is.
         fixed: The features whose keypoints the user chose.
+        is_time_ordered: Whether no fold may learn anything from the rows that it leaves out.
     """
 
     problem: Problem
     splits: Splits
     positions: np.ndarray
     fixed: frozenset[int]
+    is_time_ordered: bool
 
 
 def prepare(task: Task) -> Prepared:
@@ -106,11 +117,20 @@ def prepare(task: Task) -> Prepared:
     features = _outline(task, configs).features
     encoded = encode(features, rows.columns)
     given = Splits.given(task.folds, len(encoded)) if task.folds else None
-    # Rows are copies only within one group, and on the same side of each of the user's splits.
-    keys = [rows.labels, *([] if task.groups is None else [task.groups])]
-    keys += [*given.left_out, *given.judging] if given else []
+    keys = [rows.labels] if task.groups is None else [rows.labels, task.groups]
     origins, weights, positions = splitting.merge_copies(encoded, keys, rows.weights, task.seed)
     encoded, labels = encoded.T.take(origins, 1).T, rows.labels[origins]
+    labels = task.targets(labels)
+    cells = splitting.find_cells(encoded, weights, task.classes) if task.classes else None
+    if cells is not None and not given:
+        first, totals = np.unique(cells, return_index=True)[1], np.bincount(cells, weights)
+        labels = np.array([np.bincount(cells, weights * each) for each in labels]) / totals
+        encoded, weights, origins, positions = (
+            encoded[first],
+            totals,
+            origins[first],
+            cells[positions],
+        )
     fixed = frozenset(c for c, config in enumerate(task.configs) if _sets_keypoints(config))
     for column, (config, declared) in enumerate(zip(configs, task.configs, strict=True)):
         _refine(config, declared, features[column], encoded[:, column], column in fixed)
@@ -119,24 +139,28 @@ def prepare(task: Task) -> Prepared:
     groups = None if task.groups is None else task.groups[origins]
     if held := task.validation:
         # They are spread evenly, so that the first rows of a large table have their share.
-        places = [np.linspace(0, 1, len(each)) for each in (labels, held.labels)]
+        places = [np.linspace(0, 1, len(each)) for each in (weights, held.weights)]
         places[1] = np.random.default_rng(task.seed).permutation(places[1])
         order = np.argsort(np.concatenate(places), kind="stable")
         positions = np.argsort(order)[positions]
         encoded = np.r_[encoded, encode(outline.features, held.columns)][order]
         judging = np.r_[0 * weights, held.weights][None, order]
-        labels, weights = np.r_[labels, held.labels][order], np.r_[weights, 0 * held.weights][order]
+        labels = np.c_[labels, task.targets(held.labels)][:, order]
+        weights = np.r_[weights, 0 * held.weights][order]
         splits = Splits(judging > 0, judging, splitting.group_size(groups))
-    targets = np.eye(task.classes)[:, labels] if task.classes > 2 else labels[None].astype(float)
-    offsets = np.zeros(len(labels)) if outline.offset is None else encoded[:, outline.offset]
-    problem = Problem(outline, encoded, targets, weights, offsets, task.loss)
+    offsets = np.zeros(len(weights)) if outline.offset is None else encoded[:, outline.offset]
+    problem = Problem(outline, encoded, labels, weights, offsets, task.loss)
     if given:
         given = given.take(origins)
         splits = Splits(given.left_out, given.judging * weights, splitting.group_size(groups))
+        if given.left_out.all(axis=1).any() or not splits.judging.any():
+            raise invalid("cv", "the estimator", "splits whose sides are not copies", "copies")
     elif not held:
-        groups = splitting.find_groups(encoded, targets) if groups is None else groups
-        splits = Splits.drawn(labels, weights, groups, problem.units)
-    return Prepared(problem, splits, positions, fixed)
+        groups = splitting.find_groups(encoded, labels) if groups is None else groups
+        splits = Splits.drawn(
+            np.arange(1, len(labels) + 1) @ labels, weights, groups, problem.units
+        )
+    return Prepared(problem, splits, positions, fixed, task.is_time_ordered)
 
 
 def search(
@@ -163,7 +187,18 @@ def search(
         problem.outline, terms=terms, intercept=center + scale * result.intercept
     )
     model = dataclasses.replace(model, bounds=(floor_of(prepared.problem), math.inf))
-    return model, center + scale * result.fold_scores
+    scores = center + scale * result.fold_scores
+    # The folds above share their choice of terms, which all rows made. These choose their own.
+    for fold in range(len(scores)) if prepared.is_time_ordered else ():
+        left_out, judging = prepared.splits.left_out[fold], prepared.splits.judging[fold]
+        rows = np.flatnonzero((~left_out | (judging > 0))[: scores.shape[2]])
+        own = dataclasses.replace(prepared.problem, weights=prepared.problem.weights * ~left_out)
+        splits = dataclasses.replace(
+            prepared.splits, left_out=left_out[None], judging=judging[None]
+        )
+        alone = Prepared(own.take(rows), splits.take(rows), rows, prepared.fixed, False)
+        scores[fold, :, rows] = search(alone, interactions, rounds, seed, report)[1][0].T
+    return model, scores
 
 
 def floor_of(problem: Problem) -> float:

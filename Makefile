@@ -35,11 +35,12 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.lattice_ensemble
 
 # Pins what pyproject.toml has gained, for every Python and platform. `UPGRADE=1` moves all pins.
-# TensorFlow pins h5py itself, differently in the wheel for each Python.
+# TensorFlow pins h5py itself, differently in the wheel for each Python. The last releases of
+# backports.strenum refuse our Pythons, which pip heeds and uv does not.
 constraints: | $(UV)
 	$(UV) pip compile pyproject.toml --all-extras --universal --python-version 3.11 --quiet \
-		--no-emit-package h5py --no-annotate --custom-compile-command "make constraints" \
-		--output-file constraints.txt $(if $(UPGRADE),--upgrade)
+		--no-emit-package h5py --no-emit-package backports.strenum --no-annotate \
+		--custom-compile-command "make constraints" --output-file constraints.txt $(if $(UPGRADE),--upgrade)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -22,7 +22,7 @@ TIGHT = 1e-8
 MAX_LINKED_VERTICES = 2**15
 
 
-class Cone(Protocol):
+class Cone(Hashable, Protocol):
     """The rules of a lattice, less its bounds. `LatticeRules` documents the members."""
 
     @property

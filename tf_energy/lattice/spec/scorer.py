@@ -126,7 +126,7 @@ class Gaps:
     def __call__(self, x: Array, xp: Namespace) -> Array:
         """Maps `(features, rows)` encoded values to finite ones."""
         placed = xp.clip(x, *map(xp.constant, self._limits))
-        known = x >= self._lowest  # False for NaN.
+        known = x >= xp.constant(self._lowest)  # False for NaN.
         if self._has_categories:
             known &= x <= xp.constant(self._highest)
             placed = xp.where(self._categorical, xp.floor(placed), placed)

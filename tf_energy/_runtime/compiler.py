@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import hashlib
 import logging
 import os
@@ -275,6 +276,7 @@ class _Cache:
             with self.lock:
                 self.entries = {executable: executable}
                 self.operations = 0
+            gc.collect()  # Graphs are cycles, and too few objects for Python to hurry.
         self.operations += executable.operations + _OPERATIONS_OF_ANY_EXECUTABLE
 
     def note_fork(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -63,7 +64,7 @@ def map_blocks(function: Callable[[Rows, int], T], x: Rows, block: int, free: in
             size = block  # It has been compiled already.
         part = function(pad_rows(rows, size), first)
         if size > count:
-            part = tf.nest.map_structure(lambda y, count=count: _head(y, count), part)
+            part = tf.nest.map_structure(functools.partial(_head, count=count), part)
         parts.append(part)
     return parts[0] if len(parts) == 1 else tf.nest.map_structure(_joined, *parts)
 

@@ -327,7 +327,7 @@ class Loop:
             program, ops = self.program, [self._tasks[name].spec.train_op for name in active]
 
             def step(parts: Mapping[str, Rows]) -> Sequence[tf.Tensor]:
-                batches = {name: Batch(*rows.columns, rows.share) for name, rows in parts.items()}
+                batches = {name: Batch(x, y, share) for name, ((x, y), share) in parts.items()}
                 return program.step(batches, active)
 
             self._traces[key] = Steps(

@@ -273,7 +273,7 @@ class TableModel(keras.Model):
             given["x"] = self._for_keras(given.get("x"))
             return None
         names = ("x", "y", "sample_weight")
-        arrays = self._arrays(owner, *map(given.get, names))
+        arrays = self._arrays(owner, given["x"], given.get("y"), given.get("sample_weight"))
         given.update(zip(names, arrays, strict=False))
         return arrays
 

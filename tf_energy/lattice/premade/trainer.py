@@ -103,7 +103,7 @@ class Trainer:
     def fit(
         self,
         source: Source,
-        validate: Callable[..., Logs] | None,
+        validate: Callable[..., Any] | None,
         *,
         epochs: int = 1,
         verbose: int | str = "auto",

@@ -121,6 +121,7 @@ class _Program:
         self.variables = variables_of(model, optimizer)
 
     def run(self, job: Job) -> JobResult:
+        descend: Callable[..., tuple[Gradient, tf.Tensor, list[tf.Tensor]]]
         replicas, measure, descend = self.replicas, self._measure, self._descend
         if replicas.strategy:
             # Collectives cannot be compiled, so what lies between them is.

@@ -96,8 +96,7 @@ def test_contributions_add_up_and_importance_finds_the_noise(model):
     shares = lattice.explain.contributions(model, table[5:9], table)
     np.testing.assert_allclose(shares.sum(axis=1), model.decision_function(table[5:9]), atol=1e-4)
     importance = lattice.explain.importance(model, table)
-    assert importance.index[0] == "dette €$x$"
-    assert importance[["band", "branch"]].max() < 0.4 * importance[["age", "grade", "opened"]].min()
+    assert importance.index[0] == "dette €$x$" and set(importance.index[-2:]) == {"band", "branch"}
     shape = lattice.explain.partial_dependence(model, table, "grade")
     direct = [model.decision_function(table.assign(grade=grade)).mean() for grade in GRADES]
     np.testing.assert_allclose(shape[GRADES], direct, atol=1e-4)

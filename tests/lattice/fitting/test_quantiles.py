@@ -108,7 +108,16 @@ def test_the_distribution_agrees_with_quadrature_and_its_samples(rain_model):
     np.testing.assert_allclose(law.quantile(0.8), rain_model.predict_quantiles(x, 0.8)[:, 0])
     samples = law.sample(20_000, seed=[1, 2]).numpy()
     np.testing.assert_allclose(samples.mean(axis=0), law.mean(), atol=0.05)
+    np.testing.assert_allclose(samples.std(axis=0), law.stddev(), rtol=0.03)
     np.testing.assert_allclose((samples == 0).mean(axis=0), mass, atol=0.015)
+
+
+def test_one_mistyped_label_does_not_widen_the_intervals():
+    x, labels = np.split(np.random.default_rng(0).normal(50, 1, (500, 3)), [2], axis=1)
+    labels = np.r_[999_999, labels[1:, 0]]
+    model = lattice.LatticeQuantileRegressor(random_state=0).fit(x, labels)
+    np.testing.assert_allclose(model.predict_interval(x).mean(axis=0), [48.36, 51.64], atol=0.3)
+    assert model.predict_cdf(x, labels).mean() == pytest.approx(0.5, abs=0.02)
 
 
 def test_validation_rows_calibrate_the_intervals():

@@ -103,7 +103,7 @@ class LatticeEstimator(base.BaseEstimator):
             held = _columns_named(owner, X_val, names, bool(own))
             validation = self._rows("_val", held, y_val, sample_weight_val, learned, offset)[0]
         codes = None if groups is None else inputs.check_groups(owner, groups, len(kept))
-        classes, folds = len(np.atleast_1d(learned.get("classes_", ()))), None
+        classes, folds = len(np.asarray(learned.get("classes_", ()))), None
         if self.cv is not None:
             labels = self._labels("y", y, learned)
             folds = inputs.check_folds(owner, self.cv, labels, codes, bool(classes), kept)
@@ -159,7 +159,8 @@ class LatticeEstimator(base.BaseEstimator):
         """Replaces what an earlier fit learned."""
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
-        vars(self).update(learned)
+        for name, value in learned.items():
+            setattr(self, name, value)
 
     def _given_config(self) -> ModelConfig | None:
         owner = type(self).__name__
@@ -229,7 +230,7 @@ class LatticeEstimator(base.BaseEstimator):
 
     def _restore(self, model: keras.Model) -> None:
         """Takes back what `_stored_model` gave."""
-        vars(self).update(fitted_=model.fitted(), model_=model)
+        self.fitted_, self.model_ = model.fitted(), model
 
     def _search(self, task: Task) -> Learned:
         with self._searching() as report:

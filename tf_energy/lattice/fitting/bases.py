@@ -199,7 +199,7 @@ def pair_axis(problem: Problem, own: Axis, effect: np.ndarray) -> Axis:
         if not feature.direction and own.mass[count:].sum() > 0.03:
             coordinates[count:][own.mass[count:] > 0] = size
             priors = {name: np.pad(prior, (0, 1)) for name, prior in priors.items()}
-            priors["smooth"] = priors.get("smooth", 0) + np.diag(np.arange(size + 1) // size)
+            priors["smooth"] = np.diag(np.r_[np.zeros(size), 1]) + priors.get("smooth", 0.0)
             size += 1
     curve = with_outputs(own, coordinates)
     mass = _mass(read_off(curve, problem.places)[problem.weights > 0], size)

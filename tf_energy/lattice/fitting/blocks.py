@@ -195,7 +195,7 @@ class DiagonalQuadratic(Quadratic):
     ) -> float:
         (basis,), degrees = self.bases, 0.0
         self._variance = variances[basis]
-        for _ in range(updates):
+        for _ in range(20 * updates):  # They cost little, and many weak effects converge slowly.
             spreads = self.errors() ** 2
             degrees = float(self.times(spreads).sum())
             squares = ((pull * spreads) ** 2).sum(keepdims=True)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
 from numpy.typing import ArrayLike
+from scipy import stats
 
 from tf_energy.lattice.spec.quantiles import polyline
 
@@ -87,6 +88,12 @@ class QuantileDistribution(tfp.distributions.Distribution):
         areas = -tf.math.softplus(-abs(edges))
         median = self._quantile(tf.constant(0.5, tf.float64))
         return median + tf.reduce_sum((areas[1:] - areas[:-1]) * self._slopes(), axis=0)
+
+    def _variance(self) -> tf.Tensor:
+        logits = np.linspace(-25, 25, 1001)
+        weights = stats.logistic.pdf(logits)
+        values = tf.maximum(polyline(logits[:, None], self._logits, self._knots, tf), self._floor)
+        return tf.tensordot(weights / weights.sum(), (values - self._mean()) ** 2, 1)
 
     def _slopes(self) -> tf.Tensor:
         return (self._knots[1:] - self._knots[:-1]) / np.diff(self._logits)[:, None]

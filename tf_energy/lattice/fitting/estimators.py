@@ -236,9 +236,9 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
     def serving_spec(self) -> ServingSpec:
         """Tells `tf_energy.export` to serve this estimator's predictions from raw columns."""
         spec, count = self.model_.serving_spec(), len(self.classes_)
-        head: estimator.Head = estimator.BinaryClassHead(label_vocabulary=self.classes_[:2])
+        head: estimator.Head = estimator.BinaryClassHead(label_vocabulary=list(self.classes_[:2]))
         if count > 2:
-            head = estimator.MultiClassHead(count, label_vocabulary=self.classes_)
+            head = estimator.MultiClassHead(count, label_vocabulary=list(self.classes_))
         return with_head(spec, head, lambda y: head.predictions(self.arrange_outputs(y["output"])))
 
     def _loss(self, classes: int) -> Loss:
@@ -273,7 +273,7 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
             return {"classes_": classes, "_ranks": ranks, "_class_weights": np.ones(len(classes))}
         if self.class_weight != "balanced" and not isinstance(self.class_weight, Mapping):
             raise invalid("class_weight", owner, "a dict by label or 'balanced'", self.class_weight)
-        if self.class_weight == "balanced":
+        if isinstance(self.class_weight, str):
             weights = inputs.check_weights("sample_weight", owner, sample_weight, len(labels))
             totals = np.bincount(np.searchsorted(classes, labels), weights)
             by_class = np.divide(1, totals, np.zeros(len(classes)), where=totals > 0)

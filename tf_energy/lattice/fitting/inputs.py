@@ -54,10 +54,10 @@ def column_name(argument: str, owner: str, key: object, names: Sequence[str]) ->
     # Where the columns are labelled by numbers, a number is a label and not a position.
     if key in names or (all(name.isdecimal() for name in names) and str(key) in names):
         return str(key)
-    is_position = isinstance(key, int | np.integer) and not all(map(str.isdecimal, names))
-    if not is_position or key not in range(len(names)):
-        raise invalid(argument, owner, f"about the columns {brief(names)}", key)
-    return names[range(len(names)).index(key)]
+    has_positions = not all(map(str.isdecimal, names))
+    if has_positions and isinstance(key, int | np.integer) and 0 <= key < len(names):
+        return names[key]
+    raise invalid(argument, owner, f"about the columns {brief(names)}", key)
 
 
 def feature_configs(

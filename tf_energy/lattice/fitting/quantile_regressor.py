@@ -26,6 +26,7 @@ from tf_energy.lattice.fitting.tables import Task
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.features import encode
 from tf_energy.lattice.spec.quantiles import QuantileModel, check_levels, polyline
+from tf_energy.lattice.spec.scorer import Array
 from tf_energy.serving import ServingSpec
 from tf_energy.serving.spec import Tensors
 
@@ -68,7 +69,7 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
 
     offset = None
     quantiles_: QuantileModel
-    _arrays: dict[str, np.ndarray]
+    _arrays: dict[str, Array]
 
     def __init__(
         self,
@@ -112,20 +113,22 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
 
         Args:
             X: A table.
-            values: A number or `(values,)`, asked of every row; or each row's `(rows, values)`.
+            values: One number, one for each row, or `(rows, values)`. A list of another length, or
+                of shape `(1, values)`, is asked of every row.
 
         Returns:
-            `(rows, values)` probabilities, or `(rows,)` for one number. They invert the quantiles.
+            `(rows,)` probabilities for one value a row, else `(rows, values)`.
         """
         parts, asked = self._parts(X), np.asarray(values, float)
         if asked.ndim > 2 or (asked.ndim == 2 and len(asked) not in (1, len(parts))):
             allowed = f"a number, or of shape (values,) or ({len(parts)}, values)"
             raise invalid("values", "predict_cdf", allowed, asked.shape)
-        model = self.quantiles_
+        is_flat = asked.shape in ((), (len(parts),))
+        asked, model = asked.reshape(-1, 1) if is_flat else asked, self.quantiles_
         with np.errstate(over="ignore"):
             logits = polyline(asked, model.knots(parts)[..., None], model.logits)
         chances = np.where(asked < model.floor, 0, special.expit(logits))
-        return chances if asked.ndim else chances[:, 0]
+        return chances[:, 0] if is_flat else chances
 
     def predict_distribution(self, X: Table) -> QuantileDistribution:
         """Returns a TensorFlow Probability distribution with a batch of one for each row."""

@@ -80,7 +80,7 @@ class _Anchors:
     ) -> None:
         self._center, self._held, self._centers, self._inflation = center, held, centers, inflation
         self._folds = folds if np.ptp(folds) else np.arange(held.rows) % 4
-        sizes = abs(held.labels[0] - centers)
+        sizes = _without_extremes(abs(held.labels[0] - centers))
         self._unit = np.average(sizes, weights=held.weights) or 1e-9 * abs(centers).max() or 1e-9
         free = sorted(set(range(len(center.features))) - center.shaped_features)
         curves = [curve for column in free if (curve := bases.curve_basis(held, column)).priors]
@@ -89,8 +89,8 @@ class _Anchors:
         # The centre's own curves pass to the anchors, whose rules count them too.
         self._terms, self._own = [], np.zeros(sum(basis.size for basis in structure.bases))
         for term in center.terms:
-            if term.values is None and (curve := structure.curves.get(term.features[0])):
-                self._own[structure.indices[curve]] += bases.vertex_outputs(term.curves[0])
+            if term.values is None and (own := structure.curves.get(term.features[0])):
+                self._own[structure.indices[own]] += bases.vertex_outputs(term.curves[0])
             else:
                 self._terms.append(term)
         self._slopes: list[float] = []
@@ -198,9 +198,14 @@ def _center(problem: Problem, fit: Fit, interactions: str) -> tuple[FittedModel,
     """The search under a loss between squared and absolute error, which long tails do not sway."""
     _, scale = tables.location_and_scale(problem.labels[0], problem.weights, Huber(1))
     scores = fit(dataclasses.replace(problem, loss=Huber(0.5)), "none")[1].mean(axis=0)
-    errors = abs(scores - problem.labels[:, : scores.shape[1]]) / scale
+    errors = _without_extremes(abs(scores - problem.labels[:, : scores.shape[1]]) / scale)
     width = max(HUBER * np.median(errors), 0.3 * errors.mean(), 1e-3)
     return fit(dataclasses.replace(problem, loss=Huber(width)), interactions)
+
+
+def _without_extremes(sizes: np.ndarray) -> np.ndarray:
+    """Caps the largest sizes, so that one mistyped label does not set the scale of all."""
+    return np.minimum(sizes, 3 * np.quantile(sizes, 0.98, method="lower") or np.inf)
 
 
 def _below_floor(
@@ -213,7 +218,7 @@ def _below_floor(
     """
     labels = problem.labels
     center, unit = tables.location_and_scale(labels[0], problem.weights, Censored(1))
-    scale = labels[labels > 0].mean() / unit
+    scale = _without_extremes(labels[labels > 0]).mean() / unit
     for _ in range(2):
         model = fit(dataclasses.replace(problem, loss=Censored(scale)), "none")[0]
         scores = dataclasses.replace(model, bounds=(-np.inf, np.inf)).scores(problem.encoded)

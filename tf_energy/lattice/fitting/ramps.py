@@ -52,7 +52,7 @@ class Ramps:
                     _ordered_sets(axis, effect) if feature.monotone else _sets(axis, effect, random)
                 )
                 curves = [with_outputs(axis, each) for each in sets]
-                own = ((curve, read_off(curve, problem.places)) for curve in curves)
+                own = iter([(curve, read_off(curve, problem.places)) for curve in curves])
             else:
                 own = _numeric(problem, axis, axis.curve.feature in fixed)
             for curve, values in own:

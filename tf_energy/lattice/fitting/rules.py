@@ -108,8 +108,8 @@ class Structure:
             yield Inequalities("monotonicity", (), "", np.array(feature.pairs), [-1, 1])
         elif not feature.categorical:
             direction = feature.direction * feature.monotone
-            points = tuple(feature.keypoints)
-            yield from CurveRules(points, direction, feature.convexity).inequalities()
+            keypoints = tuple(feature.keypoints)
+            yield from CurveRules(keypoints, direction, feature.convexity).inequalities()
         if (turn := self._turns.get(basis.columns[0])) is not None:
             points = np.arange(len(feature.keypoints))
             signs = feature.unimodality * np.where(points[:-1] < turn, -1, 1)
@@ -119,7 +119,7 @@ class Structure:
     def _pair_rules(self, basis: Basis) -> Iterator[Inequalities]:
         columns = basis.columns
 
-        def local(trusts: Sequence[tuple[int, int, int]]) -> tuple[tuple[int, ...], ...]:
+        def local(trusts: Sequence[tuple[int, ...]]) -> tuple[tuple[int, ...], ...]:
             held = [trust for trust in trusts if {*trust[:2]} == {*columns}]
             return tuple((columns.index(a), columns.index(b), sign) for a, b, sign in held)
 

@@ -102,7 +102,10 @@ def merge_copies(
             codes = pd.factorize(column[first], use_na_sentinel=False)[0]
             matches += np.log(np.bincount(codes)[codes] / len(first))
         # If every row comes twice, even those that chance repeats come twice too often.
-        kept = np.where(matches > np.log(0.02), counts // np.gcd.reduce(counts), 1)
+        repeats = np.gcd.reduce(counts) if len(first) >= 100 else 1
+        # A few rows that each come often are the levels of a design.
+        is_design = len(first) <= _FEWEST_GROUPS and np.median(counts) >= 10
+        kept = np.where((matches > np.log(0.02)) | is_design, counts // repeats, 1)
     members, starts = np.argsort(kinds, kind="stable"), np.cumsum(counts) - counts
     rows = members[np.arange(len(kinds)) - starts[kinds[members]] < kept[kinds[members]]]
     rows = np.random.default_rng(seed).permutation(rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import inspect
 import json
 import os
@@ -16,6 +17,7 @@ from sklearn import base, model_selection
 
 from tf_energy._checks import check_choice, check_format_version, invalid
 from tf_energy._files import atomic_path
+from tf_energy._tables import canonical
 from tf_energy.lattice import configs
 
 FORMAT_VERSION = 1
@@ -87,7 +89,7 @@ def _described(value: object) -> object:
     """JSON for a parameter or an attribute. A generator or a user's own splitter becomes `None`."""
     name = type(value).__name__
     if isinstance(value, np.generic):
-        return value.item()
+        return _described(value.item())
     if isinstance(value, np.ndarray):
         values = value.view(np.int64) if value.dtype.kind in "mM" else value
         return {"array": _described(values.tolist()), "dtype": value.dtype.str}
@@ -103,6 +105,8 @@ def _described(value: object) -> object:
         state = vars(value) | vars(value).get("cvargs", {})
         arguments = {n: state[n] for n in inspect.signature(type(value)).parameters if n in state}
         return {"splitter": name, "arguments": _described(arguments)}
+    if isinstance(value, pd.Interval | pd.Period | datetime.date | datetime.timedelta):
+        return canonical(value)
     return value if isinstance(value, str | int | float) else None
 
 

@@ -86,8 +86,12 @@ def test_scalars_come_as_a_vector_or_as_a_column(build, serve, tmp_path):
     model, key, expected = build()
     version = tf_energy.export(model, tmp_path)
     columns = {name: column[:, None] for name, column in TABLE.items()}
+    loaded = tf.saved_model.load(version)  # Python optimizes the graph in another way.
     for request in (TABLE, columns, TABLE | {"home": columns["home"]}):
         np.testing.assert_allclose(serve(version, request)[key], expected, atol=1e-5)
+        feeds = {name: tf.constant(column) for name, column in request.items()}
+        answer = loaded.signatures["serving_default"](**feeds)[key]
+        np.testing.assert_allclose(answer, expected, atol=1e-5)
     with pytest.raises(RuntimeError, match="reshape"):
         serve(version, {name: np.tile(column, 2) for name, column in columns.items()})
 

@@ -105,8 +105,9 @@ def _flat_function(signature: TracedSignature) -> tf.types.experimental.Concrete
     def serve(*columns: tf.Tensor) -> Tensors:
         # A server checks no shapes, and clients send a scalar a row as [B] or as [B, 1].
         batch = tf.concat([tf.shape(columns[0]), [1]], 0)[:1]
+        # Through one axis more: the graph optimizer drops a reshape to the declared shape.
         shaped = [
-            tf.reshape(column, tf.concat([batch, tf.ones(column.shape.rank - 1, tf.int32)], 0))
+            tf.squeeze(tf.reshape(column, tf.concat([batch, [1] * column.shape.rank], 0)), -1)
             if column.shape[1:].num_elements() == 1
             else column
             for column in columns

@@ -75,7 +75,9 @@ def cross_entropy(loss: object) -> CrossEntropy | None:
     if not name.endswith("crossentropy"):
         return None
     link = Link.SOFTMAX if "categorical" in name else Link.LOGIT
-    return CrossEntropy(link, bool(getattr(loss, "from_logits", False)))
+    # The sparse loss has `from_logits` in its config alone.
+    config = loss.get_config() if isinstance(loss, keras.Loss) else {}
+    return CrossEntropy(link, bool(getattr(loss, "from_logits", config.get("from_logits"))))
 
 
 def bounded_outputs(model: object, run: Callable[[Any], Any], inputs: Any) -> Any:

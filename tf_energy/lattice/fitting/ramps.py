@@ -17,7 +17,8 @@ LEVELS = 255
 WIDTHS = (0.02, 0.15, 0.5)
 # With at most this many values, as for the day of a month, each also gets a peak of its own.
 FEW_VALUES = 40
-_COMMON_CATEGORIES = 100
+# Of a feature with more categories than the first, only those with so many rows may interact.
+_FEW_CATEGORIES, _CATEGORY_ROWS, _COMMON_CATEGORIES = 20, 20, 100
 
 
 class Ramps:
@@ -49,7 +50,9 @@ class Ramps:
             feature = features[axis.curve.feature]
             if feature.categorical:
                 sets = (
-                    _ordered_sets(axis, effect) if feature.monotone else _sets(axis, effect, random)
+                    _ordered_sets(axis, effect)
+                    if feature.monotone
+                    else _sets(axis, effect, problem.rows, random)
                 )
                 curves = [with_outputs(axis, each) for each in sets]
                 own = iter([(curve, read_off(curve, problem.places)) for curve in curves])
@@ -112,9 +115,18 @@ def _ordered_sets(axis: Axis, effects: np.ndarray) -> np.ndarray:
     return np.c_[above, np.full((len(above), len(axis.curve.missing)), np.nan)]
 
 
-def _sets(axis: Axis, effects: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def common_categories(axis: Axis, rows: int) -> np.ndarray:
+    """Returns the categories that sets may hold. Sets of rare ones would fit their noise."""
+    common = commonest(axis)
+    if len(common) > _FEW_CATEGORIES:
+        common = common[axis.mass[common] * rows >= _CATEGORY_ROWS]
+    return common[:_COMMON_CATEGORIES]
+
+
+def _sets(axis: Axis, effects: np.ndarray, rows: int, random: np.random.Generator) -> np.ndarray:
     """Single categories, those above some effect or place in the vocabulary, and random halves."""
-    common = commonest(axis)[:_COMMON_CATEGORIES]
+    if len(common := common_categories(axis, rows)) < 2:
+        return np.zeros((0, len(axis.mass)))
     members = [np.eye(len(common), dtype=bool)[:32]]
     if len(common) > 3:
         levels = np.linspace(0, 1, min(len(common), 10) + 1)[1:-1, None]

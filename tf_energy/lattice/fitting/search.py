@@ -14,7 +14,7 @@ from tf_energy.lattice.fitting.boosting import Booster
 from tf_energy.lattice.fitting.newton import LinearFit
 from tf_energy.lattice.fitting.pairs import rank_pairs
 from tf_energy.lattice.fitting.problem import Problem
-from tf_energy.lattice.fitting.ramps import Ramps
+from tf_energy.lattice.fitting.ramps import Ramps, common_categories
 from tf_energy.lattice.fitting.rules import Structure
 from tf_energy.lattice.fitting.splits import Splits
 from tf_energy.lattice.spec.fitted import Term
@@ -287,8 +287,11 @@ class Search:
         for basis, index in fit.structure.indices.items():
             if basis.axes and free.issuperset(basis.columns) and not basis.is_diagonal:
                 feature = self._features[basis.columns[0]]
-                has_fixed_gaps = len(basis.axes) == 1 and feature.monotone
-                shares[index[: len(feature.keypoints)] if has_fixed_gaps else index] = share
+                if len(basis.axes) == 1 and feature.monotone:
+                    index = index[: len(feature.keypoints)]
+                elif len(basis.axes) == 1 and feature.categorical:
+                    index = index[common_categories(basis.axes[0], problem.rows)]
+                shares[index] = share
         return shares
 
     def _recentring(self, base: np.ndarray, scores: np.ndarray) -> np.ndarray:

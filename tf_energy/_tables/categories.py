@@ -10,6 +10,7 @@ import itertools
 import math
 import numbers
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -234,6 +235,9 @@ def _variants(category: Category) -> Iterator[Category]:
         return
     yield (text := category.strip(SPACES))
     yield text.lower()
+    if not text.isascii():  # An accent may be part of its letter, or follow it.
+        for form in ("NFC", "NFD"):
+            yield from (unicodedata.normalize(form, each) for each in (text, text.lower()))
     if not text or text[0] not in "0123456789-([":
         return
     if re.fullmatch(r"-?(0|[1-9]\d*)(\.0)?", text):

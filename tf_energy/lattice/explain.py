@@ -94,6 +94,8 @@ def reasons(
     columns = read(score.inputs(X), score.names)
     encoded = encode(score.fitted.features, columns)
     shares = score.against(background).shapley(encoded, score.weights)[:, :-1]
+    if score.fitted.offset is not None:  # An exposure is no fault of the row's.
+        shares[:, score.fitted.offset] = 0
     values = np.column_stack([_shown(column) for column in columns.values()])
     # Rounding leaves a trace where the true share is zero.
     is_adverse = sign * shares > 1e-6 * abs(shares).max(axis=1, keepdims=True, initial=1e-6)

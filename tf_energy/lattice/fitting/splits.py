@@ -157,11 +157,12 @@ def find_groups(encoded: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
 
 def _near_copies(encoded: np.ndarray) -> Iterator[np.ndarray]:
     """The cell of each row in a fine grid, if rows share cells as copies with some noise would."""
-    edges = np.quantile(np.nan_to_num(encoded[:5000]), np.linspace(0, 1, 17)[1:-1], axis=0).T
-    if sum(len(np.unique(each)) == 15 for each in edges) >= 4:
-        bins = (np.searchsorted(*pair) for pair in zip(edges, encoded.T, strict=True))
-        key = pd.factorize(_row_keys(bins, 0))[0]
-        if group_size(key) > 1.5 and key.max() < 16**4 / 10:
+    edges = np.quantile(np.nan_to_num(encoded[:5000]), np.linspace(0, 1, 33)[1:-1], axis=0).T
+    if sum(len(np.unique(each)) == len(each) for each in edges) >= 2:
+        bins = [np.searchsorted(*pair) for pair in zip(edges, encoded.T, strict=True)]
+        key, rows = pd.factorize(_row_keys(bins, 0))[0], len(encoded)
+        by_chance = rows * np.prod([group_size(each) / rows for each in bins])
+        if group_size(key) - 1 > max(0.5, 10 * by_chance):
             yield key
 
 

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import h5py
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -15,7 +16,7 @@ from tests.rbm import oracles
 from tests.rbm.oracles import KINDS, UNITS, random_model
 from tf_energy import rbm
 
-# Written by release 0.1.0. Every later release must read them; never write them again.
+# Written by earlier versions. Every later release must read them; never write them again.
 FIXTURES = Path(__file__).with_name("fixtures")
 shapes = st.sampled_from([(), (2,), (3, 2)])
 
@@ -72,8 +73,24 @@ def test_stored_files_keep_their_predictions(tmp_path):
 
     record, model = expected["checkpoint.h5"], rbm.CenteredBinaryRBM(3, 2)
     path = shutil.copy(FIXTURES / "checkpoint.h5", tmp_path)
-    rbm.pcd(model, record["v"], iters=20, steps=1, checkpoint=path, progress=False)
+    # Version 1 does not record its options, so the call names those that it was trained with.
+    adam = keras.optimizers.Adam(keras.optimizers.schedules.InverseTimeDecay(5e-3, 1000, 1.0))
+    rbm.pcd(model, record["v"], iters=20, steps=1, optimizer=adam, checkpoint=path, progress=False)
     assert_allclose(model.w, record["w_after_20_updates"], atol=1e-5)
+
+    path = shutil.copy(FIXTURES / "checkpoint.h5", tmp_path)
+    assert rbm.pcd(model, record["v"], iters=0, checkpoint=path, progress=False).iteration > 0
+    assert_array_equal(model.w, rbm.load(FIXTURES / "checkpoint.h5").w)
+
+
+@pytest.mark.parametrize("train", [rbm.pcd, rbm.ptt], ids=oracles.name)
+def test_version_2_of_the_training_state_resumes(train, tmp_path, eager_updates):
+    name, model = f"{train.__name__}_v2.h5", rbm.CenteredBinaryRBM(3, 2)
+    record = json.loads((FIXTURES / "expected.json").read_text())[name]
+    path = shutil.copy(FIXTURES / name, tmp_path)
+    options = {"reservoir": 16} if train is rbm.ptt else {}
+    train(model, record["v"], iters=12, steps=1, checkpoint=path, progress=False, **options)
+    assert_allclose(model.w, record["w_after_12_updates"], atol=1e-5)
 
 
 def test_saving_never_loses_the_old_file(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.rbm import oracles
+from tests.rbm.oracles import UNITS
 from tf_energy import rbm
 
 QUIET = {"seed": 0, "progress": False}
@@ -56,3 +57,16 @@ def test_log_z_of_other_units_from_a_model_that_has_weights(visible, hidden, kin
     data = oracles.exact_samples(planted, 500)
     state = rbm.ptt(model, data, iters=300, **QUIET)
     assert abs(state.log_partition - oracles.visible_law(model)[2]) < 0.1
+
+
+@pytest.mark.parametrize("index", range(len(UNITS)), ids=lambda index: UNITS[index].__name__)
+def test_every_unit_type_trains_on_either_side(index, eager_updates):
+    units = UNITS[index], UNITS[index - 3]
+    model = oracles.random_model(*units, oracles.KINDS[index % 3], ((1,), (1,)))
+    data = oracles.exact_samples(model, 200)
+    rbm.initialize(model, data, seed=0)
+    before = oracles.visible_law(model)[1]
+    state = rbm.ptt(model, data, iters=2, steps=1, reservoir=1024, **QUIET)
+    _, after, log_z = oracles.visible_law(model)
+    assert not np.allclose(after, before)
+    assert abs(state.log_partition - log_z) < 0.05

@@ -2,6 +2,8 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 from sklearn.base import clone
@@ -49,6 +51,17 @@ def test_sparse_rows_tables_and_grey_values(fitted):
     features = transformer().set_output(transform="pandas").fit_transform(table)
     assert list(features) == [f"rbmtransformer{unit}" for unit in range(4)]
     assert features.std().max() > 0.2
+
+
+@pytest.mark.parametrize("table", [pl.DataFrame, pa.table], ids=["Polars", "Arrow"])
+def test_a_table_gives_what_its_array_gives(fitted, table):
+    types = [bool, "int8", "int64", "float32"] * 3
+    columns = {f"pixel{i}": BITS[:, i].astype(kind) for i, kind in enumerate(types)}
+    model = transformer().fit(table(columns))
+    assert list(model.feature_names_in_) == list(columns)
+    np.testing.assert_allclose(model.transform(table(columns)), fitted.transform(BITS), atol=1e-6)
+    with pytest.raises(ValueError, match="same order"):
+        model.transform(table(dict(reversed(columns.items()))))
 
 
 def test_partial_fit_goes_on_also_after_pickling():

@@ -1,3 +1,5 @@
+from functools import partial
+
 import h5py
 import keras
 import numpy as np
@@ -78,7 +80,7 @@ def test_a_model_without_an_alphabet_must_be_told_the_order(unlabelled):
 
 def test_training_takes_the_labels_of_its_alignment():
     alignment = rbm.Alignment.from_sequences(ROWS, names=["a/7-9", "b", "c"]).focus("a")
-    for train in (rbm.initialize, lambda model, data: rbm.pcd(model, data, iters=0)):
+    for train in (rbm.initialize, partial(rbm.pcd, iters=0), partial(rbm.ptt, iters=0)):
         model = rbm.RBM(rbm.Potts(shape=(3, 5)), rbm.Binary(shape=(2,)))
         train(model, alignment)
         assert (model.alphabet, model.site_numbers.tolist()) == ("-ACGU", [7, 8, 9])

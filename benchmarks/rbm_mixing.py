@@ -1,4 +1,4 @@
-"""Tempering on a clustered model, and the coverage of `rbm.evidence`, against exact answers."""
+"""Tempering and training on clusters, and the coverage of `rbm.evidence`, against exact answers."""
 
 import argparse
 import time
@@ -19,12 +19,26 @@ CHAINS, DRAWS, STEPS = 16, 2000, 10
 EXACT_SAMPLES = 400_000
 
 
-def clustered(noise: float) -> tuple[rbm.RBM, list[rbm.RBM], np.ndarray]:
-    """A model trained on noisy copies of four patterns, its checkpoints, and the patterns."""
+def clusters(noise: float) -> tuple[np.ndarray, np.ndarray]:
+    """Noisy copies of four patterns, and the patterns."""
     rng = np.random.default_rng(0)
     patterns = rng.integers(0, 2, (len(CLUSTER_SHARES), PIXELS))
     data = patterns[rng.choice(len(patterns), 2000, p=CLUSTER_SHARES)]
-    data ^= rng.uniform(size=data.shape) < noise
+    return data ^ (rng.uniform(size=data.shape) < noise), patterns
+
+
+def modes(v: Any, patterns: np.ndarray) -> np.ndarray:
+    """Which pattern is nearest, one-hot."""
+    return np.eye(len(patterns))[np.argmax((2 * np.asarray(v) - 1) @ (2 * patterns - 1).T, -1)]
+
+
+def exact_weights(model: rbm.RBM, patterns: np.ndarray) -> np.ndarray:
+    return modes(rbm.RBMDistribution(model).sample(EXACT_SAMPLES, seed=0), patterns).mean(0)
+
+
+def clustered(noise: float) -> tuple[rbm.RBM, list[rbm.RBM], np.ndarray]:
+    """A model trained on the clusters, its checkpoints, and the patterns."""
+    data, patterns = clusters(noise)
     model, history = rbm.initialize(rbm.BinaryRBM(PIXELS, HIDDEN), data, seed=0), rbm.History()
     optimizer, variables = keras.optimizers.Adam(0.01), model.trainable_variables
     law, rows = rbm.RBMDistribution(model), tf.constant(data, tf.float32)
@@ -44,10 +58,6 @@ def clustered(noise: float) -> tuple[rbm.RBM, list[rbm.RBM], np.ndarray]:
 
 
 def mixing(model: rbm.RBM, checkpoints: list[rbm.RBM], patterns: np.ndarray) -> None:
-    def modes(v: Any) -> np.ndarray:
-        """Which pattern is nearest, one-hot."""
-        return np.eye(len(patterns))[np.argmax((2 * np.asarray(v) - 1) @ (2 * patterns - 1).T, -1)]
-
     @tf.function(jit_compile=True, autograph=False)
     def gibbs_chains() -> tf.Tensor:
         # As many sweeps as a ladder of 12 rungs makes.
@@ -65,7 +75,7 @@ def mixing(model: rbm.RBM, checkpoints: list[rbm.RBM], patterns: np.ndarray) -> 
         ),
         "trajectory tempering": lambda: rbm.trajectory_tempering(checkpoints, DRAWS, **options),
     }
-    exact = modes(rbm.RBMDistribution(model).sample(EXACT_SAMPLES, seed=0)).mean(0)
+    exact = exact_weights(model, patterns)
     print(
         "| | weights of the modes | R-hat | effective samples | seconds | a second | round trips |"
     )
@@ -74,7 +84,7 @@ def mixing(model: rbm.RBM, checkpoints: list[rbm.RBM], patterns: np.ndarray) -> 
         start = time.perf_counter()
         result = sampler()
         took = time.perf_counter() - start
-        visits = modes(getattr(result, "samples", result))
+        visits = modes(getattr(result, "samples", result), patterns)
         # A mode that no chain ever enters or leaves gives NaN, which counts as no samples.
         sizes = tfp.mcmc.effective_sample_size(visits, cross_chain_dims=1)
         effective = np.nan_to_num(sizes).min()
@@ -85,6 +95,29 @@ def mixing(model: rbm.RBM, checkpoints: list[rbm.RBM], patterns: np.ndarray) -> 
             f"| {np.sum(getattr(result, 'round_trips', 0)):,} |",
             flush=True,
         )
+
+
+def training(seeds: int) -> None:
+    """Trains with defaults at the highest barrier. Errors of weights are the largest of four."""
+    data, patterns = clusters(NOISES[-1])
+    shares = modes(data, patterns).mean(0)
+    print(f"\nThe clusters have shares {shares.round(3)}.\n")
+    print("| | seed | log-likelihood | weights | against data | samples against model | log Z |")
+    print("|---|---|---|---|---|---|---|")
+    for train in (rbm.ptt, rbm.pcd):
+        for seed in range(seeds):
+            model = rbm.initialize(rbm.CenteredBinaryRBM(PIXELS, HIDDEN), data, seed=seed)
+            state = train(model, data, seed=seed, progress=False)
+            exact, errors = exact_weights(model, patterns), " | "
+            if isinstance(state, rbm.PTTState):
+                drawn = modes(state.sample(CHAINS * DRAWS, seed=seed), patterns).mean(0)
+                error = state.log_partition - float(model.log_partition())
+                errors = f"{abs(drawn - exact).max():.3f} | {abs(error):.3f}"
+            print(
+                f"| `{train.__name__}` | {seed} | {np.mean(model.log_likelihood(data)):.2f} "
+                f"| {exact.round(3)} | {abs(exact - shares).max():.3f} | {errors} |",
+                flush=True,
+            )
 
 
 def coverage(trained: rbm.RBM, runs: int) -> None:
@@ -127,7 +160,11 @@ def coverage(trained: rbm.RBM, runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100, help="for each row of the coverage table")
+    parser.add_argument("--train", type=int, metavar="SEEDS", help="compare ptt and pcd instead")
     options = parser.parse_args()
+    if options.train:
+        training(options.train)
+        return
     for noise in NOISES:
         print(f"\nNoise {noise}\n")
         model, checkpoints, patterns = clustered(noise)

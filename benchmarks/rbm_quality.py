@@ -86,6 +86,17 @@ def log_z(model: rbm.RBM, train: np.ndarray, reverse: bool = False) -> float:
     return -logsumexp(-rbm.raise_(model, samples, **options), b=1 / CHAINS)
 
 
+def defaults(images: np.ndarray, test: np.ndarray) -> None:
+    train, held_out = images[:-HELD_OUT], images[-HELD_OUT:]
+    model = rbm.initialize(rbm.CenteredBinaryRBM(784, 500), train, seed=0)
+    rbm.pcd(model, train, seed=0, progress=False)
+    print("| 500 hidden units, defaults | held out | test |\n|---|---|---|")
+    for name, reverse in (("AIS", False), ("reverse AIS", True)):
+        z = log_z(model, train, reverse)
+        fits = " | ".join(f"{np.mean(model.log_likelihood(v, z)):.2f}" for v in (held_out, test))
+        print(f"| {name} | {fits} |", flush=True)
+
+
 def five_hundred_units(images: np.ndarray, test: np.ndarray, seconds: float) -> None:
     train, held_out = images[:-HELD_OUT], images[-HELD_OUT:]
     models = {
@@ -115,11 +126,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with images/mnist.npz")
     parser.add_argument("hidden", type=int, choices=(16, 500))
-    parser.add_argument("--seconds", type=float, default=20, help="training time with 500 units")
+    parser.add_argument("--seconds", type=float, help="with 500 units: race scikit-learn this long")
     options = parser.parse_args()
     train, test = mnist(options.data, "train"), mnist(options.data, "test")
     if options.hidden == 16:
         sixteen_units(train, test)
+    elif options.seconds is None:
+        defaults(train, test)
     else:
         five_hundred_units(train, test, options.seconds)
 

@@ -125,6 +125,8 @@ class Steps:
         )
         self._sizes = batch_sizes or dict.fromkeys(tables)
         self._specs, is_alone = specs, self._distribution.replicas == 1
+        # Workers that took different ways would wait for ever in different collectives.
+        xla = all(self._distribution.gather(bool(xla)))
         halves = self._halves() if defers and xla and not is_alone else None
         self._traces = halves or [self._whole(xla and is_alone)]
 

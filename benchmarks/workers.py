@@ -8,6 +8,7 @@ Both take the same global batches. It needs Linux and two idle cores.
 import argparse
 import contextlib
 import functools
+import functools
 import json
 import os
 import statistics
@@ -69,13 +70,11 @@ def machine(stamp: Callable[[], None]) -> None:
 
     data = np.random.default_rng(0).random((20_000, 784)) < 0.2
     model = rbm.BinaryRBM(784, 500)
-    options = {"batch_size": 2048, "steps": 5, "seed": 0, "progress": False}
-    rbm.pcd(
-        model, data, iters=STEPS, callback=lambda **_: stamp(), callback_every=PERIOD, **options
-    )
+    train = functools.partial(rbm.pcd, batch_size=2048, steps=5, seed=0, progress=False)
+    train(model, data, iters=STEPS, callback=lambda **_: stamp(), callback_every=PERIOD)
 
 
-WORKLOADS = {
+WORKLOADS: dict[str, Callable[..., None]] = {
     "adanet": search,
     "lattice": ensemble,
     "lattice1024": functools.partial(ensemble, batch=1024),

@@ -56,7 +56,7 @@ def column_name(argument: str, owner: str, key: object, names: Sequence[str]) ->
         return str(key)
     has_positions = not all(map(str.isdecimal, names))
     if has_positions and isinstance(key, int | np.integer) and 0 <= key < len(names):
-        return names[key]
+        return names[int(key)]
     raise invalid(argument, owner, f"about the columns {brief(names)}", key)
 
 

@@ -204,7 +204,7 @@ class PTTState(TrainingState):
     @property
     def log_partition(self) -> float:
         """The `log Z` of the model, from a few sweeps of the reservoir."""
-        return self._population(COARSE_STEP, self.streams()).log_partition
+        return float(self._population(COARSE_STEP, self.streams()).log_partition)
 
     @property
     def checkpoints(self) -> list[RBM]:

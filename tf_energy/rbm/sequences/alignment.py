@@ -111,7 +111,8 @@ class Alignment:
         if len(names) != len(rows):
             raise invalid("names", owner, f"{len(rows)} strings, one a sequence", names)
         letters = None if alphabet is None else alphabets.letters_of(alphabet, owner)
-        masks: Sequence[np.ndarray | slice] = match_columns or [slice(None)] * len(rows)
+        whole = [slice(None)] * len(rows)
+        masks: Sequence[np.ndarray | slice] = match_columns or whole
         matched, places, totals = zip(*map(_matched, rows, masks), strict=True)
         codes, letters, ambiguous = alphabets.encode(matched, names, letters)
         alignment = cls(codes, letters, names, descriptions, ambiguous)

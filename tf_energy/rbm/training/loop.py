@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -30,7 +30,7 @@ from tf_energy.rbm.training.reservoir import Reservoir, default_size
 from tf_energy.rbm.training.state import PTTState, Settings, State, TrainingState, Weighting
 from tf_energy.rbm.training.trainer import LastUpdate, PTTTrainer, Trainer
 
-Optimizer = keras.optimizers.Optimizer | str | None
+Optimizer: TypeAlias = keras.optimizers.Optimizer | str | None
 Callback = Callable[..., object] | None
 
 _ITERS, _CHECKPOINT_EVERY = 10_000, 1000
@@ -337,7 +337,7 @@ def _weighted_data(
         checksum = None
         if unequal or earlier.weighted or moments is not None or earlier.moments is not None:
             dtype = packed.dtype if isinstance(model.visible, Discrete) else np.float32
-            checksum = zlib.crc32(np.ascontiguousarray(packed, dtype))
+            checksum = zlib.crc32(np.ascontiguousarray(packed, dtype).data)
         new = Weighting(checksum, unequal, weights if unequal else None, moments)
     hint = "given for these rows, since `state` has that of others"
     if earlier.weighted and not has_weights:

@@ -8,13 +8,13 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import harness
-from benchmarks.rbm_data import BINARY, POTTS, WORKLOADS
+from benchmarks.rbm_data import BINARY, WORKLOADS
 from benchmarks.rbm_speed import new_model
 from tf_energy import rbm
 from tf_energy.rbm.training.trainer import PTTTrainer
 
 WARM_UP, UPDATES = 20, 250
-SWEEPS = {BINARY: (5, 1), POTTS: (5,)}
+SWEEPS = 5, 1
 
 
 def milliseconds(
@@ -38,21 +38,17 @@ def milliseconds(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder with images/ and alignments/")
+    parser.add_argument("data", type=Path, help="the folder with images/mnist.npz")
     folder = parser.parse_args().data
-    print("| | sweeps | `pcd` | `ptt` | ratio | with its freezes |\n|---|---|---|---|---|---|")
-    for name, counts in SWEEPS.items():
-        # Few rows, so that checking them does not dilute the ratio.
-        rows = WORKLOADS[name].rows(folder)[:2000]
-        model = new_model(WORKLOADS[name], rows)
-        for steps in counts:
-            base = milliseconds(rbm.pcd, model.copy(), rows, steps)[0]
-            own, whole = milliseconds(rbm.ptt, model.copy(), rows, steps)
-            print(
-                f"| {name.split(',')[0]} | {steps} | {base:.2f} ms | {own:.2f} ms "
-                f"| {own / base:.2f}x | {whole / base:.1f}x |",
-                flush=True,
-            )
+    # Few rows, so that checking them does not dilute the ratio.
+    rows = WORKLOADS[BINARY].rows(folder)[:2000]
+    model = new_model(WORKLOADS[BINARY], rows)
+    print("| sweeps | `pcd` | `ptt` | ratio | with its freezes |\n|---|---|---|---|---|")
+    for steps in SWEEPS:
+        base = milliseconds(rbm.pcd, model.copy(), rows, steps)[0]
+        own, whole = milliseconds(rbm.ptt, model.copy(), rows, steps)
+        ratios = f"{own / base:.2f}x | {whole / base:.1f}x"
+        print(f"| {steps} | {base:.2f} ms | {own:.2f} ms | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

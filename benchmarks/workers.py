@@ -8,7 +8,6 @@ Both take the same global batches. It needs Linux and two idle cores.
 import argparse
 import contextlib
 import functools
-import functools
 import json
 import os
 import statistics

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.lattice import oracles
 from tests.lattice.tables import credit, credit_config, credit_model, scramble, worst_violation
-from tf_energy._runtime.compiler import jit, structure_of
+from tf_energy._runtime.compiler import _Executable, jit
 from tf_energy.lattice import certify
 from tf_energy.lattice.configs import (
     CalibratedLatticeEnsembleConfig,
@@ -204,6 +204,6 @@ def test_models_of_one_shape_share_their_compiled_step():
         model.optimizer.build(model.trainable_variables)
         batch = model.encoder.pack(table), labels.astype("float32")
         specs = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), batch)
-        return structure_of(jit(model.train_step).trace(specs).graph)
+        return _Executable(jit(model.train_step).trace(specs).graph)
 
     assert step(0) == step(1)

@@ -119,7 +119,7 @@ def test_refusals(tmp_path):
     with pytest.raises((TypeError, ValueError), match="fitted"):
         lattice.to_onnx(lattice.LatticeRegressor(), tmp_path / "m")
     feature = dataclasses.replace(drawn.FEATURES[0], name="predictions")
-    with pytest.raises(ValueError, match="called 'predictions'"):
+    with pytest.raises(ValueError, match=r"named as one of its outputs.*'predictions'"):
         lattice.to_onnx(FittedModel((feature,), (), np.zeros(1)), tmp_path / "m")
 
 

@@ -260,3 +260,10 @@ def test_stray_labels_are_judged_by_their_weight_and_beside_an_offset(random):
         regressor().fit(x, np.r_[[999_999] * 40, counts[40:]])
     with pytest.raises(ValueError, match=r"offset.*logarithm"):
         regressor(loss="poisson", offset=1).fit(365 * x, counts)
+
+
+def test_values_that_act_one_by_one_each_get_a_keypoint(random):
+    tariff, codes = random.normal(size=80), random.integers(0, 80, 9000)
+    x = np.c_[codes**2, random.random(9000)]
+    model = regressor(interactions="none").fit(x, tariff[codes] + random.normal(size=9000))
+    assert abs(model.predict(x) - tariff[codes]).mean() < 0.12

@@ -153,6 +153,8 @@ def curve_basis(problem: Problem, column: int) -> Basis:
             ends = np.interp([TAIL, 1 - TAIL], quantiles, feature.keypoints)
             inner = _line(np.clip(feature.keypoints, *ends), np.ptp(feature.keypoints))
             priors |= {"line": inner, "tail": priors["line"]}
+        if count > 8 and not feature.monotone and _is_on_keypoints(problem.places[column]):
+            priors["value"] = np.eye(count)
         priors["gap"] = np.diag(1.0 * (np.arange(size) >= count))
     elif count > MANY_CATEGORIES and not (feature.pairs or feature.unimodality):
         priors = {"category": np.ones(size)}
@@ -227,11 +229,15 @@ def commonest(axis: Axis) -> np.ndarray:
 
 def _cells(coordinates: np.ndarray, size: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The vertices on either side of each coordinate, and their weights."""
-    if abs((nearest := np.rint(coordinates)) - coordinates).max() < 1e-9:
-        return [(nearest.astype(np.int32), np.ones(len(nearest)))]
+    if _is_on_keypoints(coordinates):
+        return [(np.rint(coordinates).astype(np.int32), np.ones(len(coordinates)))]
     lower = np.minimum(coordinates.astype(np.int32), size - 2)
     upper = coordinates - lower
     return [(lower, 1 - upper), (lower + 1, upper)]
+
+
+def _is_on_keypoints(coordinates: np.ndarray) -> bool:
+    return abs(np.rint(coordinates) - coordinates).max() < 1e-9
 
 
 def _mass(coordinates: np.ndarray, size: int) -> np.ndarray:

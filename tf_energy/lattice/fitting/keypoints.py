@@ -6,6 +6,8 @@ import numpy as np
 
 from tf_energy.lattice.spec.features import Feature
 
+MOST_VALUES, _ROWS_A_VALUE = 128, 100
+
 
 def distinct_ranks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the distinct values, and their ranks from 0 to 1.
@@ -25,7 +27,8 @@ def choose_keypoints(values: np.ndarray, feature: Feature) -> np.ndarray:
     ends = feature.keypoints[[0, -1]]
     points, ranks = distinct_ranks(np.r_[np.clip(values, *ends), ends])
     count = int(np.clip(32 * (len(values) / 4000) ** 0.25, 12, 40))
-    if len(points) <= 1.4 * count:
+    # Values that each come often may act one by one, as those of a tariff do.
+    if len(points) <= max(1.4 * count, min(MOST_VALUES, len(values) / _ROWS_A_VALUE)):
         return points
     # They lie closer in the tails, where values are far apart.
     even = np.linspace(0, 1, count)

@@ -26,7 +26,7 @@ SEARCH_ROWS = 100_000
 PAIRS = (8, 8)
 INTERACTING_FEATURES = 150
 # The share of the held-out loss that pairs, and that higher lattices, must save.
-PAIR_GAIN, LATTICE_GAIN = 0.001, 0.004
+PAIR_GAIN, LATTICE_GAIN = 0.001, 0.002
 ROUNDS, PATIENCE = 200, 10
 # Fewer rows than this could not tell a gain from luck.
 BOOSTING_ROWS = 60

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import sparse, stats
 
 FOLDS = 5
 # Groups are larger than this on average only if they are kinds of row, not one person's rows.
@@ -156,14 +156,22 @@ def find_groups(encoded: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
 
 
 def _near_copies(encoded: np.ndarray) -> Iterator[np.ndarray]:
-    """The cell of each row in a fine grid, if rows share cells as copies with some noise would."""
-    edges = np.quantile(np.nan_to_num(encoded[:5000]), np.linspace(0, 1, 33)[1:-1], axis=0).T
-    if sum(len(np.unique(each)) == len(each) for each in edges) >= 2:
-        bins = [np.searchsorted(*pair) for pair in zip(edges, encoded.T, strict=True)]
-        key, rows = pd.factorize(_row_keys(bins, 0))[0], len(encoded)
+    """Groups of rows that share a cell of a fine grid, if they do so as copies with noise would."""
+    rows, levels = len(encoded), np.linspace(0, 1, 98)[1:-1]
+    edges = np.quantile(np.nan_to_num(encoded[:5000]), levels, axis=0).T
+    if sum(len(np.unique(each)) == len(each) for each in edges) < 2:
+        return
+    cells = []
+    for shift in range(3):  # Copies that one grid parts, a shifted one joins.
+        pairs = zip(edges[:, shift::3], encoded.T, strict=True)
+        bins = [np.searchsorted(*pair).astype(np.uint8) for pair in pairs]
+        cells.append(pd.factorize(_row_keys(bins, 0))[0])
         by_chance = rows * np.prod([group_size(each) / rows for each in bins])
-        if group_size(key) - 1 > max(0.5, 10 * by_chance):
-            yield key
+        if group_size(cells[-1]) - 1 <= max(0.5, 10 * by_chance):
+            return
+    ends = np.tile(np.arange(rows), 3), np.concatenate(cells) + rows * np.repeat([1, 2, 3], rows)
+    links = sparse.coo_array((np.ones(3 * rows, bool), ends), shape=(4 * rows,) * 2)
+    yield pd.factorize(sparse.csgraph.connected_components(links, directed=False)[1][:rows])[0]
 
 
 def _id_like(codes: Sequence[np.ndarray]) -> Iterator[np.ndarray]:

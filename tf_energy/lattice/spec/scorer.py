@@ -172,8 +172,9 @@ class PackedTerms:
     def sums(self, x: Array, start: np.ndarray, xp: Namespace = NUMPY) -> Array:
         """Maps `(features, rows)` to `(units, rows)`: `start` plus the terms of each unit."""
         x = self._gaps(x, xp)
-        # LiteRT's converter loses the batch size of a product with zero.
-        totals = [x[0] - x[0] + float(value) for value in start]
+        # Not zeros made from `x`: a graph optimizer may add to `x` first, and lose digits.
+        ones = xp.cast(x[0] == x[0], self.dtype)
+        totals = [ones * float(value) for value in start]
         for values, _, runs in self._evaluate(x, xp):
             for unit, run in runs.items():
                 totals[unit] += xp.cast(xp.sum(values[run]), self.dtype)

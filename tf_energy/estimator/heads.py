@@ -347,7 +347,7 @@ class RegressionHead(Head):
         loss_fn: As for `Head`.
         name: As for `Head`.
 
-    >>> float(RegressionHead(loss="poisson").predictions(tf.zeros((1, 1)))["predictions"][0, 0])
+    >>> float(RegressionHead(loss="poisson").predictions(tf.zeros((1, 1))).get("predictions")[0, 0])
     1.0
     """
 

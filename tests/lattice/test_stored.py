@@ -17,6 +17,8 @@ EXPECTED = json.loads((FIXTURES / "expected.json").read_text("utf-8"))
 def test_a_stored_model_gives_its_recorded_outputs_and_is_still_certified(name):
     if name == "sets" and keras.backend.backend() != "tensorflow":
         pytest.skip("Only TensorFlow has ragged tensors.")
+    if name == "frozen" and keras.backend.backend() != "tensorflow":
+        pytest.skip("A frozen model needs TensorFlow.")
     model, recorded = keras.saving.load_model(FIXTURES / f"{name}.keras"), EXPECTED[name]
     inputs = recorded["inputs"]
     outputs = keras.ops.convert_to_numpy(

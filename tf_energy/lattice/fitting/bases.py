@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
+from tf_energy.lattice.fitting.keypoints import ROWS_A_VALUE
 from tf_energy.lattice.fitting.problem import Problem
 from tf_energy.lattice.spec.fitted import Curve
 
@@ -153,7 +154,8 @@ def curve_basis(problem: Problem, column: int) -> Basis:
             ends = np.interp([TAIL, 1 - TAIL], quantiles, feature.keypoints)
             inner = _line(np.clip(feature.keypoints, *ends), np.ptp(feature.keypoints))
             priors |= {"line": inner, "tail": priors["line"]}
-        if count > 8 and not feature.monotone and _is_on_keypoints(problem.places[column]):
+        is_tariff = 8 < count <= problem.rows / ROWS_A_VALUE and not feature.monotone
+        if is_tariff and _is_on_keypoints(problem.places[column]):
             priors["value"] = np.eye(count)
         priors["gap"] = np.diag(1.0 * (np.arange(size) >= count))
     elif count > MANY_CATEGORIES and not (feature.pairs or feature.unimodality):

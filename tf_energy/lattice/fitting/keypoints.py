@@ -6,7 +6,7 @@ import numpy as np
 
 from tf_energy.lattice.spec.features import Feature
 
-MOST_VALUES, _ROWS_A_VALUE = 128, 100
+MOST_VALUES, ROWS_A_VALUE = 128, 100
 
 
 def distinct_ranks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -28,7 +28,7 @@ def choose_keypoints(values: np.ndarray, feature: Feature) -> np.ndarray:
     points, ranks = distinct_ranks(np.r_[np.clip(values, *ends), ends])
     count = int(np.clip(32 * (len(values) / 4000) ** 0.25, 12, 40))
     # Values that each come often may act one by one, as those of a tariff do.
-    if len(points) <= max(1.4 * count, min(MOST_VALUES, len(values) / _ROWS_A_VALUE)):
+    if len(points) <= max(1.4 * count, min(MOST_VALUES, len(values) / ROWS_A_VALUE)):
         return points
     # They lie closer in the tails, where values are far apart.
     even = np.linspace(0, 1, count)

@@ -16,7 +16,7 @@ from tf_energy.lattice.fitting.problem import Problem
 from tf_energy.lattice.fitting.rules import Structure
 
 # A step costs the cube of its vertices, so a wider model is fitted one block at a time.
-BLOCK_VERTICES = 1400
+BLOCK_VERTICES = 2200
 # Stopping the variances short of their optimum keeps weak effects that it would drop.
 UPDATES = 2
 
@@ -81,12 +81,17 @@ class LinearFit:
         self._converge(0.05, 0 if self._is_exact else 8)
         return self
 
-    def without(self, left_out: np.ndarray) -> LinearFit:
-        """Returns the fit on the rows that a mask does not mark."""
+    def without(self, left_out: np.ndarray, is_strict: bool = False) -> LinearFit:
+        """Returns the fit on the rows that a mask does not mark.
+
+        It keeps the priors that all rows chose, which flatters it on the marked rows. So it learns
+        its own if those are many or, where `is_strict`, if the fit has few rows for its size.
+        """
         weights = self._weights * ~left_out
         if np.array_equal(weights, self._weights):
             return self
-        if weights.sum() < 0.6 * self._weights.sum():  # These priors would tell too much.
+        is_flattered = is_strict and self._degrees > self.problem.rows / 25
+        if is_flattered or weights.sum() < 0.6 * self._weights.sum():
             problem = dataclasses.replace(self.problem, weights=weights)
             return LinearFit(problem, self.structure, self.inflation, mean=self._mean).fit()
         other = copy.copy(self)

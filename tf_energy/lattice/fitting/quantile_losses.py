@@ -24,7 +24,7 @@ class Huber(Loss):
 
     def derivatives(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         shares = self.width / np.hypot(errors := scores - labels, self.width)
-        return errors * shares, shares**2
+        return errors * shares, shares**3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

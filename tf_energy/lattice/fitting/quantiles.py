@@ -30,7 +30,7 @@ _MOST_ROWS = 30_000
 # From this share of the labels on, those on the floor are a mass there.
 _MASS = 0.02
 
-Fit = Callable[[Problem, str], tuple[FittedModel, np.ndarray]]
+Fit = Callable[..., tuple[FittedModel, np.ndarray]]
 
 
 def fit_quantiles(
@@ -46,9 +46,14 @@ def fit_quantiles(
     the centre's errors on rows that it did not train on.
     """
 
-    def fit(problem: Problem, kind: str) -> tuple[FittedModel, np.ndarray]:
+    def fit(problem: Problem, kind: str, is_strict: bool = False) -> tuple[FittedModel, np.ndarray]:
+        splits = dataclasses.replace(prepared.splits, is_strict=is_strict)
         return tables.search(
-            dataclasses.replace(prepared, problem=problem), kind, rounds, seed, report
+            dataclasses.replace(prepared, problem=problem, splits=splits),
+            kind,
+            rounds,
+            seed,
+            report,
         )
 
     problem, floor = prepared.problem, tables.floor_of(prepared.problem)
@@ -200,7 +205,7 @@ def _center(problem: Problem, fit: Fit, interactions: str) -> tuple[FittedModel,
     scores = fit(dataclasses.replace(problem, loss=Huber(0.5)), "none")[1].mean(axis=0)
     errors = _without_extremes(abs(scores - problem.labels[:, : scores.shape[1]]) / scale)
     width = max(HUBER * np.median(errors), 0.3 * errors.mean(), 1e-3)
-    return fit(dataclasses.replace(problem, loss=Huber(width)), interactions)
+    return fit(dataclasses.replace(problem, loss=Huber(width)), interactions, is_strict=True)
 
 
 def _without_extremes(sizes: np.ndarray) -> np.ndarray:

@@ -104,7 +104,7 @@ class Search:
         values, scores = [], []
         for rows in self._splits.left_out:
             self._report("folds")
-            fold = fit.without(rows)
+            fold = fit.without(rows, self._splits.is_strict)
             values.append(fold.values)
             scores.append(fold.scores)
         stacked = np.array(scores)

@@ -27,11 +27,13 @@ class Splits:
         left_out: `(folds, rows)` marks the rows that a fold does not train on.
         judging: `(folds, rows)` weights of the rows that judge it.
         group_size: The size of the average row's group.
+        is_strict: Whether the size of the held-out errors matters, not only which model has less.
     """
 
     left_out: np.ndarray
     judging: np.ndarray
     group_size: float = 1.0
+    is_strict: bool = False
 
     @classmethod
     def drawn(

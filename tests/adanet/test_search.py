@@ -264,6 +264,7 @@ def test_an_ensemble_that_does_not_grow_compiles_nothing_new_and_trains_the_same
         fitted = search(*[builder] * 3, steps=5, config=config, **options)
         return fitted.train(batches(*classification(64)).repeat())
 
+    monkeypatch.setattr(compiler, "_MAX_OPERATIONS", np.inf)  # Earlier tests may have filled it.
     monkeypatch.setattr(compiler._cache, "entries", {})
     compiled, plain = run(True), run(False)
     assert sum(isinstance(each, compiler._Executable) for each in compiler._cache.entries) == 1

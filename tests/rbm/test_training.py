@@ -1,3 +1,5 @@
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -185,7 +187,16 @@ def test_an_endless_reshuffled_dataset_goes_on_exactly(monkeypatch):
     monkeypatch.setattr(rbm.compiler, "BLOCK_ENTRIES", 192)
 
     def dataset():
-        return tf.data.Dataset.from_tensor_slices(BITS).shuffle(30, seed=1).repeat().batch(4)
+        # Not `shuffle`, whose order depends on how far an earlier iterator happened to read ahead.
+        passes = itertools.count()
+
+        def batches():
+            random = np.random.default_rng(next(passes))
+            while True:
+                yield random.permutation(BITS)[:4]
+
+        spec = tf.TensorSpec([4, BITS.shape[1]], BITS.dtype)
+        return tf.data.Dataset.from_generator(batches, output_signature=spec).repeat()
 
     whole, parts, data = binary(), binary(), dataset()
     train(whole, dataset(), iters=9)
@@ -200,6 +211,7 @@ def test_sample_weights_count_like_repeats():
 
 
 def test_a_second_call_compiles_nothing(monkeypatch):
+    monkeypatch.setattr(compiler, "_MAX_OPERATIONS", np.inf)  # Earlier tests may have filled it.
     train(binary(), BITS, iters=2, optimizer=SGD(0.1), l2_weights=0.1, progress=True)
     monkeypatch.setattr(engine, "_Program", None)
     misses = compiler._cache.operations

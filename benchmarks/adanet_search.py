@@ -25,7 +25,7 @@ from benchmarks import harness
 from benchmarks.harness import Figures, Metric
 
 RATE, PENALTY = 1e-3, 1e-3
-METRICS = [Metric("train", "s", 6), Metric("steady step", "ms", 3), Metric("evaluate", "s", 10)]
+METRICS = [Metric("train", "s"), Metric("steady step", "ms"), Metric("evaluate", "s")]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,7 +38,7 @@ def explain(name: str, folder: Path) -> None:
     trees = xgboost.train(options | {"eta": 0.08}, rows(coded, labels), 300)
     theirs = median_seconds(lambda: trees.predict(rows(coded[:100]), pred_contribs=True), 0.2)
     title = f"{name}: {len(x):,} background rows, {len(model.fitted_.terms):,} terms"
-    metrics = [Metric(each, "ms", 1) for each in figures]
+    metrics = [Metric(each, "ms") for each in figures]
     report(title, metrics, figures, {"XGBoost": dict.fromkeys(figures, theirs)})
 
 

@@ -14,11 +14,10 @@ Figures = dict[str, float]
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """A figure of which less is better, and the ratio of peer over ours to reach."""
+    """A figure of which less is better."""
 
     name: str
     unit: str  # "s" or "ms" for seconds, "GB" for bytes.
-    target: float | None = None
 
 
 _PER_UNIT = {"s": 1.0, "ms": 1e-3, "GB": 1e9}
@@ -57,20 +56,17 @@ def report(
     title: str, metrics: Sequence[Metric], ours: Figures, peers: Mapping[str, Figures]
 ) -> None:
     """Prints a Markdown table. Each ratio is against the peer that is best on that row."""
-    rows = [["", *peers, "tf_energy", "ratio", "target"]]
+    rows = [["", *peers, "tf_energy", "ratio"]]
     for metric in metrics:
         theirs = [figures.get(metric.name) for figures in peers.values()]
         best = min(filter(None, theirs), default=None)
         own = ours.get(metric.name)
         ratio = best / own if best and own else None
-        target = f"{metric.target:g}x" if metric.target else ""
-        if ratio and metric.target:
-            target += " met" if ratio >= metric.target else " MISSED"
         values = [
             f"{value / _PER_UNIT[metric.unit]:.4g} {metric.unit}" if value else ""
             for value in (*theirs, own)
         ]
-        rows.append([metric.name, *values, f"{ratio:.1f}x" if ratio else "", target])
+        rows.append([metric.name, *values, f"{ratio:.1f}x" if ratio else ""])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     print(f"\n{title}\n")

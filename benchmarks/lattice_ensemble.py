@@ -47,19 +47,15 @@ WORKLOADS = {
     "large": Workload(features=50, lattices=200, rank=8),
     "strings": Workload(strings=5),
 }
-
-
-def metrics(workload: Workload) -> list[Metric]:
-    large = workload.lattices * workload.size**workload.rank >= 200 * 2**8
-    return [
-        Metric("step", "ms", 10 if large else 6),
-        Metric("construction to first steps", "s", 8 if large else 5),
-        Metric("predict 4,096 rows", "ms", 15 if large else 10),
-        Metric("predict one row", "ms", 2),
-        Metric("exported, 4,096 rows", "ms", 5),
-        Metric("exported, one row", "ms", 1),
-        Metric("peak memory", "GB", 2 if large else None),
-    ]
+METRICS = [
+    Metric("step", "ms"),
+    Metric("construction to first steps", "s"),
+    Metric("predict 4,096 rows", "ms"),
+    Metric("predict one row", "ms"),
+    Metric("exported, 4,096 rows", "ms"),
+    Metric("exported, one row", "ms"),
+    Metric("peak memory", "GB"),
+]
 
 
 def make_data(workload: Workload) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -231,7 +227,7 @@ def main() -> None:
             setting: harness.in_fresh_process(measure_peer, workload, given, xla)
             for setting, xla in settings.items()
         }
-        harness.report(f"{workload}, inputs as a {given}", metrics(workload), ours, peers)
+        harness.report(f"{workload}, inputs as a {given}", METRICS, ours, peers)
 
 
 if __name__ == "__main__":

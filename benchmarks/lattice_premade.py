@@ -109,8 +109,8 @@ def main() -> None:
     metrics, ours, theirs = [], {}, {}
     for case in parser.parse_args().cases:
         own, peer = measure(case)
-        for name, target in (("step", 2), ("predict 4,096 rows", 1)):
-            metrics.append(Metric(row := f"{case}: {name}", "ms", target))
+        for name in ("step", "predict 4,096 rows"):
+            metrics.append(Metric(row := f"{case}: {name}", "ms"))
             ours[row], theirs[row] = own[name], peer[name]
     harness.report(f"{FEATURES} features, batch {BATCH}", metrics, ours, {"TFL": theirs})
 

@@ -31,7 +31,7 @@ from benchmarks.rbm_data import (
 
 ROUNDS = 3
 PENALTIES = {"l2_fields": 1e-4, "l1_weights": 1e-5, "l2_weights": 1e-4, "l2l1_weights": 1e-3}
-OVER_RBMS = {BINARY: 2.5, BINARY_10: 2.3, POTTS: 5.0}
+WITH_VARIANTS = (BINARY, BINARY_10, POTTS)
 LIMITS = {"everything": 1.3, "dReLU": 2.0}
 
 # Each job gives a function, and the number of updates that one call of it makes.
@@ -85,7 +85,7 @@ def ours(folder: Path) -> Figures:
     for name, workload in WORKLOADS.items():
         rows = workload.rows(folder)
         jobs[name] = training_job(workload, rows, "")
-        for variant in ("bfloat16", *LIMITS) if name in OVER_RBMS else ():
+        for variant in ("bfloat16", *LIMITS) if name in WITH_VARIANTS else ():
             jobs[f"{name}, {variant}"] = training_job(workload, rows, variant)
         if name in (BINARY, POTTS):
             jobs |= inference_jobs(name.split(",")[0], workload, rows)
@@ -107,7 +107,7 @@ def peer(python: str, name: str, folder: Path) -> Figures:
 
 
 def report_costs(own: Figures) -> None:
-    costs = [(f"{name}, {x}", name, limit) for name in OVER_RBMS for x, limit in LIMITS.items()]
+    costs = [(f"{name}, {x}", name, limit) for name in WITH_VARIANTS for x, limit in LIMITS.items()]
     costs += [(name, name.replace("AIS", "Gibbs"), 1.5) for name in own if name.endswith("AIS")]
     print("\n| | ms | against the plain case | limit |\n|---|---|---|---|")
     for name, base, limit in costs:
@@ -126,17 +126,15 @@ def main() -> None:
     rbms, sklearn = [peer(options.peer_python, name, options.data) for name in names] or ({}, {})
     own = harness.in_fresh_process(ours, options.data)
 
-    updates = [Metric(name, "ms", OVER_RBMS.get(name, 2)) for name in WORKLOADS]
-    rounded = {f"{name}, bfloat16": name for name in OVER_RBMS}
+    updates = [Metric(name, "ms") for name in WORKLOADS]
+    rounded = {f"{name}, bfloat16": name for name in WITH_VARIANTS}
     for figures in (rbms, sklearn):
         figures |= {name: figures[base] for name, base in rounded.items() if base in figures}
     updates += [Metric(name, "ms") for name in rounded]
     harness.report("One update, against rbms", updates, own, {"rbms": rbms})
-    updates = [
-        Metric(name, "ms", 2 if name in rounded else 1.6) for name in sklearn if "step" in name
-    ]
+    updates = [Metric(name, "ms") for name in sklearn if "step" in name]
     harness.report("One update, against scikit-learn", updates, own, {"scikit-learn": sklearn})
-    others = [Metric(name, "ms", 2) for name in own if ":" in name]
+    others = [Metric(name, "ms") for name in own if ":" in name]
     harness.report("Sampling and scoring", others, own, {"rbms": rbms, "scikit-learn": sklearn})
     report_costs(own)
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 T = TypeVar("T")
-Rows = TypeVar("Rows", np.ndarray, tf.Tensor)
+ArrayT = TypeVar("ArrayT", np.ndarray, tf.Tensor)
 
 # Powers of two up to 64, then four sizes in each octave, which waste at most a fifth.
 _SIZES = [*(2**n for n in range(7)), *(k * 2**n for n in range(4, 28) for k in (5, 6, 7, 8))]
@@ -34,7 +34,7 @@ def padded_size(rows: int | tf.Tensor, free: int = 0) -> int | tf.Tensor:
     return sizes[bisect.bisect_left(sizes, rows)]
 
 
-def pad_rows(x: Rows, size: int | tf.Tensor) -> Rows:
+def pad_rows(x: ArrayT, size: int | tf.Tensor) -> ArrayT:
     """Returns `(rows, ...)` values followed by zeros, `(size, ...)`."""
     if isinstance(size, int) and x.shape[0] == size:
         return x
@@ -46,7 +46,7 @@ def pad_rows(x: Rows, size: int | tf.Tensor) -> Rows:
     return padded
 
 
-def map_blocks(function: Callable[[Rows, int], T], x: Rows, block: int, free: int = 0) -> T:
+def map_blocks(function: Callable[[ArrayT, int], T], x: ArrayT, block: int, free: int = 0) -> T:
     """Applies a row-wise function to any number of rows, in padded blocks.
 
     Args:
@@ -69,10 +69,10 @@ def map_blocks(function: Callable[[Rows, int], T], x: Rows, block: int, free: in
     return parts[0] if len(parts) == 1 else tf.nest.map_structure(_joined, *parts)
 
 
-def _head(x: Rows, count: int) -> Rows:
+def _head(x: ArrayT, count: int) -> ArrayT:
     # A split starts much faster than a slice.
     return tf.split(x, [count, len(x) - count])[0] if tf.is_tensor(x) else x[:count]
 
 
-def _joined(*parts: Rows) -> Rows:
+def _joined(*parts: ArrayT) -> ArrayT:
     return tf.concat(parts, 0) if tf.is_tensor(parts[0]) else np.concatenate(parts)

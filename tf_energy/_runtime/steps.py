@@ -79,7 +79,7 @@ def defer(update: Update, gradients: list[tf.Tensor]) -> bool:
     return deferred is not None
 
 
-class Rows(NamedTuple):
+class ReplicaBatch(NamedTuple):
     """One replica's rows of a table, and each row's part in the mean over all replicas."""
 
     columns: Any
@@ -106,7 +106,7 @@ class Steps:
 
     def __init__(
         self,
-        step: Callable[[Mapping[str, Rows]], Sequence[tf.Tensor]],
+        step: Callable[[Mapping[str, ReplicaBatch]], Sequence[tf.Tensor]],
         tables: Mapping[str, Any],
         width: int = 0,
         *,
@@ -240,7 +240,9 @@ class Steps:
         batches = {name: self._rows(name, tables[name], rows[name], number) for name in tables}
         return tf.convert_to_tensor([tf.cast(loss, tf.float32) for loss in self._step(batches)])
 
-    def _rows(self, name: str, table: Any, rows: tf.Tensor, number: int | tf.Tensor) -> Rows:
+    def _rows(
+        self, name: str, table: Any, rows: tf.Tensor, number: int | tf.Tensor
+    ) -> ReplicaBatch:
         size = rows.shape[0] or tf.size(rows)
         share = 1 / size if tf.is_tensor(size) else tf.constant(1 / size, tf.float64)
         if (parts := self._distribution.replicas) > 1:
@@ -251,4 +253,6 @@ class Steps:
             places = tf.range((size + parts - 1) // parts) * parts + number % parts
             rows = tf.gather(rows, places % size)
             share = tf.cast(places < size, tf.float64) * share
-        return Rows(tf.nest.map_structure(lambda column: tf.gather(column, rows), table), share)
+        return ReplicaBatch(
+            tf.nest.map_structure(lambda column: tf.gather(column, rows), table), share
+        )

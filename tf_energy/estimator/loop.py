@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_energy._runtime.batches import Batches
 from tf_energy._runtime.distribution import Distribution
-from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, Rows, Steps, uninterrupted
+from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, ReplicaBatch, Steps, uninterrupted
 from tf_energy.estimator import checkpoints, inputs
 from tf_energy.estimator.base import RunConfig
 from tf_energy.estimator.heads import Head
@@ -326,7 +326,7 @@ class Loop:
         if key not in self._traces:
             program, ops = self.program, [self._tasks[name].spec.train_op for name in active]
 
-            def step(parts: Mapping[str, Rows]) -> Sequence[tf.Tensor]:
+            def step(parts: Mapping[str, ReplicaBatch]) -> Sequence[tf.Tensor]:
                 batches = {name: Batch(x, y, share) for name, ((x, y), share) in parts.items()}
                 return program.step(batches, active)
 

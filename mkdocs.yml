@@ -10,6 +10,8 @@ validation:
   nav:
     omitted_files: warn
 
+exclude_docs: "*.py"
+
 markdown_extensions: [fenced_code, tables]
 
 plugins:

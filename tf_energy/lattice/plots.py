@@ -46,6 +46,8 @@ def plot_shapes(
     figure, panels = _panels(len(columns), share_y=True)
     for axes, column in zip(panels, columns, strict=True):
         drawing.curve(axes, whole.curve(column), whole.baseline)
+        drawing.name_rule(axes, whole.score.fitted.features[column])
+    drawing.clear_of_density(panels[0])
     figure.supylabel(f"mean {whole.score.name}", fontsize="medium")
     return figure
 
@@ -83,7 +85,7 @@ def plot_fan(model: object, table: Table, feature: str) -> Figure:
     )
     figure, (axes,) = _panels(1, share_y=False, size=(5.5, 4))
     drawing.fan(axes, *whole.fan(column, quantiles, drawing.FAN_LEVELS))
-    axes.set_ylabel("label")
+    axes.set_ylabel("predicted quantiles")
     return figure
 
 
@@ -110,11 +112,12 @@ def plot_calibrators(model: object, features: Sequence[str] | None = None) -> Fi
     figure, panels = _panels(len(names), share_y=False)
     for axes, name in zip(panels, names, strict=True):
         curves = premade.learned_calibrators(name)
-        is_category = premade.encoder.features[premade.encoder.names.index(name)].categorical
+        feature = premade.encoder.features[premade.encoder.names.index(name)]
         for curve in curves:
             known = curve.iloc[:-1]
-            known = known.iloc[:15].rename(str) if is_category else known
+            known = known.iloc[:15].rename(str) if feature.categorical else known
             _draw_calibrator(axes, known, opacity=max(0.15, len(curves) ** -0.5))
+        drawing.name_rule(axes, feature)
     figure.supylabel("calibrated value", fontsize="medium")
     return figure
 
@@ -134,7 +137,10 @@ def plot_lattice(model: object, index: int = 0, features: Sequence[str] | None =
     # A feature may be on several axes of one lattice.
     axes = list(vertices.index.names)
     levels = [axes.index(names[0]), len(axes) - 1 - axes[::-1].index(names[1])]
-    return _heat_map(vertices.groupby(level=levels[::-1]).mean(), "vertex value")
+    grid = vertices.groupby(level=levels[::-1]).mean().unstack().to_numpy()
+    figure, (panel,) = _panels(1, share_y=False, size=(5, 4.3))
+    drawing.lattice(panel, grid, *names)
+    return figure
 
 
 def _premade_of(model: object) -> LatticeModel:

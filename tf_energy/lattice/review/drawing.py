@@ -14,12 +14,15 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from tf_energy.lattice.review.effects import Effect, Grid, as_raw, is_ordinary
+from tf_energy.lattice.spec.features import Feature
 
 BLUE, GREY = "#1f5fa8", "#c9ced6"
 MOST_CATEGORIES, MOST_BARS = 20, 30
 FAN_COVERAGES = (0.95, 0.8, 0.5)
 FAN_LEVELS = np.sort([0.5, *(0.5 + way * each / 2 for each in FAN_COVERAGES for way in (-1, 1))])
 _BINS = 30
+# The most vertices along an axis whose values fit on a lattice as text.
+_MOST_NUMBERED = 6
 _SHADE = 0.18
 # The tallest bar of a density takes this share of the height.
 _DENSITY = 0.22
@@ -53,8 +56,7 @@ def fan(axes: Axes, effect: Effect, quantiles: np.ndarray) -> None:
     count = len(FAN_COVERAGES)
     bands = np.stack([quantiles[:count], quantiles[:count:-1]], axis=1)
     _with_bands(axes, effect, quantiles[count], bands)
-    low, high = axes.get_ylim()
-    axes.set_ylim(low - 0.3 * (high - low), high)
+    clear_of_density(axes)
     shades = [
         Patch(color=BLUE, alpha=1 - (1 - _SHADE) ** (1 + at), linewidth=0) for at in range(count)
     ]
@@ -142,6 +144,42 @@ def pair(axes: Axes, effect: Effect, limit: float) -> None:
         name.set(rotation=50, ha="right", rotation_mode="anchor")
     axes.tick_params(length=0)
     axes.figure.colorbar(cells, ax=axes, aspect=30).ax.tick_params(labelsize="x-small")
+
+
+def lattice(axes: Axes, vertices: np.ndarray, across: str, up: str) -> None:
+    """Draws `(up, across)` vertex values on their grid, with the bilinear surface between them."""
+    rows, columns = vertices.shape
+    y, x = (np.linspace(0, size - 1, 97) for size in vertices.shape)
+    surface = np.array([np.interp(x, range(columns), row) for row in vertices])
+    surface = np.array([np.interp(y, range(rows), column) for column in surface.T]).T
+    axes.figure.colorbar(axes.contourf(x, y, surface, 14, cmap="Blues"), label="lattice output")
+    axes.hlines(range(rows), 0, columns - 1, "0.25", linewidth=0.6)
+    axes.vlines(range(columns), 0, rows - 1, "0.25", linewidth=0.6)
+    if max(rows, columns) <= _MOST_NUMBERED:
+        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": "0.25", "linewidth": 0.6}
+        for (row, column), value in np.ndenumerate(vertices):
+            axes.text(column, row, spell(value, 3), ha="center", va="center", bbox=box)
+    for axis, name in ((axes.xaxis, across), (axes.yaxis, up)):
+        axis.set_major_locator(ticker.MaxNLocator(integer=True))
+        axis.set_label_text(f"{_short(name, 32)}, calibrated")
+    axes.use_sticky_edges = False
+    axes.margins(0.08)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def clear_of_density(axes: Axes) -> None:
+    """Extends the vertical axis downwards, so that the grey bars lie below all that is drawn."""
+    low, high = axes.get_ylim()
+    axes.set_ylim(low - (high - low) * _DENSITY / (1 - _DENSITY), high)
+
+
+def name_rule(axes: Axes, feature: Feature) -> None:
+    """Gives a panel its feature's monotonicity rule, if there is one, as a title."""
+    if feature.monotone:
+        way = "increasing" if feature.direction > 0 else "decreasing"
+        rule = "follows the given order" if feature.categorical else way
+        axes.set_title(f"rule: {rule}", loc="left", color=BLUE, fontsize="medium")
 
 
 def importance(sizes: pd.Series) -> Figure:

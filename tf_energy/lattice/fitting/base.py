@@ -16,13 +16,13 @@ from numpy.typing import ArrayLike
 from sklearn import base
 from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted
-from threadpoolctl import ThreadpoolController
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy._losses import Link, Loss
 from tf_energy._progress import progress_bar
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import Column, Table, column_names, read
+from tf_energy._threads import one_blas_thread
 from tf_energy.lattice.fitting import inputs, storage, tables
 from tf_energy.lattice.fitting.configured import fit_config
 from tf_energy.lattice.fitting.search import INTERACTIONS
@@ -35,7 +35,6 @@ from tf_energy.lattice.spec.model_configs import ModelConfig
 
 MAX_FEATURES = 2000
 _PROGRESS_DELAY = 3
-_thread_pools = functools.cache(ThreadpoolController)
 
 Learned = dict[str, object]
 
@@ -90,6 +89,7 @@ class LatticeEstimator(base.BaseEstimator):
         declared = inputs.feature_configs(owner, names, given, self.monotonicity, offset)
         if y is None:
             raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
+        inputs.refuse_label_column(owner, columns, y)
         learned: Learned = {"n_features_in_": len(names), "_names": names}
         learned |= {"feature_names_in_": np.array(own, object)} if own else {}
         learned |= self._learn_labels(y, sample_weight, declared)

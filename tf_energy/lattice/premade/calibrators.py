@@ -42,7 +42,7 @@ class GraphNamespace(Namespace):
 
     index = np.int32
     where, floor = staticmethod(ops.where), staticmethod(ops.floor)
-    concatenate, ones_like = staticmethod(ops.concatenate), staticmethod(ops.ones_like)
+    concatenate = staticmethod(ops.concatenate)
     matmul = staticmethod(backend.matmul)
 
     def constant(self, values: np.ndarray) -> Tensor:
@@ -63,6 +63,13 @@ class GraphNamespace(Namespace):
 
     def count(self, flags: Tensor) -> Tensor:
         return ops.sum(ops.cast(flags, "int32"), axis=0)
+
+    def monomials(self, values: Tensor, index: np.ndarray) -> Tensor:
+        factors = gather(values, index[..., None])
+        products = ops.concatenate([ops.ones_like(factors[0]), factors[0]], 1)
+        for level in range(1, len(index)):
+            products = ops.concatenate([products, products * factors[level]], 1)
+        return products
 
 
 GRAPH = GraphNamespace()

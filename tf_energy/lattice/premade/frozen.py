@@ -26,7 +26,7 @@ from tf_energy.lattice.spec.relations import Relations
 
 FORMAT_VERSION = 1
 # A graph has one block of terms for so many rows: fewer operations, against less memory.
-_GRAPH_ROWS = 256
+_GRAPH_ROWS = 512
 
 
 def from_fitted(fitted: FittedModel, **kwargs: Any) -> FrozenModel:

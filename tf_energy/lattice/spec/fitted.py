@@ -11,6 +11,7 @@ import numpy as np
 
 from tf_energy._checks import best_of_search
 from tf_energy._losses import Link
+from tf_energy._threads import thread_map
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.relations import Relations
 from tf_energy.lattice.spec.scorer import NUMPY, Array, Namespace, PackedTerms, distinct_curves
@@ -143,15 +144,15 @@ def rounded_inwards(bounds: tuple[float, float], dtype: str) -> tuple[np.floatin
 def _in_chunks(function: Callable[[np.ndarray], np.ndarray], encoded: np.ndarray) -> np.ndarray:
     """Applies a function of `(features, rows)` to equal chunks of `(rows, features)`."""
     size = math.ceil(len(encoded) / math.ceil(len(encoded) / _CHUNK)) if len(encoded) else 1
-    # A steep ramp may overflow before its clip. Leaving the block restores the buffer size too.
-    with np.errstate(over="ignore"):
-        # NumPy copies each broadcast operand through a buffer if the rows are shorter than that.
-        np.setbufsize(512)
-        chunks = [
-            function(np.array(encoded[start : start + size].T, float, order="C"))
-            for start in range(0, len(encoded) or 1, size)
-        ]
-    return np.concatenate(chunks, axis=1)
+
+    def chunk(start: int) -> np.ndarray:
+        # A steep ramp may overflow before its clip. Leaving the block restores the buffer size too.
+        with np.errstate(over="ignore"):
+            # NumPy copies each broadcast operand through a buffer if the rows are shorter.
+            np.setbufsize(512)
+            return function(np.array(encoded[start : start + size].T, float, order="C"))
+
+    return np.concatenate(thread_map(chunk, range(0, len(encoded) or 1, size)), axis=1)
 
 
 def fitted_of(owner: str, model: object) -> FittedModel:

@@ -20,7 +20,7 @@ from tf_energy.lattice.spec.terms import Curve, Factored, Term
 # An array of the namespace in use. Operators work on it, with NumPy constants on their right.
 Array: TypeAlias = Any
 
-_NUMBERS_PER_BLOCK = 2**15
+_NUMBERS_PER_BLOCK = 2**16
 # Counting this many keypoints below a value takes as long as three steps of a binary search.
 _MAX_COUNTED = 48
 # With more vertices than this in all, the size-2 lattices are evaluated in float32.
@@ -35,7 +35,6 @@ class Namespace:
     floor: ClassVar[Callable[..., Array]] = staticmethod(np.floor)
     matmul: ClassVar[Callable[..., Array]] = staticmethod(np.matmul)
     concatenate: ClassVar[Callable[..., Array]] = staticmethod(np.concatenate)
-    ones_like: ClassVar[Callable[..., Array]] = staticmethod(np.ones_like)
 
     def constant(self, values: np.ndarray) -> Array:
         """Returns an operand that differs among models of one shape."""
@@ -60,6 +59,21 @@ class Namespace:
     def count(self, flags: Array) -> Array:
         """Returns how many of up to 255 flags along the first axis are set, as an index."""
         return np.add.reduce(flags.view(np.uint8), dtype=np.uint8).astype(np.intp)
+
+    def monomials(self, values: Array, index: np.ndarray) -> Array:
+        """Returns the `(terms, 2 ** factors, rows)` products of all subsets of some factors.
+
+        Args:
+            values: `(count, rows)`.
+            index: `(factors, terms)` positions among them. The first factor is the lowest bit.
+        """
+        products = np.empty((2 ** len(index), index.shape[1], values.shape[1]), values.dtype)
+        products[0] = 1
+        for level, positions in enumerate(index):
+            at = 2**level
+            values.take(positions, 0, products[at], "clip")  # Checking them would need a copy.
+            np.multiply(products[1:at], products[at], products[at + 1 : 2 * at])
+        return products.swapaxes(0, 1)
 
 
 NUMPY = Namespace()
@@ -221,7 +235,7 @@ def suits_float32(cubes: Sequence[Term]) -> bool:
     return sum(2 ** len(term.curves) for term in cubes) > _MAX_PRECISE_VERTICES
 
 
-def _kind(term: Term) -> tuple[Any, ...]:
+def _kind(term: Term) -> tuple[str, *tuple[object, ...]]:
     """Terms of one kind can share a block. Long curves stay apart, so that padding is little."""
     length = (max(len(curve.keypoints) for curve in term.curves) // _MAX_COUNTED).bit_length()
     if term.values is None:
@@ -340,20 +354,18 @@ class _Cubes:
     """
 
     def __init__(self, terms: Sequence[Term], coordinates: _Coordinates) -> None:
-        self._rows = np.array([[coordinates.rows[c] for c in term.curves] for term in terms]).T
-        self._rows, self._half = self._rows[..., None].copy(), len(self._rows) // 2
+        rows = np.array([[coordinates.rows[c] for c in term.curves] for term in terms]).T
+        half = len(rows) // 2
+        self._leading, self._trailing = rows[:half, :, None].copy(), rows[half:][::-1].copy()
         values = centred_polynomials(terms)
-        self._matrix = values.reshape(len(terms), 2**self._half, -1).astype(coordinates.dtype)
+        self._matrix = values.reshape(len(terms), 2**half, -1).astype(coordinates.dtype)
 
     def __call__(self, coordinates: Array, xp: Namespace) -> Array:
-        x = xp.take(coordinates, self._rows)
-        products = xp.concatenate([xp.ones_like(x[-1]), x[-1]], 1)
-        for axis in range(len(self._rows) - 2, self._half - 1, -1):
-            products = xp.concatenate([products, products * x[axis]], 1)
-        values = xp.matmul(self._matrix, products)
-        for axis in range(self._half):
-            count = 2 ** (self._half - axis - 1)
-            partial = values[:, count:] * x[axis]
+        values = xp.matmul(self._matrix, xp.monomials(coordinates, self._trailing))
+        for axis, rows in enumerate(self._leading, 1):
+            count = 2 ** (len(self._leading) - axis)
+            partial = values[:, count:]
+            partial *= xp.take(coordinates, rows)
             partial += values[:, :count]
             values = partial
         return values[:, 0]

@@ -25,7 +25,7 @@ from tf_energy.lattice.fitting.quantiles import calibrated, fit_quantiles
 from tf_energy.lattice.fitting.tables import Task
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.features import encode
-from tf_energy.lattice.spec.quantiles import QuantileModel, check_levels, polyline
+from tf_energy.lattice.spec.quantiles import QuantileModel, check_levels, pinball_losses, polyline
 from tf_energy.lattice.spec.scorer import Array
 from tf_energy.serving import ServingSpec
 from tf_energy.serving.spec import Tensors
@@ -183,8 +183,8 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
             parts = model.parts.scores(encode(model.parts.features, rows.columns))
             labels, weights = rows.labels, rows.weights
         model, levels = calibrated(model, parts, labels, weights), np.array(LEVELS)
-        errors = np.maximum(labels, model.floor)[:, None] - model.quantiles(parts, levels)
-        losses = np.maximum(levels * errors, (levels - 1) * errors).mean(axis=1)
+        quantiles = model.quantiles(parts, levels)
+        losses = pinball_losses(np.maximum(labels, model.floor), quantiles, levels).mean(axis=1)
         return {
             "quantiles_": model,
             "fitted_": model.median(),

@@ -10,6 +10,7 @@ from sklearn import metrics
 from tf_energy._tables import Column
 from tf_energy.lattice.review.effects import as_raw, is_ordinary
 from tf_energy.lattice.spec.features import Feature
+from tf_energy.lattice.spec.quantiles import pinball_losses
 
 _GROUPS = 10
 
@@ -85,7 +86,7 @@ def of_quantiles(
         return np.sqrt(shares * (1 - shares) * (weights**2).sum()) / weights.sum()
 
     misses, half = labels[:, None] - quantiles, len(levels) // 2
-    pinball = mean(np.maximum(levels * misses, (levels - 1) * misses))
+    pinball = mean(pinball_losses(labels, quantiles, levels))
     shares = {"below": mean(misses < 0), "at_most": mean(misses <= 0), "error": error(levels)}
     lower, upper = np.arange(half)[::-1], np.arange(len(levels))[-half:]
     intervals = {

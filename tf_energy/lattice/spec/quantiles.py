@@ -119,3 +119,9 @@ def polyline(x: Array, xs: Array, ys: Array, xp: ModuleType = np) -> Array:
         share = share if at == last else xp.minimum(share, 1.0)
         total = total + share * (ys[at + 1] - ys[at])
     return total
+
+
+def pinball_losses(labels: np.ndarray, quantiles: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Returns the `(rows, levels)` losses of `(rows, levels)` quantiles for `(rows,)` labels."""
+    errors = labels[:, None] - quantiles
+    return np.maximum(levels * errors, (levels - 1) * errors)

@@ -174,6 +174,7 @@ def test_it_works_in_a_pipeline_under_grid_search():
         (lambda t: t, {"model_config": CalibratedLinearConfig(output_min=0)}, "logit"),
         (lambda t: t, {"interactions": "all"}, "interactions.*'pairs'.*'all'"),
         (lambda t: t, {"offset": "grade"}, "offset.*grade"),
+        (lambda t: t, {"offset": pd.Series(np.zeros(30))}, "offset.*name or position"),
         (lambda t: t, {"offset": "dette €$x$", "monotonicity": RULES}, "offset.*without rules"),
         (lambda t: t, {"class_weight": {"lost": -1}}, "class_weight.*-1"),
         (lambda t: t, {"cv": [(range(20), range(15, 30))]}, "cv.*overlap"),
@@ -187,6 +188,15 @@ def test_bad_input_is_named_and_leaves_the_earlier_fit(model, spoil, options, me
     with pytest.raises(ValueError, match=message):
         used.fit(spoil(table), labels)
     assert used.fitted_ is model.fitted_
+
+
+def test_a_table_that_still_holds_its_label_is_refused():
+    table = pd.DataFrame({"area": np.arange(30.0), "price": np.arange(30.0) ** 2})
+    with pytest.raises(ValueError, match=r"without the label's own column.*price"):
+        lattice.LatticeRegressor().fit(table, table["price"])
+    with pytest.raises(ValueError, match="labels themselves"):
+        lattice.LatticeRegressor().fit(table, "price")
+    lattice.LatticeRegressor().fit(table[:-1], table["price"][1:])  # Tomorrow's, from today's.
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

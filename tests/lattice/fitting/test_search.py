@@ -262,6 +262,15 @@ def test_stray_labels_are_judged_by_their_weight_and_beside_an_offset(random):
         regressor(loss="poisson", offset=1).fit(365 * x, counts)
 
 
+def test_an_exposure_in_place_of_its_logarithm_is_noticed(random):
+    days = random.uniform(2, 365, 4000)
+    table, claims = {"age": random.random(4000)}, random.poisson(days / 500)
+    model = regressor(loss="poisson", offset="exposure")
+    with pytest.warns(UserWarning, match="exposure itself"):
+        model.fit(table | {"exposure": days / 365}, claims)
+    model.fit(table | {"exposure": np.log(days)}, claims)  # Positive too, and no warning.
+
+
 def test_values_that_act_one_by_one_each_get_a_keypoint(random):
     tariff, codes = random.normal(size=80), random.integers(0, 80, 9000)
     x = np.c_[codes**2, random.random(9000)]

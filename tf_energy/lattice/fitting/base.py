@@ -215,8 +215,7 @@ class LatticeEstimator(base.BaseEstimator):
     def _searching(self) -> Iterator[Callable[[str], None]]:
         """Yields the function that the search tells of each piece of work."""
         bar = progress_bar("fit", None, bool(self.verbose), delay=_PROGRESS_DELAY)
-        # NumPy and SciPy each bring a BLAS, and the idle threads of one slow the other down.
-        with bar, _thread_pools().limit(limits=1, user_api="blas"):
+        with bar, one_blas_thread():
 
             def report(stage: str) -> None:
                 bar.set_postfix_str(stage, refresh=False)

@@ -30,8 +30,6 @@ from tf_energy.lattice.spec.scorer import Array
 from tf_energy.serving import ServingSpec
 
 MAX_CLASSES = 100
-# Exposures would differ by a factor of ten million million.
-_WIDEST_LOG_OFFSET = 30
 
 
 class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
@@ -127,9 +125,8 @@ class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
     def _adjusted(self, rows: Rows, learned: Learned, offset: str | None, judges: bool) -> Rows:
         owner, is_log = type(self).__name__, self._loss().link is Link.LOG
         offsets = 0.0 if offset is None else rows.columns[offset].numbers().astype(float)
-        if is_log and (span := np.nanmax(offsets) - np.nanmin(offsets)) > _WIDEST_LOG_OFFSET:
-            allowed = f"the logarithm of the exposure, but it spans {span:g}"
-            raise invalid("offset", owner, allowed, offset)
+        if is_log and offset is not None:
+            inputs.check_log_offset(owner, rows.columns[offset], rows.labels, rows.weights)
         if judges or self.loss == "absolute_error":
             return rows
         if is_log and not rows.labels @ rows.weights:

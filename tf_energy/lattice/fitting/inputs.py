@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy import special
 from sklearn import model_selection
 from sklearn.utils import check_array, column_or_1d
 
@@ -27,6 +28,8 @@ Splitter: TypeAlias = (
 
 # A label that lies beyond the others by this many times their range is capped, or refused.
 _FAR, _ABSURD = 5, 100
+# Exposures would differ by a factor of ten million million.
+_WIDEST_LOG_OFFSET = 30
 
 
 def as_table(X: Table) -> Table:
@@ -46,11 +49,14 @@ def refuse_infinities(columns: Mapping[str, Column]) -> None:
     for name, column in columns.items():
         if column.values.dtype.kind == "f" and np.isinf(column.values).any():
             row = np.argmax(np.isinf(column.numbers()))
-            raise invalid(name, "X", f"finite or missing (see row {row})", np.inf)
+            got = float(column.numbers()[row])
+            raise invalid(name, "X", f"finite or missing (see row {row})", got)
 
 
 def column_name(argument: str, owner: str, key: object, names: Sequence[str]) -> str:
     """Returns the name of the column that a name or a position stands for."""
+    if np.ndim(key):
+        raise invalid(argument, owner, "the name or position of a column of `X`", key)
     # Where the columns are labelled by numbers, a number is a label and not a position.
     if key in names or (all(name.isdecimal() for name in names) and str(key) in names):
         return str(key)
@@ -151,8 +157,45 @@ def check_weights(argument: str, owner: str, weights: ArrayLike | None, rows: in
 def check_offset(owner: str, column: Column) -> None:
     """Refuses an offset with a gap, which nothing could stand in for."""
     if column.kind != "number" or column.gaps().any():
-        allowed = "a column of numbers without gaps (under a log link, the log of the exposure)"
+        where = f"see row {column.gaps().argmax()}; " if column.gaps().any() else ""
+        allowed = f"a column of numbers without gaps ({where}under a log link, the log of exposure)"
         raise invalid("offset", owner, allowed, column.name)
+
+
+def check_log_offset(owner: str, column: Column, labels: np.ndarray, weights: np.ndarray) -> None:
+    """Catches an exposure that was given in place of its logarithm."""
+    offsets = column.numbers().astype(float)[weights > 0]
+    if (span := np.ptp(offsets)) > _WIDEST_LOG_OFFSET:
+        allowed = f"the logarithm of the exposure, but it spans {span:g}"
+        raise invalid("offset", owner, allowed, column.name)
+    if not 0 < offsets.min() < offsets.max() / 5:
+        return
+    # Under each reading, the log of each row's share of the expected total.
+    weights, totals = weights[weights > 0], (weights * labels)[weights > 0]
+    as_given, as_exposure = (
+        each - special.logsumexp(each, b=weights) for each in (offsets, np.log(offsets))
+    )
+    gains = totals * (as_exposure - as_given)
+    if gains.sum() > 3 * np.linalg.norm(gains):
+        warnings.warn(
+            f"`offset` of {owner} must be the logarithm of the exposure, but {column.name!r} "
+            "looks like the exposure itself: it is always positive, and its logarithm fits the "
+            "labels far better. If so, pass a column that holds `np.log` of it.",
+            stacklevel=5,
+        )
+
+
+def refuse_label_column(owner: str, columns: Mapping[str, Column], y: ArrayLike) -> None:
+    """Refuses a table that still holds the column that `y` was taken from."""
+    if isinstance(y, str):
+        raise invalid("y", owner, "the labels themselves, such as `table[name]`", y)
+    name = getattr(y, "name", None)
+    if isinstance(name, str) and name in columns:
+        (values, codes), (labels, label_codes) = (
+            column.factorized() for column in (columns[name], read_column(name, y))
+        )
+        if np.array_equal(codes, label_codes) and np.array_equal(values, labels):
+            raise invalid("X", owner, "a table without the label's own column", name)
 
 
 def check_folds(

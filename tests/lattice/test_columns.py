@@ -1,9 +1,11 @@
+import keras
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
 
 from tests.lattice.tables import GRADES, credit, credit_config, credit_model, scramble
+from tf_energy import lattice
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
 from tf_energy.lattice.premade import from_data
 from tf_energy.lattice.spec.analysis import compute_keypoints
@@ -166,3 +168,19 @@ def test_keypoints_are_quantiles_of_the_distinct_values():
     assert compute_keypoints(values, 3, "uniform", 10, 200).tolist() == [10, 105, 200]
     weights = np.where(np.arange(100) < 10, 1000.0, 1.0)
     assert compute_keypoints(np.arange(100), 3, weights=weights).tolist() == [0, 5, 99]
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_model_with_given_keypoints_learns_the_kind_of_its_column_in_fit(way, tmp_path):
+    wait = lattice.configs.FeatureConfig("wait", pwl_calibration_input_keypoints=[0, 1e6])
+    config = lattice.configs.CalibratedLinearConfig([wait], output_initialization=[0, 1])
+    model, days = lattice.premade.CalibratedLinear(config), np.arange(4.0)
+    trained, swapped = [{"wait": pd.to_timedelta(days, "D")}, {"wait": days}][::way]
+    model.compile("sgd", "mse", jit_compile=False)
+    model.fit(trained, days, verbose=0)
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    np.testing.assert_array_equal(loaded(trained), model(trained))
+    for read in (model, loaded, lambda table: lattice.explain.importance(model, table)):
+        with pytest.raises(ValueError, match=r"`wait`.*as in training"):
+            read(swapped)

@@ -126,22 +126,38 @@ def test_a_broken_rule_is_reported_and_bad_labels_leave_the_old_file(model, tmp_
     assert Page(path).text == text
 
 
-@pytest.mark.parametrize("kind", ["classes", "counts", "premade"])
+@pytest.mark.parametrize("kind", ["classes", "premade"])
 def test_other_models_are_reported(kind, tmp_path):
     random = np.random.default_rng(0)
     table = pd.DataFrame({"wait": pd.to_timedelta(random.integers(0, 90, 200), "D")})
     labels = random.poisson(1 + table["wait"].dt.days / 60).clip(0, 2)
     if kind == "classes":
         fitted, expected = lattice.LatticeClassifier({"wait": 1}).fit(table, labels), "logit of 1"
-    elif kind == "counts":
-        table["exposure"] = np.log(random.uniform(0.5, 1, 200))
-        fitted = lattice.LatticeRegressor(loss="poisson", offset="exposure").fit(table, labels)
-        expected = f"{metrics.mean_absolute_error(labels, fitted.predict(table)):.4g}"
     else:
         config = lattice.configs.CalibratedLatticeConfig(output_calibration=True)
         fitted, expected = lattice.premade.from_data(config, table, labels), "no record of a valid"
     lattice.report(fitted, table, labels, tmp_path / "r.html")
     assert expected in Page(tmp_path / "r.html").text
+
+
+def test_counts_with_an_exposure_are_judged_and_drawn_as_rates(tmp_path):
+    random = np.random.default_rng(0)
+    exposure, young = random.lognormal(0, 1, 400), np.arange(400) % 2 == 0
+    table = pd.DataFrame({"young": young, "log_years": np.log(exposure)})
+    claims = random.poisson(exposure * np.where(young, 2, 0.5))
+    fitted = lattice.LatticeRegressor(loss="poisson", offset="log_years").fit(table, claims)
+    lattice.report(fitted, table, claims, tmp_path / "r.html")
+    text = Page(tmp_path / "r.html").text
+    own = metrics.mean_poisson_deviance(claims, fitted.predict(table))
+    null = metrics.mean_poisson_deviance(claims, exposure * claims.sum() / exposure.sum())
+    assert f"This model | {own:.4g} | {1 - own / null:.4g}" in text
+    assert f"A constant plus the offset | {null:.4g} | 0 |" in text
+    rate = fitted.predict(table[:1].assign(log_years=0))[0]
+    assert f"| 1 | 200 | {rate:.4g} | {claims[young].sum() / exposure[young].sum():.4g}" in text
+    assert "R²" not in text and "power" not in text
+    assert list(lattice.explain.importance(fitted, table).index) == ["young"]
+    curve = lattice.explain.partial_dependence(fitted, table, "young")
+    assert curve[1] == pytest.approx(np.log(rate))
 
 
 def test_groups_by_prediction_weigh_rows_as_copies_and_keep_ties_whole():

@@ -38,6 +38,14 @@ def test_a_stored_config_builds_the_same_model():
     np.testing.assert_allclose(outputs, recorded["outputs"], rtol=1e-5, atol=1e-5)
 
 
+def test_a_certificate_keeps_its_stored_form():
+    stored = json.loads((FIXTURES / "certificate.json").read_text("utf-8"))
+    written = lattice.certify(keras.saving.load_model(FIXTURES / "ensemble.keras")).to_dict()
+    assert written.keys() == stored.keys() and written["format_version"] == 1
+    for now, then in zip(written["entries"], stored["entries"], strict=True):
+        assert now == then | {"violation": pytest.approx(then["violation"], abs=1e-6)}
+
+
 def test_a_truncated_file_is_refused(tmp_path):
     (path := tmp_path / "cut.keras").write_bytes((FIXTURES / "ensemble.keras").read_bytes()[:2000])
     with pytest.raises(ValueError, match=r"cut\.keras"):

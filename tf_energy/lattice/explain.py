@@ -3,7 +3,8 @@
 All are on the scale of the score, before any link: the log-odds of one class, its logit less the
 mean logit if there are more than two, or the prediction (its logarithm under a log link). They
 change features in real rows and average over those rows, so they show what the model does, not what
-the data say. The order of the rows never matters.
+the data say. The order of the rows never matters. Only `contributions` credits an offset. The
+others take it as zero, so that a model of counts with an exposure is shown as one of rates.
 """
 
 from __future__ import annotations
@@ -60,7 +61,8 @@ def contributions(
     """
     score = Score(model, output)
     check_integer("samples", "contributions", samples)
-    shares = score.against(background).shapley(score.encode(rows), score.weights, samples)
+    means = score.against(score.encode(background))
+    shares = means.shapley(score.encode(rows), score.weights, samples)
     return pd.DataFrame(shares, _index(rows), pd.Index([*score.names, BASELINE], name=score.name))
 
 
@@ -87,13 +89,21 @@ def reasons(
         A row for each of `X`, with the columns `reason_1`, `value_1`, `contribution_1`, `reason_2`
         and so on: a feature's name, its value in `X`, and its share of the score. They are missing
         where a row has fewer adverse features. The name of the columns says what the score is.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLinearConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> reasons(model, {"rooms": [3], "age": [10]}, background=table, top=1).round(2)
+    output reason_1 value_1  contribution_1
+    0         rooms       3             1.0
     """
     check_integer("top", "reasons", top)
     sign = 1 if check_choice("adverse", "reasons", adverse, ("high", "low")) == "high" else -1
     score = Score(model, output)
     columns = read(score.inputs(X), score.names)
     encoded = encode(score.fitted.features, columns)
-    shares = score.against(background).shapley(encoded, score.weights)[:, :-1]
+    shares = score.against(score.encode(background)).shapley(encoded, score.weights)[:, :-1]
     if score.fitted.offset is not None:  # An exposure is no fault of the row's.
         shares[:, score.fitted.offset] = 0
     values = np.column_stack([_shown(column) for column in columns.values()])
@@ -112,10 +122,23 @@ def reasons(
 def importance(model: object, table: Table, *, output: Category | None = None) -> pd.Series:
     """Returns how far each feature moves the score from row to row, largest first.
 
-    It is the mean absolute deviation of the feature's contributions against the whole table, on
-    up to 2,048 of its rows. The arguments are those of `contributions`.
+    Args:
+        model: A premade model or a fitted estimator.
+        table: The background, and the rows to explain: up to 2,048 of them.
+        output: As in `contributions`.
+
+    Returns:
+        The mean absolute deviation of each feature's contributions, indexed by its name. An offset
+        is not learned, and is left out.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLinearConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> importance(model, table).round(2).sort_index().to_dict()
+    {'age': 0.67, 'rooms': 0.67}
     """
-    return Effects(Score(model, output), table).importance
+    return Effects(model, table, output).importance
 
 
 def partial_dependence(
@@ -135,16 +158,25 @@ def partial_dependence(
         output: As in `contributions`.
         points: The most values of a number. They are quantiles of its distinct values. Of the
             categories, the 15 commonest are shown.
+
+    Returns:
+        The mean scores, indexed by the feature's values, or by their product for several features.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLinearConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> partial_dependence(model, table, "rooms").round(2).to_dict()
+    {1.0: 3.0, 2.0: 4.0, 3.0: 5.0}
     """
-    score = Score(model, output)
-    names = [features] if isinstance(features, str) else list(features)
-    fixed = [score.names.index(check_choice("features", "explain", n, score.names)) for n in names]
     check_integer("points", "partial_dependence", points)
-    whole = Effects(score, table)
+    whole = Effects(model, table, output)
+    fixed = whole.columns("features", "partial_dependence", features)
     grids = [whole.quantiles(column, points, _MAX_CATEGORIES) for column in fixed]
+    names = [grid.feature.name for grid in grids]
     index = pd.MultiIndex.from_product([grid.labels for grid in grids], names=names)
     means = whole.means(grids, clipped=True).ravel()
-    return pd.Series(means, index if len(names) > 1 else index.get_level_values(0), name=score.name)
+    return pd.Series(means, index if len(names) > 1 else index.get_level_values(0), name=whole.name)
 
 
 def effects(model: object, table: Table, *, output: Category | None = None) -> pd.DataFrame:
@@ -165,13 +197,20 @@ def effects(model: object, table: Table, *, output: Category | None = None) -> p
         The columns `feature` and `value`, `feature_2` and `value_2` for a pair, `effect`, its
         standard `error` if the fit gave one, and the `share` of the rows that are nearest. A
         missing value stands for gaps and unseen categories.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLinearConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> effects(model, table).query("feature == 'rooms' and value == 3")["effect"].round(2).item()
+    1.0
     """
-    whole = Effects(Score(model, output), table)
+    whole = Effects(model, table, output)
     parts = [pd.DataFrame({"feature": [BASELINE], "effect": whole.baseline, "share": 1.0})]
     parts += [effect.frame() for effect in (*whole.curves(), *whole.pairs())]
     columns = ["feature", "value", "feature_2", "value_2", "effect", "error", "share"]
     joined = pd.concat(parts, ignore_index=True).reindex(columns=columns)
-    return joined.rename_axis(columns=whole.score.name)
+    return joined.rename_axis(columns=whole.name)
 
 
 def _index(table: Table) -> pd.Index | None:

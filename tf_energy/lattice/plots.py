@@ -13,14 +13,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tf_energy._checks import best_of_search, check_choice, invalid
+from tf_energy._checks import best_of_search, invalid
 from tf_energy._tables import Category, Table
 from tf_energy.lattice import explain
 from tf_energy.lattice.premade.models import LatticeModel
 from tf_energy.lattice.review import drawing
 from tf_energy.lattice.review.drawing import literal_text
 from tf_energy.lattice.review.effects import Effects
-from tf_energy.lattice.review.scores import Score
 
 _MAX_SHAPES = 100
 _MAX_CALIBRATED = 12
@@ -36,19 +35,33 @@ def plot_shapes(
 ) -> Figure:
     """Draws the mean score against each feature, in raw units and on one vertical scale.
 
-    Grey bars show where the rows lie, and a band of two standard errors is drawn if the fit gave
-    any. By default it shows every feature, or the 100 most important. See `explain.effects`.
+    Grey bars show where the rows lie, and a grey line the mean score. A band of two standard errors
+    is drawn if the fit gave any. `explain.effects` gives the same curves as numbers.
+
+    Args:
+        model: A fitted lattice estimator, a search over one, or a premade model.
+        table: The rows to average over.
+        features: The names to draw. By default all, or the 100 most important.
+        output: The class or output to explain, as in `explain.contributions`.
+
+    Returns:
+        A figure with a panel for each feature.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLinearConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> plot_shapes(model, table, ["rooms"]).savefig("shapes.png")
     """
-    whole = Effects(Score(model, output), table)
-    names = list(whole.importance.index[:_MAX_SHAPES] if features is None else features)
-    known = whole.score.names
-    columns = [known.index(check_choice("features", "plot_shapes", n, known)) for n in names]
+    whole = Effects(model, table, output)
+    names = whole.importance.index[:_MAX_SHAPES] if features is None else features
+    columns = whole.columns("features", "plot_shapes", names)
     figure, panels = _panels(len(columns), share_y=True)
     for axes, column in zip(panels, columns, strict=True):
         drawing.curve(axes, whole.curve(column), whole.baseline)
         drawing.name_rule(axes, whole.score.fitted.features[column])
     drawing.clear_of_density(panels[0])
-    figure.supylabel(f"mean {whole.score.name}", fontsize="medium")
+    figure.supylabel(f"mean {whole.name}", fontsize="medium")
     return figure
 
 
@@ -56,15 +69,24 @@ def plot_shapes(
 def plot_pairs(model: object, table: Table, *, output: Category | None = None) -> Figure:
     """Draws what each pair of features adds to their curves, with dots where the rows lie.
 
-    With `plot_shapes`, this is the whole of a `"pairs"` model. See `explain.effects`.
+    With `plot_shapes`, this is the whole of a model fitted with `interactions="pairs"`.
+
+    Args:
+        model: As in `plot_shapes`. Some of its features must interact.
+        table: The rows to average over.
+        output: The class or output to explain, as in `explain.contributions`.
+
+    Returns:
+        A figure with a heat map for each pair, or for the six strongest if the model has lattices
+        on three or more features.
     """
-    whole = Effects(Score(model, output), table)
+    whole = Effects(model, table, output)
     if not (pairs := whole.pairs()):
         raise invalid("model", "plot_pairs", "one in which features interact", type(model).__name__)
     figure, panels = _panels(len(pairs), share_y=False, size=(4.2, 3.4))
     for axes, pair in zip(panels, pairs, strict=True):
         drawing.pair(axes, pair, max(abs(each.scores).max() for each in pairs))
-    figure.suptitle(f"added to the {whole.score.name}", fontsize="medium")
+    figure.suptitle(f"added to the {whole.name}", fontsize="medium")
     return figure
 
 
@@ -72,17 +94,21 @@ def plot_pairs(model: object, table: Table, *, output: Category | None = None) -
 def plot_fan(model: object, table: Table, feature: str) -> Figure:
     """Draws a quantile model's median and central 50%, 80% and 95% intervals against a feature.
 
-    Each quantile is averaged over up to 256 rows of `table` as the feature takes each value, so
-    the bands show the spread that is left once all features are known.
+    Args:
+        model: A fitted `LatticeQuantileRegressor`, or a search over one.
+        table: Each quantile is averaged over up to 256 of these rows as the feature takes each
+            value, so the bands show the spread that is left once all features are known.
+        feature: The name of the feature on the horizontal axis.
+
+    Returns:
+        A figure with one panel.
     """
     if (quantiles := getattr(best_of_search("plot_fan", model), "quantiles_", None)) is None:
         raise invalid(
             "model", "plot_fan", "a fitted LatticeQuantileRegressor", type(model).__name__
         )
-    whole = Effects(Score(model, None), table)
-    column = whole.score.names.index(
-        check_choice("feature", "plot_fan", feature, whole.score.names)
-    )
+    whole = Effects(model, table)
+    (column,) = whole.columns("feature", "plot_fan", [feature])
     figure, (axes,) = _panels(1, share_y=False, size=(5.5, 4))
     drawing.fan(axes, *whole.fan(column, quantiles, drawing.FAN_LEVELS))
     axes.set_ylabel("predicted quantiles")
@@ -93,20 +119,62 @@ def plot_fan(model: object, table: Table, feature: str) -> Figure:
 def plot_surface(
     model: object, table: Table, x: str, y: str, *, output: Category | None = None
 ) -> Figure:
-    """Draws the mean output against two features, with quantiles evenly spaced along each."""
+    """Draws the mean score against two features, as a heat map.
+
+    Args:
+        model: A fitted lattice estimator, a search over one, or a premade model.
+        table: The rows to average over. Up to 24 quantiles of each feature are evenly spaced.
+        x: The name of the feature on the horizontal axis.
+        y: That on the vertical axis.
+        output: The class or output to explain, as in `explain.contributions`.
+
+    Returns:
+        A figure with the map and its colour bar.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLatticeConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> plot_surface(model, table, "rooms", "age").axes[0].get_xlabel()
+    'rooms'
+    """
     means = explain.partial_dependence(model, table, [y, x], output=output, points=24)
     return _heat_map(means, f"mean {means.name}")
 
 
 @literal_text
 def plot_importance(model: object, table: Table, *, output: Category | None = None) -> Figure:
-    """Draws `explain.importance` for the 30 most important features."""
+    """Draws `explain.importance` for the 30 most important features.
+
+    Args:
+        model: A fitted lattice estimator, a search over one, or a premade model.
+        table: The rows to average over.
+        output: The class or output to explain, as in `explain.contributions`.
+
+    Returns:
+        A bar chart.
+    """
     return drawing.importance(explain.importance(model, table, output=output))
 
 
 @literal_text
 def plot_calibrators(model: object, features: Sequence[str] | None = None) -> Figure:
-    """Draws all calibrators of each feature, by default of the first 12."""
+    """Draws the calibrators of a premade model, each from raw values to a lattice's coordinates.
+
+    Args:
+        model: A premade model, or a fitted estimator.
+        features: The names to draw. By default the first 12.
+
+    Returns:
+        A figure with a panel for each feature, and in it a curve for each use of that feature.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLatticeConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> len(plot_calibrators(model).axes)
+    2
+    """
     premade = _premade_of(model)
     names = premade.encoder.names[:_MAX_CALIBRATED] if features is None else features
     figure, panels = _panels(len(names), share_y=False)
@@ -124,7 +192,23 @@ def plot_calibrators(model: object, features: Sequence[str] | None = None) -> Fi
 
 @literal_text
 def plot_lattice(model: object, index: int = 0, features: Sequence[str] | None = None) -> Figure:
-    """Draws the vertices of one lattice over two of its features, averaged over the others."""
+    """Draws the vertices of one lattice over two of its features, averaged over the others.
+
+    Args:
+        model: A premade model, or a fitted estimator.
+        index: The lattice's position in `learned_lattices()`.
+        features: Two of its features, to go across and up. By default the first two.
+
+    Returns:
+        A figure with the vertex values on their grid, and the bilinear surface between them.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLatticeConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> plot_lattice(model).axes[0].get_xlabel()
+    'rooms, calibrated'
+    """
     lattices = _premade_of(model).learned_lattices()
     if not 0 <= index < len(lattices):
         raise invalid(
@@ -144,6 +228,7 @@ def plot_lattice(model: object, index: int = 0, features: Sequence[str] | None =
 
 
 def _premade_of(model: object) -> LatticeModel:
+    model = best_of_search("the plot", model)
     inner = getattr(model, "model_", None) or getattr(model, "model", model)
     if not isinstance(inner, LatticeModel):
         allowed = "a premade model, or a fitted estimator with one"

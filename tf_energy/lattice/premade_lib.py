@@ -44,7 +44,21 @@ def compute_feature_keypoints(
     weights: ArrayLike | None = None,
     weight_reduction: str = "mean",
 ) -> dict[str, np.ndarray]:
-    """Returns the keypoints of each numeric column of a table with names."""
+    """Chooses keypoints for each numeric column of a table.
+
+    Args:
+        feature_configs: How to choose them. A column without a config gets the defaults.
+        features: A table with named columns.
+        weights: `(rows,)` weights, for weighted quantiles.
+        weight_reduction: Whether a distinct value weighs the `"mean"` or the `"sum"` of its rows.
+
+    Returns:
+        The `(keypoints,)` values by name, for `set_feature_keypoints`.
+
+    >>> age = FeatureConfig("age", pwl_calibration_num_keypoints=3)
+    >>> compute_feature_keypoints([age], {"age": [18, 25, 31, 47, 80]})
+    {'age': array([18., 31., 80.])}
+    """
     declared, found = {config.name: config for config in feature_configs}, _Keypoints()
     found.summaries = {}
     for name, column in read(features).items():
@@ -60,7 +74,17 @@ def set_feature_keypoints(
     feature_keypoints: Mapping[str, ArrayLike],
     add_missing_feature_configs: bool,
 ) -> None:
-    """Puts keypoints into the configs, adding a default config for a new name if asked."""
+    """Puts keypoints into feature configs.
+
+    Args:
+        feature_configs: The list to change in place.
+        feature_keypoints: Increasing numbers by name, as `compute_feature_keypoints` gives them.
+        add_missing_feature_configs: Whether a name that the list lacks gets a default config.
+
+    >>> set_feature_keypoints(features := [], {"age": [18, 40, 80]}, True)
+    >>> features[0].pwl_calibration_input_keypoints
+    [18, 40, 80]
+    """
     declared = {config.name for config in feature_configs}
     if add_missing_feature_configs:
         feature_configs += [FeatureConfig(n) for n in feature_keypoints if n not in declared]
@@ -79,7 +103,21 @@ def compute_label_keypoints(
     weights: Any = None,
     weight_reduction: str = "mean",
 ) -> Any:
-    """Returns the `output_initialization` for these labels. Text labels count as 0, 1, ..."""
+    """Chooses the outputs that an untrained model spans.
+
+    Args:
+        model_config: Its `output_initialization` says how. If that lists numbers, they are kept.
+        labels: `(rows,)` numbers. Text labels count as 0, 1, ...
+        logits_output: Whether the output is a logit, which spans -2 to 2 whatever the labels.
+        weights: `(rows,)` weights, for weighted quantiles.
+        weight_reduction: Whether a distinct value weighs the `"mean"` or the `"sum"` of its rows.
+
+    Returns:
+        Up to `output_calibration_num_keypoints` increasing numbers, for `set_label_keypoints`.
+
+    >>> compute_label_keypoints(CalibratedLatticeEnsembleConfig(), [5, 1, 9], logits_output=False)
+    array([1., 5., 9.])
+    """
     rule, count = model_config.output_initialization, model_config.output_calibration_num_keypoints
     if not isinstance(rule, str):
         return rule
@@ -95,12 +133,26 @@ def compute_label_keypoints(
 
 
 def set_label_keypoints(model_config: ModelConfig, label_keypoints: Any) -> None:
-    """Puts the result of `compute_label_keypoints` into the config."""
+    """Sets the `output_initialization` of a config.
+
+    Args:
+        model_config: The config to change in place.
+        label_keypoints: What `compute_label_keypoints` returned.
+    """
     model_config.output_initialization = label_keypoints
 
 
 def set_categorical_monotonicities(feature_configs: Sequence[FeatureConfig]) -> None:
-    """Rewrites orders among text categories as pairs of bucket codes. Models take either form."""
+    """Rewrites orders among text categories as pairs of bucket codes. Models take either form.
+
+    Args:
+        feature_configs: The configs to change in place.
+
+    >>> size = FeatureConfig("size", vocabulary_list=["L", "S"], monotonicity=[("S", "L")])
+    >>> set_categorical_monotonicities([size])
+    >>> size.monotonicity
+    [(1, 0)]
+    """
     for config in feature_configs:
         if config.vocabulary_list is not None and isinstance(config.monotonicity, list | tuple):
             feature = parse_features("set_categorical_monotonicities", [config.copy()])[0]
@@ -111,7 +163,17 @@ def set_categorical_monotonicities(feature_configs: Sequence[FeatureConfig]) -> 
 def set_random_lattice_ensemble(
     model_config: CalibratedLatticeEnsembleConfig, feature_names: Sequence[str] | None = None
 ) -> None:
-    """Replaces `lattices="random"` by the features of each lattice."""
+    """Replaces `lattices="random"` by the features of each lattice.
+
+    Args:
+        model_config: The config to change in place.
+        feature_names: The features to arrange. By default all that the config lists.
+
+    >>> config = CalibratedLatticeEnsembleConfig(num_lattices=3, lattice_rank=2)
+    >>> set_random_lattice_ensemble(config, ["age", "debt", "income"])
+    >>> np.shape(config.lattices)
+    (3, 2)
+    """
     model_config.lattices = resolve_lattices(
         model_config.copy(), _names(model_config, feature_names)
     )
@@ -120,7 +182,15 @@ def set_random_lattice_ensemble(
 def construct_prefitting_model_config(
     model_config: CalibratedLatticeEnsembleConfig, feature_names: Sequence[str] | None = None
 ) -> CalibratedLatticeEnsembleConfig:
-    """Returns the ensemble to train briefly before `set_crystals_lattice_ensemble`."""
+    """Designs the ensemble to train briefly before `set_crystals_lattice_ensemble`.
+
+    Args:
+        model_config: A config with `lattices="crystals"`. It is not changed.
+        feature_names: The features to arrange. By default all that the config lists.
+
+    Returns:
+        A config in which every pair of features shares some lattice.
+    """
     return structure.prefitting_config(model_config, _names(model_config, feature_names))
 
 
@@ -130,7 +200,14 @@ def set_crystals_lattice_ensemble(
     prefitting_model: PremadeModel,
     feature_names: Sequence[str] | None = None,
 ) -> None:
-    """Replaces `lattices="crystals"` by lattices of the features that interact."""
+    """Replaces `lattices="crystals"` by lattices of the features that interact.
+
+    Args:
+        model_config: The config to change in place.
+        prefitting_model_config: What `construct_prefitting_model_config` returned.
+        prefitting_model: The `CalibratedLatticeEnsemble` of that config, after some training.
+        feature_names: The features to arrange. By default all that the config lists.
+    """
     names = _names(prefitting_model_config, feature_names)
     model_config.lattices = structure.grow_crystals(
         model_config, names, prefitting_model.learned_lattices()
@@ -138,7 +215,11 @@ def set_crystals_lattice_ensemble(
 
 
 def verify_config(model_config: ModelConfig) -> None:
-    """Raises the error, if any, that building the model would."""
+    """Raises the error, if any, that building the model would.
+
+    Args:
+        model_config: A config with its keypoints, vocabularies and `output_initialization` set.
+    """
     MODELS[type(model_config)](model_config)
 
 

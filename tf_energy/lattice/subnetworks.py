@@ -42,6 +42,12 @@ class Generator(subnetwork.Generator):
         optimizer: A Keras optimizer, its name, or a function that makes one. By default Adam at
             a rate of 0.02.
         **options: For `lattice.premade.from_data`, such as `num_classes`.
+
+    >>> table = {"debt": [0.1, 0.5, 0.9], "age": [20, 60, 40], "income": [9, 1, 3]}
+    >>> config = CalibratedLatticeEnsembleConfig(num_lattices=3, lattice_rank=2)
+    >>> builders = Generator(config, table, [0, 1, 1]).generate_candidates(None, 0, [], [])
+    >>> [builder.name for builder in builders]
+    ['rank_2_lattices', 'rank_3_lattices']
     """
 
     def __init__(
@@ -66,7 +72,17 @@ class Generator(subnetwork.Generator):
         previous_ensemble_reports: Sequence[subnetwork.MaterializedReport],
         all_reports: Sequence[subnetwork.MaterializedReport],
     ) -> Sequence[subnetwork.Builder]:
-        """Returns the builders."""
+        """Proposes the candidates of one iteration.
+
+        Args:
+            previous_ensemble: The best ensemble so far, or `None` in the first iteration.
+            iteration_number: Counts from 0, and seeds the arrangement of the lattices.
+            previous_ensemble_reports: Not used.
+            all_reports: Not used.
+
+        Returns:
+            Two builders, or one if the rank has reached the number of features.
+        """
         config = self._first["model_config"]
         rank = config["lattice_rank"]
         if previous_ensemble is not None:

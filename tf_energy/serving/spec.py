@@ -23,6 +23,9 @@ class Signature:
         inputs: Input name to spec, shape `(None, ...)`. Names are any text.
         function: Maps a dict with those names to a dict of `(batch, ...)` tensors.
         example: Input name to a few rows, `(rows, ...)`. The export is verified on them.
+
+    >>> inputs = {"x": tf.TensorSpec([None], tf.float32)}
+    >>> signs = Signature(inputs, lambda columns: {"sign": tf.sign(columns["x"])}, {"x": [-2.0]})
     """
 
     inputs: Mapping[str, tf.TensorSpec]
@@ -55,6 +58,14 @@ class ServingSpec:
         request: Maps a raw table, as `example` then is, to the inputs that a client sends for it.
         reference: Maps that raw table to outputs of `predict`, as the model computes them in
             Python. The export must agree. By default it is compared with `predict`, run eagerly.
+
+    >>> factor = tf.Variable(2.0)
+    >>> spec = ServingSpec(
+    ...     inputs={"x": tf.TensorSpec([None], tf.float32)},
+    ...     predict=lambda columns: {"y": factor * columns["x"]},
+    ...     variables=[factor],
+    ...     example={"x": [0.5, 3.0]},
+    ... )
     """
 
     inputs: Mapping[str, tf.TensorSpec]
@@ -75,7 +86,7 @@ class ServingSpec:
 
 @runtime_checkable
 class Servable(Protocol):
-    """A model that describes its own export."""
+    """Any object with a `serving_spec` method, which `tf_energy.export` can then write."""
 
     def serving_spec(self) -> ServingSpec:
         """Returns the signatures, state and checks of the model as it is now."""

@@ -9,7 +9,7 @@ from tf_energy import lattice
 
 def test_raw_rows_score_as_in_python(tmp_path):
     fitted, table = drawn.model(**drawn.VARIANTS["ordered"]), drawn.rows(50, 1)
-    table.loc[:3, "home é"] = ["FÜR SICH", "own", "", "new"]
+    table.loc[:3, "home é"] = ["FÜR SICH ", " own", "", "new"]
     table.loc[:3, ["_0", "share", "grade"]] = np.nan
     lattice.to_litert(fitted, path := tmp_path / "model.tflite")
 

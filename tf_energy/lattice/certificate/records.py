@@ -90,7 +90,14 @@ class Certificate:
 
     Attributes:
         subject: The name of the layer or model.
-        entries: One verdict a rule.
+        entries: A verdict for each rule. `print` lists them, and `to_dict` gives them as JSON.
+
+    >>> from tf_energy import lattice
+    >>> debt = lattice.configs.FeatureConfig("debt", monotonicity="increasing")
+    >>> config = lattice.configs.CalibratedLinearConfig([debt])
+    >>> certificate = lattice.certify(lattice.premade.from_data(config, {"debt": [1, 9]}, [2, 5]))
+    >>> certificate.ok, certificate.entries[0].statement
+    (True, 'increasing in debt')
     """
 
     subject: str
@@ -107,7 +114,11 @@ class Certificate:
         return [entry for entry in self.entries if entry.status == Status.VIOLATED]
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the certificate as strict JSON values."""
+        """Describes the certificate for `json.dump`.
+
+        Returns:
+            `format_version`, `subject`, `ok`, and `entries`, each with the fields of an `Entry`.
+        """
         return {
             "format_version": FORMAT_VERSION,
             "subject": self.subject,

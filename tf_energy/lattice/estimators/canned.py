@@ -111,14 +111,28 @@ class CannedEstimator(estimator.Estimator):
         steps: int | None = None,
         max_steps: int | None = None,
     ) -> Self:
-        """As `Estimator.train`. The first call reads the analysis input before it trains."""
+        """Trains the model. The first call reads the analysis input, and builds the model from it.
+
+        Args:
+            input_fn: `Arrays`, a dataset of `(features, labels)` batches, or a function for one.
+            hooks: As for `estimator.Estimator.train`.
+            steps: How many more batches to train on. By default, until the input ends.
+            max_steps: The step to stop at, counting earlier calls.
+
+        Returns:
+            This estimator.
+        """
         hooks = check_list("hooks", "train", hooks)
         limit = steps or max_steps
         self._limit = check_integer("steps", "train", limit) if limit else 0 if hooks else None
         return super().train(input_fn, hooks, steps, max_steps)
 
     def fitted(self) -> FittedModel:
-        """Returns the trained model as plain arrays, with the head's link and class labels."""
+        """Copies the trained model into NumPy arrays.
+
+        Returns:
+            A sum of curves and lattices, with the head's link and class labels.
+        """
         classes = tuple(self.head.classes or ())
         return dataclasses.replace(self.model.fitted(), link=self.head.loss.link, classes=classes)
 
@@ -224,12 +238,27 @@ class CannedClassifier(CannedEstimator):
     """A premade model that gives the logits of two or more classes.
 
     Args:
+        model_config: A linear, lattice or lattice ensemble config. It is not changed.
+        feature_columns: The features to use, as names or `tf.feature_column`s. By default all.
+        feature_analysis_input_fn: One pass over the rows from which keypoints and vocabularies
+            come. By default the training input.
+        feature_analysis_weight_column: A feature that weighs rows when keypoints are chosen.
+        feature_analysis_weight_reduction: A value weighs the `"mean"` or the `"sum"` of its rows.
+        prefitting_input_fn: The rows in which Crystals looks for interactions.
+        model_dir: The folder for the checkpoint and summaries. `None` keeps nothing on disk.
         n_classes: With more than 2, a monotone feature orders the classes: it never lowers the
             probability of "this class or a later one".
         weight_column: The feature that holds example weights.
         label_vocabulary: The labels, if they are not `0 .. n_classes - 1`.
         loss_fn: Maps `(labels, logits)` to a loss for each row, instead of cross-entropy.
-        **options: The other arguments are those of `CannedEstimator`.
+        **options: `optimizer`, `config` and the other keywords of `CannedEstimator`.
+
+    >>> from tf_energy import lattice
+    >>> rows = estimator.Arrays({"debt": [0.1, 0.4, 0.6, 0.9]}, ["paid", "paid", "late", "late"])
+    >>> config = lattice.configs.CalibratedLinearConfig()
+    >>> model = CannedClassifier(config, label_vocabulary=["paid", "late"]).train(rows, steps=1)
+    >>> model.fitted().classes
+    ('paid', 'late')
     """
 
     def __init__(
@@ -271,12 +300,24 @@ class CannedRegressor(CannedEstimator):
     """A premade model that predicts numbers.
 
     Args:
-        label_dimension: How many numbers a row.
+        model_config: A linear, lattice or lattice ensemble config. It is not changed.
+        feature_columns: The features to use, as names or `tf.feature_column`s. By default all.
+        feature_analysis_input_fn: One pass over the rows from which keypoints and vocabularies
+            come. By default the training input.
+        feature_analysis_weight_column: A feature that weighs rows when keypoints are chosen.
+        feature_analysis_weight_reduction: A value weighs the `"mean"` or the `"sum"` of its rows.
+        prefitting_input_fn: The rows in which Crystals looks for interactions.
+        model_dir: The folder for the checkpoint and summaries. `None` keeps nothing on disk.
+        label_dimension: How many numbers each row's label has.
         weight_column: The feature that holds example weights.
         loss: As for `estimator.RegressionHead`. A deviance gives the model a log link.
         power: That of the Tweedie deviance.
         loss_fn: Maps `(labels, predictions)` to a loss for each row, instead of squared error.
-        **options: The other arguments are those of `CannedEstimator`.
+        **options: `optimizer`, `config` and the other keywords of `CannedEstimator`.
+
+    >>> from tf_energy import lattice
+    >>> age = lattice.configs.FeatureConfig("age", monotonicity="decreasing")
+    >>> claims = CannedRegressor(lattice.configs.CalibratedLinearConfig([age]), loss="poisson")
     """
 
     def __init__(

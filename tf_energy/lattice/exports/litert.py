@@ -32,7 +32,7 @@ def to_litert(model: object, path: str | os.PathLike[str]) -> None:
 
     Its signature has the inputs and the output of `to_onnx`, in float32; categories that
     are integers of 2^24 or more come as int64. LiteRT cannot trim or fold text, so a category must
-    come as in training, or in lower, upper or title case.
+    come as in training, or in lower, upper or title case, with at most one space at each end.
 
     Args:
         model: A fitted lattice estimator, a premade model, or a fitted search over either.
@@ -106,6 +106,7 @@ def _serving_spec(answers: Answers) -> ServingSpec:
 def _spellings(feature: Feature) -> dict[str, int]:
     known = list(map(str, feature.known.spellings))
     texts = [*known, *map(str.upper, known), *map(str.title, known), *map(str.capitalize, known)]
+    texts = [padded for text in texts for padded in (text, f" {text}", f"{text} ", f" {text} ")]
     return {text: code for text in texts if (code := feature.known.code(text)) is not None}
 
 

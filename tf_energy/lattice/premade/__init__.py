@@ -30,7 +30,14 @@ __all__ = [
 
 
 def get_custom_objects(custom_objects: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Returns the premade classes beside `custom_objects`. Only legacy `.h5` files need them."""
+    """Lists the premade classes for `keras.saving.load_model`. Only legacy `.h5` files need that.
+
+    Args:
+        custom_objects: Your own classes, by name.
+
+    Returns:
+        Those and the premade classes, by name.
+    """
     return {model.__name__: model for model in (*MODELS.values(), FrozenModel)} | dict(
         custom_objects or {}
     )

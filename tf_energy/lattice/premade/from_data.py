@@ -61,6 +61,17 @@ def from_data(
             default it uses all the data.
         prefitting_optimizer: Trains it there, for 600 steps. By default a decaying Adam.
         dtype: float32 or float64.
+
+    Returns:
+        The premade model for that kind of config, ready for `compile` and `fit`. It maps a table
+        to `(rows, outputs)`.
+
+    >>> from tf_energy import lattice
+    >>> table = {"debt": [0.1, 0.5, 0.9], "home": ["own", "rent", "own"]}
+    >>> debt = FeatureConfig("debt", monotonicity="increasing")
+    >>> model = from_data(lattice.configs.CalibratedLatticeConfig([debt]), table, [0, 1, 1])
+    >>> model.model_config.feature_config_by_name("home").vocabulary_list
+    ['own', 'rent']
     """
     if type(config) not in MODELS:
         raise invalid(

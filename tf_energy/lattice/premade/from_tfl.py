@@ -32,6 +32,13 @@ def from_tfl(trained_model: Any) -> PremadeModel:
 
     The weights are copied as they are. Where they break a rule, `lattice.certify` says so, and the
     first training step repairs it.
+
+    Args:
+        trained_model: A `CalibratedLinear`, `CalibratedLattice`, `CalibratedLatticeEnsemble` or
+            `AggregateFunction` of `tensorflow_lattice.premade`.
+
+    Returns:
+        Our model of the same name, not yet compiled.
     """
     known = {model.__name__: model for model in MODELS.values()}
     if type(trained_model).__name__ not in known or isinstance(trained_model, PremadeModel):

@@ -15,6 +15,7 @@ from keras import ops
 from tf_energy._checks import check_choice, check_format_version, check_integer, invalid
 from tf_energy._losses import Link
 from tf_energy._runtime import require_tensorflow
+from tf_energy._tables import TIMES, Table, is_table, read_column, select
 from tf_energy.lattice import configs
 from tf_energy.lattice.certificate import Facts, terms
 from tf_energy.lattice.certificate.certify import certificate_assets
@@ -24,6 +25,7 @@ from tf_energy.lattice.premade.encoder import ABSENT_ID, Encoder, SetEncoder, is
 from tf_energy.lattice.premade.regularization import feature_amounts
 from tf_energy.lattice.premade.structure import resolve_lattices
 from tf_energy.lattice.premade.table_model import TableModel
+from tf_energy.lattice.spec.feature_config import ColumnSummary
 from tf_energy.lattice.spec.features import parse_features
 from tf_energy.lattice.spec.fitted import FittedModel
 from tf_energy.lattice.spec.relations import Relations
@@ -45,9 +47,14 @@ class LatticeModel(TableModel):
         raise NotImplementedError
 
     def learned_calibrators(self, feature: str) -> list[pd.Series]:
-        """Returns each calibrator of a feature: lattice coordinates, or terms of the output.
+        """Reads a feature's calibrators off the weights.
 
-        Each is indexed by keypoint or category, then by any special value, and by NaN for a gap.
+        Args:
+            feature: Its name.
+
+        Returns:
+            A series for each use of the feature: lattice coordinates, or terms of the output. It
+            is indexed by keypoint or category, then by any special code, and by NaN for a gap.
         """
         check_choice("feature", "learned_calibrators", feature, self.encoder.names)
         column = self.encoder.names.index(feature)
@@ -59,7 +66,12 @@ class LatticeModel(TableModel):
         return series
 
     def learned_lattices(self) -> list[pd.Series]:
-        """Returns each lattice, output by output: vertex values by each feature's vertex number."""
+        """Reads the lattices off the weights.
+
+        Returns:
+            A series of vertex values for each lattice, output by output. Its index has a level
+            for each feature, which counts the vertices along that axis.
+        """
         series = []
         for number, columns, grid in self._lattices():
             names = [self.encoder.names[column] for column in columns]
@@ -209,11 +221,30 @@ class PremadeModel(LatticeModel):
         return matmul(outputs, constant(np.tri(self.units, steps, -1).T, outputs))
 
     def fitted(self) -> FittedModel:
-        """Returns the model, with its present weights, as plain arrays.
+        """Copies the model, with its present weights, into NumPy arrays.
 
-        Its `predict` gives this model's outputs; with `num_classes`, its `scores` do.
+        Returns:
+            A sum of curves and lattices, whose `predict` gives this model's outputs. With
+            `num_classes`, its `scores` do.
         """
-        return self._with_outputs(self.body.fitted())
+        fitted = self._with_outputs(self.body.fitted())
+        return dataclasses.replace(fitted, features=self.encoder.features)
+
+    def fit(self, x: Table = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Trains the model, with the arguments of `keras.Model.fit`.
+
+        Args:
+            x: A table, or a dataset of batched tables.
+            *args: The `(rows,)` or `(rows, units)` labels, and the further arguments.
+            **kwargs: The same by name.
+
+        Returns:
+            The `History` of the epochs.
+        """
+        history = super().fit(x, *args, **kwargs)
+        if is_table(x) and not is_packed(x) and not isinstance(self.encoder, SetEncoder):
+            self._record_kinds(x)
+        return history
 
     def get_config(self) -> dict[str, Any]:
         """Returns the JSON-safe arguments of this model."""
@@ -241,6 +272,21 @@ class PremadeModel(LatticeModel):
         """Builds the body, given the design of one lattice on all features."""
         return LatticeBody(design, random, dtype=self.dtype)
 
+    def _record_kinds(self, table: Table) -> None:
+        """Notes whether given keypoints are numbers or times, so that a swap is refused later."""
+        features = list(self.encoder.features)
+        configs = self.model_config.feature_configs
+        unknown = [at for at, f in enumerate(features) if not (f.categorical or f.training_column)]
+        columns = select(table, self.encoder.names) if unknown else []
+        for at in unknown:
+            if at >= len(configs) or keras.ops.is_tensor(columns[at]) or tf.is_tensor(columns[at]):
+                continue
+            if (column := read_column(configs[at].name, columns[at])).kind in ("number", *TIMES):
+                summary = ColumnSummary(column.kind, bool(column.gaps().any()), [], [])
+                configs[at].training_column = summary
+                features[at] = dataclasses.replace(features[at], training_column=summary)
+        self.encoder.features = tuple(features)
+
     def _run_body(self, encoded: Tensor) -> Tensor:
         return self.body(ops.transpose(encoded))
 
@@ -262,7 +308,21 @@ class PremadeModel(LatticeModel):
 
 @_serializable
 class CalibratedLinear(PremadeModel):
-    """A weighted sum of calibrated features. See `PremadeModel` for the arguments."""
+    """A weighted sum of calibrated features, as a Keras model.
+
+    Args:
+        model_config: A `CalibratedLinearConfig` with keypoints and vocabularies.
+            `from_data` finds those, and builds the model for you.
+        dtype: float32 or float64.
+        units: The number of outputs. The model maps a table to `(rows, units)`.
+        num_classes: Makes the outputs the logits of that many classes, as in `PremadeModel`.
+        link: `"identity"`, or `"log"` for counts and costs.
+
+    >>> features = [configs.FeatureConfig(n, pwl_calibration_input_keypoints=[0, 9]) for n in "ab"]
+    >>> config = configs.CalibratedLinearConfig(features, output_initialization=[0, 1])
+    >>> CalibratedLinear(config).learned_calibrators("a")[0].index.tolist()
+    [0.0, 9.0, nan]
+    """
 
     config_class = configs.CalibratedLinearConfig
 
@@ -272,14 +332,44 @@ class CalibratedLinear(PremadeModel):
 
 @_serializable
 class CalibratedLattice(PremadeModel):
-    """One lattice on calibrated features. See `PremadeModel` for the arguments."""
+    """One lattice on calibrated features, as a Keras model.
+
+    Args:
+        model_config: A `CalibratedLatticeConfig` with keypoints and vocabularies.
+            `from_data` finds those, and builds the model for you.
+        dtype: float32 or float64.
+        units: The number of outputs. The model maps a table to `(rows, units)`.
+        num_classes: Makes the outputs the logits of that many classes, as in `PremadeModel`.
+        link: `"identity"`, or `"log"` for counts and costs.
+
+    >>> features = [configs.FeatureConfig(n, pwl_calibration_input_keypoints=[0, 9]) for n in "ab"]
+    >>> config = configs.CalibratedLatticeConfig(features, output_initialization=[0, 1])
+    >>> CalibratedLattice(config).learned_lattices()[0].index.tolist()
+    [(0, 0), (0, 1), (1, 0), (1, 1)]
+    """
 
     config_class = configs.CalibratedLatticeConfig
 
 
 @_serializable
 class CalibratedLatticeEnsemble(PremadeModel):
-    """Many small lattices on calibrated features. See `PremadeModel` for the arguments."""
+    """Many small lattices on calibrated features, as a Keras model.
+
+    Args:
+        model_config: A `CalibratedLatticeEnsembleConfig` with keypoints and vocabularies.
+            `from_data` finds those, and builds the model for you.
+        dtype: float32 or float64.
+        units: The number of outputs. The model maps a table to `(rows, units)`.
+        num_classes: Makes the outputs the logits of that many classes, as in `PremadeModel`.
+        link: `"identity"`, or `"log"` for counts and costs.
+
+    >>> features = [configs.FeatureConfig(n, pwl_calibration_input_keypoints=[0, 9]) for n in "abc"]
+    >>> config = configs.CalibratedLatticeEnsembleConfig(
+    ...     features, [["a", "b"], ["b", "c"]], output_initialization=[0, 1]
+    ... )
+    >>> len(CalibratedLatticeEnsemble(config).learned_lattices())
+    2
+    """
 
     config_class = configs.CalibratedLatticeEnsembleConfig
 
@@ -301,10 +391,20 @@ class CalibratedLatticeEnsemble(PremadeModel):
 
 @_serializable
 class AggregateFunction(PremadeModel):
-    """A function of a set of items, whatever their order. See `PremadeModel` for the arguments.
+    """A function of a set of items, whatever their order, as a Keras model.
 
     Each column holds one list of values for each example: a `tf.RaggedTensor`, nested lists, or a
     `(batch, items)` array.
+
+    Args:
+        *args: As for `PremadeModel`, with an `AggregateFunctionConfig`.
+        **kwargs: Likewise.
+
+    >>> from tf_energy import lattice
+    >>> baskets = {"price": [[2.0, 5.0], [9.0], [1.0, 1.0, 4.0]]}
+    >>> config = configs.AggregateFunctionConfig([configs.FeatureConfig("price", monotonicity=1)])
+    >>> type(lattice.premade.from_data(config, baskets, [7, 9, 6])).__name__
+    'AggregateFunction'
     """
 
     config_class = configs.AggregateFunctionConfig

@@ -190,7 +190,7 @@ def importance(sizes: pd.Series) -> Figure:
     names = [_short(name, 32) for name in sizes.index]
     axes.barh(range(len(sizes)), sizes, 0.65, tick_label=names, color=BLUE)
     axes.set_ylim(-0.7, len(sizes) - 0.3)
-    axes.set_xlabel(_short(f"mean distance by which the feature moves the {sizes.name}", 80))
+    axes.set_xlabel(_short(f"mean absolute effect on the {sizes.name}", 80))
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 
@@ -212,14 +212,14 @@ def calibration(axes: Axes, groups: pd.DataFrame, subject: str) -> None:
     finish(axes, f"predicted {subject}")
 
 
-def lift(axes: Axes, groups: pd.DataFrame) -> None:
+def lift(axes: Axes, groups: pd.DataFrame, unit: str) -> None:
     """Draws how much of the outcome the rows with the highest predictions hold."""
     axes.plot(np.r_[0, groups["reached"]], np.r_[0, groups["captured"]], ".-", color=BLUE)
     axes.plot([0, 1], [0, 1], "--", color="0.55", linewidth=0.8)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(ticker.PercentFormatter(1))
     axes.set_ylabel("share of the outcome")
-    finish(axes, "share of rows, highest predictions first")
+    finish(axes, f"share of {unit}, highest predictions first")
 
 
 def name_ticks(axes: Axes, names: Sequence[str]) -> None:

@@ -6,12 +6,13 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from tf_energy._tables import Table
+from tf_energy._checks import check_choice
+from tf_energy._tables import Category, Table
 from tf_energy.lattice.review.scores import Score, spread
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Factored, Term
@@ -102,12 +103,29 @@ class Effect:
 
 
 class Effects:
-    """The effects of a score, averaged over a table. They add up to a sum of curves and pairs."""
+    """The effects of a score, averaged over a table. They add up to a sum of curves and pairs.
 
-    def __init__(self, score: Score, table: Table) -> None:
-        self.score, self._background = score, score.against(table)
+    An offset is not learned, so it counts as zero: under a log link, effects are on the rate.
+
+    Attributes:
+        score: The output that is explained.
+        name: What the effects add up to, in words.
+    """
+
+    def __init__(self, model: object, table: Table, output: Category | None = None) -> None:
+        self.score = score = Score(model, output)
+        rows, offset, self.name = score.encode(table), score.fitted.offset, score.name
+        if offset is not None:
+            rows[:, offset], self.name = 0, f"{score.name} before the offset"
+        self._background = score.against(rows)
         self._features, self._rows = score.fitted.features, self._background.rows
+        self._columns = {name: at for at, name in enumerate(score.names) if at != offset}
         self._terms = [term for term in score.fitted.terms if score.weights[term.unit]]
+
+    def columns(self, argument: str, owner: str, names: str | Iterable[str]) -> list[int]:
+        """Returns the positions of the one or more features that a user named."""
+        listed = [names] if isinstance(names, str) else names
+        return [self._columns[check_choice(argument, owner, n, [*self._columns])] for n in listed]
 
     @functools.cached_property
     def baseline(self) -> float:
@@ -124,9 +142,8 @@ class Effects:
             samples = max(4, min(32, 1024 // len(score.names)))
             shares = background.sampled(spread(self._rows, 128), score.weights, samples)
         sizes = abs(shares - shares.mean(axis=0)).mean(axis=0)
-        return pd.Series(sizes, score.names, name=score.name).sort_values(
-            ascending=False, kind="stable"
-        )
+        learned = pd.Series(sizes, score.names, name=self.name)[[*self._columns]]
+        return learned.sort_values(ascending=False, kind="stable")
 
     @property
     def is_whole(self) -> bool:
@@ -135,7 +152,7 @@ class Effects:
 
     def curves(self) -> list[Effect]:
         """Returns each feature's curve, the most important first."""
-        return [self.curve(self.score.names.index(name)) for name in self.importance.index]
+        return [self.curve(self._columns[name]) for name in self.importance.index]
 
     def curve(self, column: int) -> Effect:
         """Returns one feature's curve."""
@@ -211,8 +228,7 @@ class Effects:
         is_linear = not feature.categorical and bends
         if is_linear and (len(joined := np.unique(np.hstack(bends))) <= points or self.is_whole):
             values = joined
-        is_offset = column == self.score.fitted.offset
-        others = [] if is_offset else [*feature.special_values, np.nan]
+        others = [*feature.special_values, np.nan]
         return Grid(feature, column, np.r_[values, others], len(values), grid.seen)
 
     def _pair(self, columns: tuple[int, int]) -> Effect:
@@ -249,7 +265,7 @@ class Effects:
     def _strongest_pairs(self) -> dict[tuple[int, int], np.ndarray]:
         """The effect of each pair on the sampled rows."""
         sizes: dict[tuple[int, int], float] = collections.defaultdict(float)
-        importance = self.importance[self.score.names].to_numpy()
+        importance = self.importance.reindex(self.score.names, fill_value=0).to_numpy()
         for term in self._terms:
             columns = sorted(set(term.features))
             size = 1 if isinstance(term.values, Factored | None) else np.ptp(term.values)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import datetime
+import functools
 import hashlib
 import io
 import os
@@ -26,7 +27,7 @@ from numpy.typing import ArrayLike
 from tf_energy import _logits
 from tf_energy._checks import best_of_search, invalid
 from tf_energy._files import atomic_path
-from tf_energy._losses import Link
+from tf_energy._losses import Link, LogLoss, Loss, Tweedie, regression_loss
 from tf_energy._tables import Column, Table, Vocabulary, canonical, check_finite, read, read_column
 from tf_energy.lattice.certificate import Entry, Scope, certify, terms
 from tf_energy.lattice.fitting.inputs import check_weights
@@ -84,15 +85,16 @@ def report(
     columns = read(Score(model, None).inputs(X), [feature.name for feature in fitted.features])
     rows, quantiles = len(next(iter(columns.values()))), getattr(model, "quantiles_", None)
     labels, weights = _targets(fitted, rows, y, sample_weight)
+    (loss := _loss(model, fitted)).check_labels("y", "report", labels)
     entries = certify(model).entries if quantiles else terms.entries(fitted, "the prediction")
     with atomic_path(path) as partial, rc_context(_STYLE), warnings.catch_warnings():
         # The browser draws the text, with fonts that Matplotlib may lack.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         warnings.filterwarnings("ignore", "No value of the column")  # The page says so.
-        outcomes = list(_outcomes(fitted, columns, labels, weights))
+        outcomes = list(_outcomes(fitted, loss, encode(fitted.features, columns), labels, weights))
         count = len(fitted.classes) if fitted.link is Link.SOFTMAX else len(fitted.intercept)
         outputs = range(count)[-_MAX_OUTPUTS:] if count > 1 else [None]
-        wholes = [Effects(Score(fitted, output), columns) for output in outputs]
+        wholes = [Effects(fitted, columns, output) for output in outputs]
         page = _template().render(
             title=title,
             date=datetime.date.today().isoformat(),
@@ -126,6 +128,8 @@ def _about(model: object, fitted: FittedModel) -> dict[str, object]:
     digest = hashlib.sha256(repr([(f.name, f.vocabulary) for f in fitted.features]).encode())
     digest.update(np.concatenate([np.ravel(each) for each in arrays], dtype=float).tobytes())
     settings = model.get_params(deep=False) if hasattr(model, "get_params") else {}
+    unused = {"verbose": True, "power": settings.get("loss") != "tweedie"}
+    unused["learning_rate"] = settings.get("model_config") is None
     is_estimator = hasattr(model, "validation_loss_")
     return {
         "kind": type(model).__name__,
@@ -134,7 +138,7 @@ def _about(model: object, fitted: FittedModel) -> dict[str, object]:
         "higher": sum(rank > 2 for rank in ranks),
         "fingerprint": digest.hexdigest()[:16],
         "version": _version(),
-        "settings": {k: v for k, v in settings.items() if v is not None and k != "verbose"},
+        "settings": {k: v for k, v in settings.items() if v is not None and not unused.get(k)},
         "validation_loss": getattr(model, "validation_loss_", None),
         "validation_method": getattr(model, "validation_method_", "held-out rows"),
         "loss": is_estimator
@@ -176,35 +180,59 @@ def _rule(entry: Entry, fitted: FittedModel) -> dict[str, object]:
     return {"words": words, "entry": entry, "is_whole": entry.scope is Scope.END_TO_END}
 
 
+def _loss(model: object, fitted: FittedModel) -> Loss:
+    """The loss to judge by. A log link whose deviance is not known gets Poisson's."""
+    if fitted.link is not Link.LOG:
+        return LogLoss() if fitted.classes else Loss()
+    if hasattr(model, "power"):
+        return regression_loss("report", model.loss, model.power)  # type: ignore[attr-defined]
+    loss = getattr(getattr(model, "head", None), "loss", None)
+    return loss if isinstance(loss, Tweedie) else Tweedie(1)
+
+
 def _outcomes(
-    fitted: FittedModel, columns: dict[str, Column], labels: np.ndarray, weights: np.ndarray
+    fitted: FittedModel, loss: Loss, encoded: np.ndarray, labels: np.ndarray, weights: np.ndarray
 ) -> Iterator[dict[str, object]]:
     """The performance for each class that the model scores, or each output."""
-    predictions = fitted.predict(encode(fitted.features, columns))
-    count = predictions.shape[1]
-    kept, names = weights > 0, fitted.classes[-count:] or range(count)
-    weights, measure = (
-        weights[kept].astype(float),
-        performance.of_events if fitted.classes else performance.of_amounts,
-    )
-    for name, observed, predicted in zip(names, labels[kept].T, predictions[kept].T, strict=True):
-        groups, mean = (
-            performance.by_prediction(observed, predicted, weights),
-            np.average(observed, weights=weights),
+    encoded, labels, weights = (each[weights > 0] for each in (encoded, labels, weights))
+    predictions = rates = fitted.predict(encoded)
+    offsets = None if fitted.offset is None else encoded[:, fitted.offset].copy()
+    exposures, subject, unit = np.ones(len(labels)), "value", "rows"
+    if offsets is not None and fitted.link is Link.LOG:
+        # Sorted by their predicted counts, rows would mostly be ranked by exposure.
+        encoded[:, fitted.offset] = 0
+        rates, exposures, subject, unit = (
+            fitted.predict(encoded),
+            np.exp(offsets),
+            "rate",
+            "exposure",
         )
-        subject = f"probability of {name}" if fitted.classes else "value"
+    names = fitted.classes[-predictions.shape[1] :] or range(predictions.shape[1])
+    for name, observed, predicted, rate in zip(
+        names, labels.T, predictions.T, rates.T, strict=True
+    ):
+        null = performance.null_model(loss, observed, offsets, weights)
+        if isinstance(loss, Tweedie):
+            measure = functools.partial(performance.of_deviance, loss, null)
+        else:
+            measure = functools.partial(
+                performance.of_events if fitted.classes else performance.of_amounts
+            )
+        groups = performance.by_prediction(observed / exposures, rate, weights * exposures)
+        subject = f"probability of {name}" if fitted.classes else subject
         is_drawn = name in names[-_MAX_OUTPUTS:]
         yield {
             "name": name,
-            "mean": mean,
+            "mean": np.average(observed, weights=weights),
             "measures": measure(observed, predicted, weights),
-            "constant": measure(observed, np.full(len(observed), mean), weights),
+            "constant": measure(observed, null, weights),
             "groups": groups.to_dict("records"),
+            "are_rates": subject == "rate",
             "calibration": is_drawn
             and _picture(drawing.calibration, groups, subject, size=(4.6, 3.1)),
             "lift": is_drawn
             and groups["lift"].notna().all()
-            and _picture(drawing.lift, groups, size=(4.6, 3.1)),
+            and _picture(drawing.lift, groups, unit, size=(4.6, 3.1)),
         }
 
 
@@ -237,7 +265,7 @@ def _targets(
     if not rows or labels.shape != (rows, count):
         allowed = f"as long as `X`, which has {rows} rows, and not empty"
         raise invalid("y", "report", allowed + f", with {count} columns" * (count > 1), np.shape(y))
-    return labels, check_weights("sample_weight", "report", sample_weight, rows)
+    return labels, check_weights("sample_weight", "report", sample_weight, rows).astype(float)
 
 
 def _labels(fitted: FittedModel, y: ArrayLike) -> np.ndarray:
@@ -268,7 +296,7 @@ def _effects(whole: Effects) -> dict[str, object]:
             axes.set_xlabel("")
 
     return {
-        "name": whole.score.name,
+        "name": whole.name,
         "baseline": whole.baseline,
         "is_whole": whole.is_whole,
         "explained": whole.explained(),

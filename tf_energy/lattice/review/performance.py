@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import optimize, special
 from sklearn import metrics
 
+from tf_energy._losses import Loss, Tweedie
 from tf_energy._tables import Column
 from tf_energy.lattice.review.effects import as_raw, is_ordinary
 from tf_energy.lattice.spec.features import Feature
@@ -40,6 +41,35 @@ def of_amounts(labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -
         **({"R²": 1 - squares / spread} if spread else {}),
         "Mean prediction": np.average(predicted, weights=weights),
     }
+
+
+def of_deviance(
+    loss: Tweedie,
+    reference: np.ndarray,
+    labels: np.ndarray,
+    predicted: np.ndarray,
+    weights: np.ndarray,
+) -> dict[str, float]:
+    """Returns measures of positive `(rows,)` predictions, given a null model's as `reference`.
+
+    R² is left out: on counts and costs, a few large labels or long exposures decide it.
+    """
+    means = np.maximum([predicted, reference], np.finfo(np.float32).tiny)
+    own, null = np.average(loss(labels, np.log(means)), 1, weights)
+    found = {"Mean deviance": own} | ({"Deviance explained": 1 - own / null} if null else {})
+    return found | {k: v for k, v in of_amounts(labels, predicted, weights).items() if k != "R²"}
+
+
+def null_model(
+    loss: Loss, labels: np.ndarray, offsets: np.ndarray | None, weights: np.ndarray
+) -> np.ndarray:
+    """Returns the `(rows,)` predictions of the best constant, added to any offsets."""
+    if offsets is None:
+        return np.full(len(labels), np.average(labels, weights=weights))
+    centred = offsets - offsets.mean()
+    with np.errstate(over="ignore", invalid="ignore"):
+        best = optimize.minimize_scalar(lambda constant: weights @ loss(labels, constant + centred))
+    return loss.link.inverse(best.x + centred)
 
 
 def by_prediction(labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> pd.DataFrame:

@@ -60,11 +60,12 @@ class Score:
             self.name += f" {place}" * (len(picks) > 1)
 
     def encode(self, table: Table) -> np.ndarray:
+        """Returns a raw table as the model's `(rows, features)` matrix."""
         return encode(self.fitted.features, self.inputs(table))
 
-    def against(self, table: Table) -> Background:
-        """Reads a background, unless it is the last that this model has read."""
-        rows = np.ascontiguousarray(self.encode(table))
+    def against(self, encoded: np.ndarray) -> Background:
+        """Takes the moments of some rows, unless they are the last that this model was given."""
+        rows = np.ascontiguousarray(encoded)
         if not len(rows):
             raise invalid("background", "explain", "at least one row", 0)
         # Sorted by a hash, the rows have one order, and any stretch of them is a fair sample.
@@ -121,14 +122,11 @@ class Background:
     ) -> np.ndarray:
         """Returns the `(rows,)` mean scores of the background with each row's `fixed` features.
 
-        Without `clipped`, a sum of multilinear terms is taken before its bounds.
+        Without `clipped`, a sum of multilinear terms is taken before its bounds. An offset must
+        be zero in all rows.
         """
         if self.moments and not (clipped and self._is_clipped):
-            means = self.moments.with_values(rows, fixed, weights) + self._model.intercept @ weights
-            if (offset := self._model.offset) is not None:
-                column = rows[:, offset] if offset in fixed else self.rows[:, offset].mean()
-                means += column * weights.sum()
-            return means
+            return self.moments.with_values(rows, fixed, weights) + self._model.intercept @ weights
         taken = np.isin(np.arange(rows.shape[1]), fixed)
         return self._mixed(rows, taken, self._stand_ins(_STAND_INS, weights), weights).mean(axis=1)
 

@@ -125,6 +125,12 @@ def compute_keypoints(
         weights: One weight a row, for weighted quantiles.
         weight_reduction: Whether a distinct value weighs the `"mean"` or `"sum"` of its rows.
         feature_name: The name for error messages.
+
+    Returns:
+        The `(keypoints,)` values.
+
+    >>> compute_keypoints([1, 2, 3, 50, 900, np.nan], 3).tolist()
+    [1.0, 3.0, 900.0]
     """
     owner = f"feature {feature_name!r}"
     check_integer("num_keypoints", owner, num_keypoints, 2)

@@ -23,14 +23,26 @@ class Config:
         Config._classes[cls.__name__] = cls
 
     def get_config(self) -> dict[str, Any]:
-        """Returns the options as plain lists, dicts, strings and numbers."""
+        """Describes the config for `json.dump` or `from_config`.
+
+        Returns:
+            The options by name, as plain lists, dicts, strings and numbers.
+        """
         return {f.name: plain(getattr(self, f.name)) for f in dataclasses.fields(self)}
 
     @classmethod
     def from_config(
         cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None
     ) -> Self:
-        """Returns the config that `get_config` described."""
+        """Rebuilds a config.
+
+        Args:
+            config: What `get_config` returned. An unknown key is refused.
+            custom_objects: Further classes of nested configs, by name.
+
+        Returns:
+            An equal config.
+        """
         options = cls.deserialize_nested_configs(config, custom_objects)
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in options if name not in known]:
@@ -41,7 +53,15 @@ class Config:
     def deserialize_nested_configs(
         cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """Returns a copy of `config` in which the nested configs are objects again."""
+        """Rebuilds the configs inside a description.
+
+        Args:
+            config: What `get_config` returned.
+            custom_objects: Further classes of nested configs, by name.
+
+        Returns:
+            A copy of `config` in which the nested configs are objects again.
+        """
         classes = {**Config._classes, **(custom_objects or {})}
 
         def revive(value: Any) -> Any:
@@ -89,7 +109,18 @@ def plain(value: Any) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class RegularizerConfig(Config):
-    """A penalty `l1 * sum(|t|) + l2 * sum(t ** 2)` on the terms `t` that `name` selects."""
+    """A penalty `l1 * sum(|t|) + l2 * sum(t ** 2)` on some differences `t` of the weights.
+
+    Attributes:
+        name: Which differences. `"calib_laplacian"`, `"calib_hessian"` and `"calib_wrinkle"` take
+            the first, second and third of numeric calibrators, and with the prefix `output_`
+            those of the output calibrator. `"calib_shrinkage"` takes each category's distance from
+            the mean. `"laplacian"` takes the edges of lattices, and `"torsion"` their twists.
+        l1: The weight of their absolute values.
+        l2: The weight of their squares.
+
+    >>> age = FeatureConfig("age", regularizer_configs=[RegularizerConfig("calib_hessian", l2=0.1)])
+    """
 
     name: str
     l1: float = 0.0
@@ -100,7 +131,14 @@ class RegularizedConfig(Config):
     """A config with a `regularizer_configs` list."""
 
     def regularizer_config_by_name(self, regularizer_name: str) -> RegularizerConfig:
-        """Returns the regularizer with that name, adding a default one if there is none."""
+        """Finds a regularizer, or adds one with no penalty.
+
+        Args:
+            regularizer_name: Its `name`.
+
+        Returns:
+            The entry of `regularizer_configs` itself, so a change to it changes this config.
+        """
         return self._entry_by_name("regularizer_configs", regularizer_name, RegularizerConfig)
 
 
@@ -114,6 +152,10 @@ class TrustConfig(Config):
             `"trapezoid"`, the range of outputs that it spans widens at both ends.
         direction: `"positive"` (1) if larger values mean more trust, else `"negative"` (-1).
             It is about calibrated values, so on a decreasing feature it is the other way round.
+
+    The more reviews a shop has, the more its rating counts:
+
+    >>> reviews = FeatureConfig("reviews", reflects_trust_in=[TrustConfig("rating")])
     """
 
     feature_name: str
@@ -128,6 +170,10 @@ class DominanceConfig(Config):
     Attributes:
         feature_name: The weaker feature. Both must be monotone.
         dominance_type: `"monotonic"`, the only kind.
+
+    Recent sales move the forecast at least as much as older ones:
+
+    >>> week = FeatureConfig("last week", monotonicity=1, dominates=[DominanceConfig("last year")])
     """
 
     feature_name: str
@@ -193,6 +239,11 @@ class FeatureConfig(RegularizedConfig):
             codes that index the list may stand in for text.
         regularizer_configs: Penalties on this feature alone.
         training_column: The column's kind and typical values, which `from_data` fills in.
+
+    >>> debt = FeatureConfig("debt", monotonicity="increasing", default_value=[-8, -9])
+    >>> grade = FeatureConfig("grade", monotonicity=["C", "B", "A"])
+    >>> FeatureConfig.from_config(grade.get_config()) == grade
+    True
     """
 
     name: str

@@ -54,15 +54,20 @@ class ModelConfig(RegularizedConfig):
         return copied
 
     def feature_config_by_name(self, feature_name: str) -> FeatureConfig:
-        """Returns the feature with that name, adding a default one if there is none."""
+        """Finds a feature, or adds one with default options.
+
+        Args:
+            feature_name: Its `name`.
+
+        Returns:
+            The entry of `feature_configs` itself, so a change to it changes this config.
+        """
         return self._entry_by_name("feature_configs", feature_name, FeatureConfig)
 
 
 @dataclasses.dataclass(eq=False)
 class CalibratedLatticeEnsembleConfig(ModelConfig):
     """Calibrated features feed many small lattices, whose outputs are combined.
-
-    See `ModelConfig` for the options that every model has.
 
     Attributes:
         lattices: The feature names of each lattice, or how to choose them: `"random"`,
@@ -81,6 +86,18 @@ class CalibratedLatticeEnsembleConfig(ModelConfig):
         fix_ensemble_for_2d_constraints: Whether a lattice gains the features without which a
             trapezoid trust or a dominance would not hold for the whole ensemble.
         random_seed: Seeds the arrangement and the initial weights.
+        feature_configs: One entry for each feature. `from_data` adds defaults for other columns.
+        regularizer_configs: Penalties on all features.
+        output_min: A lower bound on every prediction.
+        output_max: An upper bound on every prediction.
+        output_calibration: Whether a learned increasing curve comes last.
+        output_calibration_num_keypoints: Its keypoints, unless `output_initialization` lists them.
+        output_initialization: Numbers whose range the untrained model spans, or how `from_data`
+            takes them from the labels: `"quantiles"` or `"uniform"`.
+        output_calibration_input_keypoints_type: `"fixed"` or `"learned_interior"`.
+
+    >>> debt = FeatureConfig("debt", monotonicity="increasing")
+    >>> config = CalibratedLatticeEnsembleConfig([debt], num_lattices=20, lattice_rank=4)
     """
 
     feature_configs: Sequence[FeatureConfig] | None = None
@@ -106,7 +123,26 @@ class CalibratedLatticeEnsembleConfig(ModelConfig):
 
 @dataclasses.dataclass(eq=False)
 class CalibratedLatticeConfig(ModelConfig):
-    """Calibrated features feed one lattice. The options are those of the ensemble."""
+    """Calibrated features feed one lattice, whose size grows exponentially with their number.
+
+    Attributes:
+        interpolation: `"hypercube"` blends all corners of a cell, `"simplex"` only `features + 1`.
+        parameterization: `"all_vertices"`, or `"kronecker_factored"` for a sum of products of one
+            curve for each axis, whose size grows linearly with the features.
+        num_terms: The number of those products.
+        random_seed: Seeds the initial weights.
+        feature_configs: One entry for each feature. `from_data` adds defaults for other columns.
+        regularizer_configs: Penalties on all features.
+        output_min: A lower bound on every prediction.
+        output_max: An upper bound on every prediction.
+        output_calibration: Whether a learned increasing curve comes last.
+        output_calibration_num_keypoints: Its keypoints, unless `output_initialization` lists them.
+        output_initialization: Numbers whose range the untrained model spans, or how `from_data`
+            takes them from the labels: `"quantiles"` or `"uniform"`.
+        output_calibration_input_keypoints_type: `"fixed"` or `"learned_interior"`.
+
+    >>> config = CalibratedLatticeConfig([FeatureConfig("age", lattice_size=3)], output_min=0)
+    """
 
     feature_configs: Sequence[FeatureConfig] | None = None
     interpolation: str = "hypercube"
@@ -124,11 +160,23 @@ class CalibratedLatticeConfig(ModelConfig):
 
 @dataclasses.dataclass(eq=False)
 class CalibratedLinearConfig(ModelConfig):
-    """A weighted sum of calibrated features.
+    """A weighted sum of calibrated features: a generalized additive model.
 
     Attributes:
         use_bias: Whether a bias is added. With an output bound or output calibration the sum is
             a weighted average, and the calibrators carry the offset instead.
+        feature_configs: One entry for each feature. `from_data` adds defaults for other columns.
+        regularizer_configs: Penalties on all features.
+        output_min: A lower bound on every prediction.
+        output_max: An upper bound on every prediction.
+        output_calibration: Whether a learned increasing curve comes last.
+        output_calibration_num_keypoints: Its keypoints, unless `output_initialization` lists them.
+        output_initialization: Numbers whose range the untrained model spans, or how `from_data`
+            takes them from the labels: `"quantiles"` or `"uniform"`.
+        output_calibration_input_keypoints_type: `"fixed"` or `"learned_interior"`.
+
+    >>> dose = FeatureConfig("dose", monotonicity="increasing", pwl_calibration_convexity="concave")
+    >>> config = CalibratedLinearConfig([dose])
     """
 
     feature_configs: Sequence[FeatureConfig] | None = None
@@ -156,6 +204,18 @@ class AggregateFunctionConfig(ModelConfig):
             monotone, which carries the feature's rule to the output.
         middle_lattice_interpolation: `"hypercube"` or `"simplex"`, for the joining lattice.
         aggregation_lattice_interpolation: The same, for the lattices that score items.
+        feature_configs: One entry for each feature. `from_data` adds defaults for other columns.
+        regularizer_configs: Penalties on all features.
+        output_min: A lower bound on every prediction.
+        output_max: An upper bound on every prediction.
+        output_calibration: Whether a learned increasing curve comes last.
+        output_calibration_num_keypoints: Its keypoints, unless `output_initialization` lists them.
+        output_initialization: Numbers whose range the untrained model spans, or how `from_data`
+            takes them from the labels: `"quantiles"` or `"uniform"`.
+        output_calibration_input_keypoints_type: `"fixed"` or `"learned_interior"`.
+
+    >>> prices = FeatureConfig("price", monotonicity="increasing")
+    >>> config = AggregateFunctionConfig([prices], middle_dimension=2)
     """
 
     feature_configs: Sequence[FeatureConfig] | None
@@ -177,11 +237,23 @@ class AggregateFunctionConfig(ModelConfig):
 
 
 def apply_updates(model_config: Config, updates: Iterable[tuple[str, Any]] | Mapping) -> int:
-    """Sets fields of a config in place, and returns how many keys matched one.
+    """Sets fields of a config in place, as a hyperparameter tuner needs.
 
-    A key is a field, `feature__NAME__FIELD`, `regularizer__NAME__FIELD`, or
-    `feature__NAME__regularizer__NAME__FIELD`. Other keys are skipped, so a tuner may pass all its
-    parameters. Text is read as a number, flag or list where the field holds one.
+    Args:
+        model_config: The config to change. After an error it is as it was.
+        updates: Keys and values, as pairs or a mapping. A key is a field, `feature__NAME__FIELD`,
+            `regularizer__NAME__FIELD`, or `feature__NAME__regularizer__NAME__FIELD`. Other keys are
+            skipped, so a tuner may pass all its parameters. Text is read as a number, flag or list
+            where the field holds one.
+
+    Returns:
+        How many keys matched a field.
+
+    >>> config = CalibratedLatticeConfig()
+    >>> apply_updates(config, {"feature__age__lattice_size": "3", "learning_rate": 0.1})
+    1
+    >>> config.feature_config_by_name("age").lattice_size
+    3
     """
     pairs = list(updates.items() if isinstance(updates, Mapping) else updates)
     trial = model_config.copy()  # A bad value must not leave the config half updated.

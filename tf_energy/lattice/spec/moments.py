@@ -23,8 +23,8 @@ from tf_energy.lattice.spec.terms import Curve, Term
 _MAX_SPLITS = 2**21
 _ROWS_PER_CHUNK = 1024
 _BYTES_PER_BLOCK = 2**20
-# Past this many vertices, products are in float32, as they are in scoring.
-_MAX_PRECISE_VERTICES = 2**12
+# Past this many coefficients in all lattices, products are in float32.
+_MAX_FLOAT64_COEFFICIENTS = 2**12
 
 
 def is_multilinear(term: Term) -> bool:
@@ -53,8 +53,8 @@ class Moments:
             owners = [curve.feature for curve in axes]
             alike[values.shape, tuple(map(owners.index, owners))].append((term.unit, axes, values))
         self._groups = [_SameShape(key[1], members, curves) for key, members in alike.items()]
-        vertices = sum(group.coefficients.size for group in self._groups)
-        self._dtype = np.dtype(float if vertices <= _MAX_PRECISE_VERTICES else np.float32)
+        count = sum(group.coefficients.size for group in self._groups)
+        self._dtype = np.dtype(float if count <= _MAX_FLOAT64_COEFFICIENTS else np.float32)
         self._width = len(features)
         self._curves = PackedTerms(
             features, [Term(0, (curve,)) for curve in curves], _ROWS_PER_CHUNK

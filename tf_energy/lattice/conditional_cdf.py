@@ -6,7 +6,7 @@ from typing import Any
 
 from keras import ops
 
-from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.ops.backend import (
     Tensor,
     in_one_call,
@@ -25,7 +25,7 @@ def cdf_fn(
     units: int = 1,
     activation: str = "relu6",
     reduction: str = "mean",
-    sparsity_factor: int = 1,
+    sparsity_factor: float = 1,
     scaling_exp_transform_multiplier: float | None = None,
     return_derived_parameters: bool = False,
 ) -> Any:
@@ -52,7 +52,7 @@ def cdf_fn(
     x, locations, scales = as_floats(inputs, location_parameters, scaling_parameters)
     check_options("cdf_fn", units, activation, reduction, sparsity_factor)
     check_inputs("cdf_fn", x.shape, sparsity_factor)
-    expected = x.shape[1], units // sparsity_factor
+    expected = x.shape[1], int(units // sparsity_factor)
     if (
         len(locations.shape) != 4
         or locations.shape[2] is None
@@ -77,18 +77,18 @@ def cdf_fn(
 
 
 def check_options(
-    owner: str, units: int, activation: str, reduction: str, sparsity_factor: int
+    owner: str, units: int, activation: str, reduction: str, sparsity_factor: float
 ) -> None:
     """Refuses bad values of the options that the layer and the function share."""
     check_choice("activation", owner, activation, ACTIVATIONS)
     check_choice("reduction", owner, reduction, REDUCTIONS)
-    if check_integer("units", owner, units) % check_integer(
-        "sparsity_factor", owner, sparsity_factor
+    if check_integer("units", owner, units) % check_number(
+        "sparsity_factor", owner, sparsity_factor, minimum=1
     ):
         raise invalid("sparsity_factor", owner, f"a divisor of `units` ({units})", sparsity_factor)
 
 
-def check_inputs(owner: str, shape: Any, sparsity_factor: int) -> None:
+def check_inputs(owner: str, shape: Any, sparsity_factor: float) -> None:
     """Refuses inputs that are not `(batch, a multiple of sparsity_factor)`."""
     if len(shape) != 2 or shape[1] is None:
         raise invalid("inputs", owner, "of shape (batch, input_dim)", tuple(shape))

@@ -15,7 +15,7 @@ from tf_energy.lattice.ops.backend import as_tensor, compiled
 from tf_energy.lattice.ops.curve_projections import curve_projection, heights_projection
 from tf_energy.lattice.ops.lattice_projections import lattice_projection
 from tf_energy.lattice.ops.linear_projections import linear_projection
-from tf_energy.lattice.ops.monotone import pool_grid
+from tf_energy.lattice.ops.monotone import order_pooling, pool_grid
 from tf_energy.lattice.ops.products import multiplier, on_diagonals
 from tf_energy.lattice.spec.calibrator_rules import CurveRules
 from tf_energy.lattice.spec.inequalities import as_matrix
@@ -192,6 +192,18 @@ def test_ranked_averages_go_to_the_nearest_feasible_ones(seed):
     rows = np.r_[[[1, -1, 0, 0], [0, 1, -1, 0]], np.diag(signs), [signs, -signs]]
     found = on_arrays(linear_projection([rules], effort=30), False)(weights)
     assert_nearest(found[:, 0], weights[:, 0], rows, np.r_[np.zeros(6), 1, -1])
+
+
+@in_float64
+@given(seeds)
+def test_a_small_partial_order_is_pooled_to_the_nearest_values(seed):
+    random = np.random.default_rng(seed)
+    ranks = np.sort([random.choice(6, 2, replace=False) for _ in range(random.integers(1, 8))])
+    pairs, values = random.permutation(8)[ranks], random.normal(size=(8, 1))
+    found = on_arrays(order_pooling(pairs), False)(values)[:, 0]
+    assert (found[pairs[:, 0]] <= found[pairs[:, 1]]).all()
+    rows = np.eye(8)[pairs[:, 1]] - np.eye(8)[pairs[:, 0]]
+    assert_nearest(found, values[:, 0], rows, np.zeros(len(rows)))
 
 
 def test_slices_along_free_inputs_go_near_the_nearest_feasible_kernel():

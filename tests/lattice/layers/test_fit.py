@@ -32,11 +32,22 @@ def test_a_gap_is_refused_with_the_weights_intact():
 
 
 @pytest.mark.skipif(BACKEND == "torch", reason="PyTorch can always raise")
-def test_under_xla_a_row_with_a_gap_still_trains():
-    model = additive()
-    model.compile(keras.optimizers.Adam(0.05), "mse", jit_compile=True)
-    model.fit(GAPPY, X[:, 0], epochs=10, verbose=0)
-    assert np.abs(numpy(model(X))[:, 0] - X[:, 0]).mean() < 0.02
+@pytest.mark.parametrize("kind", ["numbers", "ids"])
+def test_under_xla_a_gap_shows_in_the_loss_and_teaches_nothing(kind):
+    model, clean = additive(), ~np.isnan(GAPPY[:, 1])
+    x = GAPPY
+    if kind == "ids":
+        model = keras.Sequential([keras.Input((1,)), layers.CategoricalCalibration(3)])
+        x = np.where(clean, X[:, 1] // 0.34, 7)[:, None]
+    start = model.get_weights()
+    model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=True)
+    assert np.isnan(model.train_on_batch(x, X[:, 0]))
+    found = model.get_weights()
+    model.set_weights(start)
+    model.train_on_batch(np.where(clean[:, None], x, 0), X[:, 0], clean.astype("float32"))
+    for ours, without, first in zip(found, model.get_weights(), start, strict=True):
+        np.testing.assert_allclose(ours, without, atol=1e-6)
+        assert not np.array_equal(ours, first)
 
 
 def test_masked_padding_is_no_gap():

@@ -112,20 +112,36 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
         self._was_training = bool(training)
         return self._projection.read(kernel, training)
 
-    def _without_gaps(self, x: Tensor, training: bool | None) -> Tensor:
-        """In training, refuses NaN. Where nothing can be raised, it becomes its column's mean."""
+    def _evaluate(
+        self,
+        function: Callable[..., Tensor],
+        x: Tensor,
+        weights: Sequence[Tensor],
+        training: bool | None,
+        constants: Sequence[Tensor] = (),
+        fuse: bool = False,
+        **options: Hashable,
+    ) -> Tensor:
+        """As `evaluate`, and training refuses NaN in `x`.
+
+        Where nothing can be raised, such a row gives NaN, as in prediction, and no gradient.
+        """
+
+        def run(x: Tensor) -> Tensor:
+            return evaluate(function, x, weights, training, constants, fuse, **options)
+
         if not training:
-            return x
+            return run(x)
         gaps = ops.isnan(x)
         if can_raise(gaps):
             message = (
                 f"The inputs of {type(self).__name__} {self.name!r} hold NaN in training. Fill the "
                 "gaps, or read their column with PWLCalibration(impute_missing=True)."
             )
-            return refusing(x, gaps, message)
-        finite = ops.isfinite(x)
-        total = ops.sum(ops.where(finite, ops.stop_gradient(x), 0.0), 0)
-        return ops.where(gaps, ops.divide_no_nan(total, ops.sum(ops.cast(finite, x.dtype), 0)), x)
+            return run(refusing(x, gaps, message))
+        outputs = run(ops.where(gaps, 0.0, x))
+        rows = ops.any(gaps, axis=tuple(range(1, len(x.shape))))
+        return ops.where(ops.reshape(rows, [-1] + [1] * (len(outputs.shape) - 1)), np.nan, outputs)
 
     def _entries(self, names: Sequence[str] | None = None) -> list[Entry]:
         entries = [Entry.measured(m, self.name, names, Scope.END_TO_END) for m in self.measure()]

@@ -116,9 +116,7 @@ class CategoricalCalibration(base.ConstrainedLayer):
             )
             inputs = refusing(inputs, ~_is_known(inputs, self.num_buckets), message)
         table = self._read(self.kernel, training)
-        outputs = base.evaluate(
-            _look_up, inputs, [table], training, default=default, fills=bool(training)
-        )
+        outputs = base.evaluate(_look_up, inputs, [table], training, default=default)
         return base.unit_outputs(outputs, self.split_outputs)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -165,13 +163,12 @@ def _is_known(ids: Tensor, buckets: int) -> Tensor:
     return (ids > -1) & (ids < buckets)
 
 
-def _look_up(ids: Tensor, table: Tensor, default: float | None, fills: bool) -> Tensor:
-    """With no `default`, an unknown id gives NaN or, if it `fills`, the mean output."""
+def _look_up(ids: Tensor, table: Tensor, default: float | None) -> Tensor:
+    """With no `default`, an unknown id gives NaN."""
     (buckets, units), rows = table.shape, ops.cast(ids, "int32")
     known = _is_known(ids, buckets)
     if default is None:
-        other = ops.mean(table, 0, True) if fills else constant([[np.nan] * units], table)
-        table = ops.concatenate([table, other], axis=0)
+        table = ops.concatenate([table, constant([[np.nan] * units], table)], axis=0)
     elif 0 <= default < buckets:
         known = known & (rows != int(default))
     rows = ops.where(known, rows, table.shape[0] - 1)

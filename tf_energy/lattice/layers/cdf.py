@@ -12,7 +12,7 @@ from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.conditional_cdf import check_inputs, check_options
 from tf_energy.lattice.layers import constraints, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer, evaluate
+from tf_energy.lattice.layers.base import ConstrainedLayer
 from tf_energy.lattice.ops.backend import (
     Tensor,
     as_tensor,
@@ -58,7 +58,7 @@ class CDF(ConstrainedLayer):
         input_scaling_init: float | None = None,
         input_scaling_type: str = "fixed",
         input_scaling_monotonicity: Any = "increasing",
-        sparsity_factor: int = 1,
+        sparsity_factor: float = 1,
         kernel_initializer: Any = "random_uniform",
         **kwargs: Any,
     ) -> None:
@@ -66,7 +66,7 @@ class CDF(ConstrainedLayer):
         owner = type(self).__name__
         check_options(owner, units, activation, reduction, sparsity_factor)
         self.num_keypoints = check_integer("num_keypoints", owner, num_keypoints)
-        self.units, self.sparsity_factor = int(units), int(sparsity_factor)
+        self.units, self.sparsity_factor = int(units), sparsity_factor
         self.activation, self.reduction = activation, reduction
         self.input_scaling_type = check_choice(
             "input_scaling_type",
@@ -91,7 +91,7 @@ class CDF(ConstrainedLayer):
         self.input_spec = keras.InputSpec(ndim=2, axes={1: count})
         self.kernel = self.add_weight(
             name="kernel",
-            shape=(1, count, self.num_keypoints, self.units // self.sparsity_factor),
+            shape=(1, count, self.num_keypoints, int(self.units // self.sparsity_factor)),
             initializer=self.kernel_initializer,
         )
         if self.input_scaling_type == "fixed":
@@ -109,9 +109,9 @@ class CDF(ConstrainedLayer):
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         """Returns the means."""
         scales = ops.reshape(as_tensor(self.input_scaling), [1, -1, 1, 1])
-        return evaluate(
+        return self._evaluate(
             cdf,
-            self._without_gaps(ops.cast(inputs, self.compute_dtype), training),
+            ops.cast(inputs, self.compute_dtype),
             [as_tensor(self.kernel), scales],
             training,
             activation=self.activation,
@@ -122,7 +122,7 @@ class CDF(ConstrainedLayer):
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         """Returns the shape of the outputs."""
-        kept = [input_shape[1] // self.sparsity_factor] if self.reduction == "none" else []
+        kept = [int(input_shape[1] // self.sparsity_factor)] if self.reduction == "none" else []
         return (input_shape[0], *kept, self.units)
 
     def measure(self) -> list[Measurement]:

@@ -14,7 +14,7 @@ from keras import ops
 from tf_energy._checks import check_number, invalid
 from tf_energy.lattice.ops.backend import (
     Tensor,
-    untraced,
+    uniform,
 )
 from tf_energy.lattice.ops.kronecker import fixed_bias, scale_limits
 from tf_energy.lattice.serialization import Configurable, register
@@ -101,7 +101,7 @@ class RandomMonotonicInitializer(_Initializer):
             for size, turn in zip(self._rules.sizes, self._rules.unimodalities, strict=True)
         ]
         level = functools.reduce(np.add.outer, steps).ravel()
-        draws, ties = _uniform((2, len(level)))
+        draws, ties = uniform((2, len(level)))
         values = np.empty(len(level))
         values[np.lexsort((ties, level))] = np.sort(draws)
         return self.output_min + (self.output_max - self.output_min) * values[:, None]
@@ -149,7 +149,7 @@ class KFLRandomMonotonicInitializer(_Initializer):
         rising = per_input(
             "monotonicities", type(self).__name__, self.monotonicities, rank, parse_increasing
         )
-        draws = _uniform((shape[1], units, rank, terms), self.seed)
+        draws = uniform((shape[1], units, rank, terms), self.seed)
         draws = np.where(np.array(rising)[:, None], signs * np.sort(signs * draws, axis=0), draws)
         return _tensor(
             self.init_min + (self.init_max - self.init_min) * draws.reshape(shape), shape, dtype
@@ -264,15 +264,6 @@ def _check_range(owner: str, low: Any, high: Any, prefix: str = "output") -> tup
     if low > high:
         raise invalid(f"{prefix}_min", owner, f"at most {prefix}_max ({high:g})", low)
     return low, high
-
-
-def _uniform(shape: tuple[int, ...], seed: int | None = None) -> np.ndarray:
-    """Draws that follow `keras.utils.set_random_seed`."""
-    with untraced():
-        draws = keras.initializers.RandomUniform(0, 1, seed)(
-            shape, keras.backend.result_type("float64")
-        )
-        return ops.convert_to_numpy(draws)
 
 
 def _tensor(values: Any, shape: Sequence[int], dtype: Any) -> Tensor:

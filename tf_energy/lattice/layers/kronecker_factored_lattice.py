@@ -17,7 +17,7 @@ from keras import ops
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import constraints, initializers, points, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer, evaluate, worst_of_units
+from tf_energy.lattice.layers.base import ConstrainedLayer, worst_of_units
 from tf_energy.lattice.layers.lattice import vertex_frame
 from tf_energy.lattice.ops.backend import (
     Tensor,
@@ -110,9 +110,9 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         """Returns the interpolated outputs."""
         layout = self._layout(points.shapes_of(inputs))
         x = points.joined(inputs, self.compute_dtype)
-        outputs = evaluate(
+        outputs = self._evaluate(
             _outputs,
-            self._without_gaps(layout.flatten(x), training),
+            layout.flatten(x),
             [as_tensor(weight) for weight in (self.scale, self.bias, self.kernel)],
             training,
             fuse=self.lattice_sizes > 2,

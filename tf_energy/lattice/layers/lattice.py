@@ -11,7 +11,7 @@ import pandas as pd
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import constraints, points, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer, evaluate, worst_of_units
+from tf_energy.lattice.layers.base import ConstrainedLayer, worst_of_units
 from tf_energy.lattice.layers.initializers import lattice_initializer
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
 from tf_energy.lattice.ops.backend import (
@@ -23,6 +23,9 @@ from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.shapes import count_vertices
+
+# With more inputs a matrix product is most of a pass, and compiling it gains nothing.
+_MAX_FUSED_RANK = 12
 
 
 @register
@@ -148,13 +151,13 @@ class Lattice(ConstrainedLayer):
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         """Returns the interpolated outputs."""
         layout = self._layout(points.shapes_of(inputs))
-        x = points.joined(inputs, self.compute_dtype)
-        outputs = evaluate(
+        x, rank = points.joined(inputs, self.compute_dtype), len(self.rules.sizes)
+        outputs = self._evaluate(
             _outputs,
-            self._without_gaps(layout.flatten(x), training),
+            layout.flatten(x),
             [self._read(self.kernel, training)],
             training,
-            fuse=self.units > 1 or self.interpolation == "simplex",
+            fuse=self.interpolation == "simplex" or (self.units > 1 and rank <= _MAX_FUSED_RANK),
             sizes=self.rules.sizes,
             method=self.interpolation,
             edge=points.edge_of(

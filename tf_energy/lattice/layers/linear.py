@@ -20,6 +20,7 @@ from tf_energy.lattice.ops.backend import (
     as_tensor,
     clip,
     constant,
+    matmul,
     transposed,
 )
 from tf_energy.lattice.serialization import register
@@ -124,8 +125,7 @@ class Linear(base.ConstrainedLayer):
         weights += [as_tensor(self.bias)] if self.use_bias else []
         limits = self.rules.input_min, self.rules.input_max
         if training:
-            flat = self._without_gaps(layout.flatten(x), training)
-            outputs = base.evaluate(_sums, flat, weights, training, limits=limits)
+            outputs = self._evaluate(_sums, layout.flatten(x), weights, training, limits=limits)
         else:  # So few operations are quicker one by one than as a graph.
             outputs = _sums(layout.flatten(x), *weights, limits=limits)
         return layout.restore(outputs, x)
@@ -180,5 +180,5 @@ class Linear(base.ConstrainedLayer):
 
 def _sums(flat: Tensor, kernel: Tensor, bias: Tensor | None = None, *, limits: Any) -> Tensor:
     x = clip(flat, *limits)
-    outputs = ops.sum(x * transposed(kernel), -1) if len(x.shape) == 3 else x @ kernel
+    outputs = ops.sum(x * transposed(kernel), -1) if len(x.shape) == 3 else matmul(x, kernel)
     return outputs if bias is None else outputs + bias

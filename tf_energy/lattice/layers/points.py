@@ -108,9 +108,16 @@ def shapes_of(inputs: Any) -> Any:
     return tuple(inputs.shape)
 
 
+def floats(inputs: Any, dtype: str) -> list[Tensor]:
+    """Returns the tensors of any structure in `dtype`. Most calls bring one that needs nothing."""
+    if ops.is_tensor(inputs) and inputs.dtype == dtype:
+        return [inputs]
+    return [ops.cast(tensor, dtype) for tensor in keras.tree.flatten(inputs)]
+
+
 def joined(inputs: Any, dtype: str) -> Tensor:
     """Returns a tensor, or any structure of them side by side, as floats."""
-    parts = [ops.cast(tensor, dtype) for tensor in keras.tree.flatten(inputs)]
+    parts = floats(inputs, dtype)
     return ops.concatenate(parts, axis=-1) if len(parts) > 1 else parts[0]
 
 

@@ -181,11 +181,9 @@ class PWLCalibration(base.ConstrainedLayer):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         """Returns the calibrated values."""
         self._check_shape(points.shapes_of(inputs))
-        x, *mask = (ops.cast(part, self.compute_dtype) for part in keras.tree.flatten(inputs))
+        x, *mask = points.floats(inputs, self.compute_dtype)
         if not self.impute_missing:
-            return base.unit_outputs(
-                self._curves(self._without_gaps(x, training), training), self.split_outputs
-            )
+            return base.unit_outputs(self._curves(x, training), self.split_outputs)
         # An explicit mask replaces the sentinel.
         missing = is_missing(x, None if mask else self.missing_input_value)
         outputs = self._curves(ops.where(missing, ops.zeros_like(x), x), training)
@@ -278,7 +276,8 @@ class PWLCalibration(base.ConstrainedLayer):
         if self.is_cyclic:
             heights = ops.concatenate([heights, -ops.sum(heights[1:], 0, keepdims=True)], 0)
         learned = [] if self.input_keypoints_type == "fixed" else [self.interpolation_logits]
-        return base.evaluate(
+        evaluate = base.evaluate if self.impute_missing else self._evaluate
+        return evaluate(
             _outputs,
             x,
             [heights, *map(as_tensor, learned)],

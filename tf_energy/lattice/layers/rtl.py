@@ -150,9 +150,9 @@ class RTL(base.ConstrainedLayer):
             weights = [self._joined("scale", 0), self._joined("bias", 0), self._joined("kernel", 2)]
         else:
             weights = [self._read(self._joined("kernel", 1), training)]
-        outputs = base.evaluate(
+        outputs = self._evaluate(
             _outputs,
-            self._without_gaps(points.joined(x, self.compute_dtype), training),
+            points.joined(x, self.compute_dtype),
             weights,
             training,
             [as_tensor(self.lattices.T)],

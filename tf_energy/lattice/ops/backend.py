@@ -203,6 +203,17 @@ def untraced() -> contextlib.AbstractContextManager[object]:
     return tf.init_scope() if _IS_TF else jax.ensure_compile_time_eval()
 
 
+def uniform(shape: Sequence[int], seed: int | None = None) -> np.ndarray:
+    """Returns draws from `[0, 1)` that follow `keras.utils.set_random_seed`.
+
+    On TensorFlow they are those of `tf.random.uniform`, which TensorFlow Lattice starts from.
+    """
+    with untraced():
+        if _IS_TF:
+            return tf.random.uniform(shape, seed=seed).numpy()
+        return ops.convert_to_numpy(keras.initializers.RandomUniform(0, 1, seed)(shape))
+
+
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Returns `function` under XLA. It is for training alone: an export must be free of it."""
     if _NAME == "jax":  # A GPU's short products could not keep the rules.

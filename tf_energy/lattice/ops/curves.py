@@ -140,7 +140,7 @@ def cdf(
     *,
     activation: str,
     reduction: str,
-    sparsity_factor: int,
+    sparsity_factor: float,
     epsilon: float,
 ) -> Tensor:
     """Returns `(batch, units)`, or `(batch, inputs // sparsity_factor, units)` if not reduced.
@@ -156,7 +156,7 @@ def cdf(
     """
     step, height = ACTIVATIONS[activation]
     _, count, steps, width = locations.shape
-    groups, units = count // sparsity_factor, width * sparsity_factor
+    groups, units = round(count / sparsity_factor), round(width * sparsity_factor)
     # Steps and units share one long last axis, which keeps every loop contiguous.
     x, starts = inputs[..., None], ops.reshape(locations, [-1, count, steps * width])
     if scales is None:
@@ -168,7 +168,7 @@ def cdf(
         levels = step(x * scales[..., 0] - starts * scales[..., 0])  # Spares a pass over the batch.
     else:
         levels = step((x - starts) * scales[..., 0])
-    if reduction == "mean":
+    if reduction == "mean" and units % width == 0:
         totals = ops.sum(ops.reshape(levels, [-1, groups, steps * units]), axis=1)
         if width > _MAX_SUMMED_BY_PRODUCT:
             totals = ops.sum(ops.reshape(totals, [-1, steps, width]), axis=1)
@@ -180,4 +180,4 @@ def cdf(
     shares = ops.reshape(totals, [-1, groups, units]) / (steps * height)
     if reduction == "geometric_mean":
         return ops.exp(ops.mean(ops.log(shares + epsilon), axis=1))
-    return shares
+    return ops.mean(shares, axis=1) if reduction == "mean" else shares

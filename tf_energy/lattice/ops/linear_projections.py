@@ -15,7 +15,7 @@ from tf_energy.lattice.ops.backend import (
     gather,
     widened,
 )
-from tf_energy.lattice.ops.monotone import monotone_pairs, simplex_threshold
+from tf_energy.lattice.ops.monotone import monotone_pairs, order_pooling, simplex_threshold
 from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, Solver, approach_on_members
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules
 from tf_energy.lattice.spec.inequalities import (
@@ -30,6 +30,8 @@ def category_projection(rules: CategoryRules, effort: int = DEFAULT_EFFORT) -> T
     """Returns a function that makes `(categories, units)` outputs obey `rules`."""
     if not rules.pairs:
         return lambda outputs: clip(outputs, rules.output_min, rules.output_max)
+    if pool := order_pooling(np.array(rules.pairs)):
+        return lambda outputs: clip(pool(outputs), rules.output_min, rules.output_max)
     members, approach = np.unique(rules.pairs), order_approach(np.array(rules.pairs), effort)
     implied = np.searchsorted(members, close_order("", "", rules.pairs))
 
@@ -43,7 +45,8 @@ def category_projection(rules: CategoryRules, effort: int = DEFAULT_EFFORT) -> T
 
 def order_approach(pairs: np.ndarray, effort: int = DEFAULT_EFFORT) -> Transform:
     """Returns a function that moves rows towards the nearest ones with each pair in order."""
-    return approach_on_members([Inequalities("monotonicity", (), "", pairs, [-1, 1])], effort)
+    rule = Inequalities("monotonicity", (), "", pairs, [-1, 1])
+    return order_pooling(pairs) or approach_on_members([rule], effort)
 
 
 def linear_projection(
@@ -60,7 +63,7 @@ def linear_projection(
     (order,) = {rule.normalization_order for rule in rules}
     signs = np.array([rule.monotonicities for rule in rules], float).T
     scales = np.stack([rule.scales for rule in rules], axis=1)
-    approach = _approach(rules, signs, effort)
+    approach, is_ordered = _approach(rules, signs, effort)
     if not exact and (not order or (order == 1 and not any(r.range_dominances for r in rules))):
         return approach
     ranks = [r.monotonic_dominances + r.range_dominances for r in rules]
@@ -69,9 +72,9 @@ def linear_projection(
     )
 
     def project(stored: Tensor) -> Tensor:
-        weights = approach(widened(stored))
+        weights = approach(stored if is_ordered else widened(stored))
         scale = constant(scales, weights)
-        if len(pairs):
+        if len(pairs) and not is_ordered:
             effects = ops.reshape(weights * scale, [signs.size, -1])
             weights = ops.reshape(monotone_pairs(effects, pairs), weights.shape) / scale
         if order:
@@ -85,8 +88,13 @@ def linear_projection(
     return project
 
 
-def _approach(rules: Sequence[LinearRules], signs: np.ndarray, effort: int) -> Transform:
-    """Moves weights with these `(inputs, sums)` signs towards the nearest feasible ones."""
+def _approach(
+    rules: Sequence[LinearRules], signs: np.ndarray, effort: int
+) -> tuple[Transform, bool]:
+    """Moves weights with these `(inputs, sums)` signs towards the nearest feasible ones.
+
+    The flag says whether the dominances then hold exactly.
+    """
     low, high = np.where(signs > 0, 0, -np.inf), np.where(signs < 0, 0, np.inf)
     # A 1-norm of weights with known signs is a linear rule too.
     averages = [all(rule.monotonicities) and rule.normalization_order == 1 for rule in rules]
@@ -95,8 +103,11 @@ def _approach(rules: Sequence[LinearRules], signs: np.ndarray, effort: int) -> T
             as_matrix(_coupled(*pair), len(signs)) for pair in zip(rules, averages, strict=True)
         ]
         if any(len(floors) for _, floors in systems):
-            return Solver(systems, low, high, effort)
-    order = approach_on_members(_coupled(rules[0], False), effort)
+            return Solver(systems, low, high, effort), False
+    pool = None
+    if (ranked := np.array(rules[0].monotonic_dominances)).size and not rules[0].range_dominances:
+        pool = order_pooling(np.where(signs[ranked[:, 0]] > 0, ranked[:, ::-1], ranked))
+    order = pool or approach_on_members(_coupled(rules[0], False), effort)
 
     # Neither taking the same from all weights nor a clip at 0 disturbs their order.
     def project(weights: Tensor) -> Tensor:
@@ -109,7 +120,7 @@ def _approach(rules: Sequence[LinearRules], signs: np.ndarray, effort: int) -> T
             return sign * ops.relu(sign * weights - simplex_threshold(sign * weights, 1.0))
         return clip(weights, low, high)
 
-    return project
+    return project, pool is not None
 
 
 def _coupled(rules: LinearRules, average: bool) -> list[Inequalities]:

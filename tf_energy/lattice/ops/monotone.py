@@ -12,17 +12,21 @@ monotone values alone.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 from keras import ops
+from scipy import sparse
 
 from tf_energy.lattice.ops.backend import (
     Tensor,
+    Transform,
     as_tensor,
     constant,
     gather,
+    matmul,
     model_constant,
     widened,
 )
@@ -30,6 +34,8 @@ from tf_energy.lattice.ops.backend import (
 # Pooling a line takes time for the square of its length. Past this, an envelope stands in.
 _MAX_MEANS = 2**24
 _MAX_UNROLLED, _MAX_WINDOWS = 6, 32
+# `order_pooling` lists the subsets of each group of linked rows.
+_MAX_ORDERED, _MAX_LINKED = 64, 6
 
 
 def pool_grid(kernel: Tensor, sizes: Sequence[int], increasing: np.ndarray) -> Tensor:
@@ -141,6 +147,45 @@ def monotone_pairs(values: Tensor, pairs: np.ndarray) -> Tensor:
     upper = ops.maximum(values, greatest(values, low, high))
     lower = ops.minimum(values, -greatest(-values, high, low))
     return 0.5 * upper + 0.5 * lower
+
+
+def order_pooling(pairs: np.ndarray) -> Transform | None:
+    """Returns isotonic regression under a partial order, unless it links too many rows.
+
+    Row `k` becomes the max over upper sets `U` of the min over lower sets `L`, both holding `k`,
+    of the mean over `U & L`. Rows in order compare the same means, so rounding keeps their order.
+
+    Args:
+        pairs: `(pairs, 2)` rows of a `(rows, columns)` tensor, each `(low, high)`.
+    """
+    members, edges = np.unique(pairs, return_inverse=True)
+    low, high = edges.reshape(-1, 2).T
+    graph = sparse.coo_array((np.ones(len(low)), (low, high)), shape=(len(members),) * 2)
+    _, labels = sparse.csgraph.connected_components(graph)
+    if len(members) > _MAX_ORDERED or np.bincount(labels).max() > _MAX_LINKED:
+        return None
+    blocks = []
+    for row, label in enumerate(labels):
+        linked = labels == label
+        sets = np.zeros((2 ** linked.sum(), len(members)), bool)
+        sets[:, linked] = list(itertools.product((False, True), repeat=linked.sum()))
+        sets = sets[sets[:, row]]
+        uppers, lowers = (
+            sets[(sets[:, a] <= sets[:, b]).all(axis=1)] for a, b in ((low, high), (high, low))
+        )
+        blocks.append(uppers[:, None] & lowers)
+    most = np.max([block.shape for block in blocks], axis=0)
+    padded = np.stack([np.pad(b, np.c_[0 * most, most - b.shape], "edge") for b in blocks], axis=2)
+    sets, index = np.unique(padded.reshape(-1, len(members)), axis=0, return_inverse=True)
+    index = index.reshape(padded.shape[:3]).astype(np.int32)
+    shares = sets / sets.sum(axis=1, keepdims=True)
+
+    def pool(values: Tensor) -> Tensor:
+        means = matmul(constant(shares, values), gather(values, members))
+        pooled = ops.max(ops.min(gather(means, index), axis=1), axis=0)
+        return ops.scatter_update(values, members[:, None], pooled)
+
+    return pool
 
 
 def _running_max(values: Tensor) -> Tensor:

@@ -65,12 +65,12 @@ def on_diagonals(matrix: sparse.csr_array) -> sparse.csr_array:
 
 def column_sums(values: Tensor) -> Tensor:
     """Returns the sum of each column."""
-    return ops.sum(_folded(values, ops.add), axis=0)
+    return ops.sum(folded(values, ops.add), axis=0)
 
 
 def column_peaks(values: Tensor) -> Tensor:
     """Returns the greatest value of each column, or 0 if that is more."""
-    return ops.relu(ops.max(_folded(values, ops.maximum), axis=0))
+    return ops.relu(ops.max(folded(values, ops.maximum), axis=0))
 
 
 def taller(matrix: sparse.sparray, rows: int) -> sparse.csr_array:
@@ -142,7 +142,7 @@ def _by_diagonals(matrix: sparse.csr_array) -> Transform:
     return multiply
 
 
-def _folded(values: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def folded(values: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Combines blocks of rows. XLA wakes other threads for a long reduction, which costs more."""
     blocks = math.ceil(math.prod(values.shape) / _MAX_REDUCED)
     if not 1 < blocks <= _MAX_UNROLLED:

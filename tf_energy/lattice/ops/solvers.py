@@ -21,7 +21,7 @@ from tf_energy.lattice.ops.backend import (
     gather,
     matmul,
 )
-from tf_energy.lattice.ops.products import column_peaks, column_sums, multiplier, taller
+from tf_energy.lattice.ops.products import column_peaks, column_sums, folded, multiplier, taller
 from tf_energy.lattice.spec.inequalities import Inequalities, as_matrix
 
 DEFAULT_EFFORT = 10
@@ -96,7 +96,7 @@ class Solver:
             if self._iterations > _MAX_UNWATCHED:
                 # Momentum starts anew when it has carried the multipliers uphill.
                 age = age * ops.cast(column_sums(move * travel) >= 0, age.dtype)
-                going = ops.any(column_peaks(ops.abs(move)) > enough)
+                going = ops.any(folded(ops.abs(move), ops.maximum) > enough)
             return count + 1, following, ahead, change_for(ahead), age, going
 
         enough, zeros = accuracy * column_peaks(steps * deficit), ops.zeros_like(deficit)

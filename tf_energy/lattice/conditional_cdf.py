@@ -48,6 +48,10 @@ def cdf_fn(
     Returns:
         `(batch, units)`, or `(batch, input_dim // sparsity_factor, units)` with no reduction; or a
         tuple of that, the locations and the scales.
+
+    >>> locations = ops.zeros((1, 1, 3, 1))  # Three steps at 0, for one input and one unit.
+    >>> float(cdf_fn(ops.array([[0.0]]), locations, activation="sigmoid")[0, 0])
+    0.5
     """
     x, locations, scales = as_floats(inputs, location_parameters, scaling_parameters)
     check_options("cdf_fn", units, activation, reduction, sparsity_factor)

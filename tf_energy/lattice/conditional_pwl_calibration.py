@@ -72,6 +72,11 @@ def pwl_calibration_fn(
     Returns:
         `(batch, units)`; or a tuple of that, the `(batch or 1, units, keypoints - 1)` gaps, and
         `(batch or 1, units, keypoints)` heights: the first output, then each rise.
+
+    >>> rises = np.zeros((1, 2))  # In a model, the outputs of another layer.
+    >>> y = pwl_calibration_fn(np.array([[0.0], [1.0]]), None, rises, monotonicity="increasing")
+    >>> np.array(y, float).ravel().round(2).tolist()
+    [0.33, 0.67]
     """
     owner = "pwl_calibration_fn"
     x, gap_logits, logits = as_floats(inputs, keypoint_input_parameters, keypoint_output_parameters)
@@ -147,7 +152,19 @@ class _Curve:
 def default_keypoint_input_parameters(
     num_keypoints: int | None = None, keypoints: Sequence[float] | None = None, units: int = 1
 ) -> Tensor:
-    """Returns `(1, units, keypoints - 2)` parameters for even keypoints, or for the given ones."""
+    """Makes the `keypoint_input_parameters` that put the keypoints in given places.
+
+    Args:
+        num_keypoints: The number of evenly spaced keypoints, if `keypoints` are not given.
+        keypoints: Increasing inputs. Only the ratios of their gaps count.
+        units: The number of curves.
+
+    Returns:
+        `(1, units, keypoints - 2)` logits.
+
+    >>> np.array(default_keypoint_input_parameters(4)).tolist()
+    [[[0.0, 0.0]]]
+    """
     owner = "default_keypoint_input_parameters"
     if keypoints is None:
         keypoints = range(check_integer("num_keypoints", owner, num_keypoints, 2))
@@ -169,7 +186,23 @@ def default_keypoint_output_parameters(
     clamp_max: bool = False,
     derived_missing_output: bool = False,
 ) -> Tensor:
-    """Returns `(1, units, n)` parameters for a flat curve or, if increasing, for even rises."""
+    """Makes the `keypoint_output_parameters` of a flat curve or, if increasing, of equal rises.
+
+    Args:
+        num_keypoints: The number of keypoints.
+        units: The number of curves.
+        monotonicity: `"none"` or `"increasing"`.
+        is_cyclic: Whether the last output equals the first.
+        clamp_min: Whether the curve starts at its lower bound.
+        clamp_max: Whether it ends at its upper bound.
+        derived_missing_output: Whether the output for a missing input is learned.
+
+    Returns:
+        `(1, units, n)` zeros, with the `n` that `pwl_calibration_fn` expects for these options.
+
+    >>> tuple(default_keypoint_output_parameters(5, monotonicity=1, clamp_min=True).shape)
+    (1, 1, 4)
+    """
     owner = "default_keypoint_output_parameters"
     _is_increasing(owner, monotonicity, clamp_min, clamp_max, is_cyclic)
     count = check_integer("num_keypoints", owner, num_keypoints, 2)

@@ -65,10 +65,16 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
         return as_tensor(self.kernel) if hasattr(self, "kernel") else None
 
     def assert_constraints(self, eps: float = 1e-6) -> list[object]:
-        """Checks every rule. In a TensorFlow graph it returns the assertion, in a list.
+        """Checks every rule against the present weights.
+
+        Args:
+            eps: A violation that is allowed, even if it is more than rounding.
+
+        Returns:
+            In a TensorFlow graph, a list with the assertion. Otherwise an empty list.
 
         Raises:
-            ops.errors.InvalidArgumentError: A rule is off by more than `eps` and than rounding.
+            tf.errors.InvalidArgumentError: A rule is broken. The message says which, and where.
         """
 
         def failures() -> str:

@@ -49,6 +49,12 @@ class CategoricalCalibration(base.ConstrainedLayer):
     Attributes:
         kernel: `(num_buckets, units)`.
         rules: The parsed rules.
+
+    >>> grade = CategoricalCalibration(3, default_input_value=-1)
+    >>> grade.build((None, 1))
+    >>> grade.set_weights([np.array([[1.0], [2.0], [5.0]])])
+    >>> np.array(grade(np.array([[1], [0], [-1]]))).ravel().tolist()
+    [2.0, 1.0, 5.0]
     """
 
     def __init__(
@@ -128,7 +134,14 @@ class CategoricalCalibration(base.ConstrainedLayer):
         return base.unit_shapes(input_shape[0], self.units, self.split_outputs)
 
     def to_frame(self, names: Sequence[Any] | None = None) -> pd.DataFrame:
-        """Returns the learned outputs: a row a category, under its name, and a column a unit."""
+        """Tabulates the learned outputs.
+
+        Args:
+            names: A name for each category.
+
+        Returns:
+            A row for each category and a column for each unit.
+        """
         if names is not None and len(names) != self.num_buckets:
             raise invalid(
                 "names", "to_frame", f"one name for each of {self.num_buckets} categories", names

@@ -47,6 +47,10 @@ class CDF(ConstrainedLayer):
     Attributes:
         kernel: The locations, `(1, input_dim, num_keypoints, units // sparsity_factor)`.
         input_scaling: A constant, or a weight of shape `(1,)` or `(1, input_dim, 1, 1)`.
+
+    >>> steps = CDF(4, activation="sigmoid", kernel_initializer="zeros")
+    >>> np.array(steps(np.array([[-9.0], [0.0], [9.0]]))).ravel().round(3).tolist()
+    [0.0, 0.5, 1.0]
     """
 
     def __init__(
@@ -149,7 +153,14 @@ class CDF(ConstrainedLayer):
 
 
 def create_kernel_initializer(kernel_initializer_id: Any) -> keras.Initializer:
-    """Returns the initializer that the `kernel_initializer` of a `CDF` layer stands for."""
+    """Finds the kernel initializer that a `CDF` layer would use.
+
+    Args:
+        kernel_initializer_id: A Keras initializer or its name.
+
+    Returns:
+        The initializer. `"random_uniform"` draws from `[0, 1]`, not from Keras's small range.
+    """
     if kernel_initializer_id in ("random_uniform", "RandomUniform"):
         return keras.initializers.RandomUniform(0.0, 1.0)
     return keras.initializers.get(kernel_initializer_id)

@@ -130,7 +130,11 @@ def _for_factors(rules: KroneckerRules) -> Callable[..., Tensor]:
 
 
 class BoundConstraintsType(enum.Enum):
-    """Whether a curve ignores a bound, stays inside it, or reaches it."""
+    """Whether a curve ignores a bound, stays inside it, or reaches it.
+
+    >>> [kind.name for kind in BoundConstraintsType]
+    ['NONE', 'BOUND', 'CLAMPED']
+    """
 
     NONE = 0
     BOUND = 1
@@ -139,7 +143,29 @@ class BoundConstraintsType(enum.Enum):
 
 @register
 class LatticeConstraints(Configurable, Projection):
-    """The rules of a `Lattice`, on a `(vertices, units)` kernel. They always hold exactly."""
+    """The rules of a `Lattice`, as a Keras constraint on a `(vertices, units)` kernel.
+
+    A call returns a kernel near the given one that obeys every rule. `Lattice` says more of each.
+
+    Args:
+        lattice_sizes: The number of vertices along each input.
+        monotonicities: For each input `"increasing"` or `"none"`.
+        unimodalities: For each input `"valley"`, `"peak"` or `"none"`.
+        edgeworth_trusts: `(main, conditional, direction)` tuples, on slopes.
+        trapezoid_trusts: `(main, conditional, direction)` tuples, on ranges.
+        monotonic_dominances: `(dominant, weak)` tuples, on slopes.
+        range_dominances: `(dominant, weak)` tuples, on ranges.
+        joint_monotonicities: Pairs of inputs that raise the output when both grow.
+        joint_unimodalities: `(inputs, "valley" or "peak")` tuples.
+        output_min: A lower bound on the output, or `None`.
+        output_max: An upper bound, or `None`.
+        num_projection_iterations: Scales the search for the nearest feasible kernel.
+        enforce_strict_monotonicity: Has no effect: the rules hold exactly either way.
+
+    >>> rising = LatticeConstraints([3], monotonicities=["increasing"])
+    >>> np.array(rising(np.float32([[0], [3], [1]]))).ravel().tolist()
+    [0.0, 2.0, 2.0]
+    """
 
     def __init__(
         self,
@@ -184,10 +210,23 @@ class LatticeConstraints(Configurable, Projection):
 
 @register
 class PWLCalibrationConstraints(Configurable, Projection):
-    """The rules of a `PWLCalibration`, on a `(keypoints, units)` kernel of heights.
+    """The rules of a `PWLCalibration`, as a Keras constraint on its `(keypoints, units)` kernel.
 
-    `lengths` are the gaps between keypoints, even by default. A bound counts only if its
-    `BoundConstraintsType` says so.
+    The kernel's first row is the first output, and each further row is the rise of one segment.
+
+    Args:
+        monotonicity: `"increasing"`, `"decreasing"` or `"none"`.
+        convexity: `"convex"`, `"concave"` or `"none"`, or a list with one for each segment.
+        lengths: The gaps between keypoints, which convexity depends on. By default they are equal.
+        output_min: A lower bound on the output. It counts only with `output_min_constraints`.
+        output_max: An upper bound. It counts only with `output_max_constraints`.
+        output_min_constraints: The `BoundConstraintsType` of the lower bound.
+        output_max_constraints: That of the upper bound.
+        num_projection_iterations: Scales the search for the nearest feasible kernel.
+
+    >>> rising = PWLCalibrationConstraints(monotonicity="increasing")
+    >>> np.array(rising(np.float32([[-1], [2], [-3]]))).ravel().tolist()
+    [-1.0, 2.0, 0.0]
     """
 
     def __init__(
@@ -230,7 +269,15 @@ class PWLCalibrationConstraints(Configurable, Projection):
 
 @register
 class NaiveBoundsConstraints(Configurable, Projection):
-    """Clips every weight."""
+    """A Keras constraint that clips every entry of a weight of any shape.
+
+    Args:
+        lower_bound: The least value, or `None`.
+        upper_bound: The greatest value, or `None`.
+
+    >>> np.array(NaiveBoundsConstraints(0, 1)(np.float32([-2, 0.5, 3]))).tolist()
+    [0.0, 0.5, 1.0]
+    """
 
     def __init__(self, lower_bound: float | None = None, upper_bound: float | None = None) -> None:
         self.lower_bound, self.upper_bound = lower_bound, upper_bound
@@ -242,7 +289,17 @@ class NaiveBoundsConstraints(Configurable, Projection):
 
 @register
 class CategoricalCalibrationConstraints(Configurable, Projection):
-    """The rules of a `CategoricalCalibration`, on a `(num_buckets, units)` kernel."""
+    """The rules of a `CategoricalCalibration`, as a constraint on a `(num_buckets, units)` kernel.
+
+    Args:
+        output_min: A lower bound on the output, or `None`.
+        output_max: An upper bound, or `None`.
+        monotonicities: `(low, high)` pairs of categories whose outputs are in that order.
+
+    >>> ordered = CategoricalCalibrationConstraints(monotonicities=[(0, 1)])
+    >>> np.array(ordered(np.float32([[3], [1], [0]]))).ravel().tolist()
+    [2.0, 2.0, 0.0]
+    """
 
     def __init__(
         self,
@@ -265,7 +322,22 @@ class CategoricalCalibrationConstraints(Configurable, Projection):
 
 @register
 class LinearConstraints(Configurable, Projection):
-    """The rules of a `Linear` layer, on a `(num_input_dims, units)` kernel."""
+    """The rules of a `Linear` layer, as a Keras constraint on an `(inputs, units)` kernel.
+
+    It suits the kernel of a `keras.layers.Dense` too.
+
+    Args:
+        monotonicities: `"increasing"`, `"decreasing"` or `"none"`, for each input or for all.
+        monotonic_dominances: `(dominant, weak)` tuples: the first has the larger weight.
+        range_dominances: `(dominant, weak)` tuples: the first moves the output further.
+        input_min: For each input its least value, or `None`. Range dominances need it.
+        input_max: For each input its greatest value, or `None`.
+        normalization_order: If set, the weights of each unit keep a norm of 1 in this order.
+
+    >>> signs = LinearConstraints(["increasing", "none"])
+    >>> np.array(signs(np.float32([[-1], [-1]]))).ravel().tolist()
+    [0.0, -1.0]
+    """
 
     def __init__(
         self,
@@ -296,7 +368,17 @@ class LinearConstraints(Configurable, Projection):
 
 @register
 class ScaleConstraints(Configurable, Projection):
-    """The limits that bounds put on the scales of a `KroneckerFactoredLattice`."""
+    """Keeps the `(units, terms)` scales of a `KroneckerFactoredLattice` inside its bounds.
+
+    Two bounds limit a scale to half of their range. A single bound fixes its sign.
+
+    Args:
+        output_min: A lower bound on the output, or `None`.
+        output_max: An upper bound, or `None`.
+
+    >>> np.array(ScaleConstraints(0, 1)(np.float32([[-2, 0.25]]))).tolist()
+    [[-0.5, 0.25]]
+    """
 
     def __init__(self, output_min: float | None = None, output_max: float | None = None) -> None:
         self.output_min, self.output_max = output_min, output_max
@@ -308,7 +390,21 @@ class ScaleConstraints(Configurable, Projection):
 
 @register
 class KroneckerFactoredLatticeConstraints(Configurable, Projection):
-    """The rules of a `KroneckerFactoredLattice`, on its kernel, given its scale."""
+    """The rules of a `KroneckerFactoredLattice`, as a Keras constraint on its factors.
+
+    The kernel is `(1, lattice_sizes, units * inputs, terms)`.
+
+    Args:
+        units: The number of lattices.
+        scale: The `(units, terms)` scales. A term with a negative one needs falling factors.
+        monotonicities: For each input `"increasing"` or `"none"`.
+        output_min: A lower bound on the output, or `None`.
+        output_max: An upper bound, or `None`.
+
+    >>> rising = KroneckerFactoredLatticeConstraints(1, np.float32([[1]]), ["increasing"])
+    >>> np.array(rising(np.float32([3, 1]).reshape(1, 2, 1, 1))).ravel().tolist()
+    [2.0, 2.0]
+    """
 
     def __init__(
         self,

@@ -27,6 +27,11 @@ class ParallelCombination(Configurable, keras.layers.Layer):
     Args:
         calibration_layers: One layer a column. More can be appended before the first call.
         single_output: Whether the outputs are joined into one tensor, or returned as a list.
+
+    >>> from tf_energy.lattice.layers import CategoricalCalibration, PWLCalibration
+    >>> both = ParallelCombination([PWLCalibration([0, 10]), CategoricalCalibration(3)])
+    >>> both(keras.Input((2,))).shape
+    (None, 2)
     """
 
     def __init__(
@@ -47,7 +52,11 @@ class ParallelCombination(Configurable, keras.layers.Layer):
         return [getattr(self, f"layer_{index}") for index in range(self._count)]
 
     def append(self, calibration_layer: keras.Layer) -> None:
-        """Adds the layer of one more column."""
+        """Adds the layer of one more column, before the first call.
+
+        Args:
+            calibration_layer: A Keras layer that takes `(batch, 1)` inputs.
+        """
         if self.built or not isinstance(calibration_layer, keras.Layer):
             raise invalid(
                 "calibration_layer",
@@ -131,6 +140,11 @@ class Aggregation(Configurable, keras.layers.Layer):
 
     Args:
         model: A Keras model with one output.
+
+    >>> from tf_energy.lattice.layers import Lattice
+    >>> mean = Aggregation(keras.Sequential([keras.Input((1,)), Lattice([2])]))
+    >>> float(mean(ops.array([[[0.0], [0.5], [1.0]]]))[0, 0])  # One set of three elements.
+    0.5
     """
 
     def __init__(self, model: Any, **kwargs: Any) -> None:

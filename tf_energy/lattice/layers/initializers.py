@@ -39,9 +39,19 @@ class _Initializer(Configurable, keras.initializers.Initializer):
 
 @register
 class LinearInitializer(_Initializer):
-    """A lattice kernel that spans a range with one ramp, valley or peak a constrained input.
+    """Starts a `(vertices, units)` lattice kernel as a sum of ramps, valleys and peaks.
 
-    If no input is constrained, all of them ramp.
+    Each constrained input gets an equal share of the range. If there is none, all inputs ramp.
+
+    Args:
+        lattice_sizes: The number of vertices along each input.
+        monotonicities: For each input `"increasing"` or `"none"`.
+        output_min: The least initial output.
+        output_max: The greatest.
+        unimodalities: For each input `"valley"`, `"peak"` or `"none"`.
+
+    >>> np.array(LinearInitializer([2, 2], [1, 1], 0, 1)((4, 1))).ravel().tolist()
+    [0.0, 0.5, 0.5, 1.0]
     """
 
     def __init__(
@@ -78,9 +88,20 @@ class LinearInitializer(_Initializer):
 
 @register
 class RandomMonotonicInitializer(_Initializer):
-    """A random lattice kernel that increases along every axis, the same for all units.
+    """Starts a `(vertices, units)` lattice kernel at random values that rise along every input.
 
-    Along an axis with a unimodality it increases away from the valley, or towards the peak.
+    All units start alike.
+
+    Args:
+        lattice_sizes: The number of vertices along each input.
+        output_min: The least initial output.
+        output_max: The greatest.
+        unimodalities: For each input `"valley"`, `"peak"` or `"none"`. Such an input rises away
+            from its valley, or towards its peak.
+
+    >>> grid = np.array(RandomMonotonicInitializer([3, 3], 0, 1)((9, 1))).reshape(3, 3)
+    >>> bool((np.diff(grid, axis=0) >= 0).all() and (np.diff(grid, axis=1) >= 0).all())
+    True
     """
 
     def __init__(
@@ -109,7 +130,17 @@ class RandomMonotonicInitializer(_Initializer):
 
 @register
 class UniformOutputInitializer(_Initializer):
-    """A calibrator kernel that spans a range in equal rises, or straight over `keypoints`."""
+    """Starts a `(keypoints, units)` calibrator kernel as a curve that spans a range.
+
+    Args:
+        output_min: The least initial output.
+        output_max: The greatest.
+        monotonicity: `"decreasing"` makes the curve fall. Otherwise it rises.
+        keypoints: If given, the curve is a straight line over them. Otherwise its rises are equal.
+
+    >>> np.array(UniformOutputInitializer(0, 1, "increasing", [0, 1, 4])((3, 1))).ravel().tolist()
+    [0.0, 0.25, 0.75]
+    """
 
     def __init__(
         self, output_min: float, output_max: float, monotonicity: Any, keypoints: Any = None
@@ -129,7 +160,18 @@ class UniformOutputInitializer(_Initializer):
 
 @register
 class KFLRandomMonotonicInitializer(_Initializer):
-    """Uniform Kronecker factors, sorted along monotone inputs as the sign of each scale needs."""
+    """Starts the factors of a Kronecker-factored lattice at random, sorted along monotone inputs.
+
+    Args:
+        monotonicities: For each input `"increasing"` or `"none"`.
+        init_min: The least value of a factor.
+        init_max: The greatest.
+        seed: Seeds the draws, together with `keras.utils.set_random_seed`.
+
+    >>> factors = KFLRandomMonotonicInitializer(["increasing"])((1, 4, 1, 1), scale=np.ones((1, 1)))
+    >>> bool((np.diff(np.ravel(factors)) >= 0).all())
+    True
+    """
 
     def __init__(
         self,
@@ -164,7 +206,17 @@ class _FromBounds(_Initializer):
 
 @register
 class ScaleInitializer(_FromBounds):
-    """Kronecker scales of alternating sign, or of the one sign that a single bound allows."""
+    """Starts `(units, terms)` Kronecker scales with alternating signs, as large as bounds allow.
+
+    With a single bound they all take the one sign that it allows.
+
+    Args:
+        output_min: A lower bound on the output, or `None`.
+        output_max: An upper bound, or `None`.
+
+    >>> np.array(ScaleInitializer(0, 1)((1, 3))).tolist()
+    [[0.5, -0.5, 0.5]]
+    """
 
     def _values(self, shape: tuple[int, ...]) -> Any:
         low, high = scale_limits(self._bounds)
@@ -175,7 +227,15 @@ class ScaleInitializer(_FromBounds):
 
 @register
 class BiasInitializer(_FromBounds):
-    """A Kronecker bias in the middle of two bounds, at a single one, or at 0."""
+    """Starts a `(units,)` Kronecker bias in the middle of two bounds, at a single one, or at 0.
+
+    Args:
+        output_min: A lower bound on the output, or `None`.
+        output_max: An upper bound, or `None`.
+
+    >>> np.array(BiasInitializer(0, 1)((2,))).tolist()
+    [0.5, 0.5]
+    """
 
     def _values(self, shape: tuple[int, ...]) -> Any:
         return fixed_bias(self._bounds)
@@ -192,9 +252,24 @@ def lattice_initializer(
     init_min: float | None = None,
     init_max: float | None = None,
 ) -> keras.Initializer:
-    """Returns the initializer that a `Lattice` with these arguments would use.
+    """Finds the kernel initializer that a `Lattice` with these arguments would use.
 
-    `init_min` and `init_max`, given together, replace the bounds as its range.
+    Args:
+        kernel_initializer_id: A `kernel_initializer` as `Lattice` takes it.
+        lattice_sizes: The number of vertices along each input.
+        monotonicities: For each input `"increasing"` or `"none"`.
+        output_min: A lower bound on the output, or `None`.
+        output_max: An upper bound, or `None`.
+        unimodalities: For each input `"valley"`, `"peak"` or `"none"`.
+        joint_unimodalities: `(inputs, "valley" or "peak")` tuples.
+        init_min: With `init_max`, the range of the initial weights, in place of the default one.
+        init_max: See `init_min`.
+
+    Returns:
+        A Keras initializer of `(vertices, units)` kernels.
+
+    >>> lattice_initializer("linear_initializer", [2, 2], [1, 0], 0, 5).output_max
+    5.0
     """
     owner, rank = "create_kernel_initializer", len(lattice_sizes)
     low, high = _default_range(*parse_bounds(owner, output_min, output_max))
@@ -223,7 +298,22 @@ def factor_initializer(
     init_min: float | None = None,
     init_max: float | None = None,
 ) -> keras.Initializer:
-    """Returns the kernel initializer that a `KroneckerFactoredLattice` would use."""
+    """Finds the kernel initializer that a `KroneckerFactoredLattice` would use.
+
+    Args:
+        kernel_initializer_id: A `kernel_initializer` as that layer takes it.
+        monotonicities: For each input `"increasing"` or `"none"`.
+        output_min: A lower bound on the output, or `None`.
+        output_max: An upper bound, or `None`.
+        init_min: With `init_max`, the range of the initial weights, in place of the default one.
+        init_max: See `init_min`.
+
+    Returns:
+        A Keras initializer. Ours draws from `[0, 1]` if there is a bound, else from `[0.5, 1.5]`.
+
+    >>> factor_initializer("kfl_random_monotonic_initializer", [1, 0], None, None).init_min
+    0.5
+    """
     ends = (0.5, 1.5) if output_min is None and output_max is None else (0.0, 1.0)
     if (init_min, init_max) != (None, None):
         ends = _check_range("create_kernel_initializer", init_min, init_max, "init")
@@ -236,7 +326,19 @@ def factor_initializer(
 def create_scale_initializer(
     scale_initializer_id: Any, output_min: float | None, output_max: float | None
 ) -> keras.Initializer:
-    """Returns the scale initializer that a `KroneckerFactoredLattice` would use."""
+    """Finds the scale initializer that a `KroneckerFactoredLattice` would use.
+
+    Args:
+        scale_initializer_id: `"scale_initializer"`, or a Keras initializer or its name.
+        output_min: A lower bound on the output, or `None`.
+        output_max: An upper bound, or `None`.
+
+    Returns:
+        A Keras initializer of `(units, terms)` scales.
+
+    >>> np.array(create_scale_initializer("scale_initializer", 0, None)((1, 2))).tolist()
+    [[1.0, 1.0]]
+    """
     if _spelling(scale_initializer_id) == "scaleinitializer":
         return ScaleInitializer(output_min, output_max)
     return keras.initializers.get(scale_initializer_id)

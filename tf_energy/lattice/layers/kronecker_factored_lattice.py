@@ -60,6 +60,10 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         scale: `(units, num_terms)`.
         bias: `(units,)`. Frozen if there is a bound.
         kernel: `(1, lattice_sizes, units * inputs, num_terms)`.
+
+    >>> body = KroneckerFactoredLattice(3, num_terms=2)
+    >>> body(keras.Input((20,))).shape, body.count_params()  # A `Lattice` would need 3 ** 20.
+    ((None, 1), 123)
     """
 
     def __init__(
@@ -129,7 +133,14 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         return self._factors.vertex_grid()
 
     def to_frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
-        """Returns `vertex_grid`: a row a vertex, indexed by input `names`, and a column a unit."""
+        """Tabulates the output at every vertex.
+
+        Args:
+            names: A name for each input.
+
+        Returns:
+            A row for each vertex, indexed by its place along each input, and a column a unit.
+        """
         return vertex_frame(self.vertex_grid(), names)
 
     def measure(self) -> list[Measurement]:

@@ -175,7 +175,14 @@ class Lattice(ConstrainedLayer):
         return self.kernel.numpy().reshape(*self.rules.sizes, self.units)
 
     def to_frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
-        """Returns the learned outputs: a row a vertex, under input `names`, a column a unit."""
+        """Tabulates the learned outputs.
+
+        Args:
+            names: A name for each input.
+
+        Returns:
+            A row for each vertex, indexed by its place along each input, and a column a unit.
+        """
         return vertex_frame(self.vertex_grid(), names)
 
     def measure(self) -> list[Measurement]:

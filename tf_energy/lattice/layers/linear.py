@@ -54,6 +54,10 @@ class Linear(base.ConstrainedLayer):
         kernel: `(num_input_dims, units)`.
         bias: `(units,)`, or a scalar for one unit.
         rules: The parsed rules.
+
+    >>> total = Linear(2, monotonicities=[1, -1], use_bias=False, kernel_initializer="ones")
+    >>> float(total(np.array([[5.0, 2.0]]))[0, 0])
+    3.0
     """
 
     def __init__(
@@ -135,7 +139,14 @@ class Linear(base.ConstrainedLayer):
         return self._layout(input_shape).output_shape
 
     def to_frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
-        """Returns the learned weights: a row an input, under its name, and a column a unit."""
+        """Tabulates the learned weights.
+
+        Args:
+            names: A name for each input.
+
+        Returns:
+            A row for each input and a column for each unit.
+        """
         index = pd.Index(range(self.num_input_dims) if names is None else names, name="input")
         return pd.DataFrame(self.kernel.numpy(), index, pd.RangeIndex(self.units, name="unit"))
 

@@ -41,16 +41,34 @@ class _LatticeRegularizer(Configurable, keras.regularizers.Regularizer):
 
 @register
 class LatticeLaplacianRegularizer(_LatticeRegularizer):
-    """Flattens a lattice: terms are differences along edges. Amounts may be lists, one an input."""
+    """Flattens a `(vertices, units)` lattice kernel: penalizes the steps between neighbours.
+
+    Args:
+        lattice_sizes: The number of vertices along each input.
+        l1: The weight of the sum of absolute steps: one number, or a list with one for each input.
+        l2: The weight of the sum of their squares, likewise.
+
+    >>> float(LatticeLaplacianRegularizer([3], l2=1.0)(np.float32([[0], [1], [3]])))
+    5.0
+    """
 
     _penalty = staticmethod(penalties.laplacian)
 
 
 @register
 class TorsionRegularizer(_LatticeRegularizer):
-    """Makes a lattice additive: terms are the twists of faces.
+    """Makes a `(vertices, units)` lattice kernel additive: penalizes the twist of each face.
 
-    With a list of amounts, one an input, a face weighs the product of those of its two inputs.
+    A twist is `w[0, 0] - w[0, 1] - w[1, 0] + w[1, 1]`. With a list of weights, a face gets the
+    product of those of its two inputs.
+
+    Args:
+        lattice_sizes: The number of vertices along each input.
+        l1: The weight of the sum of absolute twists: one number, or a list with one for each input.
+        l2: The weight of the sum of their squares, likewise.
+
+    >>> float(TorsionRegularizer([2, 2], l1=1.0)(np.float32([[0], [1], [1], [5]])))
+    3.0
     """
 
     _penalty = staticmethod(penalties.torsion)
@@ -79,21 +97,54 @@ class _CurveRegularizer(Configurable, keras.regularizers.Regularizer):
 
 @register
 class CurveLaplacianRegularizer(_CurveRegularizer):
-    """Flattens a calibrator: terms are the rises of its segments."""
+    """Flattens a calibrator: penalizes the first differences of its outputs.
+
+    The `(keypoints, units)` kernel holds the first output and then the rise of each segment.
+
+    Args:
+        l1: The weight of the sum of absolute differences.
+        l2: The weight of the sum of their squares.
+        is_cyclic: Whether the curve closes, with one more segment back to its first output.
+
+    >>> float(CurveLaplacianRegularizer(l2=1.0)(np.float32([[9], [1], [2]])))
+    5.0
+    """
 
     _order = penalties.CURVE_ORDERS["laplacian"]
 
 
 @register
 class HessianRegularizer(_CurveRegularizer):
-    """Straightens a calibrator: terms are the changes from one rise to the next."""
+    """Straightens a calibrator: penalizes the second differences of its outputs.
+
+    The `(keypoints, units)` kernel holds the first output and then the rise of each segment.
+
+    Args:
+        l1: The weight of the sum of absolute differences.
+        l2: The weight of the sum of their squares.
+        is_cyclic: Whether the curve closes, with one more segment back to its first output.
+
+    >>> float(HessianRegularizer(l2=1.0)(np.float32([[9], [1], [1], [3]])))
+    4.0
+    """
 
     _order = penalties.CURVE_ORDERS["hessian"]
 
 
 @register
 class WrinkleRegularizer(_CurveRegularizer):
-    """Smooths a calibrator: terms are the changes in its curvature."""
+    """Smooths a calibrator: penalizes the third differences of its outputs.
+
+    The `(keypoints, units)` kernel holds the first output and then the rise of each segment.
+
+    Args:
+        l1: The weight of the sum of absolute differences.
+        l2: The weight of the sum of their squares.
+        is_cyclic: Whether the curve closes, with one more segment back to its first output.
+
+    >>> float(WrinkleRegularizer(l1=1.0)(np.float32([[9], [1], [2], [3], [7]])))
+    3.0
+    """
 
     _order = penalties.CURVE_ORDERS["wrinkle"]
 

@@ -68,6 +68,11 @@ class RTL(base.ConstrainedLayer):
     Attributes:
         lattices: `(num_lattices, lattice_rank)`: the input columns of each output, counting the
             increasing columns first.
+
+    >>> ensemble = RTL(num_lattices=4, lattice_rank=2)
+    >>> inputs = {"increasing": keras.Input((2,)), "unconstrained": keras.Input((3,))}
+    >>> ensemble(inputs).shape, ensemble.lattices.shape
+    ((None, 4), (4, 2))
     """
 
     def __init__(

@@ -1,12 +1,14 @@
 """What is particular to JAX and PyTorch. `make test-backends` runs it."""
 
 import contextlib
+import re
 from pathlib import Path
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import optimize
 
 import tf_energy
 from tf_energy import adanet, estimator, lattice, rbm
@@ -18,11 +20,24 @@ torch_only = pytest.mark.skipif(BACKEND != "torch", reason="it is a PyTorch prog
 X = np.random.default_rng(0).random((512, 2)).astype("float32")
 
 
+def run_examples(part):
+    page = (Path(__file__).parents[2] / "docs/lattice/backends.md").read_text("utf-8")
+    keras.utils.set_random_seed(0)
+    exec("".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)[part]), found := {})
+    return found
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="it is a JAX program")
+def test_the_manuals_jax_loop_reaches_the_best_increasing_curve():
+    found = run_examples(slice(2))
+    y = found["y"][found["x"][:, 0].argsort(), 0]
+    least = np.mean((optimize.isotonic_regression(y).x - y) ** 2)
+    assert float(found["loss"](found["weights"])) == pytest.approx(least, rel=0.05)
+
+
 @torch_only
 def test_the_manuals_pytorch_loop_learns_and_keeps_its_rules():
-    page = Path(__file__).parents[2] / "docs/lattice/backends.md"
-    keras.utils.set_random_seed(0)
-    exec(page.read_text("utf-8").split("```py\n")[1].split("```")[0], found := {})
+    found = run_examples(slice(2, 3))
     assert found["loss"] < 0.02 * found["y"].var()
 
 

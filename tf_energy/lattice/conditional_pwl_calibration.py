@@ -18,7 +18,10 @@ from tf_energy.lattice.ops.backend import (
 )
 from tf_energy.lattice.ops.curves import is_missing, ramp_sums
 from tf_energy.lattice.spec.calibrator_rules import parse_keypoints
-from tf_energy.lattice.spec.shapes import Monotonicity
+from tf_energy.lattice.spec.shapes import (
+    Direction,
+    Monotonicity,
+)
 from tf_energy.lattice.symbolic import accepts_keras_tensors, as_floats
 
 __all__ = [
@@ -211,7 +214,7 @@ def default_keypoint_output_parameters(
 
 
 def _is_increasing(
-    owner: str, monotonicity: Any, clamp_min: bool, clamp_max: bool, is_cyclic: bool
+    owner: str, monotonicity: Direction, clamp_min: bool, clamp_max: bool, is_cyclic: bool
 ) -> bool:
     direction = Monotonicity.parse("monotonicity", owner, monotonicity)
     if direction < 0:

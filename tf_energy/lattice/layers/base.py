@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -30,6 +30,9 @@ from tf_energy.lattice.ops.gradients import without_nan_gradient
 from tf_energy.lattice.serialization import Configurable
 from tf_energy.lattice.spec.inequalities import Measurement
 
+# A Keras initializer or regularizer: itself, its name or its config.
+Identifier = Callable[..., Tensor] | str | Mapping[str, object]
+Regularizers = Identifier | Sequence[object] | None
 Measure = Callable[[np.ndarray], list[Measurement]]
 
 

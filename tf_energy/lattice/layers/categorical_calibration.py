@@ -13,6 +13,7 @@ from keras import ops
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import base, constraints, wiring
+from tf_energy.lattice.layers.base import Identifier, Regularizers
 from tf_energy.lattice.layers.regularizers import parse_regularizers
 from tf_energy.lattice.ops.backend import (
     Tensor,
@@ -24,6 +25,9 @@ from tf_energy.lattice.ops.backend import (
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules
 from tf_energy.lattice.spec.inequalities import Measurement
+from tf_energy.lattice.spec.shapes import (
+    Pairs,
+)
 
 
 @register
@@ -63,9 +67,9 @@ class CategoricalCalibration(base.ConstrainedLayer):
         units: int = 1,
         output_min: float | None = None,
         output_max: float | None = None,
-        monotonicities: Any = None,
-        kernel_initializer: Any = "uniform",
-        kernel_regularizer: Any = None,
+        monotonicities: Pairs = None,
+        kernel_initializer: Identifier = "uniform",
+        kernel_regularizer: Regularizers = None,
         default_input_value: float | None = None,
         split_outputs: bool = False,
         **kwargs: Any,

@@ -12,7 +12,7 @@ from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.conditional_cdf import check_inputs, check_options
 from tf_energy.lattice.layers import constraints, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer
+from tf_energy.lattice.layers.base import ConstrainedLayer, Identifier
 from tf_energy.lattice.ops.backend import (
     Tensor,
     as_tensor,
@@ -20,7 +20,10 @@ from tf_energy.lattice.ops.backend import (
 from tf_energy.lattice.ops.curves import cdf
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Inequalities, Measurement, measure
-from tf_energy.lattice.spec.shapes import parse_increasing
+from tf_energy.lattice.spec.shapes import (
+    Direction,
+    parse_increasing,
+)
 
 _EPSILON = 1e-3
 
@@ -61,9 +64,9 @@ class CDF(ConstrainedLayer):
         reduction: str = "mean",
         input_scaling_init: float | None = None,
         input_scaling_type: str = "fixed",
-        input_scaling_monotonicity: Any = "increasing",
+        input_scaling_monotonicity: Direction = "increasing",
         sparsity_factor: float = 1,
-        kernel_initializer: Any = "random_uniform",
+        kernel_initializer: Identifier = "random_uniform",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -152,7 +155,7 @@ class CDF(ConstrainedLayer):
         )
 
 
-def create_kernel_initializer(kernel_initializer_id: Any) -> keras.Initializer:
+def create_kernel_initializer(kernel_initializer_id: Identifier) -> keras.Initializer:
     """Finds the kernel initializer that a `CDF` layer would use.
 
     Args:

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from numpy.typing import ArrayLike
 
 from tf_energy._runtime.internals import moving_averages
 from tf_energy.lattice.ops.backend import (
@@ -35,7 +36,17 @@ from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules
 from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.linear_rules import LinearRules
-from tf_energy.lattice.spec.shapes import parse_bounds, parse_increasing, per_input
+from tf_energy.lattice.spec.shapes import (
+    Direction,
+    Directions,
+    JointUnimodalities,
+    Limits,
+    Pairs,
+    Trusts,
+    parse_bounds,
+    parse_increasing,
+    per_input,
+)
 
 
 class Projection(keras.constraints.Constraint):
@@ -170,14 +181,14 @@ class LatticeConstraints(Configurable, Projection):
     def __init__(
         self,
         lattice_sizes: Sequence[int],
-        monotonicities: Any = None,
-        unimodalities: Any = None,
-        edgeworth_trusts: Any = None,
-        trapezoid_trusts: Any = None,
-        monotonic_dominances: Any = None,
-        range_dominances: Any = None,
-        joint_monotonicities: Any = None,
-        joint_unimodalities: Any = None,
+        monotonicities: Directions = None,
+        unimodalities: Directions = None,
+        edgeworth_trusts: Trusts = None,
+        trapezoid_trusts: Trusts = None,
+        monotonic_dominances: Pairs = None,
+        range_dominances: Pairs = None,
+        joint_monotonicities: Pairs = None,
+        joint_unimodalities: JointUnimodalities = None,
         output_min: float | None = None,
         output_max: float | None = None,
         num_projection_iterations: int = 1,
@@ -231,13 +242,13 @@ class PWLCalibrationConstraints(Configurable, Projection):
 
     def __init__(
         self,
-        monotonicity: Any = "none",
-        convexity: Any = "none",
-        lengths: Any = None,
+        monotonicity: Direction = "none",
+        convexity: Directions = "none",
+        lengths: ArrayLike | None = None,
         output_min: float | None = None,
         output_max: float | None = None,
-        output_min_constraints: Any = BoundConstraintsType.NONE,
-        output_max_constraints: Any = BoundConstraintsType.NONE,
+        output_min_constraints: BoundConstraintsType | int = BoundConstraintsType.NONE,
+        output_max_constraints: BoundConstraintsType | int = BoundConstraintsType.NONE,
         num_projection_iterations: int = 8,
     ) -> None:
         self.monotonicity, self.convexity, self.lengths = monotonicity, convexity, lengths
@@ -305,7 +316,7 @@ class CategoricalCalibrationConstraints(Configurable, Projection):
         self,
         output_min: float | None = None,
         output_max: float | None = None,
-        monotonicities: Any = None,
+        monotonicities: Pairs = None,
     ) -> None:
         self.output_min, self.output_max, self.monotonicities = (
             output_min,
@@ -341,11 +352,11 @@ class LinearConstraints(Configurable, Projection):
 
     def __init__(
         self,
-        monotonicities: Any,
-        monotonic_dominances: Any = None,
-        range_dominances: Any = None,
-        input_min: Any = None,
-        input_max: Any = None,
+        monotonicities: Directions,
+        monotonic_dominances: Pairs = None,
+        range_dominances: Pairs = None,
+        input_min: Limits = None,
+        input_max: Limits = None,
         normalization_order: float | None = None,
     ) -> None:
         self.monotonicities, self.normalization_order = monotonicities, normalization_order
@@ -410,7 +421,7 @@ class KroneckerFactoredLatticeConstraints(Configurable, Projection):
         self,
         units: int,
         scale: Any,
-        monotonicities: Any = None,
+        monotonicities: Directions = None,
         output_min: float | None = None,
         output_max: float | None = None,
     ) -> None:

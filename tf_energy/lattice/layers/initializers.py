@@ -10,8 +10,10 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_number, invalid
+from tf_energy.lattice.layers.base import Identifier
 from tf_energy.lattice.ops.backend import (
     Tensor,
     uniform,
@@ -21,6 +23,9 @@ from tf_energy.lattice.serialization import Configurable, register
 from tf_energy.lattice.spec.calibrator_rules import parse_keypoints
 from tf_energy.lattice.spec.lattice_rules import LatticeRules, parse_joint_unimodalities
 from tf_energy.lattice.spec.shapes import (
+    Direction,
+    Directions,
+    JointUnimodalities,
     Monotonicity,
     Unimodality,
     parse_bounds,
@@ -57,10 +62,10 @@ class LinearInitializer(_Initializer):
     def __init__(
         self,
         lattice_sizes: Sequence[int],
-        monotonicities: Any,
+        monotonicities: Directions,
         output_min: float,
         output_max: float,
-        unimodalities: Any = None,
+        unimodalities: Directions = None,
     ) -> None:
         owner = type(self).__name__
         self._rules = LatticeRules.parse(owner, lattice_sizes, monotonicities, unimodalities)
@@ -109,7 +114,7 @@ class RandomMonotonicInitializer(_Initializer):
         lattice_sizes: Sequence[int],
         output_min: float,
         output_max: float,
-        unimodalities: Any = None,
+        unimodalities: Directions = None,
     ) -> None:
         owner = type(self).__name__
         self._rules = LatticeRules.parse(owner, lattice_sizes, None, unimodalities)
@@ -143,7 +148,11 @@ class UniformOutputInitializer(_Initializer):
     """
 
     def __init__(
-        self, output_min: float, output_max: float, monotonicity: Any, keypoints: Any = None
+        self,
+        output_min: float,
+        output_max: float,
+        monotonicity: Direction,
+        keypoints: ArrayLike | None = None,
     ) -> None:
         owner = type(self).__name__
         self.output_min, self.output_max = _check_range(owner, output_min, output_max)
@@ -175,7 +184,7 @@ class KFLRandomMonotonicInitializer(_Initializer):
 
     def __init__(
         self,
-        monotonicities: Any,
+        monotonicities: Directions,
         init_min: float = 0.5,
         init_max: float = 1.5,
         seed: int | None = None,
@@ -242,13 +251,13 @@ class BiasInitializer(_FromBounds):
 
 
 def lattice_initializer(
-    kernel_initializer_id: Any,
+    kernel_initializer_id: Identifier,
     lattice_sizes: Sequence[int],
-    monotonicities: Any,
+    monotonicities: Directions,
     output_min: float | None,
     output_max: float | None,
-    unimodalities: Any = None,
-    joint_unimodalities: Any = None,
+    unimodalities: Directions = None,
+    joint_unimodalities: JointUnimodalities = None,
     init_min: float | None = None,
     init_max: float | None = None,
 ) -> keras.Initializer:
@@ -291,8 +300,8 @@ def lattice_initializer(
 
 
 def factor_initializer(
-    kernel_initializer_id: Any,
-    monotonicities: Any,
+    kernel_initializer_id: Identifier,
+    monotonicities: Directions,
     output_min: float | None,
     output_max: float | None,
     init_min: float | None = None,
@@ -324,7 +333,7 @@ def factor_initializer(
 
 
 def create_scale_initializer(
-    scale_initializer_id: Any, output_min: float | None, output_max: float | None
+    scale_initializer_id: Identifier, output_min: float | None, output_max: float | None
 ) -> keras.Initializer:
     """Finds the scale initializer that a `KroneckerFactoredLattice` would use.
 

@@ -17,7 +17,7 @@ from keras import ops
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import constraints, initializers, points, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer, worst_of_units
+from tf_energy.lattice.layers.base import ConstrainedLayer, Identifier, worst_of_units
 from tf_energy.lattice.layers.lattice import vertex_frame
 from tf_energy.lattice.ops.backend import (
     Tensor,
@@ -31,8 +31,8 @@ from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
 from tf_energy.lattice.spec.shapes import (
+    Directions,
     count_vertices,
-    is_list,
     parse_bounds,
     parse_increasing,
     per_input,
@@ -71,12 +71,12 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         lattice_sizes: int,
         units: int = 1,
         num_terms: int = 2,
-        monotonicities: Any = None,
+        monotonicities: Directions = None,
         output_min: float | None = None,
         output_max: float | None = None,
         clip_inputs: bool = True,
-        kernel_initializer: Any = "kfl_random_monotonic_initializer",
-        scale_initializer: Any = "scale_initializer",
+        kernel_initializer: Identifier = "kfl_random_monotonic_initializer",
+        scale_initializer: Identifier = "scale_initializer",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -85,7 +85,7 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         self.units = check_integer("units", owner, units)
         self.num_terms = check_integer("num_terms", owner, num_terms)
         self.monotonicities, self.clip_inputs = monotonicities, clip_inputs
-        self._directions(len(monotonicities) if is_list(monotonicities) else 1)
+        self._directions(np.array(monotonicities, object).size or 1)
         self.output_min, self.output_max = output_min, output_max
         self._bounds = parse_bounds(owner, output_min, output_max)
         self.kernel_initializer = initializers.factor_initializer(

@@ -11,7 +11,7 @@ import pandas as pd
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import constraints, points, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer, worst_of_units
+from tf_energy.lattice.layers.base import ConstrainedLayer, Identifier, Regularizers, worst_of_units
 from tf_energy.lattice.layers.initializers import lattice_initializer
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
 from tf_energy.lattice.ops.backend import (
@@ -22,7 +22,13 @@ from tf_energy.lattice.ops.interpolation import INTERPOLATIONS, Edge, within_gri
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
-from tf_energy.lattice.spec.shapes import count_vertices
+from tf_energy.lattice.spec.shapes import (
+    Directions,
+    JointUnimodalities,
+    Pairs,
+    Trusts,
+    count_vertices,
+)
 
 # With more inputs a matrix product is most of a pass, and compiling it gains nothing.
 _MAX_FUSED_RANK = 12
@@ -75,22 +81,22 @@ class Lattice(ConstrainedLayer):
         self,
         lattice_sizes: Sequence[int],
         units: int = 1,
-        monotonicities: Any = None,
-        unimodalities: Any = None,
-        edgeworth_trusts: Any = None,
-        trapezoid_trusts: Any = None,
-        monotonic_dominances: Any = None,
-        range_dominances: Any = None,
-        joint_monotonicities: Any = None,
-        joint_unimodalities: Any = None,
+        monotonicities: Directions = None,
+        unimodalities: Directions = None,
+        edgeworth_trusts: Trusts = None,
+        trapezoid_trusts: Trusts = None,
+        monotonic_dominances: Pairs = None,
+        range_dominances: Pairs = None,
+        joint_monotonicities: Pairs = None,
+        joint_unimodalities: JointUnimodalities = None,
         output_min: float | None = None,
         output_max: float | None = None,
         num_projection_iterations: int = 10,
         monotonic_at_every_step: bool = True,
         clip_inputs: bool = True,
         interpolation: str = "hypercube",
-        kernel_initializer: Any = "random_uniform_or_linear_initializer",
-        kernel_regularizer: Any = None,
+        kernel_initializer: Identifier = "random_uniform_or_linear_initializer",
+        kernel_regularizer: Regularizers = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -13,6 +13,7 @@ from keras import ops
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts, affine_limits
 from tf_energy.lattice.layers import base, constraints, points, wiring
+from tf_energy.lattice.layers.base import Identifier, Regularizers
 from tf_energy.lattice.layers.regularizers import parse_regularizers
 from tf_energy.lattice.ops.backend import (
     Tensor,
@@ -26,6 +27,11 @@ from tf_energy.lattice.ops.backend import (
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.linear_rules import LinearRules
+from tf_energy.lattice.spec.shapes import (
+    Directions,
+    Limits,
+    Pairs,
+)
 
 
 @register
@@ -64,17 +70,17 @@ class Linear(base.ConstrainedLayer):
         self,
         num_input_dims: int,
         units: int = 1,
-        monotonicities: Any = None,
-        monotonic_dominances: Any = None,
-        range_dominances: Any = None,
-        input_min: Any = None,
-        input_max: Any = None,
+        monotonicities: Directions = None,
+        monotonic_dominances: Pairs = None,
+        range_dominances: Pairs = None,
+        input_min: Limits = None,
+        input_max: Limits = None,
         use_bias: bool = True,
         normalization_order: float | None = None,
-        kernel_initializer: Any = "random_uniform",
-        bias_initializer: Any = "random_uniform",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
+        kernel_initializer: Identifier = "random_uniform",
+        bias_initializer: Identifier = "random_uniform",
+        kernel_regularizer: Regularizers = None,
+        bias_regularizer: Regularizers = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -10,10 +10,12 @@ import keras
 import numpy as np
 import pandas as pd
 from keras import ops
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status
 from tf_energy.lattice.layers import base, constraints, points, wiring
+from tf_energy.lattice.layers.base import Identifier, Regularizers
 from tf_energy.lattice.layers.initializers import UniformOutputInitializer
 from tf_energy.lattice.layers.regularizers import curve_regularizers
 from tf_energy.lattice.ops.backend import (
@@ -32,6 +34,10 @@ from tf_energy.lattice.spec.inequalities import (
     bound_inequalities,
     measure,
     rounding_tolerance,
+)
+from tf_energy.lattice.spec.shapes import (
+    Direction,
+    Directions,
 )
 
 
@@ -80,17 +86,17 @@ class PWLCalibration(base.ConstrainedLayer):
 
     def __init__(
         self,
-        input_keypoints: Any,
+        input_keypoints: ArrayLike,
         units: int = 1,
         output_min: float | None = None,
         output_max: float | None = None,
         clamp_min: bool = False,
         clamp_max: bool = False,
-        monotonicity: Any = "none",
-        convexity: Any = "none",
+        monotonicity: Direction = "none",
+        convexity: Directions = "none",
         is_cyclic: bool = False,
-        kernel_initializer: Any = "equal_heights",
-        kernel_regularizer: Any = None,
+        kernel_initializer: Identifier = "equal_heights",
+        kernel_regularizer: Regularizers = None,
         impute_missing: bool = False,
         missing_input_value: float | None = None,
         missing_output_value: float | None = None,

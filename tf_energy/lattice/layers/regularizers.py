@@ -17,13 +17,21 @@ from tf_energy.lattice.ops.backend import (
 )
 from tf_energy.lattice.serialization import Configurable, register
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
-from tf_energy.lattice.spec.shapes import is_list, per_input
+from tf_energy.lattice.spec.shapes import (
+    is_list,
+    per_input,
+)
 
 
 class _LatticeRegularizer(Configurable, keras.regularizers.Regularizer):
     _penalty: Callable[..., Tensor]
 
-    def __init__(self, lattice_sizes: Sequence[int], l1: Any = 0.0, l2: Any = 0.0) -> None:
+    def __init__(
+        self,
+        lattice_sizes: Sequence[int],
+        l1: float | Sequence[float] = 0.0,
+        l2: float | Sequence[float] = 0.0,
+    ) -> None:
         owner = type(self).__name__
         self.lattice_sizes = LatticeRules.parse(owner, lattice_sizes).sizes
         self.l1, self.l2 = (

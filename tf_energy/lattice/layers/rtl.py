@@ -14,6 +14,7 @@ from keras import ops
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import base, constraints, initializers, points, wiring
+from tf_energy.lattice.layers.base import Identifier, Regularizers
 from tf_energy.lattice.layers.kronecker_factored_lattice import Factors, factored
 from tf_energy.lattice.layers.lattice import interpolate, vertex_frame
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
@@ -30,7 +31,10 @@ from tf_energy.lattice.spec.arrangement import rtl_arrangement
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
-from tf_energy.lattice.spec.shapes import count_vertices, parse_bounds
+from tf_energy.lattice.spec.shapes import (
+    count_vertices,
+    parse_bounds,
+)
 
 _KINDS = ("increasing", "unconstrained")
 
@@ -93,8 +97,8 @@ class RTL(base.ConstrainedLayer):
         parameterization: str = "all_vertices",
         num_terms: int = 2,
         avoid_intragroup_interaction: bool = True,
-        kernel_initializer: Any = "random_monotonic_initializer",
-        kernel_regularizer: Any = None,
+        kernel_initializer: Identifier = "random_monotonic_initializer",
+        kernel_regularizer: Regularizers = None,
         average_outputs: bool = False,
         **kwargs: Any,
     ) -> None:

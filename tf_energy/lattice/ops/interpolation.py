@@ -50,13 +50,14 @@ def hypercube(kernel: Tensor, point: Sequence[Tensor], sizes: Sequence[int]) -> 
     # Written out, the gradient takes half the time of the derived one under XLA.
     @custom_gradient
     def interpolate(matrix: Tensor, *point: Tensor) -> tuple[Tensor, Gradient]:
+        point = tuple(ops.expand_dims(x, 1) for x in point)
         weights = [_axis_weights(x, size) for x, size in zip(point, sizes, strict=True)]
         trailing = _outer(weights[half:])
         partial = matmul(matrix, trailing)
 
         def gradient(upstream: Tensor) -> tuple[Tensor, ...]:
             slopes = [_axis_slopes(x, size) for x, size in zip(point, sizes, strict=True)]
-            leading = _outer([[upstream], *weights[:half]])
+            leading = _outer([[upstream[:, None]], *weights[:half]])
             other = matmul(matrix, leading, transpose_a=True)
             return (
                 matmul(leading, trailing, transpose_b=True),
@@ -145,11 +146,11 @@ def _from_corners(kernel: Tensor, point: Sequence[Tensor], sizes: Sequence[int])
         steps = np.array(list(itertools.product((0, 1), repeat=len(sizes))), np.int32) @ strides
         places = corner[:, None] + constant(steps[:, None], corner)
         cell = gather(values, places)
-        weights = [[1 - offset, offset] for offset in ops.unstack(offsets)]
+        weights = [[1 - offset, offset] for offset in ops.unstack(offsets[:, :, None])]
 
         def gradient(upstream: Tensor) -> tuple[Tensor, ...]:
             slopes = _derivatives(cell, weights, [[-1.0, 1.0]] * len(sizes))
-            amounts = _outer([[upstream], *weights])
+            amounts = _outer([[upstream[:, None]], *weights])
             return _scatter(places, amounts, values.shape[0]), upstream * ops.stack(slopes)
 
         return _contract(cell, weights)[:, 0], gradient
@@ -178,20 +179,18 @@ def _axis_slopes(x: Tensor, size: int) -> list[Tensor]:
 
 
 def _outer(weights: Sequence[Sequence[Tensor]]) -> Tensor:
-    """The products of one weight from each axis, `(lattices, combinations, batch)`."""
-    product = ops.stack(weights[-1], axis=1)
+    """`(lattices, combinations, batch)` products of a `(lattices, 1, batch)` weight an axis."""
+    product = ops.concatenate(weights[-1], axis=1)
     for axis in reversed(weights[:-1]):
-        product = ops.concatenate([weight[:, None] * product for weight in axis], axis=1)
+        product = ops.concatenate([weight * product for weight in axis], axis=1)
     return product
 
 
 def _contract(grid: Tensor, weights: Sequence[Sequence[Tensor]]) -> Tensor:
     """Sums out the leading axes that are flattened into `(lattices, vertices, batch)`."""
     for axis in weights:
-        terms = [
-            part * (weight if isinstance(weight, float) else ops.expand_dims(weight, 1))
-            for part, weight in zip(ops.split(grid, len(axis), axis=1), axis, strict=True)
-        ]
+        parts = ops.split(grid, len(axis), axis=1)
+        terms = [part * weight for part, weight in zip(parts, axis, strict=True)]
         grid = sum(terms[1:], terms[0])
     return grid
 

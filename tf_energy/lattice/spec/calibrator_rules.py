@@ -22,7 +22,10 @@ from tf_energy.lattice.spec.inequalities import (
 )
 from tf_energy.lattice.spec.shapes import (
     Convexity,
+    Direction,
+    Directions,
     Monotonicity,
+    Pairs,
     close_order,
     parse_bounds,
     parse_pairs,
@@ -57,12 +60,12 @@ class CurveRules:
         cls,
         owner: str,
         keypoints: Any,
-        monotonicity: Any = None,
-        convexity: Any = None,
+        monotonicity: Direction = None,
+        convexity: Directions = None,
         clamp_min: bool = False,
         clamp_max: bool = False,
-        output_min: Any = None,
-        output_max: Any = None,
+        output_min: float | None = None,
+        output_max: float | None = None,
     ) -> Self:
         """Reads the arguments of a `PWLCalibration` layer. Errors name `owner`."""
         points = parse_keypoints("input_keypoints", owner, keypoints)
@@ -162,9 +165,9 @@ class CategoryRules:
         cls,
         owner: str,
         num_buckets: int,
-        monotonicities: Any = None,
-        output_min: Any = None,
-        output_max: Any = None,
+        monotonicities: Pairs = None,
+        output_min: float | None = None,
+        output_max: float | None = None,
     ) -> Self:
         """Reads the arguments of a `CategoricalCalibration` layer. Errors name `owner`."""
         count = check_integer("num_buckets", owner, num_buckets)

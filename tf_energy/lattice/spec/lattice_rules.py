@@ -21,7 +21,11 @@ from tf_energy.lattice.spec.inequalities import (
 )
 from tf_energy.lattice.spec.interior import MAX_LINKED_VERTICES, idle_axes
 from tf_energy.lattice.spec.shapes import (
+    Directions,
+    JointUnimodalities,
+    Pairs,
     TrustDirection,
+    Trusts,
     Unimodality,
     close_order,
     count_vertices,
@@ -72,16 +76,16 @@ class LatticeRules:
         cls,
         owner: str,
         sizes: Any,
-        monotonicities: Any = None,
-        unimodalities: Any = None,
-        edgeworth_trusts: Any = None,
-        trapezoid_trusts: Any = None,
-        monotonic_dominances: Any = None,
-        range_dominances: Any = None,
-        joint_monotonicities: Any = None,
-        joint_unimodalities: Any = None,
-        output_min: Any = None,
-        output_max: Any = None,
+        monotonicities: Directions = None,
+        unimodalities: Directions = None,
+        edgeworth_trusts: Trusts = None,
+        trapezoid_trusts: Trusts = None,
+        monotonic_dominances: Pairs = None,
+        range_dominances: Pairs = None,
+        joint_monotonicities: Pairs = None,
+        joint_unimodalities: JointUnimodalities = None,
+        output_min: float | None = None,
+        output_max: float | None = None,
         names: Sequence[str] | None = None,
     ) -> Self:
         """Reads the arguments of a `Lattice` layer.

@@ -19,7 +19,15 @@ from tf_energy.lattice.spec.inequalities import (
     measure,
     rounding_tolerance,
 )
-from tf_energy.lattice.spec.shapes import Monotonicity, close_order, parse_pairs, per_input
+from tf_energy.lattice.spec.shapes import (
+    Directions,
+    Limits,
+    Monotonicity,
+    Pairs,
+    close_order,
+    parse_pairs,
+    per_input,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +55,11 @@ class LinearRules:
         cls,
         owner: str,
         num_input_dims: int,
-        monotonicities: Any = None,
-        monotonic_dominances: Any = None,
-        range_dominances: Any = None,
-        input_min: Any = None,
-        input_max: Any = None,
+        monotonicities: Directions = None,
+        monotonic_dominances: Pairs = None,
+        range_dominances: Pairs = None,
+        input_min: Limits = None,
+        input_max: Limits = None,
         normalization_order: Any = None,
     ) -> Self:
         """Reads the arguments of a `Linear` layer. Errors name `owner`."""

@@ -6,7 +6,7 @@ import enum
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +14,15 @@ from scipy import sparse
 from tf_energy._checks import check_number, invalid
 
 T = TypeVar("T")
+
+# Rules as users write them. One bare tuple stands for a list of one.
+Direction: TypeAlias = str | int | None
+Directions: TypeAlias = Direction | Sequence[Direction]
+Pairs: TypeAlias = Sequence[int] | Sequence[Sequence[int]] | None
+Trusts: TypeAlias = Sequence[int | str] | Sequence[Sequence[int | str]] | None
+_Joint: TypeAlias = tuple[Sequence[int], Direction]
+JointUnimodalities: TypeAlias = _Joint | Sequence[_Joint] | None
+Limits: TypeAlias = float | Sequence[float | str | None] | None
 
 MAX_VERTICES = 2**26
 

@@ -193,16 +193,24 @@ def end_to_end(values: Any) -> tf.Tensor:
     """Returns nested floats as one vector."""
     parts = tf.nest.flatten(values)
     dtype = max((part.dtype for part in parts), key=lambda each: (each.size, each.is_floating))
-    return tf.concat([tf.cast(tf.reshape(part, [-1]), dtype) for part in parts], 0)
+    parts = [tf.cast(part, dtype) for part in parts]
+    if all(part.shape.rank == 0 for part in parts):
+        return tf.stack(parts)
+    return tf.concat([part if part.shape.rank == 1 else tf.reshape(part, [-1]) for part in parts], 0)
 
 
 def split_like(vector: tf.Tensor, values: T) -> T:
     """Undoes `end_to_end`, for tensors with the nesting, shapes and dtypes of `values`."""
     parts = tf.nest.flatten(values)
-    pieces = iter(tf.split(vector, [math.prod(part.shape) for part in parts]))
-    return tf.nest.map_structure(
-        lambda part: tf.cast(tf.reshape(next(pieces), part.shape), part.dtype), values
-    )
+    if all(part.shape.rank == 0 for part in parts):
+        pieces = tf.unstack(vector)
+    else:
+        pieces = tf.split(vector, [math.prod(part.shape) for part in parts])
+    shaped = [
+        tf.cast(piece if piece.shape == part.shape else tf.reshape(piece, part.shape), part.dtype)
+        for piece, part in zip(pieces, parts, strict=True)
+    ]
+    return tf.nest.pack_sequence_as(values, shaped)
 
 
 def beside(variable: object, create: Callable[[], T]) -> T:

@@ -132,7 +132,8 @@ class Head(abc.ABC):
         losses = (self.loss_fn or self._own_losses)(labels, logits)
         if not losses.shape.rank:
             raise invalid("loss_fn", self._owner, "a function with one loss a row", "a scalar")
-        losses = tf.reduce_mean(losses, axis=1) if losses.shape.rank == 2 else losses
+        if losses.shape.rank == 2:
+            losses = (tf.squeeze if losses.shape[1] == 1 else tf.reduce_mean)(losses, axis=1)
         return losses * tf.cast(targets.weights, losses.dtype)
 
     def totals(self, logits: Any, targets: Any) -> metrics.Totals:

@@ -66,7 +66,9 @@ class Batch(NamedTuple):
         loss = tf.reduce_sum(row_losses * tf.cast(self.share, row_losses.dtype))
         replicas = tf.distribute.get_strategy().num_replicas_in_sync
         for penalty in penalties:
-            loss += tf.reduce_sum(tf.cast(penalty, loss.dtype)) / replicas
+            penalty = tf.cast(penalty, loss.dtype)
+            penalty = penalty if penalty.shape.rank == 0 else tf.reduce_sum(penalty)
+            loss += penalty if replicas == 1 else penalty / replicas
         return loss
 
 

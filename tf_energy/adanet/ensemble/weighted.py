@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_number, invalid
+from tf_energy._runtime.distribution import end_to_end
 from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler, all_members, by_head, of_head
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureTerms, MixtureWeightType
 from tf_energy.adanet.subnetwork import Subnetwork, as_rows
@@ -212,13 +215,18 @@ class ComplexityRegularizedEnsembler(Ensembler):
     def _penalty(
         self, members: Sequence[Subnetwork], weighted: Sequence[WeightedSubnetwork]
     ) -> Callable[[], tf.Tensor]:
+        weights = [tf.nest.flatten(each.weight) for each in weighted]
+        sizes = [sum(math.prod(weight.shape) for weight in own) for own in weights]
+        dtype, owners = weights[0][0].dtype, np.repeat(np.arange(len(members)), sizes)
+
         def penalty() -> tf.Tensor:
-            total = tf.zeros([], tf.nest.flatten(weighted[0].weight)[0].dtype)
-            if self.adanet_lambda or self.adanet_beta:
-                for member, each in zip(members, weighted, strict=True):
-                    rate = tf.cast(member.complexity, total.dtype) * self.adanet_lambda
-                    total += (rate + self.adanet_beta) * _l1_norm(each.weight)
-            return total
+            if not self.adanet_lambda and not self.adanet_beta:
+                return tf.zeros([], dtype)
+            # One sum over all members keeps the graph of a large ensemble small.
+            complexities = end_to_end([tf.cast(member.complexity, dtype) for member in members])
+            rates = tf.gather(self.adanet_lambda * complexities + self.adanet_beta, owners)
+            flat = end_to_end(tf.nest.map_structure(tf.convert_to_tensor, weights))
+            return tf.reduce_sum(rates * tf.abs(flat), 0)
 
         return penalty
 

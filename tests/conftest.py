@@ -10,7 +10,7 @@ import hypothesis
 import pytest
 import tensorflow as tf
 
-from tf_energy._runtime.compiler import Trace
+from tf_energy._runtime.steps import Steps
 
 hypothesis.settings.register_profile(
     "quick",
@@ -34,18 +34,17 @@ def _same_weights_in_every_run():
 
 @pytest.fixture
 def xla_accepts(monkeypatch):
-    """Fails the test if XLA refuses a graph, which would otherwise only show as slow steps."""
-    call, outcomes, refusals = Trace.__call__, [], []
+    """Fails the test if any training step ran uncompiled, which would only show as slow steps."""
+    call, outcomes = Steps.__call__, []
 
-    def watched(self, *arguments, xla=True):
-        results = call(self, *arguments, xla=xla)
-        outcomes.append(xla and self.xla)
+    def watched(self, tables, indices, xla=True):
+        results = call(self, tables, indices, xla)
+        outcomes.append(xla and self.is_compiled)
         return results
 
-    monkeypatch.setattr(Trace, "__call__", watched)
-    monkeypatch.setattr(Trace, "refuse", lambda self, message: refusals.append(message))
+    monkeypatch.setattr(Steps, "__call__", watched)
     yield
-    assert any(outcomes) and not refusals  # Reading a dataset is a plain graph by design.
+    assert outcomes and all(outcomes)
 
 
 class FreshGraph:

@@ -10,13 +10,13 @@ from scipy import special
 
 from tf_energy import estimator
 from tf_energy.estimator import metrics
-from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.inputs import Examples
 
 
 def metrics_of(head, logits, labels, weights=None, pieces=3):
     totals = {}
     for rows in np.array_split(np.arange(len(logits)), pieces):
-        table = Table(logits, labels, weights).take(rows)
+        table = Examples(logits, labels, weights).take(rows)
         metrics.add(totals, head.totals(table.features, head.targets(table)))
     return head.metrics(totals)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tests.estimator.problems import PLAIN, assert_same_weights, batches
 from tf_energy import estimator
 from tf_energy import lattice as tfl
-from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.inputs import Examples
 from tf_energy.lattice.estimators.sampling import representative_rows
 
 NAMES = list("abcdef")
@@ -105,7 +105,7 @@ def test_a_long_sorted_stream_leaves_a_small_fair_sample_with_every_category():
         for start in range(0, 100_000, 1000):
             x = np.arange(start, start + 1000.0)
             word = np.where(x == 31_337, "rare", "common").astype(object)
-            yield Table({"x": np.where(x == 500, -1, x), "word": word}, x)
+            yield Examples({"x": np.where(x == 500, -1, x), "word": word}, x)
 
     sample = representative_rows(blocks(), size=2000)
     assert 2000 <= sample.rows < 2040

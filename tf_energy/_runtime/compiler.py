@@ -119,6 +119,19 @@ def cached(key: Hashable, make: Callable[[], T]) -> T:
     return found
 
 
+def release() -> bool:
+    """Empties the cache, if no other thread is inside TensorFlow, and returns whether it did.
+
+    TensorFlow cannot free a single executable, so those still in use are compiled again.
+    """
+    if not internals.free_executables():
+        return False
+    with _cache.lock:
+        _cache.entries, _cache.operations = {}, 0
+    gc.collect()  # Graphs are cycles, and too few objects for Python to hurry.
+    return True
+
+
 def check_process() -> None:
     """Refuses to use TensorFlow in a process where it would wait for ever."""
     if _cache.is_forked:
@@ -272,11 +285,8 @@ class _Cache:
 
     def make_room(self, executable: _Executable) -> None:
         """Counts a compilation that is about to happen, and first starts afresh if need be."""
-        if self.operations > _MAX_OPERATIONS and internals.free_executables():
-            with self.lock:
-                self.entries = {executable: executable}
-                self.operations = 0
-            gc.collect()  # Graphs are cycles, and too few objects for Python to hurry.
+        if self.operations > _MAX_OPERATIONS and release():
+            cached(executable, lambda: executable)
         self.operations += executable.operations + _OPERATIONS_OF_ANY_EXECUTABLE
 
     def note_fork(self) -> None:
@@ -300,11 +310,14 @@ def leaves(structure: Any) -> list[Any]:
 
 
 def _tensor_or_none(leaf: Any) -> tf.Tensor | None:
+    if isinstance(leaf, np.ndarray):  # The general conversion takes longer than a small batch.
+        return tf.constant(leaf)
     return leaf if leaf is None or isinstance(leaf, tf.Tensor) else tf.convert_to_tensor(leaf)
 
 
 def _tensors_in(structure: Any) -> list[tf.Tensor]:
-    return list(map(_tensor_or_none, leaves(structure)))
+    is_flat = type(structure) is tuple and all(type(each) is np.ndarray for each in structure)
+    return list(map(_tensor_or_none, structure if is_flat else leaves(structure)))
 
 
 def packed(layout: Any, values: Sequence[Any]) -> Any:

@@ -196,7 +196,9 @@ def end_to_end(values: Any) -> tf.Tensor:
     parts = [tf.cast(part, dtype) for part in parts]
     if all(part.shape.rank == 0 for part in parts):
         return tf.stack(parts)
-    return tf.concat([part if part.shape.rank == 1 else tf.reshape(part, [-1]) for part in parts], 0)
+    return tf.concat(
+        [part if part.shape.rank == 1 else tf.reshape(part, [-1]) for part in parts], 0
+    )
 
 
 def split_like(vector: tf.Tensor, values: T) -> T:

@@ -16,6 +16,7 @@ ArrayT = TypeVar("ArrayT", np.ndarray, tf.Tensor)
 # Powers of two up to 64, then four sizes in each octave, which waste at most a fifth.
 _SIZES = [*(2**n for n in range(7)), *(k * 2**n for n in range(4, 28) for k in (5, 6, 7, 8))]
 _SMALL_BATCH = 128
+_TENSORS = (tf.Tensor, tf.Variable)  # `tf.is_tensor` is slow to say no.
 
 
 def padded_size(rows: int | tf.Tensor, free: int = 0) -> int | tf.Tensor:
@@ -29,7 +30,7 @@ def padded_size(rows: int | tf.Tensor, free: int = 0) -> int | tf.Tensor:
     sizes = _SIZES
     if free:
         sizes = [1, min(_SMALL_BATCH, free), free, *sizes[bisect.bisect(sizes, free) :]]
-    if tf.is_tensor(rows):
+    if isinstance(rows, _TENSORS):
         return tf.gather(sizes, tf.searchsorted(sizes, [rows])[0])
     return sizes[bisect.bisect_left(sizes, rows)]
 
@@ -38,7 +39,7 @@ def pad_rows(x: ArrayT, size: int | tf.Tensor) -> ArrayT:
     """Returns `(rows, ...)` values followed by zeros, `(size, ...)`."""
     if isinstance(size, int) and x.shape[0] == size:
         return x
-    if tf.is_tensor(x):
+    if isinstance(x, _TENSORS):
         missing = size - (x.shape[0] or tf.shape(x)[0])
         return tf.pad(x, [[0, missing], *[[0, 0]] * (len(x.shape) - 1)])
     padded = np.zeros_like(x, shape=(size, *x.shape[1:]))
@@ -71,8 +72,8 @@ def map_blocks(function: Callable[[ArrayT, int], T], x: ArrayT, block: int, free
 
 def _head(x: ArrayT, count: int) -> ArrayT:
     # A split starts much faster than a slice.
-    return tf.split(x, [count, len(x) - count])[0] if tf.is_tensor(x) else x[:count]
+    return tf.split(x, [count, len(x) - count])[0] if isinstance(x, _TENSORS) else x[:count]
 
 
 def _joined(*parts: ArrayT) -> ArrayT:
-    return tf.concat(parts, 0) if tf.is_tensor(parts[0]) else np.concatenate(parts)
+    return tf.concat(parts, 0) if isinstance(parts[0], _TENSORS) else np.concatenate(parts)

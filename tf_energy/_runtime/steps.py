@@ -189,7 +189,11 @@ class Steps:
             self._count()
             if not self._width:
                 return history
-            return tf.where(tf.equal(np.arange(MAX_STEPS_PER_CALL, dtype=np.int32)[:, None], index), losses, history)
+            return tf.where(
+                tf.equal(np.arange(MAX_STEPS_PER_CALL, dtype=np.int32)[:, None], index),
+                losses,
+                history,
+            )
 
         return repeat(count, step, tf.zeros([MAX_STEPS_PER_CALL, self._width])), self._results()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_energy import _logits
 from tf_energy._checks import invalid
-from tf_energy.adanet import model_copies
+from tf_energy._losses import Link
 from tf_energy.adanet.ensemble import ConvexEnsembler, Ensembler, Strategy
 from tf_energy.adanet.estimator import Estimator
 from tf_energy.adanet.fitted_members import FittedBuilder, fits_itself
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
 
 _OWNER = "AutoEnsembleEstimator"
+_RESHAPING = (keras.layers.Flatten, keras.layers.Reshape, keras.layers.Identity)
+_LINKS = {"sigmoid": Link.LOGIT, "softmax": Link.SOFTMAX}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,13 +171,13 @@ class _ModelBuilder(Builder):
         member, original = self._member, self._member.estimator
         is_scaled = preprocessing.learned is not None and _takes_any_scale(original, features)
         keeps_outputs = self._logits_fn or getattr(original, "loss", None)
-        linear = [] if keeps_outputs else model_copies.needless_activations(original, self._head)
-        model = model_copies.copy_layers(original, linear)
+        linear = [] if keeps_outputs else _needless_activations(original, self._head)
+        model = _copy_layers(original, linear)
         inputs = preprocessing.inputs(features) if is_scaled else arrange_for(model, features)
         outputs, self._scaled = model(inputs), None
         if is_scaled and not keeps_outputs and _is_linear_dense(original.layers[-1]):
             outputs, self._scaled = preprocessing.logits(outputs), preprocessing.loss
-        model_copies.copy_weights(original, model, member.prediction_only or member.warm_start)
+        _copy_weights(original, model, member.prediction_only or member.warm_start)
         if isinstance(outputs, list | tuple) and len(outputs) == 1:
             (outputs,) = outputs
         if self._logits_fn:
@@ -224,7 +226,7 @@ def _default_logits(
     if all(own.classes is None for own in head.readers(None)):
         return head.logits_from(model, outputs)
     bounded, losses = _logits.bounded_outputs(model, model, inputs), _losses_of(original)
-    activations = model_copies.final_activations(model)
+    activations = _final_activations(model)
 
     def undo(output: Any, key: str | None) -> Any:
         heads = head.readers(key)
@@ -284,3 +286,86 @@ def _compiled_loss(model: keras.Model) -> Callable[[Any, Any], tf.Tensor]:
         return total
 
     return row_losses
+
+
+def _copy_layers(model: keras.Model, linear: Collection[Any] = ()) -> keras.Model:
+    """Returns a model of the same structure with new weights, which may not be built yet.
+
+    The copies of the layers and operations in `linear` lose their activation.
+    """
+    if not isinstance(model, keras.Sequential | keras.Function):
+        return type(model).from_config(model.get_config())
+    copied = keras.models.clone_model(model, clone_function=lambda own: _copy_layer(own, linear))
+    if not model.trainable:
+        copied.trainable = False
+    return copied
+
+
+def _copy_weights(original: keras.Model, copied: keras.Model, trainable_too: bool) -> None:
+    """Gives a built copy the weights that do not train, such as frozen layers' or else all."""
+    if original.built:
+        for source, target in zip(original.weights, copied.weights, strict=True):
+            if source is not target and (trainable_too or not source.trainable):
+                target.assign(source.numpy())
+
+
+def _final_activations(model: keras.Model) -> dict[str | None, tuple[Any, Link | None]]:
+    """Returns the last call behind each output, and its link if it is a sigmoid or softmax.
+
+    The key is the output's name, or `None` for a lone output.
+    """
+    found = _last_in(model)
+    is_named = isinstance(model, keras.Function) and isinstance(model.output, Mapping)
+    keys = sorted(model.output) if is_named else [None]
+    names = [getattr(getattr(op, "activation", type(op)), "__name__", "").lower() for op in found]
+    finals = zip(found, map(_LINKS.get, names), strict=True)
+    return dict(zip(keys, finals, strict=True)) if len(keys) == len(found) else {}
+
+
+def _needless_activations(model: keras.Model, head: Head) -> list[Any]:
+    """Returns the sigmoids and softmaxes to leave out. If undone, saturated ones never train."""
+    finals = _final_activations(model)
+    nodes = graphs.walk(getattr(model, "outputs", None))[0]
+    read = [t for n in nodes if not isinstance(n.operation, _RESHAPING) for t in n.input_tensors]
+    return [
+        operation
+        for output, (operation, link) in finals.items()
+        if link
+        and "logits" not in finals
+        and {own.classes is not None for own in head.readers(output)} == {True}
+        and not isinstance(operation, keras.layers.RNN)
+        and all(_behind(tensor) is not operation for tensor in read)
+    ]
+
+
+def _last_in(operation: Any) -> list[Any]:
+    if isinstance(operation, keras.Sequential):
+        layers = [layer for layer in operation.layers if not isinstance(layer, _RESHAPING)]
+        return _last_in(layers[-1]) if layers else []
+    if isinstance(operation, keras.Function):
+        return [_behind(output) for output in operation.outputs]
+    return [operation]
+
+
+def _behind(tensor: keras.KerasTensor) -> Any:
+    node = graphs.node_of(tensor)
+    if isinstance(node.operation, _RESHAPING):
+        return _behind(node.input_tensors[0])
+    found = dict(zip(map(id, node.outputs), _last_in(node.operation), strict=False))
+    return found.get(id(tensor), node.operation)
+
+
+def _copy_layer(layer: Any, linear: Collection[Any]) -> Any:
+    if isinstance(layer, keras.Model):
+        return _copy_layers(layer, linear)
+    if layer in linear:
+        if not hasattr(layer, "activation"):
+            return keras.layers.Activation("linear", name=layer.name)
+        if "activation" in (config := layer.get_config()):
+            return type(layer).from_config(config | {"activation": "linear"})
+    # These hold what `adapt` found, or a Python function, and never train. So they are shared.
+    layers = keras.layers
+    fixed = layers.Lambda | layers.Normalization | layers.Discretization | layers.TextVectorization
+    if isinstance(layer, fixed | layers.StringLookup | layers.IntegerLookup):
+        return layer
+    return type(layer).from_config(layer.get_config())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,7 @@ import tensorflow as tf
 
 from tf_energy import serving
 from tf_energy._checks import check_format_version, check_integer, check_list, check_number, invalid
+from tf_energy._runtime.compiler import release
 from tf_energy.adanet import replay, selection
 from tf_energy.adanet.ensemble import (
     ComplexityRegularizedEnsembler,
@@ -22,13 +24,18 @@ from tf_energy.adanet.ensemble import (
     GrowStrategy,
     Strategy,
 )
-from tf_energy.adanet.export import logits_spec
 from tf_energy.adanet.iteration import Iteration
-from tf_energy.adanet.materializing import ReportMaterializer, materialize
 from tf_energy.adanet.preprocessing import Preprocessing
-from tf_energy.adanet.proposal import Entry, SearchSpace, check_names
-from tf_energy.adanet.search import Bagging, Search, check_candidates, describe
-from tf_energy.adanet.selection import Evaluator, Scorer, Selection, winner_of
+from tf_energy.adanet.proposal import BuiltEnsemble, SearchSpace, check_names
+from tf_energy.adanet.search import Bagging, SearchState, check_candidates, describe
+from tf_energy.adanet.selection import (
+    Evaluator,
+    ReportMaterializer,
+    Scorer,
+    Selection,
+    materialize,
+    winner_of,
+)
 from tf_energy.adanet.subnetwork import Generator, MaterializedReport, Subnetwork
 from tf_energy.estimator import (
     EarlyStopping,
@@ -43,12 +50,15 @@ from tf_energy.estimator.base import BaseEstimator, DivergedError, NotTrainedErr
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.loop import MAIN_STREAM, Ending, Loop, Run
 from tf_energy.estimator.streams import Stream
+from tf_energy.serving import keras_models
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 _FORMAT_VERSION = 2
+# The programs of a smaller ensemble never run again. They are freed each time it has grown so much.
+_GROWTH = 4
 
 
 class Estimator(BaseEstimator):
@@ -148,11 +158,11 @@ class Estimator(BaseEstimator):
         exported = {"logits": export_subnetwork_logits, "last_layer": export_subnetwork_last_layer}
         self._exported = [field for field, is_wanted in exported.items() if is_wanted]
         self._blueprint: dict[str, Any] | None = None
-        self._search: Search | None = None
+        self._search: SearchState | None = None
         self._current: tuple[Iteration, Loop] | None = None
         self._standings: list[dict[str, Any]] = []
         self._bagging = Bagging(self._distribution)
-        self._served: tuple[Entry, keras.Model, Scorer] | None = None
+        self._served: tuple[BuiltEnsemble, keras.Model, Scorer] | None = None
 
     @property
     def history(self) -> pd.DataFrame:
@@ -239,11 +249,14 @@ class Estimator(BaseEstimator):
             reports = self._reports(iteration, winner, training.stream)
             search.close(iteration.proposal, winner, loop.step, rows, reports)
             self._current = None
+            before = iteration.proposal.incumbent
+            if before and len(winner.members) // _GROWTH > len(before.members) // _GROWTH:
+                release()
             if ending == Ending.SEARCH or not loop.step or self._is_done(training.last_step):
                 return
             self._save()
 
-    def _search_for(self, stream: Stream) -> Search:
+    def _search_for(self, stream: Stream) -> SearchState:
         blueprint = features.describe_sample(stream.sample, self.head.weight_columns)
         if self._search is None or not self._steps_taken():
             return self._start_search(blueprint, {})
@@ -255,7 +268,9 @@ class Estimator(BaseEstimator):
         features.check_kinds(stream.sample[0].features, self._blueprint)
         return self._search
 
-    def _start_search(self, blueprint: dict[str, Any], learned: dict[str, Any] | None) -> Search:
+    def _start_search(
+        self, blueprint: dict[str, Any], learned: dict[str, Any] | None
+    ) -> SearchState:
         def summary(kind: str, name: str) -> Summary:
             return self._summary(kind, name) if self._summarized[kind] else Summary()
 
@@ -270,10 +285,10 @@ class Estimator(BaseEstimator):
             summary,
             Preprocessing(self.head, self._distribution, learned),
         )
-        self._blueprint, self._search, self._current = blueprint, Search(space), None
+        self._blueprint, self._search, self._current = blueprint, SearchState(space), None
         return self._search
 
-    def _start_iteration(self, search: Search) -> tuple[Iteration, Loop]:
+    def _start_iteration(self, search: SearchState) -> tuple[Iteration, Loop]:
         with self._distribution.scope():
             iteration = Iteration(
                 search.propose(),
@@ -283,7 +298,7 @@ class Estimator(BaseEstimator):
                 # A search of the first format has no moving average to resume.
                 loss_decay=None if search.space.preprocessing.learned is None else self._loss_decay,
             )
-        search.check_layers([*iteration.members, *iteration.entries])
+        search.check_layers(iteration.parts)
         self._current = iteration, Loop(iteration, self.config, self._distribution)
         return self._current
 
@@ -309,7 +324,7 @@ class Estimator(BaseEstimator):
         return rows
 
     def _reports(
-        self, iteration: Iteration, winner: Entry, stream: Stream
+        self, iteration: Iteration, winner: BuiltEnsemble, stream: Stream
     ) -> list[MaterializedReport]:
         reports = []
         for member in iteration.members:
@@ -318,7 +333,7 @@ class Estimator(BaseEstimator):
             reports.append(materialize(member, has_won, self.head, rows, self._distribution))
         return list(filter(None, reports))
 
-    def _best(self) -> Entry:
+    def _best(self) -> BuiltEnsemble:
         if self._current and self._standings:
             return winner_of(self._current[0].proposal, self._current[0].entries, self._standings)
         if self._search and self._search.incumbent:
@@ -329,7 +344,7 @@ class Estimator(BaseEstimator):
             return iteration.entries[int(np.nanargmin(losses))]
         raise NotTrainedError
 
-    def _serve(self) -> tuple[Entry, keras.Model, Scorer]:
+    def _serve(self) -> tuple[BuiltEnsemble, keras.Model, Scorer]:
         best = self._best()
         if self._served is None or self._served[0] is not best:
             assert self._search is not None
@@ -357,7 +372,7 @@ class Estimator(BaseEstimator):
     def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:
         best = self._best()
         assert self._search is not None
-        return logits_spec(best, self._search.space.features, self._exported)
+        return _spec_of_ensemble(best, self._search.space.features, self._exported)
 
     def _steps_taken(self) -> int:
         closed = self._search.steps if self._search else 0
@@ -388,7 +403,7 @@ class Estimator(BaseEstimator):
             iteration, loop = self._current
             current = {
                 "candidates": list(iteration.proposal.plans),
-                "layers": describe([*iteration.members, *iteration.entries]),
+                "layers": describe(iteration.parts),
                 "loop": loop.get_state(),
             }
         return {
@@ -410,8 +425,42 @@ class Estimator(BaseEstimator):
         if current := state["current"]:
             iteration, loop = self._start_iteration(search)
             check_candidates(iteration.proposal, current["candidates"])
-            layers = describe([*iteration.members, *iteration.entries])
-            checkpoints.check_same("layers", current["layers"], layers)
+            checkpoints.check_same("layers", current["layers"], describe(iteration.parts))
             loop.set_state(current["loop"])
         self._standings = state["standings"]
         self._bagging.set_state(state["own_inputs"])
+
+
+def _spec_of_ensemble(
+    entry: BuiltEnsemble, inputs: Any, fields: Iterable[str]
+) -> tuple[serving.ServingSpec, Any]:
+    """Returns the spec of an ensemble's logits and extra predictions, and their structure.
+
+    Args:
+        entry: The ensemble.
+        inputs: The symbolic features.
+        fields: `"logits"` or `"last_layer"`: each adds a signature with that of every member.
+    """
+    layout = entry.ensemble.logits, entry.predictions
+    spec = _spec_of_tensors(inputs, tf.nest.flatten(layout))
+    for field in fields:
+        own = _spec_of_tensors(
+            inputs, {m.name: getattr(m.subnetwork, field) for m in entry.members}
+        )
+        signature = serving.Signature(own.inputs, own.predict, own.example)
+        spec = dataclasses.replace(
+            spec,
+            signatures={**spec.signatures, f"subnetwork_{field}": signature},
+            variables=[*spec.variables, *own.variables],
+            resources=[*spec.resources, *own.resources],
+        )
+    return spec, layout
+
+
+def _spec_of_tensors(inputs: Any, outputs: Any) -> serving.ServingSpec:
+    spec = keras_models.serving_spec(
+        features.functional(graphs.used_inputs(inputs, outputs), outputs)
+    )
+    # A Keras model does not list the variables that were given straight to `keras.ops`.
+    variables = [*spec.variables, *graphs.variables_of(graphs.walk(outputs)[0])]
+    return dataclasses.replace(spec, variables=graphs.distinct(variables))

@@ -24,7 +24,7 @@ from tf_energy.adanet.selection import held_out_rows, row_hashes
 from tf_energy.adanet.subnetwork import Builder, Subnetwork
 from tf_energy.estimator import Arrays, Head, MultiHead, inputs
 from tf_energy.estimator.features import conform
-from tf_energy.estimator.inputs import Input, Table
+from tf_energy.estimator.inputs import Examples, Input
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -149,7 +149,7 @@ class FittedBuilder(Builder):
         labels = labels.astype(int) if self._head.classes and not (labels % 1).any() else labels
         return estimator.fit(table, labels, sample_weight=rows.weights), encodings
 
-    def _training_rows(self, features: Any, preprocessing: Preprocessing) -> Table:
+    def _training_rows(self, features: Any, preprocessing: Preprocessing) -> Examples:
         """All the rows to fit on, as arrays, with the head's labels and weights."""
         assert preprocessing.stream is not None
         data = inputs.open_input(self._input or preprocessing.stream.source, Distribution())
@@ -158,12 +158,12 @@ class FittedBuilder(Builder):
         parts = [
             (conform(block.features, features), *self._head.targets(block)) for block in blocks
         ]
-        rows = Table(*tf.nest.map_structure(lambda *own: np.concatenate(own), *parts))
+        rows = Examples(*tf.nest.map_structure(lambda *own: np.concatenate(own), *parts))
         if is_endless:  # A row weighs as often as it came, in passes over the data.
             hashes = row_hashes([rows.features, rows.labels, rows.weights])
             _, first, counts = np.unique(hashes, return_index=True, return_counts=True)
             rows = rows.take(first)
-            rows = Table(rows.features, rows.labels, rows.weights * counts / np.median(counts))
+            rows = Examples(rows.features, rows.labels, rows.weights * counts / np.median(counts))
         if self.holds_out and (is_held := held_out_rows(features, preprocessing.stream)):
             rows = rows.take(~is_held(rows))
         return rows

@@ -10,12 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_energy._runtime.distribution import Distribution
-from tf_energy.adanet.proposal import Entry, Member, Part, Proposal
+from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Part, Proposal
 from tf_energy.adanet.selection import Scorer
 from tf_energy.estimator import Loss, graphs
 from tf_energy.estimator.evaluation import MetricFunction
-from tf_energy.estimator.inputs import Table
-from tf_energy.estimator.loop import MAIN_STREAM, Task
+from tf_energy.estimator.inputs import Examples
+from tf_energy.estimator.loop import MAIN_STREAM, TrainingTask
 from tf_energy.estimator.train_ops import Batch, Forward, TrainOpSpec, as_spec
 from tf_energy.estimator.user_code import call_with_declared, seeded
 
@@ -26,11 +26,11 @@ Values = dict[int, Any]
 class _Unit:
     """A part of the graph with what trains it."""
 
-    part: Member | Entry
+    part: BuiltSubnetwork | BuiltEnsemble
     logits: Any
     section: graphs.Section
     loss: Loss
-    task: Task
+    task: TrainingTask
 
 
 class Iteration:
@@ -59,6 +59,7 @@ class Iteration:
         self.head, self.counter = proposal.space.head, proposal.step
         self.entries = [proposal.entry(name) for name in proposal.plans]
         self.members = list(proposal.members.values())
+        self.parts: Sequence[Part] = [*self.members, *self.entries]
         self.constants: Sequence[Any] = graphs.variables_of(proposal.frozen)
         self._frozen_mode = frozen_in_training_mode
         self._decay, self._moving = loss_decay, None
@@ -78,7 +79,9 @@ class Iteration:
         wanted = [source for unit in ensembles for source in unit.section.sources]
         self._subnetworks = [self._subnetwork_unit(m, wanted, is_ready) for m in self.members]
         self._ensembles = ensembles
-        self.tasks: Sequence[Task] = [unit.task for unit in (*self._subnetworks, *ensembles)]
+        self.tasks: Sequence[TrainingTask] = [
+            unit.task for unit in (*self._subnetworks, *ensembles)
+        ]
         if not any(task.leads for task in self.tasks):
             for unit in ensembles:
                 unit.task.leads = True
@@ -123,7 +126,7 @@ class Iteration:
         return {e.name: s / weight for e, s in zip(self.entries, sums, strict=False) if weight}
 
     def evaluate(
-        self, tables: Iterable[Table], distribution: Distribution, task: str | None
+        self, tables: Iterable[Examples], distribution: Distribution, task: str | None
     ) -> dict[str, float]:
         """Returns the metrics of one subnetwork or ensemble, or of the best new ensemble."""
         if task not in self._scorers:
@@ -143,7 +146,7 @@ class Iteration:
         def forward() -> Forward:
             own = unit.section.compute(values, training=trains)
             logits, penalties = graphs.fill(unit.logits, own), list(unit.section.losses)
-            if isinstance(unit.part, Entry):
+            if isinstance(unit.part, BuiltEnsemble):
                 penalties.append(graphs.fill(unit.part.penalty, own))
             row_losses = self.head.row_losses(logits, batch.targets)
             return Forward(batch.mean(row_losses, penalties), logits, own)
@@ -151,7 +154,7 @@ class Iteration:
         return unit.loss.run_step(unit.task.spec.train_op if trains else None, forward, batch)
 
     def _subnetwork_unit(
-        self, member: Member, wanted: Sequence[Any], stop: Callable[[graphs.Node], bool]
+        self, member: BuiltSubnetwork, wanted: Sequence[Any], stop: Callable[[graphs.Node], bool]
     ) -> _Unit:
         subnetwork, loss = member.subnetwork, Loss()
         outputs = graphs.symbolic(subnetwork.logits)
@@ -160,7 +163,7 @@ class Iteration:
         method = member.builder.build_subnetwork_train_op
         spec = self._train_op(method, member, loss, subnetwork=subnetwork)
         has_own_input = getattr(member.builder, "train_input_fn", None) is not None
-        task = Task(
+        task = TrainingTask(
             f"subnetwork/{member.name}",
             spec,
             member.variables,
@@ -171,14 +174,16 @@ class Iteration:
         )
         return _Unit(member, subnetwork.logits, graphs.Section(outputs, stop), loss, task)
 
-    def _ensemble_unit(self, entry: Entry, stop: Callable[[graphs.Node], bool]) -> _Unit:
+    def _ensemble_unit(self, entry: BuiltEnsemble, stop: Callable[[graphs.Node], bool]) -> _Unit:
         logits, loss = entry.ensemble.logits, Loss()
         spec = self._train_op(entry.ensembler.build_train_op, entry, loss, ensemble=entry.ensemble)
         fallback = getattr(entry.members[-1].builder, "build_mixture_weights_train_op", None)
         if spec.train_op is None and fallback is not None:
             train_op = self._train_op(fallback, entry, loss, logits=logits).train_op
             spec = dataclasses.replace(spec, train_op=train_op)
-        task = Task(f"ensemble/{entry.name}", spec, entry.variables, entry.summary, leads=False)
+        task = TrainingTask(
+            f"ensemble/{entry.name}", spec, entry.variables, entry.summary, leads=False
+        )
         section = graphs.Section(graphs.symbolic([logits, entry.penalty]), stop)
         return _Unit(entry, logits, section, loss, task)
 

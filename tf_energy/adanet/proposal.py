@@ -65,13 +65,9 @@ class Part:
         """The variables that its train op may change."""
         return [variable for variable in self.variables if variable.trainable]
 
-    def describe(self) -> list[Any]:
-        """Returns its layers and their options, as JSON."""
-        return [graphs.describe(layer) for layer in self.layers]
-
 
 @dataclasses.dataclass(eq=False)
-class Member(Part):
+class BuiltSubnetwork(Part):
     """A built subnetwork."""
 
     builder: Builder
@@ -79,17 +75,22 @@ class Member(Part):
 
 
 @dataclasses.dataclass(eq=False)
-class Entry(Part):
+class BuiltEnsemble(Part):
     """A built ensemble: one of those that an iteration compares."""
 
     ensembler: Ensembler
     ensemble: Ensemble
-    members: list[Member]
+    members: list[BuiltSubnetwork]
 
     @property
     def penalty(self) -> Any:
         """Its complexity penalty: symbolic, or computed from the weights as they are now."""
         return penalty_of(self.ensemble)
+
+    @property
+    def predictions(self) -> dict[str, keras.KerasTensor]:
+        """What it predicts besides its logits."""
+        return dict(getattr(self.ensemble, "predictions", None) or {})
 
     @functools.cached_property
     def graph(self) -> frozenset[graphs.Node]:
@@ -103,7 +104,7 @@ class Plan(NamedTuple):
 
     ensembler: Ensembler
     builders: Sequence[Builder]
-    kept: Sequence[Member]
+    kept: Sequence[BuiltSubnetwork]
 
 
 class Proposal:
@@ -121,20 +122,20 @@ class Proposal:
         self,
         space: SearchSpace,
         number: int,
-        incumbent: Entry | None,
+        incumbent: BuiltEnsemble | None,
         reports: Sequence[MaterializedReport],
     ) -> None:
         self.space, self.number, self.incumbent = space, number, incumbent
         self.previous_ensemble = incumbent.ensemble if incumbent else None
         self.frozen = incumbent.graph if incumbent else frozenset()
         self.step = tf.Variable(0, dtype=tf.int64, trainable=False, name="iteration_step")
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, BuiltSubnetwork] = {}
         self._old = incumbent.members if incumbent else []
         with seeded(space.seed, number):
             self._builders = self._generate(reports)
             self.plans = self._plan()
 
-    def member(self, builder: Builder) -> Member:
+    def member(self, builder: Builder) -> BuiltSubnetwork:
         """Returns the subnetwork of one of this iteration's builders."""
         if builder.name in self.members:
             return self.members[builder.name]
@@ -158,10 +159,10 @@ class Proposal:
         )
         place = list(self._builders).index(builder.name)
         own = self._adopt(subnetwork.tensors, self.frozen, f"{place}_{builder.name}")
-        self.members[builder.name] = Member(name, summary, *own, builder, subnetwork)
+        self.members[builder.name] = BuiltSubnetwork(name, summary, *own, builder, subnetwork)
         return self.members[builder.name]
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> BuiltEnsemble:
         """Builds the ensemble of a plan, and the subnetworks that it needs."""
         ensembler, builders, kept = self.plans[name]
         new = [self.member(builder) for builder in builders]
@@ -180,7 +181,7 @@ class Proposal:
         self._check_logits(getattr(ensemble, "logits", None), f"ensembler {ensembler.name!r}")
         members = self.frozen.union(*(member.nodes for member in new))
         own = self._adopt(_tensors_of(ensemble), members, f"ensemble{list(self.plans).index(name)}")
-        return Entry(name, summary, *own, ensembler, ensemble, [*kept, *new])
+        return BuiltEnsemble(name, summary, *own, ensembler, ensemble, [*kept, *new])
 
     def _generate(self, reports: Sequence[MaterializedReport]) -> dict[str, Builder]:
         members = {(m.subnetwork.iteration_number, m.subnetwork.name) for m in self._old}
@@ -218,7 +219,7 @@ class Proposal:
             for name, candidate, ensembler in plans
         }
 
-    def _kept(self, candidate: Candidate, old: Sequence[Builder]) -> list[Member]:
+    def _kept(self, candidate: Candidate, old: Sequence[Builder]) -> list[BuiltSubnetwork]:
         owner, new = f"candidate {candidate.name!r}", candidate.subnetwork_builders
         if not new or any(self._builders.get(builder.name) is not builder for builder in new):
             allowed = f"one or more of this iteration's builders, {list(self._builders)}"

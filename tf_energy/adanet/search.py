@@ -10,7 +10,7 @@ from typing import Any
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
 from tf_energy._runtime.distribution import Distribution
-from tf_energy.adanet.proposal import Entry, Member, Part, Proposal, SearchSpace
+from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Part, Proposal, SearchSpace
 from tf_energy.adanet.subnetwork import MaterializedReport
 from tf_energy.estimator import checkpoints, graphs
 from tf_energy.estimator.streams import Stream
@@ -19,7 +19,7 @@ from tf_energy.estimator.streams import Stream
 _FROZEN_BY: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
-class Search:
+class SearchState:
     """What the closed iterations have left.
 
     A checkpoint holds weights and outcomes but no code. Resuming asks the generator again, builds
@@ -32,10 +32,10 @@ class Search:
 
     def __init__(self, space: SearchSpace) -> None:
         self.space = space
-        self.incumbent: Entry | None = None
+        self.incumbent: BuiltEnsemble | None = None
         self.reports: list[MaterializedReport] = []
         self._records: list[dict[str, Any]] = []
-        self._needed: list[Member] = []
+        self._needed: list[BuiltSubnetwork] = []
         self._token = object()
 
     @property
@@ -71,7 +71,7 @@ class Search:
     def close(
         self,
         proposal: Proposal,
-        winner: Entry,
+        winner: BuiltEnsemble,
         steps: int,
         rows: Sequence[Mapping[str, Any]],
         reports: Sequence[MaterializedReport],
@@ -110,7 +110,7 @@ class Search:
             assert winner is not None
             self._advance(proposal, winner, record)
 
-    def _advance(self, proposal: Proposal, winner: Entry, record: dict[str, Any]) -> None:
+    def _advance(self, proposal: Proposal, winner: BuiltEnsemble, record: dict[str, Any]) -> None:
         for part in _new_parts(proposal, winner):
             part.summary.close()
             for layer in part.layers:
@@ -134,7 +134,7 @@ class Bagging:
         self._streams: dict[str, Stream] = {}
         self._stored: dict[str, Any] = {}
 
-    def streams_of(self, members: Iterable[Member]) -> dict[str, Stream]:
+    def streams_of(self, members: Iterable[BuiltSubnetwork]) -> dict[str, Stream]:
         """Returns the stream of each member whose builder has a `train_input_fn`."""
         sources = {m.builder.name: getattr(m.builder, "train_input_fn", None) for m in members}
         return {name: self._open(name, s) for name, s in sources.items() if s is not None}
@@ -164,8 +164,8 @@ def check_candidates(proposal: Proposal, stored: Sequence[str]) -> None:
 
 def describe(parts: Sequence[Part]) -> dict[str, Any]:
     """Returns the layers of each part, as JSON."""
-    return {part.name: part.describe() for part in parts}
+    return {part.name: list(map(graphs.describe, part.layers)) for part in parts}
 
 
-def _new_parts(proposal: Proposal, winner: Entry) -> list[Part]:
+def _new_parts(proposal: Proposal, winner: BuiltEnsemble) -> list[Part]:
     return [*(member for member in proposal.members.values() if member in winner.members), winner]

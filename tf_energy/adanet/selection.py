@@ -1,4 +1,4 @@
-"""Choosing an iteration's winner: all entries, the incumbent too, are scored on the same rows."""
+"""The end of an iteration: all ensembles are scored on the same rows, and reports are measured."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
@@ -15,16 +16,17 @@ import tensorflow as tf
 from tf_energy._checks import check_choice, check_integer, invalid
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet import replay
-from tf_energy.adanet.materializing import ReportMaterializer
-from tf_energy.adanet.proposal import Entry, Member, Proposal, SearchSpace
-from tf_energy.estimator import Arrays, Head, evaluation, graphs, inputs
+from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Proposal, SearchSpace
+from tf_energy.adanet.subnetwork import MaterializedReport, Report, Subnetwork
+from tf_energy.estimator import Arrays, Head, evaluation, graphs, inputs, metrics
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.features import conform
 from tf_energy.estimator.hooks import sign_of
-from tf_energy.estimator.inputs import Input, Table
+from tf_energy.estimator.inputs import Examples, Input
 from tf_energy.estimator.streams import Stream
 
 _MAX_FITTED_ROWS = 2**18
+_MAX_EAGER_MEMBERS = 5
 # With fewer distinct rows, leaving some out would leave out too much.
 _FEWEST_ROWS_TO_SPLIT = 100
 HISTORY_COLUMNS = [
@@ -73,17 +75,32 @@ class Evaluator:
         if self.steps is None and not isinstance(data, Arrays) and inputs.is_endless(data):
             raise inputs.endless_error("Evaluator", ", or give it `steps`")
 
-    def check_metric(self, head: Head, tables: Iterable[Table], distribution: Distribution) -> None:
+    def check_metric(
+        self, head: Head, tables: Iterable[Examples], distribution: Distribution
+    ) -> None:
         """Refuses a metric that the head does not give, by scoring zero logits on `tables`."""
         if self.metric_name == "adanet_loss":
             return
 
         def zeros(features: Any) -> dict[str, Outputs]:
-            rows, widths = Table(features).rows, head.logits_dimension
+            rows, widths = Examples(features).rows, head.logits_dimension
             return {"": Outputs(tf.nest.map_structure(lambda n: np.zeros((rows, n)), widths), {})}
 
         known = with_adanet_loss(evaluation.evaluate(zeros, head, tables, distribution)[""])
         check_choice("metric_name", "Evaluator", self.metric_name, known)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportMaterializer:
+    """The data on which reports' metrics are measured. Without one, the first training rows.
+
+    Attributes:
+        input_fn: Batches as for `evaluate`.
+        steps: How many to read; by default all.
+    """
+
+    input_fn: Input
+    steps: int | None = None
 
 
 class Scorer:
@@ -96,13 +113,16 @@ class Scorer:
     """
 
     def __init__(
-        self, parts: Sequence[Member | Entry], space: SearchSpace, traced: bool = True
+        self,
+        parts: Sequence[BuiltSubnetwork | BuiltEnsemble],
+        space: SearchSpace,
+        traced: bool = True,
     ) -> None:
         self._parts, self._head = parts, space.head
         outputs = [
             [part.subnetwork.logits, {}, []]
-            if isinstance(part, Member)
-            else [part.ensemble.logits, extras_of(part), graphs.symbolic(part.penalty)]
+            if isinstance(part, BuiltSubnetwork)
+            else [part.ensemble.logits, part.predictions, graphs.symbolic(part.penalty)]
             for part in parts
         ]
         self._network = graphs.Network(space.features, outputs, traced)
@@ -116,16 +136,14 @@ class Scorer:
         return results
 
     def metrics(
-        self, tables: Iterable[Table], distribution: Distribution, metric_fn: MetricFunction | None
+        self,
+        tables: Iterable[Examples],
+        distribution: Distribution,
+        metric_fn: MetricFunction | None,
     ) -> dict[str, dict[str, Any]]:
         """Returns each part's metrics, with `penalty` and `adanet_loss`."""
         results = evaluation.evaluate(self, self._head, tables, distribution, metric_fn)
         return {name: with_adanet_loss(own) for name, own in results.items()}
-
-
-def extras_of(entry: Entry) -> dict[str, Any]:
-    """Returns an ensemble's further predictions."""
-    return dict(getattr(entry.ensemble, "predictions", None) or {})
 
 
 def with_adanet_loss(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,7 +177,7 @@ class Selection:
     def judge(
         self,
         proposal: Proposal,
-        entries: Sequence[Entry],
+        entries: Sequence[BuiltEnsemble],
         stream: Stream,
         step: int,
         scores: Mapping[str, float],
@@ -173,7 +191,7 @@ class Selection:
         holds_out = any(getattr(member.builder, "holds_out", False) for member in members)
         is_held = held_out_rows(space.features, stream) if holds_out else None
 
-        def tables() -> Iterator[Table]:
+        def tables() -> Iterator[Examples]:
             for table in rows_of(self.evaluator, stream, self.distribution):
                 kept = table.map(_as_array).take(is_held(table)) if is_held else table
                 if kept.rows:
@@ -181,7 +199,8 @@ class Selection:
 
         if solved := [entry for entry in entries if hasattr(entry.ensembler, "fit_ensemble")]:
             self._fit(solved, Scorer(members, space, traced=False), tables(), proposal)
-        scorer = Scorer(field, space, traced=self.evaluator is not None)
+        # Run eagerly, all the layers' outputs are held at once.
+        scorer = Scorer(field, space, bool(self.evaluator) or len(members) > _MAX_EAGER_MEMBERS)
         metric_fn = self.metric_fn if self.evaluator else None
         results = scorer.metrics(tables(), self.distribution, metric_fn)
         for entry in entries:
@@ -190,7 +209,11 @@ class Selection:
         return self._outcomes(proposal.number, field, results, scores)
 
     def _fit(
-        self, entries: Sequence[Entry], members: Scorer, tables: Iterable[Table], proposal: Proposal
+        self,
+        entries: Sequence[BuiltEnsemble],
+        members: Scorer,
+        tables: Iterable[Examples],
+        proposal: Proposal,
     ) -> None:
         """Has ensemblers solve for their weights, from the same rows on every worker."""
         blocks, rows, targets = [], 0, None
@@ -216,7 +239,7 @@ class Selection:
     def _outcomes(
         self,
         number: int,
-        field: Sequence[Entry],
+        field: Sequence[BuiltEnsemble],
         results: Mapping[str, Mapping[str, Any]],
         scores: Mapping[str, float],
     ) -> list[dict[str, Any]]:
@@ -258,25 +281,25 @@ class Selection:
 
 
 def winner_of(
-    proposal: Proposal, entries: Sequence[Entry], rows: Sequence[Mapping[str, Any]]
-) -> Entry:
+    proposal: Proposal, entries: Sequence[BuiltEnsemble], rows: Sequence[Mapping[str, Any]]
+) -> BuiltEnsemble:
     """Returns the entry that has won in the rows that `Selection.judge` gave."""
     return _field(proposal, entries)[[row["outcome"] for row in rows].index("won")]
 
 
 def rows_of(
     source: Evaluator | ReportMaterializer | None, stream: Stream, distribution: Distribution
-) -> Iterable[Table]:
+) -> Iterable[Examples]:
     """Returns the rows of an evaluator or a materializer, or else the first training rows."""
     if source is None:
         return stream.sample_blocks()
     return inputs.read_blocks(source.input_fn, type(source).__name__, source.steps, distribution)
 
 
-def held_out_rows(features: Any, stream: Stream) -> Callable[[Table], np.ndarray] | None:
+def held_out_rows(features: Any, stream: Stream) -> Callable[[Examples], np.ndarray] | None:
     """Returns what marks a fifth of all rows by their features, wherever and however often seen."""
 
-    def hashes(table: Table) -> np.ndarray:
+    def hashes(table: Examples) -> np.ndarray:
         return row_hashes(conform(table.features, features))
 
     distinct = np.unique(np.concatenate([hashes(table) for table in stream.sample]))
@@ -295,5 +318,57 @@ def _as_array(column: Any) -> Any:
     return column.numpy() if tf.is_tensor(column) else column
 
 
-def _field(proposal: Proposal, entries: Sequence[Entry]) -> list[Entry]:
+def _field(proposal: Proposal, entries: Sequence[BuiltEnsemble]) -> list[BuiltEnsemble]:
     return [proposal.incumbent, *entries] if proposal.incumbent else list(entries)
+
+
+def materialize(
+    member: BuiltSubnetwork,
+    has_won: bool,
+    head: Head,
+    tables: Iterable[Examples],
+    distribution: Distribution,
+) -> MaterializedReport | None:
+    """Returns a member's report, if its builder makes one. `tables` are read only for metrics."""
+    report = getattr(member.builder, "build_subnetwork_report", lambda: None)()
+    if report is None:
+        return None
+    subnetwork = member.subnetwork
+    return MaterializedReport(
+        subnetwork.iteration_number,
+        subnetwork.name,
+        dict(report.hparams),
+        {name: _read(name, attribute) for name, attribute in report.attributes.items()},
+        _measure(report, subnetwork, head, tables, distribution) if report.metrics else {},
+        has_won,
+    )
+
+
+def _read(name: str, attribute: Any) -> Any:
+    value = np.asarray(attribute() if callable(attribute) else attribute)
+    if value.size != 1 or not isinstance(item := value.item(), bool | int | float | str | bytes):
+        raise invalid("attributes", "Report", f"scalars, but {name!r} is not", attribute)
+    return item.decode() if isinstance(item, bytes) else item
+
+
+def _measure(
+    report: Report,
+    subnetwork: Subnetwork,
+    head: Head,
+    tables: Iterable[Examples],
+    distribution: Distribution,
+) -> dict[str, Any]:
+    wanted = [subnetwork.logits, dict(report.metrics)]
+    compute = graphs.Network(subnetwork.features, wanted, traced=False)
+    averages = evaluation.Averages()
+    totals: metrics.Totals = {}
+    for table in tables:
+        logits, values = compute(table.features)
+        labels = head.labels_of(head.targets(table))
+        for name, metric in report.metrics.items():
+            if isinstance(metric, keras.Metric):
+                metric.update_state(labels, logits)
+            elif callable(metric):
+                values[name] = metric(labels, logits)
+        metrics.add(totals, averages.totals(values, table.rows))
+    return averages.results(evaluation.sum_over_workers(totals, distribution))

@@ -61,7 +61,7 @@ class Generator(subnetwork.Generator):
             new_optimizer(optimizer, _OWNER)  # Refuses a bad one now.
         if check_number("dropout", _OWNER, dropout, 0, 1) == 1:
             raise invalid("dropout", _OWNER, "below 1", dropout)
-        self._first = _Builder(
+        self._first = _DenseBuilder(
             feature_columns,
             optimizer,
             check_integer("layer_size", _OWNER, layer_size),
@@ -87,7 +87,7 @@ class Generator(subnetwork.Generator):
 
 
 @dataclasses.dataclass(eq=False)
-class _Builder(subnetwork.Builder):
+class _DenseBuilder(subnetwork.Builder):
     feature_columns: Any
     optimizer: OptimizerLike
     layer_size: int

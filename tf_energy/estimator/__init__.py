@@ -2,11 +2,16 @@
 
 from tf_energy.estimator.base import DivergedError, NotTrainedError, RunConfig
 from tf_energy.estimator.checkpoints import DifferentModelError
-from tf_energy.estimator.heads import BinaryClassHead, Head, MultiClassHead, RegressionHead
+from tf_energy.estimator.heads import (
+    BinaryClassHead,
+    Head,
+    MultiClassHead,
+    MultiHead,
+    RegressionHead,
+)
 from tf_energy.estimator.hooks import EarlyStopping, Hook, RunContext
 from tf_energy.estimator.inputs import Arrays
 from tf_energy.estimator.keras_estimator import Estimator
-from tf_energy.estimator.multi_head import MultiHead
 from tf_energy.estimator.summaries import Summary
 from tf_energy.estimator.train_ops import Loss, TrainOpSpec, minimize
 

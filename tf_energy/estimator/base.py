@@ -24,8 +24,7 @@ from tf_energy._runtime.distribution import Distribution, check_role
 from tf_energy._runtime.steps import uninterrupted
 from tf_energy.estimator import checkpoints, evaluation, inputs
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
-from tf_energy.estimator.head_serving import with_head
-from tf_energy.estimator.heads import Head
+from tf_energy.estimator.heads import Head, with_head
 from tf_energy.estimator.hooks import HookRunner, RunContext
 from tf_energy.estimator.inputs import Input
 from tf_energy.estimator.streams import InputPosition, Stream
@@ -367,15 +366,17 @@ class BaseEstimator(abc.ABC):
     def _shows_progress(self) -> bool:
         return self.config.progress and self._distribution.is_chief
 
-    def _with_progress(self, title: str, tables: Iterable[inputs.Table]) -> Iterator[inputs.Table]:
+    def _with_progress(
+        self, title: str, tables: Iterable[inputs.Examples]
+    ) -> Iterator[inputs.Examples]:
         with progress_bar(title, None, self._shows_progress, "row") as bar:
             for table in tables:
                 yield table
                 bar.update(table.rows)
 
     def _with_hooks(
-        self, hooks: Iterable[Any] | None, tables: Iterable[inputs.Table]
-    ) -> Iterator[inputs.Table]:
+        self, hooks: Iterable[Any] | None, tables: Iterable[inputs.Examples]
+    ) -> Iterator[inputs.Examples]:
         """Yields the tables, with hooks called around the work on each."""
         runners = [
             HookRunner(hook, None, False, True) for hook in check_list("hooks", "a run", hooks)
@@ -383,8 +384,7 @@ class BaseEstimator(abc.ABC):
         variables = self._model().variables if runners else ()
         context = RunContext(0, self._steps_taken(), 0, math.nan, {}, variables, self.evaluate)
         for runner in runners:
-            runner.call("begin")
-            runner.call("after_create_session", None, None)
+            runner.begin()
         for table in tables:
             for runner in runners:
                 runner.before(context)

@@ -12,7 +12,7 @@ from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import metrics
 from tf_energy.estimator.features import as_arrays
 from tf_energy.estimator.heads import Head
-from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.inputs import Examples
 from tf_energy.estimator.user_code import call_with_declared
 
 MetricFunction = Callable[..., Mapping[str, Any]]
@@ -80,7 +80,7 @@ def sum_over_workers(totals: metrics.Totals, distribution: Distribution) -> metr
 def evaluate(
     forward: Callable[[Any], Mapping[str, Outputs]],
     head: Head,
-    tables: Iterable[Table],
+    tables: Iterable[Examples],
     distribution: Distribution,
     metric_fn: MetricFunction | None = None,
 ) -> dict[str, dict[str, Any]]:

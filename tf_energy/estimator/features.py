@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_energy._checks import check_columns, invalid
 from tf_energy._tables import TIMES, Column, as_text, check_kind, read_column
 from tf_energy._tables.categories import as_ids
-from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.inputs import Examples
 
 
 def without(features: Any, names: Collection[str]) -> Any:
@@ -62,7 +62,7 @@ def check_kinds(features: Any, description: Mapping[str, Any] | None) -> None:
             check_kind(read_column(name, column), part.get("kind"))
 
 
-def describe_sample(sample: Sequence[Table], weight_columns: Collection[str]) -> dict[str, Any]:
+def describe_sample(sample: Sequence[Examples], weight_columns: Collection[str]) -> dict[str, Any]:
     """Describes the features of the first tables of an input."""
     return describe(*(without(table.features, weight_columns) for table in sample))
 

@@ -208,6 +208,15 @@ class HookRunner:
         """Calls a method, if the hook has it and runs on this worker."""
         return getattr(self._hook, method)(*arguments) if hasattr(self._hook, method) else None
 
+    def begin(self) -> None:
+        """Calls what starts a run."""
+        self.call("begin")
+        self.call("after_create_session", None, None)
+
+    def get_state(self) -> list[Any]:
+        """Returns its name, its mark and the hook's own state."""
+        return [self.name, self.mark, self.call("get_state")]
+
     def before(self, context: RunContext) -> None:
         """Calls `before_run`, and notes what it asks for."""
         asked = self.call("before_run", context)

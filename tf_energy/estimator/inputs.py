@@ -27,7 +27,7 @@ _TABLE_BYTES = 2**23
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Table:
+class Examples:
     """Rows in memory. Each array or tensor is `(rows, ...)`; labels and weights may be `None`."""
 
     features: Any
@@ -55,16 +55,16 @@ class Table:
         """Roughly the memory that the table takes."""
         return 4 * sum(math.prod(column.shape) for column in self.columns)
 
-    def map(self, function: Callable[[Any], Any]) -> Table:
+    def map(self, function: Callable[[Any], Any]) -> Examples:
         """Returns the table with `function` applied to each array."""
         parts = self.features, self.labels, self.weights
-        return Table(*tf.nest.map_structure(lambda x: None if x is None else function(x), parts))
+        return Examples(*tf.nest.map_structure(lambda x: None if x is None else function(x), parts))
 
-    def take(self, rows: Any) -> Table:
+    def take(self, rows: Any) -> Examples:
         """Returns a slice of the rows or, for a table of NumPy arrays, those at given indices."""
         return self.map(lambda column: column[rows])
 
-    def blocks(self) -> Iterator[Table]:
+    def blocks(self) -> Iterator[Examples]:
         """Yields the rows in pieces that are small enough to run a model on."""
         size = max(1, min(BLOCK_ROWS, self.rows * _TABLE_BYTES // max(1, self.nbytes)))
         if self.rows <= 2 * size:
@@ -111,7 +111,7 @@ class Arrays:
             features = [np.asarray(column) for column in features]
         else:
             features = np.asarray(features)
-        self.table = Table(features, _as_targets(labels), _as_targets(weights))
+        self.table = Examples(features, _as_targets(labels), _as_targets(weights))
         if len(set(lengths := [column.shape[:1] for column in self.table.columns])) > 1:
             raise invalid("features`, `labels` and `weights", "Arrays", "equally long", lengths)
         if not self.table.rows:
@@ -187,7 +187,7 @@ def empty_error(owner: str) -> ValueError:
 
 
 def read_batches(dataset: tf.data.Dataset, rows: int = 0, ahead: int = 1) -> Iterator[Batches]:
-    """Yields one pass as batches of `Table`s. The arguments are those of `DatasetReader`."""
+    """Yields one pass as batches of `Examples`. The arguments are those of `DatasetReader`."""
     reader = cached((DatasetReader, repr(dataset.element_spec)), DatasetReader)
     for batches in reader(dataset, rows, ahead):
         if not batches.indices[0, 0]:
@@ -195,13 +195,13 @@ def read_batches(dataset: tf.data.Dataset, rows: int = 0, ahead: int = 1) -> Ite
         yield batches._replace(table=table)
 
 
-def _as_table(element: Any) -> Table:
+def _as_table(element: Any) -> Examples:
     if type(element) is not tuple:
-        return Table(element)
+        return Examples(element)
     if len(element) > 3:
         allowed = "batches of features, (features, labels) or (features, labels, weights)"
         raise invalid("input_fn", "the estimator", allowed, f"a tuple of {len(element)}")
-    return Table(*element)
+    return Examples(*element)
 
 
 def read_blocks(
@@ -210,7 +210,7 @@ def read_blocks(
     steps: int | None = None,
     distribution: Distribution | None = None,
     needs_end: bool = True,
-) -> Iterator[Table]:
+) -> Iterator[Examples]:
     """Yields this worker's share of one pass over `source`, or of its first `steps` batches."""
     distribution = distribution or Distribution()
     data = open_input(source, distribution)
@@ -229,7 +229,7 @@ def read_blocks(
         yield from share_of(table, Distribution() if reads_own_shard(source) else distribution)
 
 
-def share_of(table: Table, distribution: Distribution) -> Iterator[Table]:
+def share_of(table: Examples, distribution: Distribution) -> Iterator[Examples]:
     """Yields the blocks of this worker's rows of a table that all workers hold."""
     if distribution.workers > 1:
         table = table.take(slice(distribution.index, None, distribution.workers))

@@ -26,8 +26,8 @@ from tf_energy.estimator.base import (
 )
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.heads import Head
-from tf_energy.estimator.inputs import Table
-from tf_energy.estimator.loop import MAIN_STREAM, Loop, Run, Task
+from tf_energy.estimator.inputs import Examples
+from tf_energy.estimator.loop import MAIN_STREAM, Loop, Run, TrainingTask
 from tf_energy.estimator.streams import Stream
 from tf_energy.estimator.summaries import Summary
 from tf_energy.estimator.train_ops import (
@@ -228,8 +228,8 @@ class KerasProgram:
         self._loss = Loss()
         trainable = model.trainable_variables
         train_op = Minimize(optimizer, self._loss, trainable) if trainable else None
-        self.tasks: Sequence[Task] = [
-            Task("model", TrainOpSpec(train_op), model.variables, summary)
+        self.tasks: Sequence[TrainingTask] = [
+            TrainingTask("model", TrainOpSpec(train_op), model.variables, summary)
         ]
         self._pack = packer_of(model)
         self._traced_front = self._pack and jit(self._pack, xla=False, any_rows=True)
@@ -264,7 +264,7 @@ class KerasProgram:
         return self._infer(self.front(raw))
 
     def evaluate(
-        self, tables: Iterable[Table], distribution: Distribution, task: str | None
+        self, tables: Iterable[Examples], distribution: Distribution, task: str | None
     ) -> dict[str, float]:
         """Returns the model's metrics."""
         results = evaluation.evaluate(

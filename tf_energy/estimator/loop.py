@@ -19,7 +19,7 @@ from tf_energy.estimator import checkpoints, inputs
 from tf_energy.estimator.base import RunConfig
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.hooks import HookRunner, RunContext
-from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.inputs import Examples
 from tf_energy.estimator.streams import Stream
 from tf_energy.estimator.summaries import Summary
 from tf_energy.estimator.train_ops import Batch, Minimize, TrainOpSpec
@@ -35,7 +35,7 @@ _SUMMARY_SHARE = 0.02
 
 
 @dataclasses.dataclass(eq=False)
-class Task:
+class TrainingTask:
     """One thing that trains, and can be stopped, by itself.
 
     Attributes:
@@ -66,7 +66,7 @@ class Program(Protocol):
     """
 
     head: Head
-    tasks: Sequence[Task]
+    tasks: Sequence[TrainingTask]
     counter: tf.Variable
     constants: Sequence[Any]
 
@@ -77,7 +77,7 @@ class Program(Protocol):
         """Trains the `active` tasks on one batch, and returns the loss of every task."""
 
     def evaluate(
-        self, tables: Iterable[Table], distribution: Distribution, task: str | None
+        self, tables: Iterable[Examples], distribution: Distribution, task: str | None
     ) -> dict[str, float]:
         """Returns the metrics of one task, or of the best one that competes."""
 
@@ -137,7 +137,7 @@ class Loop:
         self._loss_totals = np.zeros(len(self._tasks))
         self._compiled_shapes: list[str] = []
         self._traces: dict[Any, Steps] = {}
-        self._prepared: dict[str, tuple[Table, Any]] = {}
+        self._prepared: dict[str, tuple[Examples, Any]] = {}
         self._hooks: list[HookRunner] = []
         self._hook_states: list[Any] = []
         self._steps_per_call = 16
@@ -151,7 +151,6 @@ class Loop:
 
     def get_state(self) -> dict[str, Any]:
         """Returns all that a later `run` depends on, except the input's position."""
-        hooks = [[hook.name, hook.mark, hook.call("get_state")] for hook in self._hooks]
         return {
             "step": self.step,
             "ended": dict(self.ended),
@@ -161,7 +160,7 @@ class Loop:
             "compiled_shapes": list(self._compiled_shapes),
             "weights": [checkpoints.values_of(task.variables) for task in self._tasks.values()],
             **self._slots.get_state(),
-            "hooks": hooks or self._hook_states,
+            "hooks": [hook.get_state() for hook in self._hooks] or self._hook_states,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -190,7 +189,7 @@ class Loop:
                 self._end(run)
             return Ending(self._ending or Ending.LIMIT)
         finally:
-            self._hook_states = [[h.name, h.mark, h.call("get_state")] for h in self._hooks]
+            self._hook_states = [hook.get_state() for hook in self._hooks]
             self._hooks, self._prepared = [], {}
             for task in self._tasks.values():
                 task.summary.close()
@@ -208,8 +207,7 @@ class Loop:
             raise inputs.endless_error("train", ", or set `max_iteration_steps`")
         resumes = [hook.name for hook in hooks] == [state[0] for state in self._hook_states]
         for index, hook in enumerate(hooks):
-            hook.call("begin")
-            hook.call("after_create_session", None, None)
+            hook.begin()
             hook.mark = self.step, self._loss_totals
             if resumes:
                 _, hook.mark, state = self._hook_states[index]
@@ -401,7 +399,7 @@ class Loop:
         if not reasons:
             return
         self.ended |= reasons
-        tasks: Iterable[Task] = self._tasks.values()
+        tasks: Iterable[TrainingTask] = self._tasks.values()
         if all(self.ended.get(task.name) == Ending.DIVERGED for task in tasks if task.competes):
             self._ending = Ending.DIVERGED
         elif all(task.name in self.ended for task in tasks if task.leads):

@@ -19,7 +19,7 @@ from tf_energy._runtime.batches import Batches, Feeder, in_batches, row_order
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, most_steps
 from tf_energy.estimator import inputs
-from tf_energy.estimator.inputs import Arrays, Input, Table
+from tf_energy.estimator.inputs import Arrays, Examples, Input
 
 _SAMPLE_BYTES = 2**26
 _SAMPLE_TABLES = 16
@@ -67,7 +67,7 @@ class Stream:
         text = repr([np.asarray(column).tolist() for column in first])
         self.fingerprint = hashlib.sha256(text.encode()).hexdigest()
 
-    def sample_blocks(self) -> Iterator[Table]:
+    def sample_blocks(self) -> Iterator[Examples]:
         """Yields this worker's share of the sample."""
         among = Distribution() if self.is_own_shard else self._distribution
         return (block for table in self.sample for block in inputs.share_of(table, among))

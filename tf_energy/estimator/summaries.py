@@ -100,10 +100,8 @@ class Summary:
             return
         with self.as_default(step):
             for name, result in results.items():
-                if isinstance(result, str):
-                    tf.summary.text(
-                        prefix + name, f"    {result}"
-                    )  # Indented, so not read as Markdown.
+                if isinstance(result, str):  # Indented, so that it is not read as Markdown.
+                    tf.summary.text(prefix + name, f"    {result}")
                 elif isinstance(result, int | float):
                     tf.summary.scalar(prefix + name, result)
             for (tag, (write, _)), value in zip(self._entries.items(), values or (), strict=False):

@@ -17,7 +17,7 @@ from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import inputs
 from tf_energy.estimator.features import without
 from tf_energy.estimator.heads import LossFunction
-from tf_energy.estimator.inputs import Input, Table
+from tf_energy.estimator.inputs import Examples, Input
 from tf_energy.estimator.streams import Stream
 from tf_energy.estimator.train_ops import OptimizerLike
 from tf_energy.lattice.configs import AggregateFunctionConfig, ModelConfig
@@ -102,7 +102,7 @@ class CannedEstimator(estimator.Estimator):
             ("mean", "sum"),
         )
         self._dtype = tf.as_dtype(dtype).name
-        self._samples: list[Table | None] = []
+        self._samples: list[Examples | None] = []
 
     def train(
         self,
@@ -164,7 +164,7 @@ class CannedEstimator(estimator.Estimator):
             self._samples = samples if self._loop is None else []
         return super()._open_stream(input_fn, resumed)
 
-    def _sample(self, source: Input | None, owner: str, steps: int | None) -> Table | None:
+    def _sample(self, source: Input | None, owner: str, steps: int | None) -> Examples | None:
         if source is None:
             return None
         data = inputs.open_input(source, Distribution())
@@ -180,7 +180,7 @@ class CannedEstimator(estimator.Estimator):
             lambda: self._resolve(analysis or first_rows, prefitting, first_rows)
         )
 
-    def _resolve(self, analysis: Table, prefitting: Table | None, training: Table) -> Any:
+    def _resolve(self, analysis: Examples, prefitting: Examples | None, training: Examples) -> Any:
         """Returns the config of the model that suits the data."""
         if isinstance(analysis.features, Mapping):
             # `feature_columns` may leave a configured feature out, but not a misspelled one.
@@ -213,7 +213,7 @@ class CannedEstimator(estimator.Estimator):
         )
         return model.get_config() | {"name": "canned"}
 
-    def _columns(self, table: Table) -> Any:
+    def _columns(self, table: Examples) -> Any:
         """The features that the model may use."""
         columns = without(table.features, self.head.weight_columns | {self._analysis_weight})
         if self._uses_all_columns or not isinstance(columns, Mapping):
@@ -222,7 +222,7 @@ class CannedEstimator(estimator.Estimator):
         named = {name for feature in configs for name in (feature.name, feature.is_missing_name)}
         return {name: column for name, column in columns.items() if name in named}
 
-    def _examples(self, table: Table) -> tuple[Any, Any, Any]:
+    def _examples(self, table: Examples) -> tuple[Any, Any, Any]:
         return self._columns(table), *self.head.targets(table)
 
     def _build(self, blueprint: Any) -> keras.Model:

@@ -10,7 +10,7 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.estimator.inputs import Table
+from tf_energy.estimator.inputs import Examples
 from tf_energy.lattice.spec.features import MAX_BUCKETS
 
 SAMPLE_ROWS = 100_000
@@ -20,13 +20,13 @@ _FEW_VALUES = 1_000
 _EXTREMES = 8
 
 
-def representative_rows(tables: Iterable[Table], size: int = SAMPLE_ROWS) -> Table:
+def representative_rows(tables: Iterable[Examples], size: int = SAMPLE_ROWS) -> Examples:
     """Returns all rows if there are at most `size`, and otherwise that many at random.
 
     The random rows are joined by one row for each category, and by each column's extremes.
     """
     random = np.random.default_rng(0)
-    held: list[Table] = []
+    held: list[Examples] = []
     keys: list[np.ndarray] = []
     unsifted = 0
     for table in tables:
@@ -39,12 +39,12 @@ def representative_rows(tables: Iterable[Table], size: int = SAMPLE_ROWS) -> Tab
     return _sift(held, keys, size)[0]
 
 
-def _sift(tables: list[Table], keys: list[np.ndarray], size: int) -> tuple[Table, np.ndarray]:
+def _sift(tables: list[Examples], keys: list[np.ndarray], size: int) -> tuple[Examples, np.ndarray]:
     """Keeps the rows with the lowest random keys, which are a uniform sample of all so far."""
     if len(tables) == 1 and tables[0].rows <= size:
         return tables[0], keys[0]
     parts = [(table.features, table.labels, table.weights) for table in tables]
-    table = Table(*tf.nest.map_structure(_join, *parts))
+    table = Examples(*tf.nest.map_structure(_join, *parts))
     order = np.concatenate(keys)
     if table.rows <= size:
         return table, order

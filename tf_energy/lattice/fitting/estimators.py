@@ -18,7 +18,7 @@ from tf_energy import estimator
 from tf_energy._checks import check_number, invalid
 from tf_energy._losses import Link, LogLoss, Loss, SoftmaxLoss, regression_loss
 from tf_energy._tables import Table
-from tf_energy.estimator.head_serving import with_head
+from tf_energy.estimator.heads import with_head
 from tf_energy.lattice.fitting import inputs, storage
 from tf_energy.lattice.fitting.base import LatticeEstimator, Learned
 from tf_energy.lattice.fitting.quantile_regressor import LatticeQuantileRegressor

@@ -126,9 +126,11 @@ class Encoder:
             keras.ops.is_tensor(table) or _holds(keras.ops.is_tensor, table)
         ):
             return self._encode_foreign(table)
-        if tf.is_tensor(table) and self._takes_raw_matrix and table.dtype != tf.string:
+        # `tf.is_tensor` takes a tenth of the time of a one-row prediction to say no.
+        is_tensor = not isinstance(table, dict | np.ndarray) and tf.is_tensor(table)
+        if is_tensor and self._takes_raw_matrix and table.dtype != tf.string:
             return tf.cast(as_matrix(table, self.names), self.dtype)
-        if tf.is_tensor(table) or _holds(lambda c: isinstance(c, _TENSORS), table):
+        if is_tensor or _holds(lambda c: isinstance(c, _TENSORS), table):
             return self._encode_tensors(select(table, self.names))
         return encode(self.features, table, self.dtype)
 

@@ -27,7 +27,7 @@ from tf_energy._tables import Table, check_finite, is_table
 from tf_energy._weights import apply_constraints
 from tf_energy.lattice.premade import trainer
 from tf_energy.lattice.premade.encoder import Encoder, is_packed
-from tf_energy.lattice.premade.trainer import BAD_LABELS, Arrays, Logs, Trainer
+from tf_energy.lattice.premade.trainer import BAD_LABELS, CompiledLoop, EncodedRows, Logs
 
 # A block's intermediate values should about fit the processor's cache.
 _NUMBERS_PER_BLOCK = 2**22
@@ -266,7 +266,7 @@ class TableModel(keras.Model):
                 bar.update(len(matrix))
         return np.concatenate(outputs)
 
-    def _encode_in(self, given: dict[str, Any], owner: str) -> Arrays | None:
+    def _encode_in(self, given: dict[str, Any], owner: str) -> EncodedRows | None:
         """Encodes the input in a Keras method's arguments. Returns its arrays if it is a table."""
         check_process()
         if not _is_table(given.get("x")):
@@ -279,7 +279,7 @@ class TableModel(keras.Model):
 
     def _arrays(
         self, owner: str, x: Table, y: ArrayLike | None = None, weights: ArrayLike | None = None
-    ) -> Arrays:
+    ) -> EncodedRows:
         """Encodes a table once, and checks its labels before any weight changes."""
         if y is None:
             raise invalid("y", owner, "the labels of the table", y)
@@ -341,8 +341,8 @@ class _Graphs:
     jit_compile: bool | str = "auto"
 
     @functools.cached_property
-    def trainer(self) -> Trainer:
-        return Trainer(self.model)
+    def trainer(self) -> CompiledLoop:
+        return CompiledLoop(self.model)
 
     @functools.cached_property
     def eager(self) -> Function[tf.Tensor]:
@@ -378,7 +378,7 @@ def _is_stream(given: Mapping[str, Any]) -> bool:
     return is_alone and is_whole and isinstance(given["x"], tf.data.Dataset | Iterator)
 
 
-def _split(arrays: Arrays, fraction: float) -> tuple[Arrays, Arrays]:
+def _split(arrays: EncodedRows, fraction: float) -> tuple[EncodedRows, EncodedRows]:
     """Returns the leading rows, and the trailing `fraction` of them."""
     check_number("validation_split", "fit", fraction, 0, 1)
     cut = math.floor(len(arrays[1]) * (1 - fraction))

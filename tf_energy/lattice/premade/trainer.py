@@ -33,7 +33,7 @@ from tf_energy._runtime.steps import Steps, most_steps
 Phase: TypeAlias = Literal["train", "test"]
 Logs: TypeAlias = dict[str, Any]
 # The packed features, the labels and perhaps the weights.
-Arrays: TypeAlias = tuple[Any, ...]
+EncodedRows: TypeAlias = tuple[Any, ...]
 
 BAD_LABELS = (
     "`y` and `sample_weight` must be finite; a batch has a NaN or infinite label or weight."
@@ -46,18 +46,18 @@ _BATCH_HOOKS = [
 
 
 @dataclasses.dataclass
-class Source:
+class BatchSource:
     """Training or test data: `read` yields one pass, of `steps` batches if that is known."""
 
     read: Callable[[], Iterator[Batches]]
     steps: int | None
 
-    def repeated(self) -> Source:
+    def repeated(self) -> BatchSource:
         """Returns pass after pass."""
-        return Source(lambda: (each for _ in itertools.count() for each in self.read()), None)
+        return BatchSource(lambda: (each for _ in itertools.count() for each in self.read()), None)
 
 
-class Trainer:
+class CompiledLoop:
     """The compiled steps of one model, from one `compile` to the next."""
 
     def __init__(self, model: keras.Model) -> None:
@@ -65,7 +65,9 @@ class Trainer:
         self._reader = DatasetReader(self._encode)
         self._converted: tuple[Any, Any] = None, None
 
-    def arrays(self, arrays: Arrays, batch_size: int | None, shuffle: bool = False) -> Source:
+    def arrays(
+        self, arrays: EncodedRows, batch_size: int | None, shuffle: bool = False
+    ) -> BatchSource:
         """Returns the batches of an encoded table."""
         size = 32 if batch_size is None else check_integer("batch_size", "fit", batch_size)
         arrays, rows = keras.tree.map_structure(np.ascontiguousarray, arrays), len(arrays[1])
@@ -78,11 +80,11 @@ class Trainer:
             order = random.permutation(rows) if random else row_order(rows, None)
             return array_batches(arrays, order, size)
 
-        return Source(read, math.ceil(rows / size))
+        return BatchSource(read, math.ceil(rows / size))
 
     def stream(
         self, x: tf.data.Dataset | Iterator[Any], class_weight: Mapping[int, float] | None = None
-    ) -> Source:
+    ) -> BatchSource:
         """Returns the batches of a dataset or generator, encoded and checked."""
 
         def checked(batches: Batches) -> Batches:
@@ -94,15 +96,17 @@ class Trainer:
             latest[:] = [with_class_weights(table, class_weight)]
             return batches._replace(table=latest[0])
 
-        latest: list[Arrays] = []
+        latest: list[EncodedRows] = []
         if isinstance(x, tf.data.Dataset):
             length = int(x.cardinality())
-            return Source(lambda: map(checked, self._reader(x)), length if length >= 0 else None)
-        return Source(lambda: (checked(one_batch(self._encode(batch))) for batch in x), None)
+            return BatchSource(
+                lambda: map(checked, self._reader(x)), length if length >= 0 else None
+            )
+        return BatchSource(lambda: (checked(one_batch(self._encode(batch))) for batch in x), None)
 
     def fit(
         self,
-        source: Source,
+        source: BatchSource,
         validate: Callable[..., Any] | None,
         *,
         epochs: int = 1,
@@ -141,7 +145,7 @@ class Trainer:
 
     def evaluate(
         self,
-        source: Source,
+        source: BatchSource,
         *,
         verbose: int | str = "auto",
         steps: int | None = None,
@@ -215,7 +219,7 @@ class Trainer:
             steps=steps,
         )
 
-    def _encode(self, batch: Any) -> Arrays:
+    def _encode(self, batch: Any) -> EncodedRows:
         x, *targets = keras.utils.unpack_x_y_sample_weight(batch)
         given = [t for t in targets if not isinstance(t, tf.experimental.Optional | None)]
         dtypes = [tf.convert_to_tensor(each).dtype.name for each in tf.nest.flatten(given)]
@@ -239,7 +243,7 @@ def steps_per_call(callbacks: Collection[keras.callbacks.Callback]) -> int:
     return 1 if watched else BATCHES_PER_TABLE
 
 
-def count_rows(owner: str, arrays: Arrays) -> int:
+def count_rows(owner: str, arrays: EncodedRows) -> int:
     """Returns the number of rows that features, labels and weights all have."""
     rows = [array.shape[0] for array in keras.tree.flatten(arrays)]
     if min(rows) != max(rows) or not rows[0]:
@@ -247,13 +251,15 @@ def count_rows(owner: str, arrays: Arrays) -> int:
     return rows[0]
 
 
-def one_batch(arrays: Arrays) -> Batches:
+def one_batch(arrays: EncodedRows) -> Batches:
     """Returns all the rows as one batch."""
     rows = count_rows("a batch", arrays)
     return Batches(tf.nest.map_structure(np.asarray, arrays), row_order(rows, None)[None], rows)
 
 
-def with_class_weights(arrays: Arrays, class_weight: Mapping[int, float] | None) -> Arrays:
+def with_class_weights(
+    arrays: EncodedRows, class_weight: Mapping[int, float] | None
+) -> EncodedRows:
     """Returns the arrays with each row weighed by its class, as Keras does it."""
     if not class_weight:
         return arrays

@@ -328,3 +328,34 @@ def test_what_programs_for_the_original_rely_on():
     assert mock.create_autospec(adanet.subnetwork.Builder, spec_set=True).name
     fields = [("name", str), ("units", int)]
     assert dataclasses.make_dataclass("Own", fields, bases=(adanet.subnetwork.Builder,))
+
+
+def test_a_growing_search_frees_its_old_programs_and_a_level_one_keeps_them(monkeypatch):
+    freed = []
+    monkeypatch.setattr(compiler.internals, "free_executables", lambda: freed.append(None))
+    rounds = [[Constant("one", 1.0)]] * 6
+    fitted = search(*rounds, steps=1, force_grow=True).train(constant_labels(2))
+    assert (len(freed), list(fitted.history["loss"])) == (1, pytest.approx([1] * 11))
+    search(*rounds, steps=1).train(constant_labels(2))
+    assert len(freed) == 1
+
+
+def test_the_penalty_follows_a_complexity_that_is_a_variable():
+    logits, size = keras.Input((2,)), tf.Variable(3)
+    members = [adanet.Subnetwork(logits, logits, each) for each in (size, 1.0)]
+    ensembler = ensemble.ComplexityRegularizedEnsembler(None, "vector", adanet_lambda=1.0)
+    built = ensembler.build_ensemble(members)
+    built.weighted_subnetworks[1].weight.assign([-2.0, 0.0])
+    penalty = tf.function(lambda: built.complexity_regularization, autograph=False)
+    assert penalty().numpy() == 3 * 1 + 1 * 2
+    size.assign(5)
+    assert penalty().numpy() == 5 * 1 + 1 * 2
+
+
+def test_a_histogram_has_the_buckets_that_were_asked_for(tmp_path):
+    summary = estimator.Summary(tmp_path)
+    summary.histogram("x", np.arange(9.0), buckets=3)
+    summary.write(1, {}, summary.values)
+    summary.close()
+    *_, event = tf.compat.v1.train.summary_iterator(str(*tmp_path.iterdir()))
+    assert tf.make_ndarray(event.summary.value[0].tensor)[:, 2].tolist() == [3, 3, 3]

@@ -22,12 +22,13 @@ from tf_energy.adanet.subnetwork import Builder, Generator, Subnetwork
 from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize
 from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.features import arrange_for
-from tf_energy.estimator.inputs import Input
+from tf_energy.estimator.inputs import Input, Symbolic, Variable
 from tf_energy.estimator.user_code import call_with_declared
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
 
+_OutputReader = Callable[[Symbolic], Symbolic]
 _OWNER = "AutoEnsembleEstimator"
 _RESHAPING = (keras.layers.Flatten, keras.layers.Reshape, keras.layers.Identity)
 _LINKS = {"sigmoid": Link.LOGIT, "softmax": Link.SOFTMAX}
@@ -45,6 +46,12 @@ class AutoEnsembleSubestimator:
         prediction_only: Whether it keeps its weights and never trains.
         warm_start: Whether copies start from its weights, instead of new random ones. Layers
             that are not trainable keep their weights either way.
+
+    >>> trained = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    >>> pool = {
+    ...     "as_it_is": AutoEnsembleSubestimator(trained, prediction_only=True),
+    ...     "tuned": AutoEnsembleSubestimator(trained, warm_start=True),
+    ... }
     """
 
     estimator: keras.Model | BaseEstimator
@@ -84,6 +91,15 @@ class AutoEnsembleEstimator(Estimator):
         force_grow: As for `Estimator`.
         adanet_loss_decay: As for `Estimator`.
         **options: The keyword arguments of `Estimator`, such as `max_iterations` and `model_dir`.
+
+    >>> import numpy as np
+    >>> from tf_energy import estimator
+    >>> rows = estimator.Arrays({"x": np.arange(32.0)}, np.arange(32) > 15)
+    >>> pool = {"linear": keras.Sequential([keras.layers.Dense(1)])}
+    >>> head, config = estimator.BinaryClassHead(), estimator.RunConfig(jit_compile=False)
+    >>> search = AutoEnsembleEstimator(head, pool, 5, max_iterations=1, config=config)
+    >>> search.train(rows).architecture
+    [(0, 'linear')]
     """
 
     def __init__(
@@ -93,8 +109,8 @@ class AutoEnsembleEstimator(Estimator):
         max_iteration_steps: int | None,
         ensemblers: Iterable[Ensembler] | None = None,
         ensemble_strategies: Iterable[Strategy] | None = None,
-        logits_fn: Callable[[Any], Any] | None = None,
-        last_layer_fn: Callable[[Any], Any] | None = None,
+        logits_fn: _OutputReader | None = None,
+        last_layer_fn: _OutputReader | None = None,
         evaluator: Evaluator | None = None,
         metric_fn: MetricFunction | None = None,
         force_grow: bool = False,
@@ -118,7 +134,12 @@ class AutoEnsembleEstimator(Estimator):
 
 class _PoolGenerator(Generator):
     def __init__(
-        self, pool: Any, head: Head, logits_fn: Any, last_layer_fn: Any, holds_out: bool
+        self,
+        pool: Any,
+        head: Head,
+        logits_fn: _OutputReader | None,
+        last_layer_fn: _OutputReader | None,
+        holds_out: bool,
     ) -> None:
         is_function = callable(pool) and not isinstance(pool, keras.Model)
         self._pool = pool if is_function else _named(pool)
@@ -158,15 +179,15 @@ class _ModelBuilder(Builder):
         name: str,
         member: AutoEnsembleSubestimator,
         head: Head,
-        logits_fn: Any,
-        last_layer_fn: Any,
+        logits_fn: _OutputReader | None,
+        last_layer_fn: _OutputReader | None,
     ) -> None:
         self.name, self._member, self._head = name, member, head
         self.train_input_fn = None if member.prediction_only else member.train_input_fn
         self._logits_fn, self._last_layer_fn = logits_fn, last_layer_fn
 
     def build_subnetwork(  # type: ignore[override]
-        self, features: Any, preprocessing: Preprocessing
+        self, features: Symbolic, preprocessing: Preprocessing
     ) -> Subnetwork:
         member, original = self._member, self._member.estimator
         is_scaled = preprocessing.learned is not None and _takes_any_scale(original, features)
@@ -188,7 +209,7 @@ class _ModelBuilder(Builder):
         return Subnetwork(last_layer, logits, 0.0, shared={"model": model, "outputs": outputs})
 
     def build_subnetwork_train_op(  # type: ignore[override]
-        self, subnetwork: Subnetwork, loss: Loss, var_list: Any
+        self, subnetwork: Subnetwork, loss: Loss, var_list: Sequence[Variable]
     ) -> Any:
         if self._member.prediction_only:
             return None
@@ -206,7 +227,7 @@ class _ModelBuilder(Builder):
         return minimize(optimizer, own_loss, var_list)
 
 
-def _takes_any_scale(model: keras.Model, features: Any) -> bool:
+def _takes_any_scale(model: keras.Model, features: Symbolic) -> bool:
     """Whether a model has left its input open and starts with a `Dense`, on rows of a table."""
     is_open = isinstance(model, keras.Sequential) and not model.built and bool(model.layers)
     is_table = all(len(tensor.shape) <= 2 for tensor in tf.nest.flatten(features))
@@ -218,7 +239,7 @@ def _is_linear_dense(layer: keras.Layer) -> bool:
 
 
 def _default_logits(
-    outputs: Any, model: keras.Model, inputs: Any, original: keras.Model, head: Head
+    outputs: Any, model: keras.Model, inputs: Symbolic, original: keras.Model, head: Head
 ) -> Any:
     """Reads logits from the outputs of a copy, undoing probabilities for heads with classes."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
@@ -288,7 +309,7 @@ def _compiled_loss(model: keras.Model) -> Callable[[Any, Any], tf.Tensor]:
     return row_losses
 
 
-def _copy_layers(model: keras.Model, linear: Collection[Any] = ()) -> keras.Model:
+def _copy_layers(model: keras.Model, linear: Collection[keras.Operation] = ()) -> keras.Model:
     """Returns a model of the same structure with new weights, which may not be built yet.
 
     The copies of the layers and operations in `linear` lose their activation.
@@ -338,7 +359,7 @@ def _needless_activations(model: keras.Model, head: Head) -> list[Any]:
     ]
 
 
-def _last_in(operation: Any) -> list[Any]:
+def _last_in(operation: keras.Operation) -> list[Any]:
     if isinstance(operation, keras.Sequential):
         layers = [layer for layer in operation.layers if not isinstance(layer, _RESHAPING)]
         return _last_in(layers[-1]) if layers else []
@@ -355,7 +376,7 @@ def _behind(tensor: keras.KerasTensor) -> Any:
     return found.get(id(tensor), node.operation)
 
 
-def _copy_layer(layer: Any, linear: Collection[Any]) -> Any:
+def _copy_layer(layer: keras.Operation, linear: Collection[keras.Operation]) -> Any:
     if isinstance(layer, keras.Model):
         return _copy_layers(layer, linear)
     if layer in linear:

@@ -48,6 +48,7 @@ from tf_energy.estimator import (
 )
 from tf_energy.estimator.base import BaseEstimator, DivergedError, NotTrainedError, Training
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
+from tf_energy.estimator.inputs import Features, Symbolic
 from tf_energy.estimator.loop import MAIN_STREAM, Ending, Loop, Run
 from tf_energy.estimator.streams import Stream
 from tf_energy.serving import keras_models
@@ -92,6 +93,17 @@ class Estimator(BaseEstimator):
         export_subnetwork_logits: Whether exports have a `subnetwork_logits` signature.
         export_subnetwork_last_layer: Whether exports have a `subnetwork_last_layer` signature.
         replay_config: Fixes the winners of the first iterations.
+
+    >>> from tf_energy import adanet, estimator
+    >>> x = np.linspace(-1, 1, 64)
+    >>> rows = estimator.Arrays({"x": x}, x**2)
+    >>> space = adanet.simple_dnn.Generator(layer_size=16)
+    >>> config = estimator.RunConfig(jit_compile=False)  # Too few steps to repay compiling.
+    >>> search = adanet.Estimator(estimator.RegressionHead(), space, 50, config=config, seed=0)
+    >>> search.train(rows, steps=50).architecture
+    [(0, '1_layer_dnn')]
+    >>> list(search.history["outcome"])
+    ['lost', 'won']
     """
 
     _sample_rows = 16_384
@@ -209,7 +221,11 @@ class Estimator(BaseEstimator):
         return list(self._search.reports) if self._search else []
 
     def plot(self) -> Figure:
-        """Draws the history beside the members' mixture weights. Needs Matplotlib."""
+        """Draws the history beside the members' mixture weights. Needs Matplotlib.
+
+        Returns:
+            The figure.
+        """
         from tf_energy.adanet import plots
 
         metric = self._selection.metric_name
@@ -358,7 +374,7 @@ class Estimator(BaseEstimator):
     def _model(self) -> keras.Model:
         return self._serve()[1]
 
-    def _outputs(self, raw: Any) -> Outputs:
+    def _outputs(self, raw: Features) -> Outputs:
         best, _, scorer = self._serve()
         features.check_kinds(raw, self._blueprint)
         return scorer(raw)[best.name]
@@ -432,7 +448,7 @@ class Estimator(BaseEstimator):
 
 
 def _spec_of_ensemble(
-    entry: BuiltEnsemble, inputs: Any, fields: Iterable[str]
+    entry: BuiltEnsemble, inputs: Symbolic, fields: Iterable[str]
 ) -> tuple[serving.ServingSpec, Any]:
     """Returns the spec of an ensemble's logits and extra predictions, and their structure.
 
@@ -457,7 +473,7 @@ def _spec_of_ensemble(
     return spec, layout
 
 
-def _spec_of_tensors(inputs: Any, outputs: Any) -> serving.ServingSpec:
+def _spec_of_tensors(inputs: Symbolic, outputs: Any) -> serving.ServingSpec:
     spec = keras_models.serving_spec(
         features.functional(graphs.used_inputs(inputs, outputs), outputs)
     )

@@ -14,7 +14,7 @@ from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Part, Prop
 from tf_energy.adanet.selection import Scorer
 from tf_energy.estimator import Loss, graphs
 from tf_energy.estimator.evaluation import MetricFunction
-from tf_energy.estimator.inputs import Examples
+from tf_energy.estimator.inputs import Examples, Features, Variable
 from tf_energy.estimator.loop import MAIN_STREAM, TrainingTask
 from tf_energy.estimator.train_ops import Batch, Forward, TrainOpSpec, as_spec
 from tf_energy.estimator.user_code import call_with_declared, seeded
@@ -60,7 +60,7 @@ class Iteration:
         self.entries = [proposal.entry(name) for name in proposal.plans]
         self.members = list(proposal.members.values())
         self.parts: Sequence[Part] = [*self.members, *self.entries]
-        self.constants: Sequence[Any] = graphs.variables_of(proposal.frozen)
+        self.constants: Sequence[Variable] = graphs.variables_of(proposal.frozen)
         self._frozen_mode = frozen_in_training_mode
         self._decay, self._moving = loss_decay, None
         if loss_decay is not None:  # The last entry is the total weight of the batches so far.
@@ -136,7 +136,7 @@ class Iteration:
         results = self._scorers[task].metrics(tables, distribution, self._metric_fn).values()
         return min(results, key=lambda own: (math.isnan(own["adanet_loss"]), own["adanet_loss"]))
 
-    def resolve(self, values: list[Any], raw: Any) -> list[Any]:
+    def resolve(self, values: list[Any], raw: Features) -> list[Any]:
         """Returns `values` with the symbolic tensors computed on some raw features."""
         if not graphs.symbolic(values):
             return values

@@ -19,7 +19,17 @@ def plot_search(
     architecture: Sequence[tuple[int, str]],
     weights: Sequence[Any],
 ) -> Figure:
-    """Draws every entry's score by iteration, and the final members' mixture weights."""
+    """Draws every candidate's score by iteration, and the final members' mixture weights.
+
+    Args:
+        history: As `Estimator.history`.
+        metric: The name of the score, for its axis.
+        architecture: The iteration and name of each member.
+        weights: Each member's mixture weight, or an empty list if they have equal shares.
+
+    Returns:
+        A figure with the two charts side by side.
+    """
     figure = Figure(figsize=(10, max(3.6, 1 + 0.28 * len(architecture))), layout="constrained")
     scores, members = figure.subplots(1, 2, width_ratios=[3, 2])
     _draw_scores(scores, history, metric)

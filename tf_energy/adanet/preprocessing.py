@@ -45,12 +45,15 @@ class Preprocessing:
         self.stream: Stream | None = None
 
     def inputs(self, features: Any, columns: Iterable[Any] | None = None) -> keras.KerasTensor:
-        """Returns `(batch, width)` floats: numbers scaled, gaps filled and marked, text one-hot.
+        """Joins raw columns: numbers scaled, gaps filled and marked, and text one-hot.
 
         Args:
             features: The symbolic features, as the builder got them.
             columns: Names of features, or numeric, bucketized, categorical, indicator and
                 embedding columns from `tf.feature_column`. By default all features.
+
+        Returns:
+            The symbolic `(batch, width)` floats.
         """
         parts = (
             tf.nest.flatten(features)
@@ -70,11 +73,14 @@ class Preprocessing:
         return parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)
 
     def logits(self, outputs: keras.KerasTensor, head: str | None = None) -> keras.KerasTensor:
-        """Returns a network's outputs, which start near 0, on the scale of a regression's labels.
+        """Moves a network's outputs, which start near 0, to the scale of a regression's labels.
 
         Args:
             outputs: `(batch, logits_dimension)`.
             head: For a `MultiHead`, the name of the head that reads them.
+
+        Returns:
+            The symbolic logits, of the same shape. For a classifier, `outputs` itself.
         """
         labels = None if isinstance(self._head, MultiHead) and head is None else self._labels(head)
         if labels is None:
@@ -82,7 +88,15 @@ class Preprocessing:
         return keras.layers.Rescaling(labels["scale"], labels["center"])(outputs)
 
     def loss(self, loss: Callable[[], tf.Tensor]) -> Callable[[], tf.Tensor]:
-        """Returns `loss` in units in which a learning rate suits labels of any scale."""
+        """Rescales a loss, so that one learning rate suits labels of any scale.
+
+        Args:
+            loss: The `loss` that `build_subnetwork_train_op` gets.
+
+        Returns:
+            A function that gives it relative to the loss of the best constant prediction. For a
+            classifier, `loss` itself.
+        """
         names = self._head.heads if isinstance(self._head, MultiHead) else [None]
         units = [labels["loss"] for labels in map(self._labels, names) if labels]
         return (lambda: loss() / sum(units)) if units else loss

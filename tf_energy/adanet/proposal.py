@@ -20,6 +20,7 @@ from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.adanet.subnetwork import Builder, Generator, MaterializedReport, Subnetwork, as_rows
 from tf_energy.estimator import Head, RunConfig, Summary, graphs
 from tf_energy.estimator.features import layer_name
+from tf_energy.estimator.inputs import Symbolic
 from tf_energy.estimator.user_code import call_with_declared, seeded
 
 
@@ -38,7 +39,7 @@ class SearchSpace:
     strategies: Sequence[Strategy]
     config: RunConfig
     seed: int
-    features: Any
+    features: Symbolic
     summary: Callable[[str, str], Summary]
     preprocessing: Preprocessing
 

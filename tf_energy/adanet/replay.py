@@ -13,6 +13,10 @@ class Config:
     Attributes:
         best_ensemble_indices: For each iteration, the winner's place among that iteration's rows
             of `Estimator.history`. After the first iteration, 0 is the incumbent.
+
+    >>> config = Config([1, 0])  # The second candidate wins, and then the incumbent stays.
+    >>> [config.get_best_ensemble_index(number) for number in range(3)]
+    [1, 0, None]
     """
 
     best_ensemble_indices: Sequence[int] | None = None

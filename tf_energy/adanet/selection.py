@@ -22,7 +22,7 @@ from tf_energy.estimator import Arrays, Head, evaluation, graphs, inputs, metric
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.features import conform
 from tf_energy.estimator.hooks import sign_of
-from tf_energy.estimator.inputs import Examples, Input
+from tf_energy.estimator.inputs import Examples, Features, Input
 from tf_energy.estimator.streams import Stream
 
 _MAX_FITTED_ROWS = 2**18
@@ -51,6 +51,9 @@ class Evaluator:
         metric_name: `"adanet_loss"` (the head's loss plus the penalty), or any metric.
         objective: `"minimize"` or `"maximize"`.
         steps: How many batches to read; by default all.
+
+    >>> held_out = Arrays({"x": np.array([0.2, 0.9])}, [0, 1])
+    >>> evaluator = Evaluator(held_out, metric_name="auc", objective="maximize")
     """
 
     class Objective(enum.StrEnum):
@@ -97,6 +100,8 @@ class ReportMaterializer:
     Attributes:
         input_fn: Batches as for `evaluate`.
         steps: How many to read; by default all.
+
+    >>> materializer = ReportMaterializer(Arrays({"x": np.array([0.2, 0.9])}, [0, 1]))
     """
 
     input_fn: Input
@@ -127,7 +132,7 @@ class Scorer:
         ]
         self._network = graphs.Network(space.features, outputs, traced)
 
-    def __call__(self, raw: Any) -> dict[str, Outputs]:
+    def __call__(self, raw: Features) -> dict[str, Outputs]:
         """Returns each part's outputs for raw features."""
         results = {}
         for part, (logits, extras, symbolic) in zip(self._parts, self._network(raw), strict=True):

@@ -13,7 +13,8 @@ from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet import subnetwork
 from tf_energy.adanet.preprocessing import Preprocessing
-from tf_energy.estimator import BinaryClassHead, minimize
+from tf_energy.estimator import BinaryClassHead, Loss, minimize
+from tf_energy.estimator.inputs import Symbolic, Variable
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 from tf_energy.estimator.user_code import seeded
 
@@ -39,6 +40,10 @@ class Generator(subnetwork.Generator):
             ensembler that has no optimizer of its own.
         dropout: The fraction of hidden units to drop in training.
         seed: Seeds the first weights and dropout, instead of the estimator's seed.
+
+    >>> first = Generator(initial_num_layers=1).generate_candidates(None, 0, [], [])
+    >>> [builder.name for builder in first]
+    ['1_layer_dnn', '2_layer_dnn']
     """
 
     def __init__(
@@ -101,10 +106,10 @@ class _DenseBuilder(subnetwork.Builder):
 
     def build_subnetwork(  # type: ignore[override]
         self,
-        features: Any,
-        logits_dimension: Any,
+        features: Symbolic,
+        logits_dimension: int | Mapping[str, int],
         preprocessing: Preprocessing | None = None,
-        **unused: Any,
+        **unused: object,
     ) -> subnetwork.Subnetwork:
         # A user's builder that wraps this one need not pass it on.
         preprocessing = preprocessing or Preprocessing(BinaryClassHead(), Distribution(), None)
@@ -114,7 +119,10 @@ class _DenseBuilder(subnetwork.Builder):
             return self._build(features, logits_dimension, preprocessing)
 
     def _build(
-        self, features: Any, logits_dimension: Any, preprocessing: Preprocessing
+        self,
+        features: Symbolic,
+        logits_dimension: int | Mapping[str, int],
+        preprocessing: Preprocessing,
     ) -> subnetwork.Subnetwork:
         hidden = preprocessing.inputs(features, self.feature_columns)
         for _ in range(self.depth):
@@ -134,11 +142,11 @@ class _DenseBuilder(subnetwork.Builder):
         return subnetwork.Subnetwork(hidden, logits, math.sqrt(self.depth), shared=shared)
 
     def build_subnetwork_train_op(  # type: ignore[override]
-        self, loss: Any, var_list: Any, **unused: Any
+        self, loss: Loss, var_list: Sequence[Variable], **unused: object
     ) -> Any:
         return minimize(self.optimizer, self._scaled(loss), var_list)
 
-    def build_mixture_weights_train_op(self, loss: Any, var_list: Any) -> Any:
+    def build_mixture_weights_train_op(self, loss: Loss, var_list: Sequence[Variable]) -> Any:
         optimizer = self.optimizer if self.learn_mixture_weights else None
         return optimizer and minimize(optimizer, self._scaled(loss), var_list)
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 from tf_energy.estimator import Loss, Summary, TrainOpSpec, graphs
 from tf_energy.estimator.features import functional
+from tf_energy.estimator.inputs import Symbolic
 
 __all__ = [
     "Builder",
@@ -43,6 +44,10 @@ class Subnetwork:
         name: The builder's name. The search sets this and the next two.
         iteration_number: The iteration that built it.
         features: The symbolic features that it was built on.
+
+    >>> hidden = keras.layers.Dense(8, "relu")(keras.Input((3,)))
+    >>> Subnetwork(hidden, keras.layers.Dense(1)(hidden), complexity=1.0).logits.shape
+    (None, 1)
     """
 
     last_layer: Any
@@ -54,7 +59,7 @@ class Subnetwork:
     _: dataclasses.KW_ONLY
     name: str = ""
     iteration_number: int = 0
-    features: Any = dataclasses.field(default=None, repr=False)
+    features: Symbolic = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for required in ("last_layer", "logits", "complexity"):
@@ -89,6 +94,8 @@ class Report:
             arguments, which is read after training.
         metrics: Name to a symbolic tensor, which is averaged over the data; or to a Keras metric
             or a function, either of which is given `(labels, logits)`.
+
+    >>> report = Report({"units": 8}, {}, {"error": keras.metrics.MeanAbsoluteError()})
     """
 
     hparams: Mapping[str, Scalar]
@@ -144,6 +151,18 @@ class Builder(abc.ABC):
     Attributes:
         name: Unique within an iteration. An attribute or a property.
         train_input_fn: Input of its own, for bagging. By default it trains on the shared input.
+
+    >>> class Linear(Builder):
+    ...     name = "linear"
+    ...
+    ...     def build_subnetwork(self, features, logits_dimension):
+    ...         logits = keras.layers.Dense(logits_dimension)(features["x"])
+    ...         return Subnetwork(features["x"], logits, complexity=0.0)
+    ...
+    ...     def build_subnetwork_train_op(self):
+    ...         return keras.optimizers.Adam(0.01)
+    >>> Linear().build_subnetwork({"x": keras.Input((3,))}, 2).logits.shape
+    (None, 2)
     """
 
     name: str = RequiredName()  # type: ignore[assignment]
@@ -152,9 +171,9 @@ class Builder(abc.ABC):
     @abc.abstractmethod
     def build_subnetwork(
         self,
-        features: Any,
+        features: Symbolic,
         labels: None,
-        logits_dimension: Any,
+        logits_dimension: int | Mapping[str, int],
         training: None,
         iteration_step: tf.Variable,
         summary: Summary,
@@ -172,6 +191,9 @@ class Builder(abc.ABC):
             iteration_step: The steps taken in this iteration.
             summary: Collects this subnetwork's TensorBoard summaries.
             previous_ensemble: The best `Ensemble` so far. Its tensors may be read; they are frozen.
+
+        Returns:
+            The subnetwork, as symbolic tensors.
         """
 
     @abc.abstractmethod
@@ -185,7 +207,7 @@ class Builder(abc.ABC):
         summary: Summary,
         previous_ensemble: Any,
     ) -> Any:
-        """Returns a Keras optimizer, a function that takes one step, `None`, or a `TrainOpSpec`.
+        """Says how the subnetwork trains.
 
         Args:
             subnetwork: What `build_subnetwork` returned.
@@ -196,6 +218,9 @@ class Builder(abc.ABC):
             iteration_step: The steps taken in this iteration.
             summary: Collects this subnetwork's TensorBoard summaries.
             previous_ensemble: The best `Ensemble` so far.
+
+        Returns:
+            A Keras optimizer, a function that takes one step, `None`, or a `TrainOpSpec` of one.
         """
 
     def build_subnetwork_report(self) -> Report | None:
@@ -208,6 +233,14 @@ class Generator(abc.ABC):
 
     Resuming calls it again for past iterations, so equal arguments must give equal builders.
     It may draw from `random` and `np.random`, which are seeded for the call.
+
+    >>> from tf_energy.adanet import simple_dnn
+    >>> class Widen(Generator):
+    ...     def generate_candidates(self, iteration_number):
+    ...         space = simple_dnn.Generator(layer_size=16 * 2**iteration_number)
+    ...         return space.generate_candidates(None, iteration_number, [], [])
+    >>> Widen().generate_candidates(2)[1].layer_size
+    64
     """
 
     @abc.abstractmethod
@@ -218,18 +251,25 @@ class Generator(abc.ABC):
         previous_ensemble_reports: Sequence[MaterializedReport],
         all_reports: Sequence[MaterializedReport],
     ) -> Sequence[Builder]:
-        """Returns at least one builder. Declare `config` as well to get the `RunConfig`.
+        """Proposes an iteration's subnetworks. Declare `config` as well to get the `RunConfig`.
 
         Args:
             previous_ensemble: The best `Ensemble` so far; `None` at first.
             iteration_number: 0, 1, ...
             previous_ensemble_reports: The reports of its members.
             all_reports: The reports of every subnetwork so far.
+
+        Returns:
+            At least one builder, each with a name of its own.
         """
 
 
 class SimpleGenerator(Generator):
-    """Proposes the same builders in every iteration."""
+    """Proposes the same builders in every iteration.
+
+    Args:
+        subnetwork_builders: The builders, each with a name of its own.
+    """
 
     def __init__(self, subnetwork_builders: Iterable[Builder]) -> None:
         self._builders = list(subnetwork_builders)

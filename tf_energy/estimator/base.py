@@ -25,7 +25,7 @@ from tf_energy._runtime.steps import uninterrupted
 from tf_energy.estimator import checkpoints, evaluation, inputs
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.heads import Head, with_head
-from tf_energy.estimator.hooks import HookRunner, RunContext
+from tf_energy.estimator.hooks import Hook, HookRunner, RunContext
 from tf_energy.estimator.inputs import Input
 from tf_energy.estimator.streams import InputPosition, Stream
 from tf_energy.estimator.summaries import Summary, folder_name
@@ -47,6 +47,10 @@ class RunConfig:
             estimator is made, else the workers that `TF_CONFIG` lists, else none.
         jit_compile: Whether XLA compiles the steps. Those that it cannot run as a plain graph.
         progress: Whether to show a progress bar once a job has taken a second.
+
+    >>> config = RunConfig(model_dir="runs/first", save_checkpoints_steps=1000)
+    >>> config.save_checkpoints_secs
+    60
     """
 
     model_dir: str | os.PathLike[str] | None = None
@@ -68,7 +72,14 @@ class RunConfig:
 
 
 class NotTrainedError(ValueError):
-    """The estimator has no model yet."""
+    """Raised when an estimator is asked for its model before it has trained.
+
+    >>> import keras
+    >>> from tf_energy import estimator
+    >>> estimator.Estimator(keras.Sequential(), estimator.RegressionHead()).model
+    Traceback (most recent call last):
+    tf_energy.estimator.base.NotTrainedError: The estimator has no model yet: ...
+    """
 
     def __init__(self) -> None:
         super().__init__(
@@ -78,7 +89,10 @@ class NotTrainedError(ValueError):
 
 
 class DivergedError(FloatingPointError):
-    """Training reached a loss that is NaN or infinite."""
+    """Raised when the training loss becomes NaN or infinite.
+
+    The estimator keeps its last healthy model, so it can still be evaluated and exported.
+    """
 
     def __init__(self, what: str, kept: str) -> None:
         advice = "Lower the learning rate, scale the features, and check them for NaN."
@@ -98,7 +112,7 @@ class Training:
     """
 
     stream: Stream
-    hooks: Sequence[Any]
+    hooks: Sequence[Hook]
     first_step: int
     last_step: int | None
     is_resumed: bool
@@ -168,7 +182,7 @@ class BaseEstimator(abc.ABC):
     def train(
         self,
         input_fn: Input,
-        hooks: Iterable[Any] | None = None,
+        hooks: Iterable[Hook] | None = None,
         steps: int | None = None,
         max_steps: int | None = None,
     ) -> Self:
@@ -181,6 +195,9 @@ class BaseEstimator(abc.ABC):
             hooks: `Hook`s, such as `EarlyStopping`.
             steps: How many more steps to take.
             max_steps: The global step at which to stop. Give at most one of the two.
+
+        Returns:
+            The estimator itself.
         """
         if steps is not None and max_steps is not None:
             raise invalid("max_steps", "train", "None when `steps` is given", max_steps)
@@ -222,15 +239,18 @@ class BaseEstimator(abc.ABC):
         steps: int | None = None,
         name: str | None = None,
         *,
-        hooks: Iterable[Any] | None = None,
+        hooks: Iterable[Hook] | None = None,
     ) -> dict[str, Any]:
-        """Returns the metrics over one pass of `input_fn`, or over its first `steps` batches.
+        """Measures the model on one pass of `input_fn`, or on its first `steps` batches.
 
         Args:
             input_fn: Batches as for `train`.
             steps: Needed if the input never ends.
             name: Keeps this evaluation's summaries apart from others, in `eval_<name>`.
             hooks: `Hook`s, for which each block of rows is a step.
+
+        Returns:
+            The head's metrics, those of `metric_fn`, and `global_step`, by name.
         """
         self._open()
         self._model()
@@ -254,7 +274,7 @@ class BaseEstimator(abc.ABC):
         predict_keys: Sequence[Any] | None = None,
         yield_single_examples: bool = True,
         *,
-        hooks: Iterable[Any] | None = None,
+        hooks: Iterable[Hook] | None = None,
     ) -> Iterator[dict[Any, Any]]:
         """Yields a dict of predictions for each row, in order.
 
@@ -263,6 +283,9 @@ class BaseEstimator(abc.ABC):
             predict_keys: The predictions to keep; by default all.
             yield_single_examples: If false, each dict holds `(rows, ...)` arrays for many rows.
             hooks: `Hook`s, for which each block of rows is a step.
+
+        Returns:
+            An iterator of dicts from the names of the head's predictions to NumPy arrays.
         """
         self._open()
         self._model()
@@ -289,11 +312,14 @@ class BaseEstimator(abc.ABC):
         *,
         export_dir_base: str | os.PathLike[str] | None = None,
     ) -> str:
-        """Writes the next version for TensorFlow Serving, on the chief, and returns its folder.
+        """Writes the next version for TensorFlow Serving. Among workers, only the chief writes.
 
         Args:
             base_dir: The folder of versions.
             export_dir_base: The same, under `tf.estimator`'s name. Give one of the two.
+
+        Returns:
+            The folder of the new version.
         """
         folder = base_dir or export_dir_base
         if folder is None or (base_dir and export_dir_base):
@@ -375,7 +401,7 @@ class BaseEstimator(abc.ABC):
                 bar.update(table.rows)
 
     def _with_hooks(
-        self, hooks: Iterable[Any] | None, tables: Iterable[inputs.Examples]
+        self, hooks: Iterable[Hook] | None, tables: Iterable[inputs.Examples]
     ) -> Iterator[inputs.Examples]:
         """Yields the tables, with hooks called around the work on each."""
         runners = [

@@ -18,6 +18,7 @@ from filelock import FileLock
 from tf_energy._checks import brief, invalid
 from tf_energy._files import atomic_path
 from tf_energy._runtime import records
+from tf_energy.estimator.inputs import Variable
 
 FILE_NAME = "tf_energy.ckpt"
 FORMAT = "tf_energy.estimator"
@@ -119,12 +120,12 @@ def check_same(what: str, stored: Any, current: Any) -> None:
         raise DifferentModelError(f"its {what} is {brief(stored)}, not {brief(current)}")
 
 
-def values_of(variables: Sequence[Any]) -> list[np.ndarray]:
+def values_of(variables: Sequence[Variable]) -> list[np.ndarray]:
     """Returns a copy of each variable's value."""
     return [np.asarray(variable.numpy()) for variable in variables]
 
 
-def assign(what: str, variables: Sequence[Any], values: Sequence[np.ndarray]) -> None:
+def assign(what: str, variables: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
     """Sets all the variables, or none if their shapes are not those stored."""
     shapes = [list(variable.shape) for variable in variables]
     check_same(f"shapes of {what}", [list(value.shape) for value in values], shapes)
@@ -142,12 +143,12 @@ class Slots:
     """
 
     def __init__(self) -> None:
-        self.variables: list[Any] | None = None
+        self.variables: list[Variable] | None = None
         self._waiting: list[np.ndarray] | None = None
         self._first_values: list[np.ndarray] = []
         self._given_rates: list[float] = []
 
-    def find(self, used: Iterable[Any], others: Iterable[Any]) -> None:
+    def find(self, used: Iterable[Variable], others: Iterable[Variable]) -> None:
         """Takes the `used` variables that are not among `others`, and restores their values."""
         excluded = {id(_bare(variable)) for variable in others}
         slots = [v for key, v in {id(_bare(v)): v for v in used}.items() if key not in excluded]

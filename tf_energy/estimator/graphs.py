@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_energy._runtime import jit
 from tf_energy._runtime.internals import Node, node_of
 from tf_energy.estimator.features import conform
+from tf_energy.estimator.inputs import Features, Symbolic
 
 _LOOKUPS = (keras.layers.IntegerLookup, keras.layers.Hashing, keras.layers.HashedCrossing)
 # A wider look-up, one-hot over a large vocabulary, is too big to hold for many batches at once.
@@ -63,7 +64,7 @@ def variables_of(nodes: Iterable[Node]) -> list[Any]:
     return distinct(found)
 
 
-def used_inputs(inputs: Any, outputs: Any) -> Any:
+def used_inputs(inputs: Symbolic, outputs: Any) -> Any:
     """Returns `inputs`; if that is a dict, only the entries on which `outputs` depend."""
     if not isinstance(inputs, Mapping):
         return inputs
@@ -127,7 +128,9 @@ class Section(keras.Layer):
         """Maps the values of `sources` to those of the outputs."""
         return self._run(list(inputs))
 
-    def compute(self, values: Mapping[int, Any], training: bool = False) -> dict[int, Any]:
+    def compute(
+        self, values: Mapping[int, tf.Tensor], training: bool = False
+    ) -> dict[int, tf.Tensor]:
         """Maps values to the outputs' values, both keyed by the `id` of their symbolic tensor."""
         outputs = self([values[id(source)] for source in self.sources], training=training)
         return dict(zip(self._keys, outputs, strict=True))
@@ -142,13 +145,13 @@ class Network:
         traced: Whether to trace a graph, which pays off beyond a few calls.
     """
 
-    def __init__(self, inputs: Any, outputs: Any, traced: bool = True) -> None:
+    def __init__(self, inputs: Symbolic, outputs: Any, traced: bool = True) -> None:
         self._inputs, self._outputs = used_inputs(inputs, outputs), outputs
         self._tensors = distinct(symbolic(outputs))
         self._section = Section(self._tensors)
         self._run = jit(self._compute, xla=False, any_rows=True) if traced else self._compute
 
-    def __call__(self, raw: Any) -> Any:
+    def __call__(self, raw: Features) -> Any:
         """Returns the outputs for `(rows, ...)` features."""
         values = self._run(conform(raw, self._inputs))
         return fill(self._outputs, bind(self._tensors, values))
@@ -157,12 +160,12 @@ class Network:
         return list(self._section.compute(bind(self._inputs, columns)).values())
 
 
-def bind(placeholders: Any, values: Any) -> dict[int, Any]:
+def bind(placeholders: Symbolic, values: Any) -> dict[int, tf.Tensor]:
     """Returns `values` keyed by the `id` of their symbolic tensors, which are nested alike."""
     return dict(zip(map(id, tf.nest.flatten(placeholders)), tf.nest.flatten(values), strict=True))
 
 
-def fill(structure: Any, values: Mapping[int, Any]) -> Any:
+def fill(structure: Any, values: Mapping[int, tf.Tensor]) -> Any:
     """Returns `structure` with each symbolic tensor replaced by its value."""
     return tf.nest.map_structure(
         lambda leaf: values[id(leaf)] if keras.backend.is_keras_tensor(leaf) else leaf, structure

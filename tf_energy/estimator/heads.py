@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -15,9 +15,11 @@ import tensorflow as tf
 from tf_energy import _logits, _losses
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.estimator import metrics
-from tf_energy.estimator.inputs import Examples, FrameColumns
+from tf_energy.estimator.inputs import Examples, FrameColumns, Logits
 from tf_energy.serving.spec import ServingSpec, Tensors
 
+# A `MultiHead`'s is the name of a head and that of its prediction.
+PredictionKey: TypeAlias = str | tuple[str, "PredictionKey"]
 LossFunction = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
@@ -90,7 +92,7 @@ class Head(abc.ABC):
         classes = self.classes and [str(label) for label in self.classes]
         return {"class": type(self).__name__, "logits": self.logits_dimension, "classes": classes}
 
-    def check_logits(self, logits: Any, owner: str) -> None:
+    def check_logits(self, logits: tf.Tensor, owner: str) -> None:
         """Refuses logits of the wrong shape."""
         shape = tuple(logits.shape) if hasattr(logits, "shape") else type(logits).__name__
         if shape[1:] != (self.logits_dimension,):
@@ -126,8 +128,16 @@ class Head(abc.ABC):
             return {name: own.labels for name, own in targets.items()}
         return targets.labels
 
-    def row_losses(self, logits: Any, targets: Any) -> tf.Tensor:
-        """Returns the `(batch,)` losses, each times its example's weight."""
+    def row_losses(self, logits: tf.Tensor, targets: Any) -> tf.Tensor:
+        """Computes the loss that training minimizes.
+
+        Args:
+            logits: `(batch, logits_dimension)`.
+            targets: The same rows of what `targets` returned.
+
+        Returns:
+            The `(batch,)` losses, each times its example's weight.
+        """
         logits = tf.cast(logits, "float64" if logits.dtype == "float64" else "float32")
         labels = tf.convert_to_tensor(targets.labels)
         labels = tf.cast(labels, logits.dtype) if labels.dtype.is_floating else labels
@@ -138,7 +148,7 @@ class Head(abc.ABC):
             losses = (tf.squeeze if losses.shape[1] == 1 else tf.reduce_mean)(losses, axis=1)
         return losses * tf.cast(targets.weights, losses.dtype)
 
-    def totals(self, logits: Any, targets: Any) -> metrics.Totals:
+    def totals(self, logits: tf.Tensor, targets: Any) -> metrics.Totals:
         """Returns the sums over some rows from which `metrics` follow."""
         logits = np.asarray(logits, np.float64)
         weights = targets.weights.astype(np.float64)
@@ -159,14 +169,21 @@ class Head(abc.ABC):
         }
 
     @abc.abstractmethod
-    def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
-        """Returns the named `(batch, ...)` predictions."""
+    def predictions(self, logits: tf.Tensor) -> dict[PredictionKey, tf.Tensor]:
+        """Computes what `predict` and exports give.
 
-    def class_scores(self) -> tuple[Any, Sequence[Any]] | None:
+        Args:
+            logits: `(batch, logits_dimension)`, or for a `MultiHead` also a dict by head name.
+
+        Returns:
+            `(batch, ...)` tensors by name.
+        """
+
+    def class_scores(self) -> tuple[PredictionKey, Sequence[Any]] | None:
         """Returns the prediction that Classify serves, and the label of each of its columns."""
         return None if self.classes is None else ("probabilities", self.classes)
 
-    def regression_value(self) -> Any:
+    def regression_value(self) -> PredictionKey | None:
         """Returns the name of the prediction that Regress serves, if any."""
         return None
 
@@ -222,7 +239,9 @@ class _ClassHead(Head):
             labels = found.reshape(labels.shape)
         return self._numbers("labels", labels, 1)
 
-    def _class_predictions(self, logits: tf.Tensor, per_class: tf.Tensor) -> dict[str, tf.Tensor]:
+    def _class_predictions(
+        self, logits: tf.Tensor, per_class: tf.Tensor
+    ) -> dict[PredictionKey, tf.Tensor]:
         ids = tf.argmax(per_class, axis=1)[:, None]
         return {
             "logits": logits,
@@ -235,8 +254,19 @@ class _ClassHead(Head):
 class BinaryClassHead(_ClassHead):
     """Two classes, one logit, sigmoid cross-entropy.
 
-    Labels are 0 and 1, probabilities between them, or the two entries of `label_vocabulary`.
-    Predictions: `logits`, `logistic`, `probabilities`, `class_ids`, `classes`.
+    It predicts `logits` and `logistic` `(batch, 1)`, `probabilities` `(batch, 2)`, and the likelier
+    class as `class_ids` and `classes` `(batch, 1)`.
+
+    Args:
+        weight_column: The feature that holds example weights, which the model never sees.
+        label_vocabulary: The two labels, the negative one first. Without it, labels are 0 and 1,
+            or probabilities between them.
+        loss_fn: Replaces the loss: maps `(labels, logits)` to a loss for each row.
+        name: Needed inside a `MultiHead`.
+
+    >>> head = BinaryClassHead(label_vocabulary=["kept", "left"])
+    >>> head.predictions(tf.constant([[2.0]]))["classes"].numpy().tolist()
+    [[b'left']]
     """
 
     loss = _losses.LogLoss()
@@ -252,12 +282,12 @@ class BinaryClassHead(_ClassHead):
         super().__init__(1, weight_column, loss_fn, name)
         self._set_classes(2, label_vocabulary)
 
-    def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
+    def predictions(self, logits: tf.Tensor) -> dict[PredictionKey, tf.Tensor]:
         """Returns the named `(batch, ...)` predictions."""
         per_class = tf.concat([tf.zeros_like(logits), logits], axis=1)
         return {"logistic": tf.sigmoid(logits), **self._class_predictions(logits, per_class)}
 
-    def regression_value(self) -> Any:
+    def regression_value(self) -> PredictionKey | None:
         """Regress serves the probability of the second class."""
         return "logistic"
 
@@ -298,8 +328,18 @@ class BinaryClassHead(_ClassHead):
 class MultiClassHead(_ClassHead):
     """One of `n_classes` classes, one logit each, softmax cross-entropy.
 
-    Labels are ids from 0 to `n_classes - 1`, or entries of `label_vocabulary`.
-    Predictions: `logits`, `probabilities`, `class_ids`, `classes`.
+    It predicts `logits` and `probabilities` `(batch, n_classes)`, and the likeliest class as
+    `class_ids` and `classes` `(batch, 1)`.
+
+    Args:
+        n_classes: At least 2.
+        weight_column: The feature that holds example weights, which the model never sees.
+        label_vocabulary: The label of each logit. Without it, labels are 0 to `n_classes - 1`.
+        loss_fn: Replaces the loss: maps `(labels, logits)` to a loss for each row.
+        name: Needed inside a `MultiHead`.
+
+    >>> MultiClassHead(4).predictions(tf.zeros((1, 4)))["probabilities"].numpy().tolist()
+    [[0.25, 0.25, 0.25, 0.25]]
     """
 
     loss = _losses.SoftmaxLoss()
@@ -317,7 +357,7 @@ class MultiClassHead(_ClassHead):
         super().__init__(count, weight_column, loss_fn, name)
         self._set_classes(count, label_vocabulary)
 
-    def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
+    def predictions(self, logits: tf.Tensor) -> dict[PredictionKey, tf.Tensor]:
         """Returns the named `(batch, ...)` predictions."""
         return self._class_predictions(logits, logits)
 
@@ -343,14 +383,14 @@ class RegressionHead(Head):
 
     Args:
         label_dimension: How many numbers a row.
-        weight_column: As for `Head`.
+        weight_column: The feature that holds example weights, which the model never sees.
         loss: `"squared_error"`, `"absolute_error"`, or the deviance `"poisson"`, `"gamma"` or
             `"tweedie"`. For a deviance, the model outputs the logarithm of the prediction.
         power: That of the Tweedie deviance, from 1 to 2.
-        loss_fn: As for `Head`.
-        name: As for `Head`.
+        loss_fn: Replaces the loss: maps `(labels, logits)` to a loss for each row.
+        name: Needed inside a `MultiHead`.
 
-    >>> float(RegressionHead(loss="poisson").predictions(tf.zeros((1, 1))).get("predictions")[0, 0])
+    >>> float(RegressionHead(loss="poisson").predictions(tf.zeros((1, 1)))["predictions"][0, 0])
     1.0
     """
 
@@ -373,13 +413,13 @@ class RegressionHead(Head):
         is_log = self.loss.link is _losses.Link.LOG
         return super().describe() | ({"class": "RegressionHead with a log link"} if is_log else {})
 
-    def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
+    def predictions(self, logits: tf.Tensor) -> dict[PredictionKey, tf.Tensor]:
         """Returns the named `(batch, ...)` predictions."""
         if self.loss.link is _losses.Link.IDENTITY:
             return {"predictions": logits}
         return {"predictions": self.loss.link.inverse(logits, keras.ops), "logits": logits}
 
-    def regression_value(self) -> Any:
+    def regression_value(self) -> PredictionKey | None:
         """Regress serves a lone label's prediction."""
         return "predictions" if self.logits_dimension == 1 else None
 
@@ -399,6 +439,10 @@ class MultiHead(Head):
     Args:
         heads: The heads, each with its own `name`.
         head_weights: A factor for each head's loss; by default 1.
+
+    >>> head = MultiHead([BinaryClassHead(name="buys"), RegressionHead(name="spends")])
+    >>> float(head.predictions(tf.constant([[0.0, 25.0]]))["spends", "predictions"][0, 0])
+    25.0
     """
 
     def __init__(self, heads: Sequence[Head], head_weights: Sequence[float] | None = None) -> None:
@@ -429,7 +473,7 @@ class MultiHead(Head):
         heads = [[name, head.describe()] for name, head in self.heads.items()]
         return {"class": "MultiHead", "heads": heads}
 
-    def check_logits(self, logits: Any, owner: str) -> None:
+    def check_logits(self, logits: Logits, owner: str) -> None:
         """Refuses logits with the wrong keys or shapes."""
         width = sum(self.logits_dimension.values())
         allowed = f"a dict keyed by the heads, {list(self.heads)}, or of shape (batch, {width})"
@@ -455,7 +499,7 @@ class MultiHead(Head):
             for name, head in self.heads.items()
         }
 
-    def row_losses(self, logits: Any, targets: Any) -> tf.Tensor:
+    def row_losses(self, logits: Logits, targets: Any) -> tf.Tensor:
         """Returns the `(batch,)` weighted sum of the heads' losses."""
         return tf.add_n(
             [
@@ -464,7 +508,7 @@ class MultiHead(Head):
             ]
         )
 
-    def totals(self, logits: Any, targets: Any) -> metrics.Totals:
+    def totals(self, logits: Logits, targets: Any) -> metrics.Totals:
         """Returns each head's totals."""
         split = self._split(logits)
         return {name: head.totals(split[name], targets[name]) for name, head in self.heads.items()}
@@ -480,7 +524,7 @@ class MultiHead(Head):
             results[loss] = sum(w * results[f"{loss}/{n}"] for n, w in self.head_weights.items())
         return results
 
-    def predictions(self, logits: Any) -> dict[Any, tf.Tensor]:
+    def predictions(self, logits: Logits) -> dict[PredictionKey, tf.Tensor]:
         """Returns each head's predictions."""
         return {
             (name, key): value
@@ -488,20 +532,21 @@ class MultiHead(Head):
             for key, value in self.heads[name].predictions(own).items()
         }
 
-    def class_scores(self) -> tuple[Any, Sequence[Any]] | None:
+    def class_scores(self) -> tuple[PredictionKey, Sequence[Any]] | None:
         """Classify serves the first head that has classes."""
         for name, head in self.heads.items():
             if scores := head.class_scores():
                 return (name, scores[0]), scores[1]
         return None
 
-    def regression_value(self) -> Any:
+    def regression_value(self) -> PredictionKey | None:
         """Regress serves the first regression head with one label, else the first binary one."""
-        able = [(name, head) for name, head in self.heads.items() if head.regression_value()]
-        able.sort(key=lambda pair: pair[1].classes is not None)
-        return (able[0][0], able[0][1].regression_value()) if able else None
+        for name, head in sorted(self.heads.items(), key=lambda pair: pair[1].classes is not None):
+            if value := head.regression_value():
+                return name, value
+        return None
 
-    def _split(self, logits: Any) -> dict[str, Any]:
+    def _split(self, logits: Logits) -> dict[str, Any]:
         if isinstance(logits, Mapping):
             return {name: logits[name] for name in self.heads}
         widths = [head.logits_dimension for head in self.heads.values()]
@@ -525,11 +570,11 @@ def with_head(
         spec,
         predict=through_head(spec.predict),
         reference=through_head(spec.reference) if spec.reference else None,
-        regress=value and (lambda outputs: outputs[_served(value)]),
+        regress=(lambda outputs: outputs[_served(value)]) if value else None,
         classify=(lambda outputs: outputs[_served(scores[0])]) if scores else None,
         classes=scores[1] if scores else None,
     )
 
 
-def _served(key: Any) -> str:
-    return "/".join(key) if isinstance(key, tuple) else key
+def _served(key: PredictionKey) -> str:
+    return key if isinstance(key, str) else f"{key[0]}/{_served(key[1])}"

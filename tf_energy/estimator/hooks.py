@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.estimator import checkpoints
-from tf_energy.estimator.inputs import Input
+from tf_energy.estimator.inputs import Input, Variable
 
 
 @dataclasses.dataclass
@@ -28,6 +28,8 @@ class RunContext:
         losses: The same for everything that trains, by name.
         variables: The model variables in the hook's care.
         evaluate: Maps `(input_fn, steps=None)` to metrics, of the model that `loss` is about.
+        stop_requested: Whether `request_stop` has been called.
+        ends_search: Whether it was called with `search=True`.
     """
 
     step: int
@@ -35,7 +37,7 @@ class RunContext:
     iteration: int
     loss: float
     losses: Mapping[str, float]
-    variables: Sequence[Any]
+    variables: Sequence[Variable]
     evaluate: Callable[..., dict[str, float]]
     stop_requested: bool = False
     ends_search: bool = False
@@ -62,6 +64,14 @@ class Hook:
     Attributes:
         every_n_steps: `before_run` and `after_run` enclose this many steps. The loop returns to
             Python for them, so 1 is the slowest choice.
+
+    >>> class StopWhenGood(Hook):
+    ...     every_n_steps = 100
+    ...
+    ...     def after_run(self, run_context, run_values):
+    ...         if run_context.loss < 0.01:
+    ...             run_context.request_stop()
+    >>> hooks = [StopWhenGood()]  # For `train(input_fn, hooks)`.
     """
 
     every_n_steps: int = 1
@@ -70,10 +80,22 @@ class Hook:
         """Called when a run starts or resumes."""
 
     def before_run(self, run_context: RunContext) -> Any:
-        """Called before the steps. May return variables, in any nesting, to read afterwards."""
+        """Called before each `every_n_steps` steps.
+
+        Args:
+            run_context: The state of the run.
+
+        Returns:
+            `None`, or variables in any nesting, whose values `after_run` then gets.
+        """
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
-        """Called after the steps."""
+        """Called after each `every_n_steps` steps.
+
+        Args:
+            run_context: The state of the run, and the way to stop it.
+            run_values: Its `results` are the values of what `before_run` returned.
+        """
 
     def end(self, run_context: RunContext) -> None:
         """Called when a run ends without an error."""
@@ -104,6 +126,15 @@ class EarlyStopping(Hook):
         history: `(step, value)` of each check in the latest run.
         best_step: The step of the best check.
         best_value: The metric there.
+
+    >>> import keras
+    >>> from tf_energy import estimator
+    >>> rows = estimator.Arrays(np.ones((8, 1)), np.zeros(8))
+    >>> model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+    >>> config = estimator.RunConfig(jit_compile=False)
+    >>> perfect = estimator.Estimator(model, estimator.RegressionHead(), "sgd", config=config)
+    >>> perfect.train(rows, [EarlyStopping(rows, every_n_steps=10, patience=2)]).global_step
+    30
     """
 
     def __init__(

@@ -7,9 +7,10 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, Union
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
@@ -20,6 +21,16 @@ from tf_energy._runtime import cached, internals
 from tf_energy._runtime.batches import Batches, DatasetReader
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator.user_code import call_with_declared, declares
+
+T = TypeVar("T")
+# One value, or dicts and lists of them, as `tf.nest` walks.
+Nested: TypeAlias = Union[T, Mapping[str, "Nested[T]"], Sequence["Nested[T]"]]  # noqa: UP007
+# Raw `(rows, ...)` columns, and the `keras.Input`s that stand for them.
+Features: TypeAlias = Nested[tf.Tensor | np.ndarray | _tables.Column]
+Symbolic: TypeAlias = Nested[keras.KerasTensor]
+# `(rows, width)`, or for a `MultiHead` a dict of them by head name.
+Logits: TypeAlias = tf.Tensor | Mapping[str, tf.Tensor]
+Variable: TypeAlias = keras.Variable | tf.Variable
 
 # Inference runs on blocks of about this size, however the input is batched.
 BLOCK_ROWS = 4096
@@ -91,6 +102,10 @@ class Arrays:
         epochs: Passes over the rows before training input ends; `None` for no end.
         shuffle: Whether each epoch has a new order.
         seed: Seeds that order.
+
+    >>> import pandas as pd
+    >>> table = pd.DataFrame({"age": [31, 45, 27], "city": ["Oslo", "Lima", "Oslo"]})
+    >>> rows = Arrays(table, [0, 1, 0], batch_size=2, epochs=10)
     """
 
     def __init__(

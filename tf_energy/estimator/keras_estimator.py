@@ -26,7 +26,7 @@ from tf_energy.estimator.base import (
 )
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.heads import Head
-from tf_energy.estimator.inputs import Examples
+from tf_energy.estimator.inputs import Examples, Features, Variable
 from tf_energy.estimator.loop import MAIN_STREAM, Loop, Run, TrainingTask
 from tf_energy.estimator.streams import Stream
 from tf_energy.estimator.summaries import Summary
@@ -59,6 +59,18 @@ class Estimator(BaseEstimator):
         seed: Seeds what the estimator builds.
         metric_fn: Takes any of `features`, `labels` and `predictions`, and returns further
             metrics by name: Keras metrics updated on those rows, or values to average.
+
+    >>> import keras
+    >>> import numpy as np
+    >>> from tf_energy import estimator
+    >>> x = np.linspace(-1, 1, 64)[:, None]
+    >>> rows = estimator.Arrays(x, 3 * x + 1)
+    >>> model = keras.Sequential([keras.layers.Dense(1)])
+    >>> line = estimator.Estimator(model, estimator.RegressionHead(), keras.optimizers.SGD(0.3))
+    >>> line.train(rows, steps=100).evaluate(rows)["loss"] < 1e-6
+    True
+    >>> next(line.predict(rows))["predictions"].round(2)
+    array([-2.], dtype=float32)
     """
 
     def __init__(
@@ -164,7 +176,7 @@ class Estimator(BaseEstimator):
             raise NotTrainedError
         return self._program.model
 
-    def _outputs(self, raw: Any) -> Outputs:
+    def _outputs(self, raw: Features) -> Outputs:
         assert self._program is not None
         features.check_kinds(raw, self._blueprint)
         return self._program.infer(raw)
@@ -211,7 +223,7 @@ def packer_of(model: keras.Model) -> Callable[[Any], Any] | None:
 class KerasProgram:
     """Splits a built model into a front that XLA cannot compile and a core that it can."""
 
-    constants: Sequence[Any] = ()
+    constants: Sequence[Variable] = ()
 
     def __init__(
         self,
@@ -238,7 +250,7 @@ class KerasProgram:
             self._cut_off_lookups(model)
         self._infer = jit(self._outputs, xla=False, any_rows=True)
 
-    def front(self, raw: Any) -> Any:
+    def front(self, raw: Features) -> Any:
         """Maps raw features to what the core reads."""
         raw = features.without(raw, self.head.weight_columns)
         if self._pack is None:
@@ -259,7 +271,7 @@ class KerasProgram:
 
         return [self._loss.run_step(self.tasks[0].spec.train_op, forward, batch).loss]
 
-    def infer(self, raw: Any) -> Outputs:
+    def infer(self, raw: Features) -> Outputs:
         """Runs the model on raw features, in inference mode."""
         return self._infer(self.front(raw))
 
@@ -273,7 +285,7 @@ class KerasProgram:
         results["loss"] += results.pop("penalty")
         return results
 
-    def resolve(self, values: list[Any], raw: Any) -> list[Any]:
+    def resolve(self, values: list[Any], raw: Features) -> list[Any]:
         """Returns `values`, as this program adds no symbolic summaries."""
         return values
 

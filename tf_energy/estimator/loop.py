@@ -18,8 +18,8 @@ from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, ReplicaBatch, Steps, un
 from tf_energy.estimator import checkpoints, inputs
 from tf_energy.estimator.base import RunConfig
 from tf_energy.estimator.heads import Head
-from tf_energy.estimator.hooks import HookRunner, RunContext
-from tf_energy.estimator.inputs import Examples
+from tf_energy.estimator.hooks import Hook, HookRunner, RunContext
+from tf_energy.estimator.inputs import Examples, Variable
 from tf_energy.estimator.streams import Stream
 from tf_energy.estimator.summaries import Summary
 from tf_energy.estimator.train_ops import Batch, Minimize, TrainOpSpec
@@ -50,7 +50,7 @@ class TrainingTask:
 
     name: str
     spec: TrainOpSpec
-    variables: Sequence[Any]
+    variables: Sequence[Variable]
     summary: Summary
     leads: bool = True
     competes: bool = True
@@ -68,7 +68,7 @@ class Program(Protocol):
     head: Head
     tasks: Sequence[TrainingTask]
     counter: tf.Variable
-    constants: Sequence[Any]
+    constants: Sequence[Variable]
 
     def front(self, features: Any) -> Any:
         """Maps raw features to the tensors that `step` reads, row by row and outside XLA."""
@@ -110,7 +110,7 @@ class Run:
     """
 
     streams: Mapping[str, Stream]
-    hooks: Sequence[Any]
+    hooks: Sequence[Hook]
     until: int | None
     input_start: int
     global_offset: int

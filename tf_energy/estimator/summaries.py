@@ -21,6 +21,11 @@ class Summary:
 
     Args:
         folder: Where to write; `None` to write nothing.
+
+    >>> summary = Summary()  # A builder gets one as its argument `summary`.
+    >>> rate = tf.Variable(0.1)
+    >>> summary.scalar("rate", rate)
+    >>> summary.histogram("noise", lambda: tf.random.normal([100]), buckets=10)
     """
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -31,7 +36,14 @@ class Summary:
     def scalar(
         self, name: str, tensor: Any, family: str | None = None, description: str | None = None
     ) -> None:
-        """Shows the mean of `tensor` as a curve."""
+        """Shows a curve.
+
+        Args:
+            name: Its tag.
+            tensor: A value of any shape, whose mean is shown.
+            family: A prefix of the tag, by which TensorBoard groups charts.
+            description: Markdown to show with it.
+        """
 
         def write(tag: str, value: Any) -> None:
             tf.summary.scalar(tag, tf.reduce_mean(tf.cast(value, "float32")), None, description)
@@ -47,7 +59,15 @@ class Summary:
         *,
         buckets: int | None = None,
     ) -> None:
-        """Shows the distribution of `values`, by default in 30 buckets."""
+        """Shows a distribution.
+
+        Args:
+            name: Its tag.
+            values: A value of any shape.
+            family: A prefix of the tag.
+            description: Markdown to show with it.
+            buckets: How many bars; by default 30.
+        """
         options = {"buckets": buckets, "description": description}
         self._add(tf.summary.histogram, name, values, family, **options)
 
@@ -59,7 +79,7 @@ class Summary:
         family: str | None = None,
         description: str | None = None,
     ) -> None:
-        """Shows `(batch, height, width, channels)` images."""
+        """Shows up to `max_outputs` of `(batch, height, width, channels)` images. See `scalar`."""
         options = {"max_outputs": max_outputs, "description": description}
         self._add(tf.summary.image, name, tensor, family, **options)
 
@@ -72,7 +92,7 @@ class Summary:
         family: str | None = None,
         description: str | None = None,
     ) -> None:
-        """Plays `(batch, frames, channels)` sounds."""
+        """Plays up to `max_outputs` of `(batch, frames, channels)` sounds. See `scalar`."""
         options = {"max_outputs": max_outputs, "description": description}
         self._add(tf.summary.audio, name, tensor, family, sample_rate=sample_rate, **options)
 

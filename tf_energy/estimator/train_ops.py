@@ -17,6 +17,8 @@ from tf_energy._runtime.distribution import end_to_end, split_like
 from tf_energy._runtime.steps import defer
 from tf_energy._weights import apply_constraints
 from tf_energy.estimator.heads import Head
+from tf_energy.estimator.hooks import Hook
+from tf_energy.estimator.inputs import Variable
 
 OptimizerLike: TypeAlias = (
     str | keras.optimizers.Optimizer | Callable[[], keras.optimizers.Optimizer]
@@ -32,16 +34,19 @@ class TrainOpSpec:
     """How one subnetwork or ensemble trains.
 
     Attributes:
-        train_op: A function without arguments that takes one training step, or `None`. It is
-            traced once and then runs inside the compiled loop, so it must consist of TensorFlow
-            operations. Every variable that it uses goes into checkpoints.
+        train_op: A Keras optimizer, a function without arguments that takes one training step, or
+            `None`. A function is traced once and then runs inside the compiled loop, so it must
+            consist of TensorFlow operations. Every variable that it uses goes into checkpoints.
         chief_hooks: Hooks to run on the chief worker.
         hooks: Hooks to run on all workers.
+
+    >>> from tf_energy import estimator
+    >>> spec = TrainOpSpec(keras.optimizers.Adam(), hooks=[estimator.EarlyStopping()])
     """
 
     train_op: Any
     chief_hooks: Iterable[Any] | None = None
-    hooks: Iterable[Any] | None = None
+    hooks: Iterable[Hook] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "chief_hooks", tuple(self.chief_hooks or ()))
@@ -173,7 +178,7 @@ class FlatVariables:
         )
 
     @staticmethod
-    def suit(optimizer: keras.optimizers.Optimizer, variables: Sequence[Any]) -> bool:
+    def suit(optimizer: keras.optimizers.Optimizer, variables: Sequence[Variable]) -> bool:
         """Whether the update would be the same, and quicker."""
         return (
             any(type(optimizer) is getattr(keras.optimizers, name) for name in _ELEMENTWISE)
@@ -211,7 +216,7 @@ class Minimize:
         self,
         optimizer: keras.optimizers.Optimizer,
         loss: Callable[[], Any],
-        var_list: list[Any],
+        var_list: list[Variable],
         may_flatten: bool = False,
     ) -> None:
         self.optimizer, self._loss, self._var_list = optimizer, loss, var_list
@@ -238,7 +243,7 @@ class Minimize:
         if not defer(update, found := [gradients[index] for index in used]):
             update(found)
 
-    def _apply(self, gradients: list[Any], variables: list[Any]) -> None:
+    def _apply(self, gradients: list[Any], variables: list[Variable]) -> None:
         optimizer = self.optimizer
         replica = tf.distribute.get_replica_context()
         clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
@@ -257,20 +262,29 @@ class Minimize:
 
 
 def minimize(
-    optimizer: OptimizerLike, loss: Callable[[], Any], var_list: Sequence[Any]
+    optimizer: OptimizerLike, loss: Callable[[], Any], var_list: Sequence[Variable]
 ) -> Minimize | None:
-    """Returns the train op that lowers `loss()`, or `None` if there is nothing to train.
+    """Makes the train op that lowers `loss()` by one optimizer step, and applies constraints.
 
     Args:
         optimizer: A Keras optimizer, which is copied; its name; or a function that makes one.
         loss: Computes the scalar loss, as the `loss` given to builders and ensemblers does.
         var_list: The variables to update.
+
+    Returns:
+        A function without arguments that takes the step, or `None` if `var_list` is empty.
+
+    >>> x = keras.Variable(4.0)
+    >>> step = minimize(keras.optimizers.SGD(0.25), lambda: x * x, [x])
+    >>> step()
+    >>> float(x)
+    2.0
     """
     made = new_optimizer(optimizer, "minimize")
     return Minimize(made, loss, list(var_list), may_flatten=True) if len(var_list) else None
 
 
-def as_spec(returned: Any, loss: Loss, var_list: Sequence[Any], owner: str) -> TrainOpSpec:
+def as_spec(returned: Any, loss: Loss, var_list: Sequence[Variable], owner: str) -> TrainOpSpec:
     """Returns what a builder or ensembler gave as a spec. An optimizer means `minimize`."""
     spec = returned if isinstance(returned, TrainOpSpec) else TrainOpSpec(returned)
     if isinstance(spec.train_op, str | keras.optimizers.Optimizer):

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 from tf_energy.adanet.subnetwork import RequiredName, Subnetwork
 from tf_energy.estimator import Loss, Summary
+from tf_energy.estimator.inputs import Symbolic
 
 
 class Ensemble:
@@ -48,9 +49,9 @@ class Ensembler(abc.ABC):
         self,
         subnetworks: Sequence[Subnetwork],
         previous_ensemble_subnetworks: Sequence[Subnetwork] | None,
-        features: Any,
+        features: Symbolic,
         labels: None,
-        logits_dimension: Any,
+        logits_dimension: int | Mapping[str, int],
         training: None,
         iteration_step: tf.Variable,
         summary: Summary,
@@ -70,6 +71,9 @@ class Ensembler(abc.ABC):
             summary: Collects this ensemble's TensorBoard summaries.
             previous_ensemble: The best ensemble so far, with its trained variables.
             previous_iteration_checkpoint: Holds that ensemble's own variables, as `variables`.
+
+        Returns:
+            The ensemble, as symbolic tensors.
         """
 
     @abc.abstractmethod
@@ -83,7 +87,7 @@ class Ensembler(abc.ABC):
         summary: Summary,
         previous_ensemble: Ensemble | None,
     ) -> Any:
-        """Returns a `TrainOpSpec`, a function that takes one step, a Keras optimizer, or `None`.
+        """Says how the ensemble's own variables train.
 
         Args:
             ensemble: What `build_ensemble` returned.
@@ -93,6 +97,9 @@ class Ensembler(abc.ABC):
             iteration_step: The steps taken in this iteration.
             summary: Collects this ensemble's TensorBoard summaries.
             previous_ensemble: The best ensemble so far.
+
+        Returns:
+            A Keras optimizer, a function that takes one step, `None`, or a `TrainOpSpec` of one.
         """
 
 

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
+import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler, all_members, by_head, of_head
 from tf_energy.adanet.subnetwork import Subnetwork
-from tf_energy.estimator import TrainOpSpec
+from tf_energy.estimator import Summary, TrainOpSpec
+from tf_energy.estimator.inputs import Symbolic, Variable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +40,11 @@ class MeanEnsembler(Ensembler):
         name: By default `"mean"`.
         add_mean_last_layer_predictions: Whether to predict and export the mean of the members'
             last layers too, which must then have one shape.
+
+    >>> logits = [keras.layers.Dense(1)(keras.Input((3,))) for _ in range(2)]
+    >>> members = [Subnetwork(each, each, complexity=4.0) for each in logits]
+    >>> MeanEnsembler().build_ensemble(members).logits.shape
+    (None, 1)
     """
 
     def __init__(
@@ -50,14 +57,14 @@ class MeanEnsembler(Ensembler):
         self,
         subnetworks: Sequence[Subnetwork],
         previous_ensemble_subnetworks: Sequence[Subnetwork] | None = None,
-        features: Any = None,
-        labels: Any = None,
-        logits_dimension: Any = None,
-        training: Any = None,
-        iteration_step: Any = None,
-        summary: Any = None,
+        features: Symbolic | None = None,
+        labels: object = None,
+        logits_dimension: int | Mapping[str, int] | None = None,
+        training: None = None,
+        iteration_step: tf.Variable | None = None,
+        summary: Summary | None = None,
         previous_ensemble: Ensemble | None = None,
-        previous_iteration_checkpoint: Any = None,
+        previous_iteration_checkpoint: tf.train.Checkpoint | None = None,
     ) -> MeanEnsemble:
         """Returns the mean ensemble. See `Ensembler.build_ensemble`."""
         members, heads = all_members(subnetworks, previous_ensemble_subnetworks, "MeanEnsembler")
@@ -74,11 +81,11 @@ class MeanEnsembler(Ensembler):
     def build_train_op(
         self,
         ensemble: Any,
-        loss: Any = None,
-        var_list: Any = None,
-        labels: Any = None,
-        iteration_step: Any = None,
-        summary: Any = None,
+        loss: object = None,
+        var_list: Sequence[Variable] = (),
+        labels: object = None,
+        iteration_step: tf.Variable | None = None,
+        summary: Summary | None = None,
         previous_ensemble: Ensemble | None = None,
     ) -> TrainOpSpec:
         """Returns a spec that does nothing."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_energy._checks import check_choice
 
@@ -45,6 +46,9 @@ class Mixture(keras.Layer):
     Attributes:
         mixture_weights: One variable a member. They start at `1 / members`, or 0 for MATRIX.
         bias: `(logits_dimension,)`.
+
+    >>> Mixture(1)([keras.ops.ones((1, 1)), 3 * keras.ops.ones((1, 1))]).numpy().tolist()
+    [[2.0]]
     """
 
     def __init__(
@@ -77,14 +81,14 @@ class Mixture(keras.Layer):
             shape=(width,), initializer="zeros", trainable=self.use_bias, name="bias"
         )
 
-    def terms(self, inputs: Sequence[Any]) -> list[Any]:
+    def terms(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Returns each member's weighted `(batch, ..., logits_dimension)` term."""
         is_matrix = self.mixture_weight_type == MixtureWeightType.MATRIX
         weigh = operator.matmul if is_matrix else operator.mul
         weights = map(keras.ops.convert_to_tensor, self.mixture_weights)
         return [weigh(*pair) for pair in zip(inputs, weights, strict=True)]
 
-    def call(self, inputs: Sequence[Any]) -> Any:
+    def call(self, inputs: Sequence[tf.Tensor]) -> Any:
         """Returns the `(batch, ..., logits_dimension)` logits."""
         return functools.reduce(operator.add, self.terms(inputs)) + self.bias
 
@@ -115,7 +119,7 @@ class MixtureTerms(keras.Layer):
         if not self.mixture.built:
             self.mixture.build(input_shape)
 
-    def call(self, inputs: Sequence[Any]) -> list[Any]:
+    def call(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Returns the terms."""
         return self.mixture.terms(inputs)
 

@@ -30,7 +30,12 @@ class Candidate:
 
 
 class Strategy(abc.ABC):
-    """Groups an iteration's builders into candidates."""
+    """Groups an iteration's builders into candidates.
+
+    >>> class KeepTwo(Strategy):
+    ...     def generate_ensemble_candidates(self, builders, previous_builders):
+    ...         return [Candidate(new.name, [new], previous_builders[-2:]) for new in builders]
+    """
 
     @abc.abstractmethod
     def generate_ensemble_candidates(
@@ -38,17 +43,26 @@ class Strategy(abc.ABC):
         subnetwork_builders: Sequence[Builder],
         previous_ensemble_subnetwork_builders: Sequence[Builder] | None,
     ) -> Iterable[Candidate]:
-        """Returns the candidates to train and compare.
+        """Proposes the ensembles to train and compare.
 
         Args:
             subnetwork_builders: What the generator proposed.
             previous_ensemble_subnetwork_builders: A distinct builder for each member of the best
                 ensemble so far, oldest first.
+
+        Returns:
+            At least one candidate, each with a name of its own.
         """
 
 
 class SoloStrategy(Strategy):
-    """Each new subnetwork alone: model selection."""
+    """Each new subnetwork alone: model selection.
+
+    >>> from tf_energy.adanet import simple_dnn
+    >>> builders = simple_dnn.Generator().generate_candidates(None, 0, [], [])
+    >>> [each.name for each in SoloStrategy().generate_ensemble_candidates(builders, None)]
+    ['linear_solo', '1_layer_dnn_solo']
+    """
 
     def generate_ensemble_candidates(
         self,
@@ -60,7 +74,13 @@ class SoloStrategy(Strategy):
 
 
 class GrowStrategy(Strategy):
-    """The previous ensemble plus one new subnetwork."""
+    """The previous ensemble plus one new subnetwork.
+
+    >>> from tf_energy.adanet import simple_dnn
+    >>> builders = simple_dnn.Generator().generate_candidates(None, 0, [], [])
+    >>> [each.name for each in GrowStrategy().generate_ensemble_candidates(builders, None)]
+    ['linear_grow', '1_layer_dnn_grow']
+    """
 
     def generate_ensemble_candidates(
         self,
@@ -73,7 +93,13 @@ class GrowStrategy(Strategy):
 
 
 class AllStrategy(Strategy):
-    """The previous ensemble plus all new subnetworks."""
+    """The previous ensemble plus all new subnetworks.
+
+    >>> from tf_energy.adanet import simple_dnn
+    >>> builders = simple_dnn.Generator().generate_candidates(None, 0, [], [])
+    >>> [each.name for each in AllStrategy().generate_ensemble_candidates(builders, None)]
+    ['all']
+    """
 
     def generate_ensemble_candidates(
         self,

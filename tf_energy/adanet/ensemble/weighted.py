@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler, all_member
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureTerms, MixtureWeightType
 from tf_energy.adanet.subnetwork import Subnetwork, as_rows
 from tf_energy.estimator import Loss, Summary, TrainOpSpec, minimize
+from tf_energy.estimator.inputs import Symbolic, Variable
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 
 _OWNER = "ComplexityRegularizedEnsembler"
@@ -92,6 +93,14 @@ class ComplexityRegularizedEnsembler(Ensembler):
         name: By default `"complexity_regularized"`.
         non_negative: Whether weights stay at or above 0, so that the ensemble is monotone in any
             feature in which all its members are.
+
+    >>> logits = [keras.layers.Dense(1)(keras.Input((3,))) for _ in range(2)]
+    >>> members = [Subnetwork(each, each, complexity=4.0) for each in logits]
+    >>> ensemble = ComplexityRegularizedEnsembler("adam", adanet_lambda=0.5).build_ensemble(members)
+    >>> [float(member.weight) for member in ensemble.weighted_subnetworks]
+    [0.5, 0.5]
+    >>> float(ensemble.complexity_regularization)
+    2.0
     """
 
     def __init__(
@@ -100,7 +109,7 @@ class ComplexityRegularizedEnsembler(Ensembler):
         mixture_weight_type: str = MixtureWeightType.SCALAR,
         mixture_weight_initializer: Any = None,
         warm_start_mixture_weights: bool = False,
-        model_dir: Any = None,
+        model_dir: object = None,
         adanet_lambda: float = 0.0,
         adanet_beta: float = 0.0,
         use_bias: bool = False,
@@ -123,14 +132,14 @@ class ComplexityRegularizedEnsembler(Ensembler):
         self,
         subnetworks: Sequence[Subnetwork],
         previous_ensemble_subnetworks: Sequence[Subnetwork] | None = None,
-        features: Any = None,
-        labels: Any = None,
-        logits_dimension: Any = None,
-        training: Any = None,
-        iteration_step: Any = None,
+        features: Symbolic | None = None,
+        labels: object = None,
+        logits_dimension: int | Mapping[str, int] | None = None,
+        training: None = None,
+        iteration_step: tf.Variable | None = None,
         summary: Summary | None = None,
         previous_ensemble: Ensemble | None = None,
-        previous_iteration_checkpoint: Any = None,
+        previous_iteration_checkpoint: tf.train.Checkpoint | None = None,
     ) -> ComplexityRegularized:
         """Returns the ensemble, with one `Mixture` layer a head. See `Ensembler.build_ensemble`."""
         members, heads = all_members(subnetworks, previous_ensemble_subnetworks, _OWNER)
@@ -167,9 +176,9 @@ class ComplexityRegularizedEnsembler(Ensembler):
         self,
         ensemble: ComplexityRegularized,
         loss: Callable[[], Any] | None = None,
-        var_list: Sequence[Any] = (),
-        labels: Any = None,
-        iteration_step: Any = None,
+        var_list: Sequence[Variable] = (),
+        labels: object = None,
+        iteration_step: tf.Variable | None = None,
         summary: Summary | None = None,
         previous_ensemble: Ensemble | None = None,
     ) -> TrainOpSpec:

@@ -184,3 +184,9 @@ def test_a_model_with_given_keypoints_learns_the_kind_of_its_column_in_fit(way, 
     for read in (model, loaded, lambda table: lattice.explain.importance(model, table)):
         with pytest.raises(ValueError, match=r"`wait`.*as in training"):
             read(swapped)
+
+
+def test_words_in_a_column_that_was_empty_in_training_are_unseen():
+    table = pd.DataFrame({"x": np.arange(40.0), "note": None})
+    model = lattice.LatticeRegressor(interactions="none").fit(table, table["x"])
+    np.testing.assert_array_equal(model.predict(table.assign(note="new")), model.predict(table))

@@ -138,6 +138,9 @@ def test_classes_go_by_label():
     shares = explain.contributions(binary, table, table)
     assert shares.columns.name == explain.importance(binary, table).name == "log-odds of default"
     np.testing.assert_allclose(explain.contributions(binary, table, table, output="paid"), -shares)
+    alphabetical = dataclasses.replace(binary, classes=("default", "paid"))
+    with pytest.warns(UserWarning, match="count towards 'paid'"):
+        explain.reasons(alphabetical, table, table)
     grades = random_model([(2, 2)], 0, 2, link=Link.SOFTMAX, classes=("C", "B", "A"), ordered=True)
     logits = np.log(grades.predict(table.to_numpy()))
     totals = explain.contributions(grades, table, table, output="B").sum(axis=1)

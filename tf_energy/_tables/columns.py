@@ -122,6 +122,8 @@ def check_kind(column: Column, trained: str | None) -> None:
     changed = trained is not None and column.kind != trained
     if changed and (trained in TIMES or column.kind in TIMES) and not column.gaps().all():
         allowed = f"{_PLURALS[str(trained)]}, as in training"
+        if trained in TIMES and column.kind == "text":
+            allowed += f" (use `pd.to_{'timedelta' if trained == 'duration' else 'datetime'}`)"
         raise invalid(column.name, "the input", allowed, _PLURALS[column.kind])
 
 

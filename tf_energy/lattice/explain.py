@@ -9,6 +9,7 @@ others take it as zero, so that a model of counts with an exposure is shown as o
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -82,7 +83,8 @@ def reasons(
         X: The table to explain.
         background: The rows to compare with, such as the accepted applicants.
         top: The most reasons a row.
-        output: As in `contributions`.
+        output: The class that is the bad outcome, as in `contributions`. If the labels are words
+            in no declared order, a warning names the one that is taken by default.
         adverse: Whether a `"high"` or a `"low"` score is the bad outcome.
 
     Returns:
@@ -101,6 +103,13 @@ def reasons(
     check_integer("top", "reasons", top)
     sign = 1 if check_choice("adverse", "reasons", adverse, ("high", "low")) == "high" else -1
     score = Score(model, output)
+    classes = list(score.fitted.classes)
+    if output is None and any(isinstance(c, str) for c in classes) and classes == sorted(classes):
+        warnings.warn(
+            f"These reasons count {'towards' if sign > 0 else 'against'} {classes[-1]!r}, the last "
+            f"of the labels {classes}. Pass `output=` to name the bad outcome.",
+            stacklevel=2,
+        )
     columns = read(score.inputs(X), score.names)
     encoded = encode(score.fitted.features, columns)
     shares = score.against(score.encode(background)).shapley(encoded, score.weights)[:, :-1]
@@ -113,7 +122,7 @@ def reasons(
     table: dict[str, np.ndarray] = {}
     for rank, chosen in enumerate(ranked.T[:top], 1):
         kept = is_adverse[rows, chosen]
-        table[f"reason_{rank}"] = np.array([*score.names, None])[np.where(kept, chosen, -1)]
+        table[f"reason_{rank}"] = np.where(kept, np.array(score.names, object)[chosen], np.nan)
         table[f"value_{rank}"] = np.where(kept, values[rows, chosen], np.nan)
         table[f"contribution_{rank}"] = np.where(kept, shares[rows, chosen], np.nan)
     return pd.DataFrame(table, _index(X)).rename_axis(columns=score.name)

@@ -133,7 +133,8 @@ class Certificate:
         counts = collections.Counter(entry.status for entry in self.entries)
         summary = ", ".join(f"{status}: {counts[status]}" for status in Status if counts[status])
         verdict = "OK" if self.ok else "NOT OK"
-        lines = [f"Certificate of {self.subject}: {verdict} ({summary or 'no rule is declared'})"]
+        outcome = f"{verdict} ({summary})" if summary else "nothing to prove (no rule is declared)"
+        lines = [f"Certificate of {self.subject}: {outcome}"]
         for scope, title in (
             (Scope.END_TO_END, "End to end, on raw inputs:"),
             (Scope.PART, "For one part only:"),

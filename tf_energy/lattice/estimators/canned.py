@@ -21,7 +21,6 @@ from tf_energy.estimator.inputs import Examples, Input
 from tf_energy.estimator.streams import Stream
 from tf_energy.estimator.train_ops import OptimizerLike
 from tf_energy.lattice.configs import AggregateFunctionConfig, ModelConfig
-from tf_energy.lattice.estimators.feature_columns import with_columns
 from tf_energy.lattice.estimators.sampling import SAMPLE_ROWS, representative_rows
 from tf_energy.lattice.premade.from_data import from_data, resolve_features
 from tf_energy.lattice.premade.models import MODELS
@@ -86,7 +85,7 @@ class CannedEstimator(estimator.Estimator):
         self._uses_all_columns = feature_columns is None
         self._model_config: Any = model_config.copy()
         if feature_columns is not None:
-            self._model_config = with_columns(model_config, list(feature_columns), owner)
+            self._model_config = _with_columns(model_config, list(feature_columns), owner)
         self._configured = [feature.name for feature in model_config.feature_configs or ()]
         self._analysis_input, self._prefitting_input = (
             feature_analysis_input_fn,
@@ -350,3 +349,34 @@ class CannedRegressor(CannedEstimator):
             model_dir,
             **options,
         )
+
+
+def _with_columns(config: ModelConfig, columns: Iterable[Any], owner: str) -> ModelConfig:
+    """Returns a copy of `config` whose features are exactly those of `columns`.
+
+    Args:
+        config: A feature keeps what its own `FeatureConfig` says.
+        columns: Names, or numeric, vocabulary-list and identity columns of `tf.feature_column`.
+        owner: For error messages.
+    """
+    copied = config.copy()
+    features = []
+    for column in columns:
+        kinds = ("normalizer_fn", "vocabulary_list", "number_buckets")
+        is_known = isinstance(column, str) or any(hasattr(column, kind) for kind in kinds)
+        if not is_known or getattr(column, "normalizer_fn", None):
+            allowed = "names, or plain numeric, vocabulary-list or identity columns"
+            raise invalid("feature_columns", owner, allowed, column)
+        feature = copied.feature_config_by_name(getattr(column, "key", column))
+        if hasattr(column, "vocabulary_list") and feature.vocabulary_list is None:
+            feature.vocabulary_list = list(column.vocabulary_list)
+            feature.num_buckets = 0
+        elif hasattr(column, "number_buckets"):
+            feature.num_buckets = feature.num_buckets or column.number_buckets
+        elif getattr(column, "normalizer_fn", False) is None and feature.default_value is None:
+            feature.default_value = column.default_value and column.default_value[0]
+        features.append(feature)
+    if not features:
+        raise invalid("feature_columns", owner, "None or at least one column", [])
+    copied.feature_configs = features
+    return copied.copy()

@@ -227,8 +227,9 @@ def _holds_words(config: FeatureConfig, column: Column) -> bool:
     )
     if unread and (2 * len(words) < len(distinct) or numeric_rows > _FEWEST_NUMERIC_ROWS):
         allowed = (
-            "numbers, dates or words (convert these entries or replace them with NaN; if they are"
-            ' categories, say so with `astype("category")` or a `vocabulary_list`)'
+            "numbers, dates or words (convert these entries with `pd.to_datetime` or"
+            " `pd.to_numeric`, or replace them with NaN; if they are categories, say so with"
+            ' `astype("category")` or a `vocabulary_list`)'
         )
         raise invalid(config.name, "the input", allowed, unread)
     if not unread and any(

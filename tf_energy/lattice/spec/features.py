@@ -28,6 +28,7 @@ from tf_energy._tables import (
     read,
     read_column,
 )
+from tf_energy._tables.columns import parse_numbers
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules
 from tf_energy.lattice.spec.feature_config import ColumnSummary, FeatureConfig
 from tf_energy.lattice.spec.shapes import Convexity, Monotonicity, Unimodality
@@ -148,6 +149,9 @@ class Feature:
                 nearest = ranked[np.searchsorted(midpoints, sizes)]
                 codes[unseen] = np.where(np.isnan(sizes), np.nan, nearest)
             return codes
+        if column.kind == "text" and self.training_column and self.kind is None:
+            # Training saw only gaps, so it could not tell that the column holds words.
+            column = column.without(column.map(lambda each: parse_numbers(each)[1], gap=True))
         values = self._without_default(column.numbers())
         if self.categorical:
             return np.where(

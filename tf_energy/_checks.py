@@ -80,6 +80,15 @@ def best_of_search(owner: str, model: object) -> object:
     return model
 
 
+def refuse_pipeline(owner: str, model: object) -> None:
+    """Raises for a scikit-learn `Pipeline`, whose earlier steps cannot be read or exported."""
+    if hasattr(model, "named_steps"):
+        raise TypeError(
+            f"`model` of {owner} must not be a Pipeline, whose other steps are Python code. "
+            "Pass its last step, `pipeline[-1]`, and give that the transformed columns."
+        )
+
+
 def check_format_version(owner: str, version: object, current: int) -> None:
     """Refuses a stored Keras config of another version than `current`."""
     if version != current:

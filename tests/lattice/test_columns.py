@@ -188,5 +188,5 @@ def test_a_model_with_given_keypoints_learns_the_kind_of_its_column_in_fit(way, 
 
 def test_words_in_a_column_that_was_empty_in_training_are_unseen():
     table = pd.DataFrame({"x": np.arange(40.0), "note": None})
-    model = lattice.LatticeRegressor(interactions="none").fit(table, table["x"])
+    model = lattice.LatticeRegressor(interactions="none").fit(table, np.arange(40) ** 2)
     np.testing.assert_array_equal(model.predict(table.assign(note="new")), model.predict(table))

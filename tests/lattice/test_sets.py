@@ -53,8 +53,10 @@ def test_columns_with_unequal_sets_are_refused(model):
         model({"stars": [[1, 2], [3]], "source": [["web"], ["web", "web"]]})
 
 
-def test_a_flat_column_is_refused_by_name():
+def test_a_flat_column_holds_sets_of_one_item():
     feature = lattice.configs.FeatureConfig("price", pwl_calibration_input_keypoints=[0, 1])
     model = lattice.premade.AggregateFunction(lattice.configs.AggregateFunctionConfig([feature]))
+    for flat in (np.array([0.2, 0.7]), tf.constant([0.2, 0.7])):
+        np.testing.assert_array_equal(model({"price": flat}), model({"price": [[0.2], [0.7]]}))
     with pytest.raises(ValueError, match=r"price.*list of values for each example"):
-        model({"price": np.array([0.2, 0.7])})
+        model({"price": [0.2, [0.7, 0.1]]})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -98,11 +97,11 @@ def set_feature_keypoints(
 
 def compute_label_keypoints(
     model_config: ModelConfig,
-    labels: Any,
+    labels: ArrayLike,
     logits_output: bool,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     weight_reduction: str = "mean",
-) -> Any:
+) -> Sequence[float] | np.ndarray:
     """Chooses the outputs that an untrained model spans.
 
     Args:
@@ -132,14 +131,14 @@ def compute_label_keypoints(
     )
 
 
-def set_label_keypoints(model_config: ModelConfig, label_keypoints: Any) -> None:
+def set_label_keypoints(model_config: ModelConfig, label_keypoints: ArrayLike) -> None:
     """Sets the `output_initialization` of a config.
 
     Args:
         model_config: The config to change in place.
         label_keypoints: What `compute_label_keypoints` returned.
     """
-    model_config.output_initialization = label_keypoints
+    model_config.output_initialization = np.asarray(label_keypoints).tolist()
 
 
 def set_categorical_monotonicities(feature_configs: Sequence[FeatureConfig]) -> None:

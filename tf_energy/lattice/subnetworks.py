@@ -14,9 +14,10 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
-from tf_energy._tables import select
+from tf_energy._tables import Table, select
 from tf_energy.adanet import subnetwork
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureWeightType
 from tf_energy.estimator import minimize
@@ -46,15 +47,15 @@ class Generator(subnetwork.Generator):
     >>> table = {"debt": [0.1, 0.5, 0.9], "age": [20, 60, 40], "income": [9, 1, 3]}
     >>> config = CalibratedLatticeEnsembleConfig(num_lattices=3, lattice_rank=2)
     >>> builders = Generator(config, table, [0, 1, 1]).generate_candidates(None, 0, [], [])
-    >>> [builder.name for builder in builders]
-    ['rank_2_lattices', 'rank_3_lattices']
+    >>> print(*(builder.name for builder in builders))
+    rank_2_lattices rank_3_lattices
     """
 
     def __init__(
         self,
         model_config: CalibratedLatticeEnsembleConfig,
-        features: Any,
-        labels: Any,
+        features: Table,
+        labels: ArrayLike,
         optimizer: OptimizerLike | None = None,
         **options: Any,
     ) -> None:

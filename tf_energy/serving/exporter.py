@@ -10,18 +10,18 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from tf_energy._checks import best_of_search, invalid
+from tf_energy._checks import best_of_search, invalid, refuse_pipeline
 from tf_energy._runtime import require_tensorflow
 from tf_energy.serving import keras_models, saved_model
 from tf_energy.serving.signatures import signatures_of
-from tf_energy.serving.spec import Servable, ServingSpec, Table
+from tf_energy.serving.spec import Example, Servable, ServingSpec
 
 
 def export(
     model: keras.Model | Servable,
     base_dir: str | os.PathLike[str],
     *,
-    example: Table | None = None,
+    example: Example | None = None,
 ) -> str:
     """Writes a model as the next numbered version for TensorFlow Serving.
 
@@ -70,12 +70,8 @@ def _spec_of(model: object) -> ServingSpec:
         spec = model.serving_spec()
     elif isinstance(model, keras.Model):
         spec = keras_models.serving_spec(model)
-    elif hasattr(model, "named_steps"):
-        raise TypeError(
-            "`model` of export must not be a Pipeline, whose Python steps a server cannot run. "
-            "Export its last step, `pipeline[-1]`, and send it the transformed columns."
-        )
     else:
+        refuse_pipeline("export", model)
         raise TypeError(
             "`model` of export must be a Keras model or have a serving_spec() method; "
             f"got {type(model).__name__}."

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy.serving.spec import Arrays, ServingSpec, Signature, Tensors
+from tf_energy.serving.spec import NamedArrays, ServingSpec, Signature, Tensors
 
 PREDICT = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
 CLASSIFY = "classify"
@@ -95,7 +95,7 @@ def _trace(name: str, signature: Signature) -> TracedSignature:
     )
 
 
-def _example_rows(example: Arrays, name: str, spec: tf.TensorSpec) -> tf.Tensor:
+def _example_rows(example: NamedArrays, name: str, spec: tf.TensorSpec) -> tf.Tensor:
     if name not in example:
         raise invalid("example", "export", f"a mapping with the input {name!r}", list(example))
     rows = np.asarray(example[name], spec.dtype.as_numpy_dtype)

@@ -9,10 +9,10 @@ import numpy.typing as npt
 import tensorflow as tf
 
 Tensors = dict[str, tf.Tensor]
-Arrays = Mapping[str, npt.ArrayLike]
+NamedArrays = Mapping[str, npt.ArrayLike]
 Variable: TypeAlias = tf.Variable | keras.Variable
 Resource: TypeAlias = tf.saved_model.experimental.TrackableResource
-Table = Any  # Whatever the model's own `predict` reads: this package knows no kind of table.
+Example = Any  # Whatever the model's own `predict` reads.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Signature:
 
     inputs: Mapping[str, tf.TensorSpec]
     function: Callable[[Tensors], Tensors]
-    example: Arrays
+    example: NamedArrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class ServingSpec:
     inputs: Mapping[str, tf.TensorSpec]
     predict: Callable[[Tensors], Tensors]
     variables: Sequence[Variable]
-    example: Table
+    example: Example
     check: Callable[[], object] | None = None
     resources: Sequence[Resource] = ()
     missing: Mapping[str, float | int | str | None] = dataclasses.field(default_factory=dict)
@@ -80,8 +80,8 @@ class ServingSpec:
     classes: Sequence[object] | None = None
     signatures: Mapping[str, Signature] = dataclasses.field(default_factory=dict)
     assets: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)
-    request: Callable[[Table], Arrays] | None = None
-    reference: Callable[[Table], Arrays] | None = None
+    request: Callable[[Example], NamedArrays] | None = None
+    reference: Callable[[Example], NamedArrays] | None = None
 
 
 @runtime_checkable

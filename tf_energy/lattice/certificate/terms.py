@@ -28,7 +28,7 @@ _Rules = LatticeRules | CurveRules | CategoryRules
 _ROUNDING, _FLAT = 2 * float(np.finfo(np.float32).eps), 1e-9
 
 
-class _Claim(NamedTuple):
+class _Statement(NamedTuple):
     rule: str
     statement: str
     is_end_to_end: bool
@@ -60,7 +60,7 @@ def entries(model: FittedModel, name: str, then: FittedModel | None = None) -> l
         ]
     prediction, score = _subjects(then or model, name)
     verdicts = []
-    for rule, statement, is_end_to_end, features in _Claims(model, then):
+    for rule, statement, is_end_to_end, features in _Statements(model, then):
         about = {(), features, *((feature,) for feature in features)}
         scope = Scope.END_TO_END if is_end_to_end else Scope.PART
         passes_link = rule == "monotonicity" or (not features and _is_exponential(then or model))
@@ -295,7 +295,7 @@ class _Check:
                 yield _Failure((strong, weak), excess, "the ranges of their curves")
 
 
-class _Claims:
+class _Statements:
     """The rules in words, and whether the terms' rules reach the raw inputs and the output."""
 
     def __init__(self, model: FittedModel, then: FittedModel | None) -> None:
@@ -308,14 +308,14 @@ class _Claims:
         self._is_sum = not then and not model.output_curves
         self._clips = self._may_clip()
 
-    def __iter__(self) -> Iterator[_Claim]:
+    def __iter__(self) -> Iterator[_Statement]:
         ends = zip(("min", "max"), ("least", "most"), self._last.bounds, strict=True)
         for end, word, bound in ends:
             if math.isfinite(bound):
                 bound = math.exp(bound) if _is_exponential(self._last) else bound
-                yield _Claim(f"output_{end}", f"output at {word} {bound:g}", True)
+                yield _Statement(f"output_{end}", f"output at {word} {bound:g}", True)
         for column in range(len(self._features)):
-            yield from (_Claim(*claim, (column,)) for claim in self._own(column))
+            yield from (_Statement(*claim, (column,)) for claim in self._own(column))
         yield from self._trusts()
         for strong, weak in self._model.relations.dominances:
             a, b = self._features[strong], self._features[weak]
@@ -339,7 +339,7 @@ class _Claims:
             # Valleys add up to a valley only if they all turn at the same raw value.
             turns = {(t.unit, t.curves[t.features.index(column)]) for t in terms}
             aligned = len(turns) == len({unit for unit, _ in turns}) and self._last is self._model
-            aligned &= not f.categorical and all(map(_is_multilinear, terms))
+            aligned &= not f.categorical and all(map(_keeps_rules_inside_cells, terms))
             aligned &= not (self._model.ordered and has_calibrators)
             words = f"a {Unimodality(f.unimodality).name.lower()} in {f.name}"
             yield "unimodality", _scoped(words, aligned), aligned
@@ -355,7 +355,7 @@ class _Claims:
             if clamped and has_calibrators:
                 yield f"clamp_{end}", f"calibrators of {f.name} reach their {end}imum", False
 
-    def _trusts(self) -> Iterator[_Claim]:
+    def _trusts(self) -> Iterator[_Statement]:
         relations = self._model.relations
         for main, conditional, sign in relations.edgeworth:
             a, b = self._features[main], self._features[conditional]
@@ -371,12 +371,14 @@ class _Claims:
             whole &= all(_spans(term, main, a.clamps) for term in self._terms[conditional] if whole)
             yield self._on_differences("trapezoid_trust", words, whole, (main, conditional))
 
-    def _on_differences(self, rule: str, words: str, whole: bool, pair: tuple[int, int]) -> _Claim:
+    def _on_differences(
+        self, rule: str, words: str, whole: bool, pair: tuple[int, int]
+    ) -> _Statement:
         shared = (term for term in self._terms[pair[1]] if pair[0] in term.features)
-        whole &= self._is_sum and all(map(_is_multilinear, shared))
+        whole &= self._is_sum and all(map(_keeps_rules_inside_cells, shared))
         if whole and any(self._clips):
-            return _Claim(rule, f"before the clip to the bounds: {words}", False, pair)
-        return _Claim(rule, _scoped(words, whole), whole, pair)
+            return _Statement(rule, f"before the clip to the bounds: {words}", False, pair)
+        return _Statement(rule, _scoped(words, whole), whole, pair)
 
     def _is_alone(self, column: int) -> bool:
         return all(term.values is None for term in self._terms[column])
@@ -410,7 +412,7 @@ def _spans(term: Term, column: int, clamps: tuple[bool, bool]) -> bool:
     return (outputs.min(), outputs.max()) == (0, term.values.shape[axis] - 1)
 
 
-def _is_multilinear(term: Term) -> bool:
+def _keeps_rules_inside_cells(term: Term) -> bool:
     """Whether a rule between vertices holds between them too."""
     return not term.simplex and len(set(term.features)) == len(term.curves)
 

@@ -277,7 +277,7 @@ def _refine(
     """Sets a config's keypoints, or drops its rare categories, also from its encoded `values`."""
     if not feature.categorical:
         if not is_fixed:
-            ordinary = values[~np.isnan(values) & ~np.isin(values, feature.special_values)]
+            ordinary = values[feature.is_ordinary(values)]
             config.pwl_calibration_input_keypoints = choose_keypoints(ordinary, feature).tolist()
     elif not (is_categorical(declared) or feature.pairs or np.ndim(config.default_value)):
         codes = np.nan_to_num(values, nan=-1).astype(int)

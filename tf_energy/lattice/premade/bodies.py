@@ -86,7 +86,7 @@ class Design:
 
 
 @dataclasses.dataclass(frozen=True)
-class Member:
+class PlacedLattice:
     """One lattice: its output, its place in `Design.lattices`, and its axes' calibrators."""
 
     unit: int
@@ -221,7 +221,7 @@ class LatticeBody(keras.layers.Layer):
 
     def grids(
         self, weights: np.ndarray | float = 1.0
-    ) -> list[tuple[Member, np.ndarray | Factored]]:
+    ) -> list[tuple[PlacedLattice, np.ndarray | Factored]]:
         """Returns each lattice with its vertex values, times its weight in the combination."""
         weights = np.broadcast_to(weights, (self.design.units, len(self.design.lattices)))
         ends = np.cumsum([count // self.design.units for _, count in self._route_shapes])
@@ -380,9 +380,9 @@ class OutputStage(keras.layers.Layer):
         return dataclasses.replace(body, output_curves=tuple(curves))
 
 
-def _place(design: Design) -> dict[tuple[int, ...], list[Member]]:
+def _place(design: Design) -> dict[tuple[int, ...], list[PlacedLattice]]:
     """The lattices of each shape. A feature's calibrators are numbered in order of use."""
-    shapes: dict[tuple[int, ...], list[Member]] = {}
+    shapes: dict[tuple[int, ...], list[PlacedLattice]] = {}
     counters = [itertools.count() for _ in design.features]
     for unit, (index, lattice) in itertools.product(
         range(design.units), enumerate(design.lattices)
@@ -390,7 +390,7 @@ def _place(design: Design) -> dict[tuple[int, ...], list[Member]]:
         columns = tuple(lattice[axis] for axis in design.axis_order(index))
         uses = tuple(next(counters[c]) if design.separate_calibrators else unit for c in columns)
         sizes = tuple(design.features[column].lattice_size for column in columns)
-        shapes.setdefault(sizes, []).append(Member(unit, index, columns, uses))
+        shapes.setdefault(sizes, []).append(PlacedLattice(unit, index, columns, uses))
     return shapes
 
 

@@ -300,8 +300,15 @@ class SetEncoder(Encoder):
 
 
 def flatten_sets(name: str, column: Any) -> tuple[Any, Any]:
-    """Returns the values of all items in one flat column, and the number in each set."""
+    """Returns the values of all items in one flat column, and the number in each set.
+
+    As in TensorFlow Lattice, a column that is flat already holds sets of one item.
+    """
     is_tensor = isinstance(column, tf.Tensor | tf.RaggedTensor)
+    if is_tensor and len(column.shape) == 1:
+        return column, tf.ones_like(column, tf.int64)
+    if not is_tensor and not any(map(is_list, column)):
+        return column, np.ones(len(column), np.int64)
     if len(column.shape) < 2 if is_tensor else not all(map(is_list, column)):
         raise invalid(name, "the input", "a list of values for each example, one an item", column)
     if isinstance(column, tf.Tensor):

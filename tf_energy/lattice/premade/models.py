@@ -230,7 +230,9 @@ class PremadeModel(LatticeModel):
         fitted = self._with_outputs(self.body.fitted())
         return dataclasses.replace(fitted, features=self.encoder.features)
 
-    def fit(self, x: Table = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+    def fit(
+        self, x: Table | tf.data.Dataset = None, *args: Any, **kwargs: Any
+    ) -> keras.callbacks.History:
         """Trains the model, with the arguments of `keras.Model.fit`.
 
         Args:
@@ -394,7 +396,7 @@ class AggregateFunction(PremadeModel):
     """A function of a set of items, whatever their order, as a Keras model.
 
     Each column holds one list of values for each example: a `tf.RaggedTensor`, nested lists, or a
-    `(batch, items)` array.
+    `(batch, items)` array. A flat column holds sets of one item.
 
     Args:
         *args: As for `PremadeModel`, with an `AggregateFunctionConfig`.

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from tf_energy.lattice.review.effects import Effect, Grid, as_raw, is_ordinary
+from tf_energy.lattice.review.effects import Effect, Grid, as_raw
 from tf_energy.lattice.spec.features import Feature
 
 BLUE, GREY = "#1f5fa8", "#c9ced6"
@@ -244,7 +244,7 @@ def _line(axes: Axes, grid: Grid, scores: np.ndarray, bands: np.ndarray) -> str:
     """Draws a numeric feature's curve, and returns the label of its axis."""
     feature, label = grid.feature, grid.feature.name
     x = grid.values[: grid.ordinary]
-    seen = np.clip(grid.seen[is_ordinary(feature, grid.seen)], x[0], x[-1])
+    seen = np.clip(grid.seen[feature.is_ordinary(grid.seen)], x[0], x[-1])
     if feature.kind in ("time", "zoned time"):
         x, seen = (dates.date2num(as_raw(feature, each).to_numpy("M8[s]")) for each in (x, seen))
         axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=5))

@@ -65,7 +65,7 @@ class Grid:
             return places
         points = self.values[: self.ordinary]
         nearest = np.searchsorted((points[1:] + points[:-1]) / 2, self.seen)
-        return np.where(is_ordinary(self.feature, self.seen) & (places < 0), nearest, places)
+        return np.where(self.feature.is_ordinary(self.seen) & (places < 0), nearest, places)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +189,7 @@ class Effects:
     def quantiles(self, column: int, points: int, categories: int | None) -> Grid:
         """Returns quantiles of a feature's distinct numbers, or its commonest categories."""
         feature, seen = self._features[column], self._rows[:, column]
-        present = seen[is_ordinary(feature, seen)]
+        present = seen[feature.is_ordinary(seen)]
         if feature.categorical:
             counts = np.bincount(present.astype(int), minlength=len(feature.keypoints))
             codes = np.argsort(-counts, kind="stable")[:categories]
@@ -280,11 +280,6 @@ class Effects:
         }
         ranked = sorted(effects, key=lambda pair: -effects[pair].std())
         return {pair: effects[pair] for pair in (ranked if self.is_whole else ranked[:_KEPT_PAIRS])}
-
-
-def is_ordinary(feature: Feature, encoded: np.ndarray) -> np.ndarray:
-    """Marks the encoded values that are finite and no special value."""
-    return np.isfinite(encoded) & ~np.isin(encoded, feature.special_values)
 
 
 def as_raw(feature: Feature, numbers: np.ndarray) -> pd.Index:

@@ -9,7 +9,7 @@ from sklearn import metrics
 
 from tf_energy._losses import Loss, Tweedie
 from tf_energy._tables import Column
-from tf_energy.lattice.review.effects import as_raw, is_ordinary
+from tf_energy.lattice.review.effects import as_raw
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.quantiles import pinball_losses
 
@@ -131,7 +131,7 @@ def of_quantiles(
 def of_column(feature: Feature, column: Column) -> dict[str, object]:
     """Returns a column's typical values, and the counts of those that the model treats apart."""
     encoded, gaps = feature.encode(column), column.gaps()
-    present = encoded[is_ordinary(feature, encoded)]
+    present = encoded[feature.is_ordinary(encoded)]
     unknown = int((np.isnan(encoded) & ~gaps).sum())
     found: dict[str, object] = {"name": feature.name, "gaps": int(gaps.sum())}
     found["had_gaps"] = feature.training_column and feature.training_column.has_gaps

@@ -139,6 +139,10 @@ class Feature:
             check_kind(column, self.kind)
         return self._read(column)
 
+    def is_ordinary(self, encoded: np.ndarray) -> np.ndarray:
+        """Marks the encoded values that are finite and no special value."""
+        return np.isfinite(encoded) & ~np.isin(encoded, self.special_values)
+
     def _read(self, column: Column, warn: bool = True) -> np.ndarray:
         holds_codes = self.takes_codes and self.is_text and column.kind in ("number", "flag")
         if self.vocabulary and not holds_codes:

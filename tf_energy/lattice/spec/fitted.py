@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tf_energy._checks import best_of_search
+from tf_energy._checks import best_of_search, refuse_pipeline
 from tf_energy._losses import Link
 from tf_energy._threads import thread_map
 from tf_energy.lattice.spec.features import Feature
@@ -158,11 +158,7 @@ def _in_chunks(function: Callable[[np.ndarray], np.ndarray], encoded: np.ndarray
 def fitted_of(owner: str, model: object) -> FittedModel:
     """Returns the arrays of a lattice estimator, a premade model, or a search over either."""
     model = best_of_search(owner, model)
-    if hasattr(model, "named_steps"):
-        raise TypeError(
-            f"`model` of {owner} must not be a Pipeline, whose other steps are Python code. "
-            "Pass its last step, `pipeline[-1]`, and give that the transformed columns."
-        )
+    refuse_pipeline(owner, model)
     fitted = getattr(model, "fitted_", model)
     for holder in (getattr(model, "model", None), model):  # An estimator may hold a premade model.
         if callable(read := getattr(holder, "fitted", None)):

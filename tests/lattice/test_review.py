@@ -84,6 +84,17 @@ def test_plots_show_every_curve_with_its_band_and_every_pair(model):
     assert len(panels) == sum(len(term.curves) == 2 for term in model.fitted_.terms)
 
 
+def test_a_calibrator_is_drawn_in_its_own_units_and_without_special_codes():
+    table = {"arrears": [0, 1, 2, -9], "wait": pd.to_timedelta([0, 4, 8, 8], "D")}
+    arrears = lattice.configs.FeatureConfig("arrears", monotonicity=1, default_value=[-9])
+    config = lattice.configs.CalibratedLatticeConfig([arrears])
+    model = lattice.premade.from_data(config, table, [1, 2, 3, 4])
+    first, second = lattice.plots.plot_calibrators(model).axes
+    assert first.lines[0].get_xdata().tolist() == [0, 1, 2]
+    assert first.get_title("left") == "rule: increasing"
+    assert (second.get_xlabel(), *second.lines[0].get_xdata()) == ("wait (days)", 0, 4, 8)
+
+
 def test_the_report_is_right_self_contained_and_keeps_text_as_text(model, tmp_path):
     table, labels = loans(500, 2)
     table.loc[:6, "income"], table.loc[:2, ODD] = np.nan, "boat"

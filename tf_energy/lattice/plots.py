@@ -181,11 +181,7 @@ def plot_calibrators(model: object, features: Sequence[str] | None = None) -> Fi
     for axes, name in zip(panels, names, strict=True):
         curves = premade.learned_calibrators(name)
         feature = premade.encoder.features[premade.encoder.names.index(name)]
-        for curve in curves:
-            known = curve.iloc[:-1]
-            known = known.iloc[:15].rename(str) if feature.categorical else known
-            _draw_calibrator(axes, known, opacity=max(0.15, len(curves) ** -0.5))
-        drawing.name_rule(axes, feature)
+        drawing.calibrators(axes, feature, curves)
     figure.supylabel("calibrated value", fontsize="medium")
     return figure
 
@@ -248,21 +244,6 @@ def _panels(
     return figure, panels[:count]
 
 
-def _draw_calibrator(axes: Axes, curve: pd.Series, opacity: float) -> None:
-    if pd.api.types.is_string_dtype(curve.index):
-        axes.plot(curve.to_numpy(), "o", color=drawing.BLUE, alpha=opacity)
-        drawing.name_ticks(axes, list(curve.index))
-    else:
-        axes.plot(
-            curve.index,
-            curve.to_numpy(),
-            ".-" if len(curve) <= 20 else "-",
-            color=drawing.BLUE,
-            alpha=opacity,
-        )
-    drawing.finish(axes, str(curve.index.name))
-
-
 def _heat_map(values: pd.Series, label: str) -> Figure:
     """Draws a series whose index is the product of rows and columns."""
     rows, columns = (values.index.get_level_values(level).unique() for level in (0, 1))
@@ -274,10 +255,7 @@ def _heat_map(values: pd.Series, label: str) -> Figure:
         is_text = pd.api.types.is_string_dtype(index)
         places = np.unique(np.linspace(0, len(index) - 1, len(index) if is_text else 6).round())
         shown = index[places.astype(int)]
-        texts = (
-            [f"{value:.5g}" for value in shown] if index.dtype.kind == "f" else shown.astype(str)
-        )
-        axis.set_ticks(places, list(texts))
+        axis.set_ticks(places, [drawing.spell(value, 3) for value in shown])
         axis.set_label_text(str(index.name))
     if columns.dtype.kind not in "fi":
         axes.tick_params(axis="x", rotation=90)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ FAN_LEVELS = np.sort([0.5, *(0.5 + way * each / 2 for each in FAN_COVERAGES for 
 _BINS = 30
 # The most vertices along an axis whose values fit on a lattice as text.
 _MOST_NUMBERED = 6
+_MOST_TICKS = 12
 _SHADE = 0.18
 # The tallest bar of a density takes this share of the height.
 _DENSITY = 0.22
@@ -123,7 +125,10 @@ def pair(axes: Axes, effect: Effect, limit: float) -> None:
     for axis, grid, ticks in zip((1, 0), effect.grids, (axes.xaxis, axes.yaxis), strict=True):
         shown, note = _commonest(grid, effect.shares.sum(axis))
         names = list(map(_short, _names(grid, shown)))
-        ticks.set_ticks(range(len(shown)), names, fontsize="x-small")
+        # Every category is named, and so are the gaps and special codes that follow the numbers.
+        stride = 1 if grid.feature.categorical else math.ceil(grid.ordinary / _MOST_TICKS)
+        named = np.flatnonzero((shown % stride == 0) | (shown >= grid.ordinary))
+        ticks.set_ticks(named, [names[at] for at in named], fontsize="x-small")
         ticks.set_label_text(f"{_short(grid.feature.name, 32)}\n{note}".strip())
         sides.append(shown)
     scores, shares = (each[np.ix_(*sides)].T for each in (effect.scores, effect.shares))
@@ -135,7 +140,7 @@ def pair(axes: Axes, effect: Effect, limit: float) -> None:
     axes.scatter(
         columns,
         rows,
-        0.3 + 45 * shares[rows, columns] / shares.max(initial=1e-9),
+        0.3 + min(45, 12_000 / shares.size) * shares[rows, columns] / shares.max(initial=1e-9),
         "0.15",
         alpha=0.6,
         linewidths=0,
@@ -144,6 +149,23 @@ def pair(axes: Axes, effect: Effect, limit: float) -> None:
         name.set(rotation=50, ha="right", rotation_mode="anchor")
     axes.tick_params(length=0)
     axes.figure.colorbar(cells, ax=axes, aspect=30).ax.tick_params(labelsize="x-small")
+
+
+def calibrators(axes: Axes, feature: Feature, curves: Sequence[pd.Series]) -> None:
+    """Draws a feature's `learned_calibrators`, without the outputs for gaps and special codes."""
+    curves, label = [c.iloc[: -1 - len(feature.special_values)] for c in curves], feature.name
+    style: dict[str, Any] = {"color": BLUE, "alpha": max(0.15, max(1, len(curves)) ** -0.5)}
+    if curves and feature.categorical:
+        axes.plot(np.transpose([c.iloc[:MOST_CATEGORIES] for c in curves]), "o", **style)
+        name_ticks(axes, list(map(str, curves[0].index[:MOST_CATEGORIES])))
+    elif curves:
+        joined = np.concatenate([curve.index.to_numpy(float) for curve in curves])
+        joined, _, label = _number_axis(axes, feature, joined, joined)
+        ends = np.cumsum(list(map(len, curves)))
+        for x, curve in zip(np.split(joined, ends[:-1]), curves, strict=True):
+            axes.plot(x, curve.to_numpy(), ".-" if len(x) <= 20 else "-", **style)
+    name_rule(axes, feature)
+    finish(axes, label)
 
 
 def lattice(axes: Axes, vertices: np.ndarray, across: str, up: str) -> None:
@@ -240,11 +262,11 @@ def finish(axes: Axes, label: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _line(axes: Axes, grid: Grid, scores: np.ndarray, bands: np.ndarray) -> str:
-    """Draws a numeric feature's curve, and returns the label of its axis."""
-    feature, label = grid.feature, grid.feature.name
-    x = grid.values[: grid.ordinary]
-    seen = np.clip(grid.seen[feature.is_ordinary(grid.seen)], x[0], x[-1])
+def _number_axis(
+    axes: Axes, feature: Feature, x: np.ndarray, seen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """Sets the horizontal axis up for a feature. Returns both arrays in its units, and a label."""
+    label = feature.name
     if feature.kind in ("time", "zoned time"):
         x, seen = (dates.date2num(as_raw(feature, each).to_numpy("M8[s]")) for each in (x, seen))
         axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(minticks=2, maxticks=5))
@@ -254,6 +276,14 @@ def _line(axes: Axes, grid: Grid, scores: np.ndarray, bands: np.ndarray) -> str:
             unit = next((u for u, size in _UNITS.items() if abs(x).max() > 3 * size), "seconds")
             x, seen, label = x / _UNITS[unit], seen / _UNITS[unit], f"{label} ({unit})"
         _scale(axes, x, seen)
+    return x, seen, label
+
+
+def _line(axes: Axes, grid: Grid, scores: np.ndarray, bands: np.ndarray) -> str:
+    """Draws a numeric feature's curve, and returns the label of its axis."""
+    x = grid.values[: grid.ordinary]
+    seen = np.clip(grid.seen[grid.feature.is_ordinary(grid.seen)], x[0], x[-1])
+    x, seen, label = _number_axis(axes, grid.feature, x, seen)
     # A straight segment bends on a logarithmic axis.
     scale = axes.xaxis.get_transform()
     first, last = scale.transform(x[[0, -1]])

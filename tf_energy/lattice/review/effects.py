@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from tf_energy._checks import check_choice
+from tf_energy._losses import Link
 from tf_energy._tables import Category, Table
 from tf_energy.lattice.review.scores import Score, spread
 from tf_energy.lattice.spec.features import Feature
@@ -116,7 +117,9 @@ class Effects:
         self.score = score = Score(model, output)
         rows, offset, self.name = score.encode(table), score.fitted.offset, score.name
         if offset is not None:
-            rows[:, offset], self.name = 0, f"{score.name} before the offset"
+            is_rate = score.fitted.link is Link.LOG
+            self.name = "log of the rate" if is_rate else f"{score.name} less the offset"
+            rows[:, offset] = 0
         self._background = score.against(rows)
         self._features, self._rows = score.fitted.features, self._background.rows
         self._columns = {name: at for at, name in enumerate(score.names) if at != offset}

@@ -56,7 +56,9 @@ def of_deviance(
     """
     means = np.maximum([predicted, reference], np.finfo(np.float32).tiny)
     own, null = np.average(loss(labels, np.log(means)), 1, weights)
-    found = {"Mean deviance": own} | ({"Deviance explained": 1 - own / null} if null else {})
+    found = {"Mean deviance": own} | (
+        {"Deviance explained": 1 - own / null} if np.ptp(labels) else {}
+    )
     return found | {k: v for k, v in of_amounts(labels, predicted, weights).items() if k != "R²"}
 
 
@@ -64,7 +66,7 @@ def null_model(
     loss: Loss, labels: np.ndarray, offsets: np.ndarray | None, weights: np.ndarray
 ) -> np.ndarray:
     """Returns the `(rows,)` predictions of the best constant, added to any offsets."""
-    if offsets is None:
+    if offsets is None or not np.ptp(labels):
         return np.full(len(labels), np.average(labels, weights=weights))
     centred = offsets - offsets.mean()
     with np.errstate(over="ignore", invalid="ignore"):

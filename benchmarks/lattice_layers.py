@@ -14,7 +14,7 @@ import tensorflow as tf
 import tensorflow_lattice as tfl
 import tf_keras
 
-from benchmarks.harness import median_seconds
+from benchmarks.harness import Figures, in_fresh_process, median_seconds, peak_bytes, seconds
 from tf_energy import lattice
 
 BATCH, STEPS_PER_CALL, PREDICTED_ROWS = 256, 10, 4096
@@ -214,12 +214,33 @@ def measure(case: Case, package: Any, framework: Any, budget: float) -> list[flo
     return [1e3 * time for time in times]
 
 
+def first_step(ours: bool) -> Figures:
+    """Returns the cost of building a lattice of 147,456 vertices and taking one step."""
+    package, framework = (lattice, keras) if ours else (tfl, tf_keras)
+    x = np.random.default_rng(0).random((100, 2, 16), "float32")
+    rising, turning = ([int(i in chosen) for i in range(16)] for chosen in ((3, 4, 10), (1,)))
+
+    def start() -> None:
+        body = package.layers.Lattice([3, 3] + [2] * 14, 2, rising, turning, [(3, 2, 1)], **UNIT)
+        model = framework.Sequential([framework.Input((2, 16)), body])
+        model.compile(framework.optimizers.Adagrad(1000.0), "mse")
+        model.train_on_batch(x, np.sin(x.sum(-1)))
+
+    return {"seconds": seconds(start), "GB": peak_bytes() / 2**30}
+
+
 def main() -> None:
     """Prints a Markdown table. Each cell is TFL's milliseconds, ours, and their ratio."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="run only the cases that contain one of these")
     parser.add_argument("--budget", type=float, default=0.15, help="seconds for each figure")
+    parser.add_argument("--first-step", action="store_true", help="time a large lattice's start")
     options = parser.parse_args()
+    if options.first_step:
+        for name, is_ours in (("TFL", False), ("ours", True)):
+            figures = in_fresh_process(first_step, is_ours)
+            print(name, *(f"{value:.2f} {unit}" for unit, value in figures.items()), sep=", ")
+        return
     print("| | step | step under XLA | predict 4,096 rows | predict one row | eager, 4 rows |")
     print("|---" * 6 + "|")
     for name, case in CASES.items():

@@ -22,6 +22,7 @@ from tf_energy.lattice.ops.backend import (
     assertion,
     can_raise,
     fused,
+    has_nan,
     in_one_call,
     refusing,
     untraced,
@@ -118,7 +119,8 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
 
     def _read(self, kernel: Tensor, training: bool | None) -> Tensor:
         """The value of a kernel for a call; in training, with its gradient projected."""
-        self._was_training = bool(training)
+        if self._was_training != bool(training):  # Keras is slow to set an attribute.
+            self._was_training = bool(training)
         return self._projection.read(kernel, training)
 
     def _evaluate(
@@ -141,15 +143,14 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
 
         if not training:
             return run(x)
-        gaps = ops.isnan(x)
-        if can_raise(gaps):
+        if can_raise(x):
             message = (
                 f"The inputs of {type(self).__name__} {self.name!r} hold NaN in training. Fill the "
                 "gaps, or read their column with PWLCalibration(impute_missing=True)."
             )
-            return run(refusing(x, gaps, message))
-        outputs = run(ops.where(gaps, 0.0, x))
-        rows = ops.any(gaps, axis=tuple(range(1, len(x.shape))))
+            return run(refusing(x, has_nan(x), message))
+        outputs = run(ops.where(ops.isnan(x), 0.0, x))
+        rows = has_nan(x, axis=tuple(range(1, len(x.shape))))
         return ops.where(ops.reshape(rows, [-1] + [1] * (len(outputs.shape) - 1)), np.nan, outputs)
 
     def _entries(self, names: Sequence[str] | None = None) -> list[Entry]:

@@ -60,7 +60,7 @@ def as_tensor(values: Tensor | keras.Variable) -> Tensor:
 
 def constant(values: ArrayLike, like: Tensor) -> Tensor:
     """Returns NumPy values as a tensor with the dtype of `like`."""
-    return ops.convert_to_tensor(np.asarray(values, keras.backend.standardize_dtype(like.dtype)))
+    return as_tensor(np.asarray(values, keras.backend.standardize_dtype(like.dtype)))
 
 
 def model_constant(values: ArrayLike, like: Tensor | None = None) -> Tensor:
@@ -166,6 +166,14 @@ def summed_over_replicas(gradient: Tensor, weights: Tensor) -> tuple[Tensor, int
     if context is None or context.num_replicas_in_sync == 1 or is_nested:
         return gradient, 1
     return context.all_reduce("SUM", gradient), context.num_replicas_in_sync
+
+
+def has_nan(values: Tensor, axis: Sequence[int] | None = None) -> Tensor:
+    """Returns `any(isnan(values), axis)`. Reducing floats is vectorized, and booleans are not."""
+    values = ops.stop_gradient(values)
+    if _IS_TF and axis is None:
+        return tf.math.is_nan(tf.nn.l2_loss(values))
+    return ops.isnan(ops.sum(values * values, axis))
 
 
 def can_raise(values: Tensor) -> bool:

@@ -18,7 +18,7 @@ def shop(rows, seed):
     random = np.random.default_rng(seed)
     size, age, days = random.normal(size=(3, rows))
     town = random.choice(["Ås", "Bø", "Hå"], rows)
-    mean = 5e4 + 1e3 * (size * age + (town == "Bø") * np.sign(days) + size)
+    mean = 5e4 + 1e3 * (size * age + (town == "Bø") * np.sign(days) + abs(size - age + days))
     table = pd.DataFrame({"size m²": size, "age": age, "town": town, "noise": random.random(rows)})
     table["sold"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(days.round(3), "D")
     table.loc[::20, ["town", "noise"]] = None

@@ -3,62 +3,102 @@
 from __future__ import annotations
 
 import itertools
+import time
+from collections.abc import Mapping
 
 import numpy as np
 
-from tf_energy._losses import Link
 from tf_energy.adanet.trees import Trees, objective_of
 from tf_energy.automl.folds import Deadline, Fitted, Folds
 
 _MAX_ROUNDS, _ROUNDS_A_CHECK, _PATIENCE = 1000, 10, 30
+# When time is short the rate rises, so that the rounds that fit in have rates of this sum.
+_TOTAL_RATE, _TOP_RATE = 10.0, 0.5
+# Past the deadline, the first check is still awaited for this many seconds.
+_GRACE = 2.0
 
 
-def fit_trees(folds: Folds, deadline: Deadline, seed: int, **options: float) -> Fitted:
-    """Returns boosted trees, as many as give the lowest held-out loss. It always makes some."""
-    try:
-        import xgboost
-    except ImportError as error:
-        raise ImportError("automl needs XGBoost: pip install 'tf_energy[automl]'.") from error
+def fit_trees(folds: Folds, deadline: Deadline, seed: int, eta: float, **options: float) -> Fitted:
+    """Returns boosted trees, as many as give the lowest held-out loss. It always makes some.
 
-    categories = [each.codes for each in folds.encodings]
-    kinds = {"feature_types": ["c" if n else "q" for n in categories], "enable_categorical": True}
-    units = folds.labels.shape[1]
-    labels = folds.labels.argmax(axis=1) if units > 1 else folds.labels[:, 0]
+    Args:
+        folds: The rows.
+        deadline: Ends the boosting, and raises the rate if it would do so early.
+        seed: Seeds the samples of rows and columns.
+        eta: The learning rate.
+        **options: Further parameters of XGBoost.
+    """
     parameters = {"subsample": 0.8, "max_cat_to_onehot": 8, **objective_of(folds.loss), **options}
-    parameters |= {"num_class": units} if folds.loss.link is Link.SOFTMAX else {}
-    runs = []
-    for fold, weights in enumerate(folds.training):
-        own, judged = weights > 0, folds.judged[0] == fold
-        rows = xgboost.QuantileDMatrix(folds.codes[own], labels[own], weight=weights[own], **kinds)
-        held = (
-            xgboost.DMatrix(folds.codes[folds.judged[1][judged]], **kinds) if judged.any() else None
-        )
-        booster = xgboost.Booster(
-            {**parameters, "seed": seed + fold}, [rows, held] if held else [rows]
-        )
-        runs.append((booster, rows, held, judged))
-
-    best: tuple[float, int, np.ndarray] | None = None
-    try:
-        for rounds in range(_ROUNDS_A_CHECK, _MAX_ROUNDS + 1, _ROUNDS_A_CHECK):
-            scores = np.zeros((len(folds.weights), units))
-            for booster, rows, held, judged in runs:
-                for number in range(rounds - _ROUNDS_A_CHECK, rounds):
-                    booster.update(rows, number)
-                if held:
-                    scores[judged] = booster.predict(held, output_margin=True).reshape(-1, units)
-            loss = folds.loss_of(scores)
-            if best is None or loss < best[0] * (1 - 2e-4):
-                best = loss, rounds, scores
-            if rounds - best[1] >= _PATIENCE or deadline.has_passed:
+    runs = [
+        _Run(folds, fold, parameters | {"seed": seed + fold}) for fold in range(len(folds.shares))
+    ]
+    lowest, length, best, start = np.inf, 0, None, time.monotonic()
+    rate = eta if deadline.remaining else _TOP_RATE
+    for rounds in range(1, _MAX_ROUNDS + 1):
+        for run in runs:
+            run.step(rounds - 1, rate)
+        seconds = time.monotonic() - start
+        is_late = deadline.has_passed and (rounds >= _ROUNDS_A_CHECK or seconds > _GRACE)
+        if rounds % _ROUNDS_A_CHECK == 0 or is_late:
+            scores = np.concatenate([run.held_out() for run in runs])
+            if (loss := folds.loss_of(scores)) < lowest * (1 - 2e-4) or best is None:
+                lowest, length, best = loss, rounds, scores
+            if rounds - length >= _PATIENCE or is_late:
                 break
-    except KeyboardInterrupt:
-        if best is None:
-            raise
-        deadline.expire()
+        affordable = rounds * (1 + deadline.remaining / (seconds + 1e-9))
+        rate = min(max(eta, _TOTAL_RATE / affordable), _TOP_RATE)
     assert best is not None
-    kept = [run[0][: best[1]] for run in itertools.compress(runs, folds.shares)]
-    return Fitted(_centred(Trees.from_xgboost(kept, categories), folds.codes), best[2])
+    kept = [run.booster[:length] for run in itertools.compress(runs, folds.shares)]
+    trees = Trees.from_xgboost(kept, [each.codes for each in folds.encodings])
+    trees.bias.assign(folds.start)
+    return Fitted(_centred(trees, folds.codes), best)
+
+
+class _Run:
+    """One fold's booster, which starts from the offsets plus the constant scores."""
+
+    def __init__(self, folds: Folds, fold: int, parameters: Mapping[str, str | float]) -> None:
+        try:
+            import xgboost
+        except ImportError as error:
+            raise ImportError("automl needs XGBoost: pip install 'tf_energy[automl]'.") from error
+
+        self._units = units = len(folds.start)
+        rows = np.flatnonzero(folds.training[fold])
+        labels, weights = folds.labels[rows, 0], folds.training[fold, rows]
+        if units > 1:  # A row with shares of several classes comes once for each.
+            places, labels = np.nonzero(folds.labels[rows])
+            rows = rows[places]
+            weights = weights[places] * folds.labels[rows, labels]
+            parameters = {**parameters, "num_class": units}
+        kinds = ["c" if each.codes else "q" for each in folds.encodings]
+        self._training = xgboost.QuantileDMatrix(
+            folds.codes[rows],
+            labels,
+            weight=weights,
+            base_margin=folds.offsets[rows, None] + folds.start,
+            feature_types=kinds,
+            enable_categorical=True,
+        )
+        matrices, self._judged = [self._training], None
+        if len(codes := folds.codes[folds.judged[1][folds.judged[0] == fold]]):
+            margins = np.tile(folds.start, (len(codes), 1))
+            self._judged = xgboost.DMatrix(
+                codes, base_margin=margins, feature_types=kinds, enable_categorical=True
+            )
+            matrices.append(self._judged)
+        self.booster, self._rate = xgboost.Booster(dict(parameters), matrices), 0.0
+
+    def step(self, number: int, rate: float) -> None:
+        if rate != self._rate:
+            self.booster.set_param("eta", rate)
+            self._rate = rate
+        self.booster.update(self._training, number)
+
+    def held_out(self) -> np.ndarray:
+        if self._judged is None:
+            return np.zeros((0, self._units))
+        return self.booster.predict(self._judged, output_margin=True).reshape(-1, self._units)
 
 
 def _centred(trees: Trees, codes: np.ndarray) -> Trees:

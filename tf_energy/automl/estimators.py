@@ -13,7 +13,6 @@ import numpy as np
 from sklearn import base
 from sklearn.utils.validation import check_is_fitted
 
-from tf_energy import estimator
 from tf_energy._checks import check_number
 from tf_energy._progress import progress_bar
 from tf_energy._tables import Table
@@ -27,7 +26,7 @@ from tf_energy.lattice.fitting.tables import Task
 
 class _AdaNetEstimator(LatticeEstimator):
     time_limit: float | None
-    monotonicity = offset = feature_configs = max_steps = None
+    monotonicity = feature_configs = max_steps = None
     interactions = "auto"
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -53,7 +52,9 @@ class _AdaNetEstimator(LatticeEstimator):
                 bar.set_postfix_str(name, refresh=False)
                 bar.update(list(CANDIDATES).index(name) - bar.n)
 
-            result = TableSearch(task, self._head(task.classes), deadline).run(report)
+            search = TableSearch(task, deadline)
+            with deadline.ended_by_ctrl_c():
+                result = search.run(report)
             bar.update(len(result.leaderboard) - bar.n)
         names = "model_", "validation_loss_", "leaderboard_", "history_"
         return dict(zip(names, result, strict=True))
@@ -64,9 +65,6 @@ class _AdaNetEstimator(LatticeEstimator):
     def _scores(self, X: Table) -> np.ndarray:
         """The model's `(rows, units)` outputs."""
         return self.model_.predict(self.model_inputs(X), verbose=0).astype(float)
-
-    def _head(self, classes: int) -> estimator.Head:
-        raise NotImplementedError
 
 
 class AdaNetRegressor(_AdaNetEstimator, LatticeRegressor):
@@ -80,6 +78,7 @@ class AdaNetRegressor(_AdaNetEstimator, LatticeRegressor):
         power: Of the Tweedie loss, from 1 to 2.
         cv: A number of folds, a scikit-learn splitter or a list of splits. By default the folds
             are random, with related rows kept together.
+        offset: A column of `X` that is added before the link, such as the log of the exposure.
         verbose: Whether to show a progress bar.
 
     Attributes:
@@ -105,6 +104,7 @@ class AdaNetRegressor(_AdaNetEstimator, LatticeRegressor):
         loss: str = "squared_error",
         power: float = 1.5,
         cv: inputs.Splitter | None = None,
+        offset: str | int | None = None,
         verbose: bool = True,
     ) -> None:
         self.time_limit = time_limit
@@ -112,15 +112,13 @@ class AdaNetRegressor(_AdaNetEstimator, LatticeRegressor):
         self.loss = loss
         self.power = power
         self.cv = cv
+        self.offset = offset
         self.verbose = verbose
 
     def predict(self, X: Table) -> np.ndarray:
         """Returns the `(rows,)` predictions for a table: means, or medians for absolute error."""
         check_is_fitted(self)
         return self._scores(X)[:, 0]
-
-    def _head(self, classes: int) -> estimator.Head:
-        return estimator.RegressionHead(loss=self.loss, power=self.power)
 
 
 class AdaNetClassifier(_AdaNetEstimator, LatticeClassifier):
@@ -132,6 +130,7 @@ class AdaNetClassifier(_AdaNetEstimator, LatticeClassifier):
         cv: A number of folds, a scikit-learn splitter or a list of splits. By default the folds
             are random, with related rows kept together.
         class_weight: A weight for the rows of each label, or `"balanced"`.
+        offset: A column of `X` that is added to the log-odds. It needs two classes.
         verbose: Whether to show a progress bar.
 
     Attributes:
@@ -157,16 +156,15 @@ class AdaNetClassifier(_AdaNetEstimator, LatticeClassifier):
         *,
         cv: inputs.Splitter | None = None,
         class_weight: Mapping[object, float] | str | None = None,
+        offset: str | int | None = None,
         verbose: bool = True,
     ) -> None:
         self.time_limit = time_limit
         self.random_state = random_state
         self.cv = cv
         self.class_weight = class_weight
+        self.offset = offset
         self.verbose = verbose
-
-    def _head(self, classes: int) -> estimator.Head:
-        return estimator.MultiClassHead(classes) if classes > 2 else estimator.BinaryClassHead()
 
 
 def load(path: str | os.PathLike[str]) -> AdaNetClassifier | AdaNetRegressor:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
+import signal
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from tf_energy import estimator
 from tf_energy._losses import Loss
 from tf_energy.adanet.column_layers import Encoding
 
@@ -23,7 +28,8 @@ class Folds:
     Attributes:
         codes: `(rows, features)` scaled numbers and category codes, with NaN for gaps.
         encodings: What each feature's codes are.
-        labels: `(rows, units)` numbers, or one-hot classes if there are more than two.
+        labels: `(rows, units)` numbers, or the shares of the classes if there are more than two.
+        offsets: `(rows,)`, added to a candidate's scores before the loss.
         training: `(folds, rows)` weights with which each fold trains; 0 on the rows it leaves out.
         judged: The fold and the row of each held-out prediction.
         weights: The weight of each.
@@ -35,6 +41,7 @@ class Folds:
     codes: np.ndarray
     encodings: Sequence[Encoding]
     labels: np.ndarray
+    offsets: np.ndarray
     training: np.ndarray
     judged: tuple[np.ndarray, np.ndarray]
     weights: np.ndarray
@@ -44,14 +51,29 @@ class Folds:
 
     def loss_of(self, held_out: np.ndarray) -> float:
         """Returns the mean loss of `(judged, units)` held-out scores."""
+        labels, offsets = self._judged_rows
         with np.errstate(all="ignore"):
-            return float(
-                self.weights @ self.loss(self._judged_labels, held_out)[:, 0] / self.weights.sum()
-            )
+            losses = self.loss(labels, held_out + offsets)[:, 0]
+        return float(np.average(losses, weights=self.weights))
 
     @functools.cached_property
-    def _judged_labels(self) -> np.ndarray:
-        return self.labels[self.judged[1]]
+    def _judged_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.labels[self.judged[1]], self.offsets[self.judged[1], None]
+
+
+class LossHead(estimator.Head):
+    """Any loss of checked `(rows, units)` labels, which may be the shares of several classes."""
+
+    def __init__(self, loss: Loss, width: int) -> None:
+        super().__init__(width)
+        self.loss = loss
+
+    def predictions(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Returns the scores as they are."""
+        return {"logits": logits}
+
+    def _encode_labels(self, labels: np.ndarray) -> np.ndarray:
+        return labels
 
 
 class Fitted(NamedTuple):
@@ -68,10 +90,31 @@ class Deadline:
         self._end = math.inf if seconds is None else time.monotonic() + seconds
 
     @property
+    def remaining(self) -> float:
+        """The seconds left."""
+        return max(0.0, self._end - time.monotonic())
+
+    @property
     def has_passed(self) -> bool:
         """Whether to stop now."""
-        return time.monotonic() >= self._end
+        return not self.remaining
 
-    def expire(self) -> None:
-        """Makes it pass."""
-        self._end = -math.inf
+    @contextlib.contextmanager
+    def ended_by_ctrl_c(self) -> Iterator[None]:
+        """Within the block, the first Ctrl-C only makes the deadline pass. A second one raises."""
+        usual = signal.getsignal(signal.SIGINT)
+        is_main = threading.current_thread() is threading.main_thread()
+        if usual is not signal.default_int_handler or not is_main:
+            yield
+            return
+
+        def expire(*received: object) -> None:
+            if self._end == -math.inf:
+                raise KeyboardInterrupt
+            self._end = -math.inf
+
+        signal.signal(signal.SIGINT, expire)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, usual)

@@ -48,12 +48,13 @@ class BoundedCodes(keras.Layer):
     def learned(cls, encodings: Sequence[Encoding], encoded: np.ndarray) -> Self:
         """Returns the layer for these training rows."""
         columns = ColumnCodes(encodings)
-        codes = np.nan_to_num(columns(tf.unstack(encoded, axis=1)))
+        codes = np.nan_to_num(columns(list(map(tf.constant, encoded.T[: len(encodings)]))))
         return cls(columns, [codes.min(axis=0), codes.max(axis=0)])
 
     def call(self, encoded: tf.Tensor) -> tf.Tensor:
         """Returns the `(batch, features)` codes."""
-        codes = self.columns(tf.unstack(encoded, len(self._fills), axis=1))
+        count = len(self._fills)  # An offset comes after the features.
+        codes = self.columns(tf.unstack(encoded[:, :count], count, axis=1))
         return tf.where(tf.math.is_nan(codes), self._fills, tf.clip_by_value(codes, *self.limits))
 
     def get_config(self) -> dict[str, Any]:
@@ -75,7 +76,7 @@ class TableEnsemble(TableModel):
         lattices: Gives scores before the link. Its encoder reads the table for all members.
         codes: Makes the input of `members`.
         members: The trees and networks.
-        mixture: Weighs the members, then the lattices if it has a weight for them.
+        mixture: Weighs the lattices, the members, and the offset if there is one.
         link: The loss's link.
         floor: The lowest prediction, if there is one.
     """
@@ -100,9 +101,9 @@ class TableEnsemble(TableModel):
     def compute_outputs(self, encoded: tf.Tensor) -> tf.Tensor:
         """Maps the encoded table to `(batch, units)`."""
         codes = self.codes(encoded)
-        scores = [member(codes) for member in self.members]
+        scores = [self.lattices.compute_outputs(encoded), *(each(codes) for each in self.members)]
         if len(self.mixture.mixture_weights) > len(scores):
-            scores.append(self.lattices.compute_outputs(encoded))
+            scores.append(encoded[:, -1:])
         mixed = self.mixture([tf.cast(each, self.dtype) for each in scores])
         if self.link is Link.LOG:
             return tf.exp(mixed)

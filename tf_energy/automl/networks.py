@@ -14,7 +14,7 @@ from tf_energy import estimator
 from tf_energy._checks import check_format_version
 from tf_energy._runtime import jit, map_blocks
 from tf_energy.adanet.column_layers import NetworkInput
-from tf_energy.automl.folds import Deadline, Fitted, Folds
+from tf_energy.automl.folds import Deadline, Fitted, Folds, LossHead
 from tf_energy.lattice.ops.curves import piecewise_linear
 
 FORMAT_VERSION = 1
@@ -163,7 +163,8 @@ def fit_networks(folds: Folds, deadline: Deadline, seed: int, recipe: Recipe) ->
     optimizer = keras.optimizers.AdamW(schedule, recipe.weight_decay, beta_2=0.97)
     config = estimator.RunConfig(tf_random_seed=seed, progress=False)
     trainer = estimator.Estimator(build, _FoldsHead(folds, count), optimizer, config=config)
-    targets = np.c_[folds.labels, np.tile(folds.training, (copies, 1)).T].astype(np.float32)
+    weights = np.tile(folds.training, (copies, 1)).T
+    targets = np.c_[folds.labels, folds.offsets, weights].astype(np.float32)
     watch = _BestAverage(trainer, folds, deadline, int(np.clip(rows / batch_size, 16, 128)))
     trainer.train(
         estimator.Arrays(folds.codes, targets, batch_size=batch_size, seed=seed), [watch], steps
@@ -183,24 +184,17 @@ def _keypoints(values: np.ndarray) -> list[float]:
     return np.pad(found, (0, _KEYPOINTS - len(found)), "edge").tolist()
 
 
-class _FoldsHead(estimator.Head):
-    """Its labels are the labels, followed by each network's weight for the row."""
+class _FoldsHead(LossHead):
+    """Its labels are the labels, the offset, and each network's weight for the row."""
 
     def __init__(self, folds: Folds, networks: int) -> None:
         self._units, self._start = folds.labels.shape[1], folds.start.astype(np.float32)
-        super().__init__(networks * self._units)
-        self.loss = folds.loss
-
-    def predictions(self, logits: tf.Tensor) -> dict[Any, tf.Tensor]:
-        return {"logits": logits}
-
-    def _encode_labels(self, labels: np.ndarray) -> np.ndarray:
-        return labels
+        super().__init__(folds.loss, networks * self._units)
 
     def _own_losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        labels, weights = labels[:, None, : self._units], labels[:, self._units :]
-        scores = tf.reshape(logits, [-1, weights.shape[1], self._units]) + self._start
-        return self.loss(labels, scores, keras.ops)[..., 0] * weights
+        labels, offsets, weights = tf.split(labels[:, None], [self._units, 1, -1], axis=2)
+        scores = tf.reshape(logits, [-1, weights.shape[2], self._units]) + self._start + offsets
+        return self.loss(labels, scores, keras.ops)[..., 0] * weights[:, 0]
 
 
 class _BestAverage(estimator.Hook):

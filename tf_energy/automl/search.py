@@ -18,7 +18,8 @@ from tf_energy import _tables, adanet, estimator
 from tf_energy._losses import Link
 from tf_energy.adanet.column_layers import Encoding
 from tf_energy.automl.boosting import fit_trees
-from tf_energy.automl.folds import Deadline, Fitted, Folds
+from tf_energy.automl.folds import Deadline, Fitted, Folds, LossHead
+from tf_energy.automl.lattices import fit_lattices
 from tf_energy.automl.model import BoundedCodes, TableEnsemble
 from tf_energy.automl.networks import Recipe, fit_networks
 from tf_energy.lattice.fitting import tables
@@ -80,12 +81,11 @@ class TableSearch:
 
     Args:
         task: The checked rows.
-        head: Their loss, in the user's units.
         deadline: Ends the search with the candidates so far.
     """
 
-    def __init__(self, task: tables.Task, head: estimator.Head, deadline: Deadline) -> None:
-        self._head, self._deadline, self._seed = head, deadline, task.seed
+    def __init__(self, task: tables.Task, deadline: Deadline) -> None:
+        self._deadline, self._seed = deadline, task.seed
         self._prepared = prepared = tables.prepare(task)
         problem, self._center, self._scale = tables.standardized(prepared.problem)
         # float32 would lose the spread of labels that lie far from 0.
@@ -96,7 +96,9 @@ class TableSearch:
             if feature.categorical and not np.isnan(values).all()
             else Encoding.of_numbers(values)
             for feature, values in zip(
-                problem.outline.features, problem.encoded[trains].T, strict=True
+                problem.outline.features[: problem.outline.offset],
+                problem.encoded[trains].T,
+                strict=False,
             )
         ]
         self._codes = BoundedCodes.learned(encodings, problem.encoded[trains])
@@ -110,6 +112,7 @@ class TableSearch:
             self._codes(tf.constant(problem.encoded)).numpy(),
             encodings,
             problem.labels.T,
+            problem.offsets,
             training,
             (folds, rows),
             prepared.splits.judging[folds, rows],
@@ -117,8 +120,7 @@ class TableSearch:
             problem.loss,
             problem.constant(),
         )
-        labels = prepared.problem.labels.T[rows]
-        labels = labels.argmax(axis=1) if labels.shape[1] > 1 else labels
+        self._head, labels = LossHead(problem.loss, problem.units), prepared.problem.labels.T[rows]
         weights = self._folds.weights / self._folds.weights.mean()
         self._rows = estimator.Arrays(np.arange(len(rows)), labels, weights)
 
@@ -153,20 +155,13 @@ class TableSearch:
         start = time.monotonic()
         if fit := CANDIDATES[name]:
             layer, held_out = fit(self._folds, self._deadline, self._seed)
-            held_out = self._center + self._scale * held_out.astype(float)
+            offsets = self._prepared.problem.offsets[self._folds.judged[1], None]
+            held_out = self._center + self._scale * held_out.astype(float) + offsets
         else:
-            layer, held_out = self._fit_lattices()
+            layer, held_out = fit_lattices(
+                self._prepared, self._folds, self._deadline, self._seed, self._dtype
+            )
         return _Candidate(name, layer, held_out, time.monotonic() - start)
-
-    def _fit_lattices(self) -> Fitted:
-        def check_time(stage: str) -> None:
-            if self._deadline.has_passed:
-                raise TimeoutError
-
-        fitted, scores = tables.search(self._prepared, "auto", None, self._seed, check_time)
-        folds, rows = self._folds.judged
-        layer = from_fitted(dataclasses.replace(fitted, link=Link.IDENTITY), dtype=self._dtype)
-        return Fitted(layer, scores[folds, :, rows].astype(float))
 
     def _search(self, candidates: Sequence[_Candidate]) -> adanet.Estimator:
         rate = _PENALTY * self._loss(candidates[0].held_out) / math.sqrt(self._rows.table.rows)
@@ -190,15 +185,17 @@ class TableSearch:
     def _model(self, weights: Mapping[_Candidate, float]) -> TableEnsemble:
         problem = self._prepared.problem
         others = {each.layer: weight for each, weight in weights.items() if each.name != LATTICES}
-        own = {each.layer: weight for each, weight in weights.items() if each.name == LATTICES}
+        own = [each.layer for each in weights if each.name == LATTICES]
         # Without lattices, one that has no terms still reads the table.
-        lattices = next(iter(own), None) or from_fitted(problem.outline, dtype=self._dtype)
+        outline = dataclasses.replace(problem.outline, link=Link.IDENTITY)
+        lattices = own[0] if own else from_fitted(outline, dtype=self._dtype)
+        share = sum(others.values())
+        factors = [1 - share, *(self._scale * weight for weight in others.values())]
+        factors += [] if outline.offset is None else [share]
         mixture = adanet.ensemble.Mixture(lattices.units, dtype=self._dtype)
-        mixture.build([(None, lattices.units)] * len(weights))
-        factors = [*(self._scale * weight for weight in others.values()), *own.values()]
+        mixture.build([(None, lattices.units)] * len(factors))
         for variable, factor in zip(mixture.mixture_weights, factors, strict=True):
             variable.assign(factor)
-        mixture.bias.assign(np.full(lattices.units, self._center * sum(others.values())))
-        link = problem.loss.link
-        floor = 0.0 if link is Link.IDENTITY and problem.labels.min() >= 0 else None
-        return TableEnsemble(lattices, self._codes, list(others), mixture, link, floor)
+        mixture.bias.assign(np.full(lattices.units, self._center * share))
+        floor = 0.0 if tables.floor_of(problem) == 0 else None
+        return TableEnsemble(lattices, self._codes, list(others), mixture, problem.loss.link, floor)

@@ -93,6 +93,8 @@ def _described(value: object) -> object:
     if isinstance(value, np.ndarray):
         values = value.view(np.int64) if value.dtype.kind in "mM" else value
         return {"array": _described(values.tolist()), "dtype": value.dtype.str}
+    if isinstance(value, pd.DataFrame):
+        return {"table": _described(value.to_dict("split"))}
     if isinstance(value, Mapping | pd.Series):
         return {"items": [[_described(key), _described(each)] for key, each in value.items()]}
     if isinstance(value, tuple):
@@ -116,6 +118,8 @@ def _revived(value: object) -> object:
             return [_revived(each) for each in value]
         case {"array": entries, "dtype": dtype}:
             return np.array(_revived(entries), dtype)
+        case {"table": {"items": pairs}}:
+            return pd.DataFrame(**{key: _revived(each) for key, each in pairs})
         case {"items": pairs}:
             return {_revived(key): _revived(each) for key, each in pairs}
         case {"tuple": entries}:

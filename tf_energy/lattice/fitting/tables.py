@@ -109,6 +109,17 @@ class Prepared:
     fixed: frozenset[int]
     is_time_ordered: bool
 
+    def fold(self, index: int, among: int | None = None) -> Prepared:
+        """Returns one fold as a task of its own, in which the held-out rows only validate.
+
+        Its `positions` are those of its rows in this task, all `among` the first so many.
+        """
+        left_out, judging = self.splits.left_out[index], self.splits.judging[index]
+        rows = np.flatnonzero((~left_out | (judging > 0))[:among])
+        problem = dataclasses.replace(self.problem, weights=self.problem.weights * ~left_out)
+        splits = dataclasses.replace(self.splits, left_out=left_out[None], judging=judging[None])
+        return Prepared(problem.take(rows), splits.take(rows), rows, self.fixed, False)
+
 
 def prepare(task: Task) -> Prepared:
     """Chooses keypoints and categories, merges copies of rows, and draws the folds."""
@@ -190,14 +201,8 @@ def search(
     scores = center + scale * result.fold_scores
     # The folds above share their choice of terms, which all rows made. These choose their own.
     for fold in range(len(scores)) if prepared.is_time_ordered else ():
-        left_out, judging = prepared.splits.left_out[fold], prepared.splits.judging[fold]
-        rows = np.flatnonzero((~left_out | (judging > 0))[: scores.shape[2]])
-        own = dataclasses.replace(prepared.problem, weights=prepared.problem.weights * ~left_out)
-        splits = dataclasses.replace(
-            prepared.splits, left_out=left_out[None], judging=judging[None]
-        )
-        alone = Prepared(own.take(rows), splits.take(rows), rows, prepared.fixed, False)
-        scores[fold, :, rows] = search(alone, interactions, rounds, seed, report)[1][0].T
+        alone = prepared.fold(fold, scores.shape[2])
+        scores[fold, :, alone.positions] = search(alone, interactions, rounds, seed, report)[1][0].T
     return model, scores
 
 

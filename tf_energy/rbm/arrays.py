@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike, DTypeLike
 
 from tf_energy._checks import brief, check_integer, invalid
 
 Shape = tuple[int, ...]
+Array: TypeAlias = np.ndarray | tf.Tensor
+DType: TypeAlias = tf.DType | DTypeLike | None
 
 
-def float_dtype(values: Sequence[Any], requested: Any = None, owner: str = "a model") -> tf.DType:
+def float_dtype(
+    values: Sequence[object], requested: DType = None, owner: str = "a model"
+) -> tf.DType:
     """Returns the requested dtype; by default float64 if any array is, and otherwise float32."""
     if requested is None:
         wide = any(getattr(value, "dtype", tf.float32) == tf.float64 for value in values)
@@ -25,12 +30,12 @@ def float_dtype(values: Sequence[Any], requested: Any = None, owner: str = "a mo
     return tf.as_dtype(requested)
 
 
-def as_array(x: Any) -> Any:
+def as_array(x: object) -> Array:
     """Returns a tensor as it is and anything else as a NumPy array, without copying."""
     return tf.convert_to_tensor(x) if tf.is_tensor(x) else np.asarray(x)
 
 
-def as_float(x: Any, dtype: tf.DType | None = None) -> tf.Tensor:
+def as_float(x: object, dtype: tf.DType | None = None) -> tf.Tensor:
     """Returns `x` as a tensor of `dtype`, with no detour through a narrower type."""
     dtype = dtype or float_dtype([x])
     if tf.is_tensor(x):
@@ -38,7 +43,9 @@ def as_float(x: Any, dtype: tf.DType | None = None) -> tf.Tensor:
     return tf.constant(np.asarray(x, dtype.as_numpy_dtype))
 
 
-def finite_array(argument: str, owner: str, value: Any, shape: Shape, dtype: tf.DType) -> tf.Tensor:
+def finite_array(
+    argument: str, owner: str, value: object, shape: Shape, dtype: tf.DType
+) -> tf.Tensor:
     """Returns a number, or an array of exactly `shape`, as a finite tensor of that shape."""
     tensor = as_float(value, dtype)
     if tensor.shape not in ([], shape):
@@ -53,7 +60,7 @@ def require(argument: str, owner: str, allowed: str, values: tf.Tensor, valid: t
         raise invalid(argument, owner, allowed, values.numpy()[~valid.numpy()][0].tolist())
 
 
-def batch_shape(x: Any, shape: Shape) -> Any:
+def batch_shape(x: Array, shape: Shape) -> Shape | tf.Tensor:
     """The axes of `x` before the trailing `shape`: a tuple if known, else a tensor."""
     leading = tuple(x.shape[: len(x.shape) - len(shape)])
     return tf.shape(x)[: len(leading)] if None in leading else leading
@@ -64,7 +71,7 @@ def to_matrix(x: tf.Tensor, shape: Shape) -> tf.Tensor:
     return tf.reshape(x, (-1, math.prod(shape)))
 
 
-def from_rows(rows: tf.Tensor, batch: Any, shape: Shape) -> tf.Tensor:
+def from_rows(rows: tf.Tensor, batch: Shape | tf.Tensor, shape: Shape) -> tf.Tensor:
     """From `(rows, ...)` to `(*batch, *shape)`."""
     if isinstance(batch, tuple):
         return tf.reshape(rows, (*batch, *shape))
@@ -97,7 +104,7 @@ def product(a: tf.Tensor, b: tf.Tensor, precision: tf.DType, transpose: str = ""
     )
 
 
-def positive_weights(sample_weight: Any, batch: Shape, owner: str) -> tf.Tensor:
+def positive_weights(sample_weight: ArrayLike, batch: Shape, owner: str) -> tf.Tensor:
     """Returns sample weights of shape `batch` as a float64 vector, if finite and positive."""
     weights = as_float(sample_weight, tf.float64)
     if not weights.shape.is_compatible_with(batch):
@@ -107,14 +114,23 @@ def positive_weights(sample_weight: Any, batch: Shape, owner: str) -> tf.Tensor:
     return tf.reshape(weights, [-1])
 
 
-def onehot_encode(x: Any, colors: int | Iterable[Any], dtype: Any = tf.float32) -> tf.Tensor:
-    """Returns categories of any shape as a one-hot tensor, `(*x.shape, q)`.
+def onehot_encode(
+    x: ArrayLike, colors: int | Iterable[object], dtype: DType = tf.float32
+) -> tf.Tensor:
+    """Turns categories into the one-hot states of a Potts layer.
+
+    >>> from tf_energy import rbm
+    >>> rbm.onehot_encode(list("GA"), "ACGT").numpy().tolist()
+    [[0.0, 0.0, 1.0, 0.0], [1.0, 0.0, 0.0, 0.0]]
 
     Args:
         x: The categories.
         colors: Either their number `q`, for codes `0 .. q - 1`, or their values in order,
             such as `"ACGT"`.
         dtype: The dtype of the result.
+
+    Returns:
+        The states, `(*x.shape, q)`.
     """
     if isinstance(colors, numbers.Integral):
         colors = range(check_integer("colors", "onehot_encode", colors))
@@ -135,6 +151,17 @@ def onehot_encode(x: Any, colors: int | Iterable[Any], dtype: Any = tf.float32) 
     return tf.cast(matches, dtype)
 
 
-def onehot_decode(x: Any) -> tf.Tensor:
-    """Returns the int32 position of the largest entry along the last axis, `x.shape[:-1]`."""
+def onehot_decode(x: ArrayLike) -> tf.Tensor:
+    """Turns one-hot states into integer codes.
+
+    >>> from tf_energy import rbm
+    >>> rbm.onehot_decode([[0, 0, 1], [1, 0, 0]]).numpy().tolist()
+    [2, 0]
+
+    Args:
+        x: One-hot states or probabilities, `(*batch, q)`.
+
+    Returns:
+        The int32 position of the largest entry along the last axis, `(*batch,)`.
+    """
     return tf.argmax(x, -1, tf.int32)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Self, TypeAlias
+from typing import Self
 
-import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy.rbm import arrays
-from tf_energy.rbm.alphabets import Sequences
+from tf_energy.rbm.arrays import Array
 from tf_energy.rbm.compiler import map_rows
 from tf_energy.rbm.layers import Layer
+from tf_energy.rbm.layers.base import States
 from tf_energy.rbm.module import Parametrized
 
-Array: TypeAlias = np.ndarray | tf.Tensor
-States: TypeAlias = ArrayLike | tf.Tensor | Sequences
 MeanVar = tuple[tf.Tensor, tf.Tensor]
 
 
@@ -99,27 +97,27 @@ class Energy(Parametrized):
     # One layer given the other.
 
     def mean_h_from_v(self, v: States) -> tf.Tensor:
-        """Returns the mean of `h` given `v`."""
+        """Returns the mean of `h` given `v`, `(*batch, *hidden.shape)`."""
         return self._h_given(v, "mean_from_inputs")
 
     def mean_v_from_h(self, h: States) -> tf.Tensor:
-        """Returns the mean of `v` given `h`."""
+        """Returns the mean of `v` given `h`, `(*batch, *visible.shape)`."""
         return self._v_given(h, "mean_from_inputs")
 
     def var_h_from_v(self, v: States) -> tf.Tensor:
-        """Returns the variance of `h` given `v`."""
+        """Returns the variance of `h` given `v`, `(*batch, *hidden.shape)`."""
         return self._h_given(v, "var_from_inputs")
 
     def var_v_from_h(self, h: States) -> tf.Tensor:
-        """Returns the variance of `v` given `h`."""
+        """Returns the variance of `v` given `h`, `(*batch, *visible.shape)`."""
         return self._v_given(h, "var_from_inputs")
 
     def mode_h_from_v(self, v: States) -> tf.Tensor:
-        """Returns the most probable `h` given `v`."""
+        """Returns the most probable `h` given `v`, `(*batch, *hidden.shape)`."""
         return self._h_given(v, "mode_from_inputs")
 
     def mode_v_from_h(self, h: States) -> tf.Tensor:
-        """Returns the most probable `v` given `h`."""
+        """Returns the most probable `v` given `h`, `(*batch, *visible.shape)`."""
         return self._v_given(h, "mode_from_inputs")
 
     def total_mean_h_from_v(self, v: States, sample_weight: ArrayLike | None = None) -> tf.Tensor:

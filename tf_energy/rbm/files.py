@@ -42,6 +42,16 @@ UNIT_TYPES: tuple[type[Layer], ...] = (
 def save(model: RBM, path: Path, overwrite: bool = False) -> None:
     """Writes a model to an HDF5 file, which appears whole or not at all.
 
+    >>> from tf_energy import rbm
+    >>> rbm.save(rbm.BinaryRBM(6, 2), "model.h5")
+    >>> rbm.load("model.h5")
+    RBM(Binary(shape=(6,)), Binary(shape=(2,)))
+
+    Args:
+        model: A model of any kind. A sequence model keeps its alphabet and site numbers.
+        path: The file to write.
+        overwrite: Whether to replace a file that exists.
+
     Raises:
         FileExistsError: `path` exists and `overwrite` is false.
         ValueError: A parameter is out of range, so that the file could not be loaded.
@@ -55,6 +65,11 @@ def load(
     path: Path, layer_types: Iterable[type[Layer]] = (), *, alphabet: str | None = None
 ) -> RBM:
     """Reads a model, in the dtype of the file.
+
+    >>> from tf_energy import rbm
+    >>> rbm.save(rbm.RBM(rbm.Potts(shape=(8, 5)), rbm.dReLU(shape=(2,))), "from_julia.h5")
+    >>> rbm.load("from_julia.h5", alphabet="ACGU-").alphabet
+    'ACGU-'
 
     Args:
         path: A file from `save`, from the `checkpoint` of `pcd`, or from the Julia package.

@@ -7,14 +7,15 @@ in place and return it. Each is a pure map of views, which training applies afte
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_number
 from tf_energy.rbm import arrays
-from tf_energy.rbm.data import Data, Rows, unpack
+from tf_energy.rbm.data import Data, Rows, Source, unpack
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.layers import Layer, Potts
 from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM, check_model
@@ -28,23 +29,66 @@ _MIN_HIDDEN_VARIANCE = 1e-6
 # Conversions.
 
 
-def center(model: RBM, offset_v: Any = 0.0, offset_h: Any = 0.0) -> CenteredRBM:
-    """Returns a new centered model with these offsets and the distribution of `model`."""
+def center(model: RBM, offset_v: ArrayLike = 0.0, offset_h: ArrayLike = 0.0) -> CenteredRBM:
+    """Converts a model to one with offsets.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.center(rbm.BinaryRBM(1, 1, [[2.0]]), offset_v=0.5)
+    >>> model.hidden.theta.numpy().tolist()  # The field makes up for the offset.
+    [1.0]
+
+    Args:
+        model: A model of any kind.
+        offset_v, offset_h: A number, or an array of the layer's shape.
+
+    Returns:
+        A new `CenteredRBM` with the distribution of `model`.
+    """
     plain = unstandardize(model)
     return recenter(CenteredRBM(plain.visible, plain.hidden, plain.w), offset_v, offset_h)
 
 
 def standardize(
-    model: RBM, offset_v: Any = 0.0, offset_h: Any = 0.0, scale_v: Any = 1.0, scale_h: Any = 1.0
+    model: RBM,
+    offset_v: ArrayLike = 0.0,
+    offset_h: ArrayLike = 0.0,
+    scale_v: ArrayLike = 1.0,
+    scale_h: ArrayLike = 1.0,
 ) -> StandardizedRBM:
-    """Returns a new standardized model with this gauge and the distribution of `model`."""
+    """Converts a model to one with offsets and scales.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.standardize(rbm.BinaryRBM(1, 1, [[2.0]]), scale_v=0.5)
+    >>> model.w.numpy().tolist(), model.plain_weights().numpy().tolist()
+    ([[1.0]], [[2.0]])
+
+    Args:
+        model: A model of any kind.
+        offset_v, offset_h: A number, or an array of the layer's shape.
+        scale_v, scale_h: Likewise, and positive.
+
+    Returns:
+        A new `StandardizedRBM` with the distribution of `model`.
+    """
     plain = unstandardize(model)
     standardized = StandardizedRBM(plain.visible, plain.hidden, plain.w)
     return restandardize(standardized, offset_v, offset_h, scale_v, scale_h)
 
 
 def unstandardize(model: RBM) -> RBM:
-    """Returns a new plain model with the distribution of `model`, whatever its kind."""
+    """Converts a model to a plain one, without offsets or scales. `uncenter` is the same.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.unstandardize(rbm.CenteredBinaryRBM(1, 1, [[2.0]], offset_v=0.5))
+    >>> type(model).__name__, model.hidden.theta.numpy().tolist()
+    ('RBM', [-1.0])
+
+    Args:
+        model: A model of any kind.
+
+    Returns:
+        A new `RBM` with the distribution of `model`.
+    """
     check_model(model, "a conversion")
     return model.plain().copy()
 
@@ -55,64 +99,164 @@ uncenter = unstandardize
 # Offsets and scales, in place.
 
 
-def recenter(model: Model, offset_v: Any = 0.0, offset_h: Any = 0.0) -> Model:
-    """Gives a centered or standardized model these offsets."""
+def recenter(model: Model, offset_v: ArrayLike = 0.0, offset_h: ArrayLike = 0.0) -> Model:
+    """Gives a model other offsets.
+
+    Args:
+        model: A `CenteredRBM` or a `StandardizedRBM`.
+        offset_v, offset_h: A number, or an array of the layer's shape.
+
+    Returns:
+        The same model, changed in place, with its distribution kept.
+    """
     check_model(model, "recenter", CenteredRBM, StandardizedRBM)
     return _regauge(model, "recenter", offset_v=offset_v, offset_h=offset_h)
 
 
 def restandardize(
-    model: Model, offset_v: Any = 0.0, offset_h: Any = 0.0, scale_v: Any = 1.0, scale_h: Any = 1.0
+    model: Model,
+    offset_v: ArrayLike = 0.0,
+    offset_h: ArrayLike = 0.0,
+    scale_v: ArrayLike = 1.0,
+    scale_h: ArrayLike = 1.0,
 ) -> Model:
-    """Gives a standardized model these offsets and scales."""
+    """Gives a model other offsets and scales.
+
+    Args:
+        model: A `StandardizedRBM`.
+        offset_v, offset_h: A number, or an array of the layer's shape.
+        scale_v, scale_h: Likewise, and positive.
+
+    Returns:
+        The same model, changed in place, with its distribution kept.
+    """
     check_model(model, "restandardize", StandardizedRBM)
     offsets = {"offset_v": offset_v, "offset_h": offset_h}
     return _regauge(model, "standardize", **offsets, scale_v=scale_v, scale_h=scale_h)
 
 
-def center_visible_from_data(model: Model, data: Any, sample_weight: Any = None) -> Model:
-    """Sets the visible offsets to the mean of `data`, which takes the forms that `pcd` takes."""
+def center_visible_from_data(
+    model: Model, data: Source, sample_weight: ArrayLike | None = None
+) -> Model:
+    """Sets the visible offsets to the means of the data.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.center_visible_from_data(rbm.CenteredBinaryRBM(2, 1), [[1, 0], [1, 1]])
+    >>> model.offset_v.numpy().tolist()
+    [1.0, 0.5]
+
+    Args:
+        model: A `CenteredRBM`.
+        data: Visible states `(n, *visible.shape)`, or anything else that `pcd` takes.
+        sample_weight: Positive weights for the rows of an array, `(n,)`.
+
+    Returns:
+        The same model, changed in place, with its distribution kept.
+    """
     rows = _open(model, data, sample_weight, "center_visible_from_data", CenteredRBM)
     return model.assign(fitted_to_visible(model, rows))
 
 
 def center_hidden_from_data(
-    model: Model, data: Any, sample_weight: Any = None, damping: float = 1.0
+    model: Model, data: Source, sample_weight: ArrayLike | None = None, damping: float = 1.0
 ) -> Model:
-    """Moves the hidden offsets the fraction `damping` of the way to the mean of `h` on `data`."""
+    """Moves the hidden offsets toward the hidden units' means on the data.
+
+    Args:
+        model: A `CenteredRBM`.
+        data: Visible states `(n, *visible.shape)`, or anything else that `pcd` takes.
+        sample_weight: Positive weights for the rows of an array, `(n,)`.
+        damping: The fraction of the way to move, from 0 to 1.
+
+    Returns:
+        The same model, changed in place, with its distribution kept.
+    """
     rows = _open(model, data, sample_weight, "center_hidden_from_data", CenteredRBM)
     return model.assign(fitted_to_hidden(model, rows.blocks(), damping))
 
 
-def center_from_data(model: Model, data: Any, sample_weight: Any = None) -> Model:
-    """Sets the offsets of both layers to their means on `data`."""
+def center_from_data(model: Model, data: Source, sample_weight: ArrayLike | None = None) -> Model:
+    """Sets the offsets of both layers to their means on the data.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.center_from_data(rbm.CenteredBinaryRBM(2, 1), [[1, 0], [1, 1]])
+    >>> model.offset_v.numpy().tolist(), model.offset_h.numpy().tolist()
+    ([1.0, 0.5], [0.5])
+
+    Args:
+        model: A `CenteredRBM`.
+        data: Visible states `(n, *visible.shape)`, or anything else that `pcd` takes.
+        sample_weight: Positive weights for the rows of an array, `(n,)`.
+
+    Returns:
+        The same model, changed in place, with its distribution kept.
+    """
     rows = _open(model, data, sample_weight, "center_from_data", CenteredRBM)
     return model.assign(fitted_to_hidden(fitted_to_visible(model, rows), rows.blocks()))
 
 
 def standardize_visible_from_data(
-    model: Model, data: Any, sample_weight: Any = None, epsilon: float = 0.0
+    model: Model, data: Source, sample_weight: ArrayLike | None = None, epsilon: float = 0.0
 ) -> Model:
-    """Sets the visible offsets to the mean and the scales to `sqrt(var + epsilon)`, or 1 for 0."""
+    """Sets the visible offsets and scales to the means and standard deviations of the data.
+
+    A unit that never varies gets the scale 1.
+
+    Args:
+        model: A `StandardizedRBM`.
+        data: Visible states `(n, *visible.shape)`, or anything else that `pcd` takes.
+        sample_weight: Positive weights for the rows of an array, `(n,)`.
+        epsilon: Added to each variance before the root is taken.
+
+    Returns:
+        The same model, changed in place, with its distribution kept.
+    """
     rows = _open(model, data, sample_weight, "standardize_visible_from_data", StandardizedRBM)
     return model.assign(fitted_to_visible(model, rows, epsilon))
 
 
 def standardize_hidden_from_v(
-    model: Model, v: Any, sample_weight: Any = None, damping: float = 1.0, epsilon: float = 0.0
+    model: Model,
+    v: Source,
+    sample_weight: ArrayLike | None = None,
+    damping: float = 1.0,
+    epsilon: float = 0.0,
 ) -> Model:
-    """Moves the hidden offsets and squared scales to the mean and `var + epsilon` of `h` on `v`.
+    """Moves the hidden offsets and squared scales toward the units' means and variances on `v`.
 
-    They go the fraction `damping` of the way.
+    Args:
+        model: A `StandardizedRBM`.
+        v: Visible states `(n, *visible.shape)`, or anything else that `pcd` takes.
+        sample_weight: Positive weights for the rows of an array, `(n,)`.
+        damping: The fraction of the way to move, from 0 to 1.
+        epsilon: Added to each variance before the root is taken.
+
+    Returns:
+        The same model, changed in place, with its distribution kept.
     """
     rows = _open(model, v, sample_weight, "standardize_hidden_from_v", StandardizedRBM)
     return model.assign(fitted_to_hidden(model, rows.blocks(), damping, epsilon))
 
 
 def standardize_from_data(
-    model: Model, data: Any, sample_weight: Any = None, epsilon: float = 0.0
+    model: Model, data: Source, sample_weight: ArrayLike | None = None, epsilon: float = 0.0
 ) -> Model:
-    """Sets the offsets and scales of both layers from `data`."""
+    """Sets the offsets and scales of both layers to their means and deviations on the data.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.standardize_from_data(rbm.BinaryStandardizedRBM(2, 1), [[1, 0], [0, 1]])
+    >>> model.offset_v.numpy().tolist(), model.scale_v.numpy().tolist()
+    ([0.5, 0.5], [0.5, 0.5])
+
+    Args:
+        model: A `StandardizedRBM`.
+        data: Visible states `(n, *visible.shape)`, or anything else that `pcd` takes.
+        sample_weight: Positive weights for the rows of an array, `(n,)`.
+        epsilon: Added to each variance before the root is taken.
+
+    Returns:
+        The same model, changed in place, with its distribution kept.
+    """
     rows = _open(model, data, sample_weight, "standardize_from_data", StandardizedRBM)
     fitted = fitted_to_visible(model, rows, epsilon)
     return model.assign(fitted_to_hidden(fitted, rows.blocks(), 1.0, epsilon))
@@ -122,13 +266,33 @@ def standardize_from_data(
 
 
 def zerosum(model: Model) -> Model:
-    """Makes the plain model's fields and weights sum to zero over the colours of Potts layers."""
+    """Makes the plain model's fields and weights sum to zero over the colours of Potts layers.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.RBM(rbm.Potts([[1.0, 2.0, 6.0]]), rbm.Binary(shape=(1,)))
+    >>> rbm.zerosum(model).visible.theta.numpy().tolist()
+    [[-2.0, -1.0, 3.0]]
+
+    Args:
+        model: A model of any kind. One without a Potts layer stays as it is.
+
+    Returns:
+        The same model, changed in place, with its distribution kept.
+    """
     check_model(model, "zerosum")
     return model.assign(in_zerosum_gauge(model.snapshot()))
 
 
 def zerosum_gradient(gradient: Gradient, model: RBM) -> Gradient:
-    """Returns `gradient` less the part that would take `model` out of the zero-sum gauge."""
+    """Removes the part of a gradient that would take a model out of the zero-sum gauge.
+
+    Args:
+        gradient: Such as `model.free_energy_gradient` returns.
+        model: The model that it belongs to.
+
+    Returns:
+        A new gradient of the same shapes.
+    """
     visible, hidden, w = gradient
     if isinstance(model.visible, Potts):
         visible = {**visible, "theta": _without_color_mean(visible["theta"])}
@@ -141,15 +305,33 @@ def zerosum_gradient(gradient: Gradient, model: RBM) -> Gradient:
     return Gradient(visible, hidden, w)
 
 
-def rescale_activations(layer: Layer, factor: Any) -> Layer:
-    """Divides the units of a layer by the positive `factor`, if they have a scale."""
+def rescale_activations(layer: Layer, factor: ArrayLike) -> Layer:
+    """Divides the units of a layer by a factor.
+
+    >>> from tf_energy import rbm
+    >>> layer = rbm.rescale_activations(rbm.Gaussian(theta=[6.0]), 2.0)
+    >>> layer.mean_from_inputs().numpy().tolist()
+    [3.0]
+
+    Args:
+        layer: Any layer. Discrete and `nsReLU` units have no scale, and stay as they are.
+        factor: A positive number, or an array of the layer's shape.
+
+    Returns:
+        The same layer, changed in place.
+    """
     return layer.assign(layer.rescaled(_positive("factor", "rescale_activations", factor, layer)))
 
 
-def rescale_hidden(model: Model, factor: Any) -> Model:
-    """Divides the hidden units by the positive `factor`, if they have a scale.
+def rescale_hidden(model: Model, factor: ArrayLike) -> Model:
+    """Divides the hidden units by a factor. `log Z` drops by the sum of `log(factor)`.
 
-    `log Z` then drops by the sum of `log(factor)`.
+    Args:
+        model: A model of any kind. Discrete and `nsReLU` hidden units stay as they are.
+        factor: A positive number, or an array of the layer's shape.
+
+    Returns:
+        The same model, changed in place, with the distribution of `v` kept.
     """
     check_model(model, "rescale_hidden")
     factor = _positive("factor", "rescale_hidden", factor, model.hidden)
@@ -157,13 +339,32 @@ def rescale_hidden(model: Model, factor: Any) -> Model:
 
 
 def rescale_weights(model: Model) -> Model:
-    """Rescales hidden units that have a scale so that `weight_norms()` are 1, or stay 0."""
+    """Rescales the hidden units so that their `weight_norms()` are 1, or stay 0.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.rescale_weights(rbm.HopfieldRBM([0.0, 0.0], [[0.0], [4.0]]))
+    >>> model.w.numpy().tolist(), model.hidden.gamma.numpy().tolist()
+    ([[0.0], [1.0]], [0.0625])
+
+    Args:
+        model: A model of any kind. Discrete and `nsReLU` hidden units stay as they are.
+
+    Returns:
+        The same model, changed in place, with the distribution of `v` kept.
+    """
     check_model(model, "rescale_weights")
     return rescale_hidden(model, unit_norm_factor(model))
 
 
 def rescale_hidden_activations(model: Model) -> Model:
-    """Absorbs `scale_h` into hidden units that have a scale, which leaves it at 1."""
+    """Rescales the hidden units so that `scale_h` is 1.
+
+    Args:
+        model: A `StandardizedRBM`. Discrete and `nsReLU` hidden units stay as they are.
+
+    Returns:
+        The same model, changed in place, with the distribution of `v` kept.
+    """
     check_model(model, "rescale_hidden_activations", StandardizedRBM)
     return rescale_hidden(model, model.scale_h)
 
@@ -171,7 +372,7 @@ def rescale_hidden_activations(model: Model) -> Model:
 # The same, from views to views.
 
 
-def with_visible_gauge(model: Model, offset: tf.Tensor, scale: Any = None) -> Model:
+def with_visible_gauge(model: Model, offset: tf.Tensor, scale: tf.Tensor | None = None) -> Model:
     """Moves the visible offsets, and the scales if given."""
     moved = {"hidden": model.hidden.shifted(model.inputs_h_from_v(offset)), "offset_v": offset}
     if scale is not None:
@@ -179,7 +380,7 @@ def with_visible_gauge(model: Model, offset: tf.Tensor, scale: Any = None) -> Mo
     return model.replace(**moved)
 
 
-def with_hidden_gauge(model: Model, offset: tf.Tensor, scale: Any = None) -> Model:
+def with_hidden_gauge(model: Model, offset: tf.Tensor, scale: tf.Tensor | None = None) -> Model:
     """Moves the hidden offsets, and the scales if given."""
     moved = {"visible": model.visible.shifted(model.inputs_v_from_h(offset)), "offset_h": offset}
     if scale is not None:
@@ -187,10 +388,16 @@ def with_hidden_gauge(model: Model, offset: tf.Tensor, scale: Any = None) -> Mod
     return model.replace(**moved)
 
 
-def toward_hidden_moments(model: Model, mean: Any, var: Any, damping: Any, epsilon: Any) -> Model:
+def toward_hidden_moments(
+    model: Model,
+    mean: tf.Tensor,
+    var: tf.Tensor | None,
+    damping: float | tf.Tensor,
+    epsilon: float | tf.Tensor,
+) -> Model:
     """Moves the hidden offsets, and any scales, the fraction `damping` toward these moments."""
     offset = (1 - damping) * model.offset_h + damping * mean
-    if model.scale_h is None:
+    if var is None or model.scale_h is None:
         return with_hidden_gauge(model, offset)
     target = tf.maximum(var + epsilon, _MIN_HIDDEN_VARIANCE)
     scale = tf.sqrt((1 - damping) * tf.square(model.scale_h) + damping * target)
@@ -237,7 +444,7 @@ def with_hidden_divided(model: Model, factor: tf.Tensor) -> Model:
     """See `rescale_hidden`."""
     if not model.hidden.scale_powers:
         return model
-    changes: dict[str, Any] = {"hidden": model.hidden.rescaled(factor)}
+    changes: dict[str, Layer | tf.Tensor] = {"hidden": model.hidden.rescaled(factor)}
     if model.offset_h is not None:
         changes["offset_h"] = model.offset_h / factor
     if model.scale_h is not None:
@@ -271,7 +478,7 @@ def _without_color_mean(x: tf.Tensor) -> tf.Tensor:
     return x - tf.reduce_mean(x, -1, keepdims=True)
 
 
-def _regauge(model: Model, owner: str, **gauge: Any) -> Model:
+def _regauge(model: Model, owner: str, **gauge: ArrayLike) -> Model:
     values = {}
     for name, value in gauge.items():
         layer = model.visible if name.endswith("_v") else model.hidden
@@ -283,12 +490,14 @@ def _regauge(model: Model, owner: str, **gauge: Any) -> Model:
     return model.assign(with_hidden_gauge(moved, values["offset_h"], values.get("scale_h")))
 
 
-def _positive(argument: str, owner: str, value: Any, layer: Layer) -> tf.Tensor:
+def _positive(argument: str, owner: str, value: ArrayLike, layer: Layer) -> tf.Tensor:
     values = arrays.finite_array(argument, owner, value, layer.shape, layer.dtype)
     arrays.require(argument, owner, "positive", values, values > 0)
     return values
 
 
-def _open(model: RBM, data: Any, sample_weight: Any, owner: str, kind: type[RBM]) -> Data:
+def _open(
+    model: RBM, data: Source, sample_weight: ArrayLike | None, owner: str, kind: type[RBM]
+) -> Data:
     check_model(model, owner, kind)
     return Data(model.visible, data, sample_weight, owner)

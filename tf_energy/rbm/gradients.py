@@ -14,7 +14,12 @@ from tf_energy.rbm.layers.base import Parameters
 
 
 class Gradient(NamedTuple):
-    """A gradient with respect to a model. Those of the layers are dicts by parameter name."""
+    """A gradient with respect to the parameters of a model.
+
+    Attributes:
+        visible, hidden: For each of the layer's parameters, by name, a tensor of the layer's shape.
+        w: For the weights, shaped like them.
+    """
 
     visible: Parameters
     hidden: Parameters
@@ -60,10 +65,10 @@ class Penalties:
         regularize_unstandardized: If false, penalize `w` and `theta` as the model stores them.
     """
 
-    l2_fields: Any = 0.0
-    l1_weights: Any = 0.0
-    l2_weights: Any = 0.0
-    l2l1_weights: Any = 0.0
+    l2_fields: float = 0.0
+    l1_weights: float = 0.0
+    l2_weights: float = 0.0
+    l2l1_weights: float = 0.0
     regularize_unstandardized: bool = True
 
     def strengths(self, owner: str = "Penalties") -> dict[str, float]:
@@ -74,7 +79,23 @@ class Penalties:
 
 
 def regularize(gradient: Gradient, model: Energy, **penalties: Any) -> Gradient:
-    """Returns `gradient` plus that of the penalties, which take the names that `pcd` gives them."""
+    """Adds the gradient of the penalties, for a training loop of your own.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.BinaryRBM(1, 1, [[2.0]])
+    >>> gradient = rbm.Gradient({"theta": [0.0]}, {"theta": [0.0]}, [[1.0]])
+    >>> rbm.regularize(gradient, model, l2_weights=0.25).w.numpy().tolist()
+    [[1.5]]
+
+    Args:
+        gradient: Such as `model.free_energy_gradient` returns.
+        model: The model that it belongs to.
+        **penalties: `l2_fields`, `l1_weights`, `l2_weights`, `l2l1_weights` and
+            `regularize_unstandardized`, as for `pcd`.
+
+    Returns:
+        A new gradient of the same shapes.
+    """
     if not isinstance(gradient, Gradient):
         raise invalid("gradient", "regularize", "a Gradient", gradient)
     chosen = Penalties(**penalties)
@@ -83,7 +104,7 @@ def regularize(gradient: Gradient, model: Energy, **penalties: Any) -> Gradient:
 
 
 def add_penalties(
-    gradient: Gradient, model: Energy, strengths: dict[str, Any], on_plain_model: bool
+    gradient: Gradient, model: Energy, strengths: dict[str, tf.Tensor], on_plain_model: bool
 ) -> Gradient:
     """As `regularize`, for strengths that may be tensors. An absent name costs nothing."""
     target = model.plain() if on_plain_model else model

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_number
 from tf_energy.rbm import gauges
-from tf_energy.rbm.data import Data, take_labels, unpack
+from tf_energy.rbm.data import Data, Source, take_labels, unpack
 from tf_energy.rbm.layers import Discrete, Layer
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Noise, Seed, Streams
@@ -25,17 +26,22 @@ _MIN_ROWS_TO_IMITATE = 20
 
 def initialize(
     model: Module,
-    data: Any = None,
-    sample_weight: Any = None,
+    data: Source | None = None,
+    sample_weight: ArrayLike | None = None,
     *,
     epsilon: float = 1e-6,
     seed: Seed = None,
 ) -> Module:
-    """Resets a model or a layer in place, and returns it.
+    """Gives a model or a layer the parameters from which training should start.
 
     The visible layer, alone, then matches the mean of each unit in `data`, and its variance where
     it can. The hidden layer gets default parameters, and the weights are small and random. Offsets
     and scales are set from the data, and Potts layers are put in the zero-sum gauge.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.initialize(rbm.BinaryRBM(2, 3), [[1, 0], [1, 0], [1, 1], [0, 1]], seed=0)
+    >>> model.visible.mean_from_inputs().numpy().round(2).tolist()
+    [0.75, 0.5]
 
     Args:
         model: A model or a layer.
@@ -43,6 +49,9 @@ def initialize(
         sample_weight: `(n,)` finite and positive weights for an array.
         epsilon: Keeps means off the ends of their range, and is added to variances.
         seed: The same seed gives the same weights.
+
+    Returns:
+        The same model or layer, changed in place.
     """
     epsilon = check_number("epsilon", "initialize", epsilon, 0, 0.5)
     target: Any = model
@@ -67,16 +76,26 @@ def initialize(
 
 def initialize_w(
     model: Model,
-    data: Any = None,
-    sample_weight: Any = None,
+    data: Source | None = None,
+    sample_weight: ArrayLike | None = None,
     *,
     scale: float = 0.1,
     epsilon: float = 1e-6,
     seed: Seed = None,
 ) -> Model:
-    """Draws new weights, in place, such that inputs to hidden units have about the size `scale`.
+    """Draws small random weights, and leaves the layers as they are.
 
-    That is on `data`, or else on samples of the visible layer alone.
+    Args:
+        model: A model of any kind.
+        data: An array or a dataset, as `pcd` takes them; by default the visible layer alone stands
+            for the data.
+        sample_weight: Positive weights for the rows of an array, `(n,)`.
+        scale: About how large the inputs to the hidden units will be on the data.
+        epsilon: Added to the mean squared size of a row, so that zeros give finite weights.
+        seed: The same seed gives the same weights.
+
+    Returns:
+        The same model, changed in place.
     """
     check_model(model, "initialize_w")
     scale = check_number("scale", "initialize_w", scale, 0)

@@ -25,6 +25,12 @@ class KerasLayer(keras.layers.Layer):
     Inputs are `(batch, *visible.shape)`, or for a Potts layer also codes `(batch, *sites)`. A code
     that is no colour makes its row NaN.
 
+    >>> import keras
+    >>> from tf_energy import rbm
+    >>> layer = rbm.KerasLayer(rbm.BinaryRBM(6, 2))
+    >>> keras.Sequential([keras.Input((6,)), layer]).output_shape
+    (None, 2)
+
     Args:
         model: The model.
         output: "hidden_mean", `(batch, *hidden.shape)`, or "free_energy", `(batch, 1)`.
@@ -100,7 +106,7 @@ class KerasLayer(keras.layers.Layer):
         weights = (getattr(self, f"parameter_{index}") for index in range(self._count))
         return self._view(map(tf.convert_to_tensor, weights))
 
-    def _takes_codes(self, input_shape: Any) -> bool:
+    def _takes_codes(self, input_shape: tuple[int | None, ...]) -> bool:
         layer, row = self._model().visible, tuple(input_shape[1:])
         if row not in (layer.shape, layer.site_shape):
             codes = f", or codes of shape {layer.site_shape}" * isinstance(layer, Potts)

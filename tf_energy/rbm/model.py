@@ -37,12 +37,21 @@ def _or_from_model(initializer: Callable[..., None]) -> Callable[..., None]:
 class RBM(Energy):
     """A restricted Boltzmann machine: `E(v, h) = U(v) + U(h) - v w h`.
 
-    `v` has shape `(*batch, *visible.shape)` and `h` has shape `(*batch, *hidden.shape)`, as arrays
-    or tensors of any numeric dtype. Results are tensors of the model's dtype. A model of a
-    sequence family also takes an `Alignment`, a string or a list of strings for `v`.
+    In all methods, `v` has shape `(*batch, *visible.shape)` and `h` has shape
+    `(*batch, *hidden.shape)`, as arrays or tensors of any numeric dtype. A model of a sequence
+    family also takes an `Alignment`, a string or a list of strings for `v`. `sample_weight` has a
+    positive number for each row, `(*batch,)`, and the same `seed` gives the same draws. Results are
+    tensors of the model's dtype.
 
     In each kind of model, another model may stand for the first three arguments, as in
     `CenteredRBM(model, offset_v, offset_h)`. The two then share their layers and weights.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.RBM(rbm.Binary(shape=(2,)), rbm.Gaussian(shape=(1,)), w=[[1.0], [2.0]])
+    >>> model.inputs_h_from_v([[1, 0], [1, 1]]).numpy().tolist()
+    [[1.0], [3.0]]
+    >>> float(model.energy([1, 1], [2.0]))
+    -4.0
 
     Args:
         visible: The visible layer. The model holds it, not a copy.
@@ -109,17 +118,26 @@ class RBM(Energy):
     # Sampling. Each row is its own chain, and the same seed gives the same result.
 
     def sample_h_from_v(self, v: States, seed: Seed = None) -> tf.Tensor:
-        """Draws `h` given `v`."""
+        """Returns a draw of `h` given `v`, `(*batch, *hidden.shape)`."""
         streams = Streams.from_seed(seed)
         return map_rows(sampling.draw_hidden, self, self._v(v), self.visible.shape, streams=streams)
 
     def sample_v_from_h(self, h: States, seed: Seed = None) -> tf.Tensor:
-        """Draws `v` given `h`."""
+        """Returns a draw of `v` given `h`, `(*batch, *visible.shape)`."""
         streams = Streams.from_seed(seed)
         return map_rows(sampling.draw_visible, self, self._h(h), self.hidden.shape, streams=streams)
 
     def sample_v_from_v(self, v: States, steps: int = 1, seed: Seed = None) -> tf.Tensor:
-        """Returns `v` after `steps` Gibbs sweeps `v -> h -> v`."""
+        """Runs one Gibbs chain for each row.
+
+        Args:
+            v: Where the chains start, `(*batch, *visible.shape)`.
+            steps: The number of sweeps `v -> h -> v`.
+            seed: The same seed gives the same result.
+
+        Returns:
+            The last states, shaped like `v`.
+        """
         return sampling.run_chains(sampling.gibbs, self, self._v(v), steps, seed)
 
     def sample_h_from_h(self, h: States, steps: int = 1, seed: Seed = None) -> tf.Tensor:
@@ -133,10 +151,16 @@ class RBM(Energy):
     # Likelihood.
 
     def log_partition(self, max_states: int = likelihood.MAX_STATES) -> tf.Tensor:
-        """Returns the exact `log Z`, a scalar.
+        """Computes the exact log of the partition function.
 
         This sums over the discrete layer that has fewer states, in bounded memory. A
         Gaussian-Gaussian model has a closed form, which is infinite if the integral diverges.
+
+        Args:
+            max_states: The most terms that the sum may have.
+
+        Returns:
+            `log Z`, a scalar.
 
         Raises:
             ValueError: Neither way applies, or the sum has more than `max_states` terms.
@@ -148,23 +172,42 @@ class RBM(Energy):
         return self.visible.cgf() + self.hidden.cgf()
 
     def log_likelihood(self, v: States, log_partition: ArrayLike | None = None) -> tf.Tensor:
-        """Returns `log p(v)`, `(*batch,)`, from the given `log Z` or else the exact one."""
+        """Computes the log probability of visible states.
+
+        Args:
+            v: Visible states, `(*batch, *visible.shape)`.
+            log_partition: `log Z`, such as `evidence` estimates; by default the exact one.
+
+        Returns:
+            `log p(v)`, `(*batch,)`.
+        """
         v = likelihood.checked_states(self, v, "log_likelihood")
         log_z = self.log_partition() if log_partition is None else log_partition
         return -self.free_energy(v) - arrays.as_float(log_z, self.dtype)
 
     def log_pseudolikelihood(self, v: States, exact: bool = False, seed: Seed = None) -> tf.Tensor:
-        """Returns the mean over sites of `log p(v_i | the other sites)`, `(*batch,)`.
+        """Scores the states of a discrete visible layer with no need for `log Z`.
 
-        Unless `exact`, one random site stands for the mean in each row. The visible layer must be
-        discrete.
+        Args:
+            v: Visible states, `(*batch, *visible.shape)`.
+            exact: Whether to average over all sites. If not, one random site stands for each row.
+            seed: The same seed picks the same sites.
+
+        Returns:
+            The mean over sites of `log p(v_i | the other sites)`, `(*batch,)`.
         """
         return likelihood.log_pseudolikelihood(self, v, exact, seed)
 
     def log_pseudolikelihood_sites(self, v: States, sites: ArrayLike) -> tf.Tensor:
-        """Returns `log p(v_i | the other sites)` at one site for each row, `(*batch,)`.
+        """Scores one chosen site of each row.
 
-        `sites`, `(*batch,)`, numbers the sites as in a flattened `visible.site_shape`.
+        Args:
+            v: Visible states, `(*batch, *visible.shape)`.
+            sites: A site for each row, `(*batch,)`, numbered as in a flattened
+                `visible.site_shape`.
+
+        Returns:
+            `log p(v_i | the other sites)`, `(*batch,)`.
         """
         return likelihood.log_pseudolikelihood_sites(self, v, sites)
 
@@ -181,6 +224,16 @@ class CenteredRBM(RBM):
     """An RBM whose weights couple `v - offset_v` and `h - offset_h`.
 
     The offsets are taken as they are. To keep the distribution of a model, use `center`.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.CenteredRBM(rbm.BinaryRBM(1, 1, [[2.0]]), offset_v=0.5)
+    >>> model.inputs_h_from_v([[0], [1]]).numpy().tolist()
+    [[-1.0], [1.0]]
+
+    Args:
+        visible, hidden, w: As for `RBM`. A model may stand for all three.
+        offset_v, offset_h: A number, or an array of the layer's shape. Training sets them to the
+            units' means.
     """
 
     @_or_from_model
@@ -204,6 +257,17 @@ class StandardizedRBM(RBM):
     """An RBM whose weights couple `(v - offset_v) / scale_v` and `(h - offset_h) / scale_h`.
 
     These are taken as they are. To keep the distribution of a model, use `standardize`.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.StandardizedRBM(rbm.BinaryRBM(1, 1, [[2.0]]), offset_v=0.5, scale_v=0.5)
+    >>> model.inputs_h_from_v([[0], [1]]).numpy().tolist()
+    [[-2.0], [2.0]]
+
+    Args:
+        visible, hidden, w: As for `RBM`. A model may stand for all three.
+        offset_v, offset_h: A number, or an array of the layer's shape. Training sets them to the
+            units' means.
+        scale_v, scale_h: Likewise, and positive. Training sets them from the units' variances.
     """
 
     @_or_from_model
@@ -229,7 +293,18 @@ class StandardizedRBM(RBM):
 
 
 def mirror(model: RBM) -> RBM:
-    """Returns `model.mirror()`."""
+    """Exchanges the visible and the hidden layer.
+
+    >>> from tf_energy import rbm
+    >>> rbm.mirror(rbm.BinaryRBM(6, 2))
+    RBM(Binary(shape=(2,)), Binary(shape=(6,)))
+
+    Args:
+        model: Any model.
+
+    Returns:
+        A new model of the same kind and joint distribution.
+    """
     check_model(model, "mirror")
     return model.mirror()
 

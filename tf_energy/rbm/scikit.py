@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import keras
 import numpy as np
 import scipy.sparse
 import tensorflow as tf
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state, gen_batches
 from sklearn.utils.metaestimators import available_if
@@ -24,6 +25,8 @@ from tf_energy.rbm.layers import Binary, Discrete, Layer, Potts
 from tf_energy.rbm.model import RBM, CenteredRBM
 from tf_energy.rbm.training import TrainingState, pcd
 
+Matrix: TypeAlias = ArrayLike | scipy.sparse.sparray | scipy.sparse.spmatrix
+
 _OWNER = "RBMTransformer"
 
 
@@ -32,6 +35,11 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     Binary units take values in [0, 1], as probabilities from which each epoch draws anew. Potts
     units take one column of integer codes for each site. Other units take their own values.
+
+    >>> from tf_energy import rbm
+    >>> rows = [[0, 0, 1], [1, 1, 0]] * 5
+    >>> rbm.RBMTransformer(2, n_iter=1, random_state=0).fit_transform(rows).shape
+    (10, 2)
 
     Args:
         n_components: The number of hidden units.
@@ -69,7 +77,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         visible_colors: int | None = None,
         hidden_colors: int = 3,
         verbose: int = 0,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.n_components, self.visible, self.hidden = n_components, visible, hidden
         self.learning_rate, self.batch_size, self.n_iter = learning_rate, batch_size, n_iter
@@ -77,15 +85,35 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.visible_colors, self.hidden_colors = visible_colors, hidden_colors
         self.verbose, self.random_state = verbose, random_state
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Trains a new model on `X`, `(n, features)`, with positive weights `(n,)` if given."""
+    def fit(self, X: Matrix, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Trains a new model.
+
+        Args:
+            X: The rows, `(n, features)`.
+            y: Ignored.
+            sample_weight: Positive weights, `(n,)`.
+
+        Returns:
+            The transformer itself.
+        """
         return self._learn(X, sample_weight, check_integer("n_iter", _OWNER, self.n_iter, 0), True)
 
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Makes one pass over `X`, going on from any earlier fit."""
+    def partial_fit(
+        self, X: Matrix, y: object = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Makes one pass over some rows, going on from any earlier fit.
+
+        Args:
+            X: The rows, `(n, features)`.
+            y: Ignored.
+            sample_weight: Positive weights, `(n,)`.
+
+        Returns:
+            The transformer itself.
+        """
         return self._learn(X, sample_weight, 1, not hasattr(self, "model_"))
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: Matrix) -> np.ndarray:
         """Returns the hidden means, `(n, features out)`, in the float type of `X`."""
 
         def means(model: RBM, rows: np.ndarray) -> np.ndarray:
@@ -93,10 +121,10 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
         return self._by_blocks(means, X)
 
-    def gibbs(self, v: Any) -> np.ndarray:
+    def gibbs(self, v: Matrix) -> np.ndarray:
         """Returns the rows `v` after one Gibbs sweep, which is another in each call."""
 
-        def sweep(model: RBM, rows: np.ndarray) -> Any:
+        def sweep(model: RBM, rows: np.ndarray) -> tf.Tensor:
             layer = model.visible
             states = model.sample_v_from_v(_inputs(layer, rows), seed=_seed(self.random_state_))
             return layer.decode(states) if isinstance(layer, Potts) else states
@@ -104,11 +132,11 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return self._by_blocks(sweep, v)
 
     @available_if(lambda self: issubclass(_unit_type("visible", self.visible), Discrete))
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: Matrix) -> np.ndarray:
         """Returns each row's log pseudolikelihood, summed over sites, as one random site has it."""
         rng = check_random_state(self.random_state)
 
-        def scores(model: RBM, rows: np.ndarray) -> Any:
+        def scores(model: RBM, rows: np.ndarray) -> tf.Tensor:
             v = _inputs(model.visible, _drawn(model.visible, rows, rng))
             return rows.shape[1] * model.log_pseudolikelihood(v, seed=_seed(rng))
 
@@ -146,7 +174,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         # A Keras optimizer does not survive copying. `partial_fit` then starts a new one.
         return {name: value for name, value in super().__getstate__().items() if name != "_state"}
 
-    def _learn(self, X: Any, sample_weight: Any, epochs: int, fresh: bool) -> Self:
+    def _learn(self, X: Matrix, sample_weight: ArrayLike | None, epochs: int, fresh: bool) -> Self:
         # A stand-in takes the notes of validation, so that a fit that fails changes nothing.
         notes = BaseEstimator() if fresh else self
         x = _dense(_validated(notes, X, reset=fresh))
@@ -183,8 +211,10 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.h_samples_ = state.hidden_chains.numpy().reshape(len(state.chains), -1)
         return self
 
-    def _new_model(self, x: np.ndarray, sample_weight: Any, rng: np.random.RandomState) -> RBM:
-        def layer(side: str, count: int, colors: Any) -> Layer:
+    def _new_model(
+        self, x: np.ndarray, sample_weight: ArrayLike | None, rng: np.random.RandomState
+    ) -> RBM:
+        def layer(side: str, count: int, colors: int) -> Layer:
             kind = _unit_type(side, getattr(self, side))
             if issubclass(kind, Potts):
                 return kind(shape=(count, check_integer(f"{side}_colors", _OWNER, colors, 2)))
@@ -208,7 +238,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         check_is_fitted(self)
         return self.model_.plain()
 
-    def _by_blocks(self, function: Callable[[RBM, np.ndarray], Any], X: Any) -> np.ndarray:
+    def _by_blocks(self, function: Callable[[RBM, np.ndarray], tf.Tensor], X: Matrix) -> np.ndarray:
         check_is_fitted(self)
         x = _validated(self, X, reset=False)
         model = self.model_.map(lambda leaf: tf.cast(leaf, x.dtype))
@@ -216,7 +246,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return np.concatenate([function(model, _dense(x[block])) for block in blocks])
 
 
-def _unit_type(argument: str, value: Any) -> type[Layer]:
+def _unit_type(argument: str, value: str | type[Layer]) -> type[Layer]:
     known = {each.__name__: each for each in files.UNIT_TYPES}
     kind = known.get(value) if isinstance(value, str) else value
     if not (isinstance(kind, type) and issubclass(kind, Layer)):
@@ -224,16 +254,18 @@ def _unit_type(argument: str, value: Any) -> type[Layer]:
     return kind
 
 
-def _validated(estimator: BaseEstimator, X: Any, reset: bool) -> Any:
+def _validated(
+    estimator: BaseEstimator, X: Matrix, reset: bool
+) -> np.ndarray | scipy.sparse.csr_array:
     floats = np.float64, np.float32
     return validate_data(estimator, X, accept_sparse="csr", dtype=floats, reset=reset)
 
 
-def _dense(x: Any) -> np.ndarray:
-    return x.toarray() if scipy.sparse.issparse(x) else x
+def _dense(x: np.ndarray | scipy.sparse.csr_array) -> np.ndarray:
+    return x if isinstance(x, np.ndarray) else x.toarray()
 
 
-def _inputs(layer: Layer, rows: np.ndarray) -> Any:
+def _inputs(layer: Layer, rows: np.ndarray) -> tf.Tensor:
     """What the model takes: one-hot states for codes, and other rows as they are."""
     if isinstance(layer, Potts):
         return unpack(layer, next(Data(layer, rows, None, _OWNER).windows()).packed)

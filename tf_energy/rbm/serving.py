@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_integer, check_number
@@ -16,16 +16,26 @@ from tf_energy.serving import ServingSpec, Signature
 from tf_energy.serving.spec import Tensors
 
 
-def for_serving(model: Energy, log_partition: Any = None, steps: int = 1) -> ServedRBM:
-    """Returns the model with export options, to be passed to `tf_energy.export`.
+def for_serving(
+    model: Energy, log_partition: tf.Tensor | float | None = None, steps: int = 1
+) -> ServedRBM:
+    """Sets the options with which a model is exported to TensorFlow Serving.
+
+    >>> from tf_energy import rbm
+    >>> served = rbm.for_serving(rbm.BinaryRBM(6, 2), log_partition=5.545, steps=100)
+    >>> served.serving_spec().inputs["visible"].shape.as_list()
+    [None, 6]
 
     Args:
         model: The model.
         log_partition: Its `log Z`, exact or estimated. With it, `log_probability` is an output.
         steps: The Gibbs sweeps that the `sample` signature runs.
+
+    Returns:
+        What `tf_energy.export` takes in place of the model.
     """
     if log_partition is not None:
-        scalar = log_partition.numpy() if tf.is_tensor(log_partition) else log_partition
+        scalar = np.asarray(log_partition)[()] if tf.is_tensor(log_partition) else log_partition
         log_partition = check_number("log_partition", "for_serving", scalar)
     return ServedRBM(model, log_partition, check_integer("steps", "for_serving", steps))
 

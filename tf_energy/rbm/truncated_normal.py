@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy.rbm.arrays import as_float
 from tf_energy.rbm.streams import Seed, Streams
@@ -73,21 +74,43 @@ def excess_quantile(a: tf.Tensor, survival: tf.Tensor) -> tf.Tensor:
     return tf.nn.relu(depth + tf.where(above | (right < left), x, -x))
 
 
-def truncated_normal_meanvar(a: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the mean and variance of a standard normal given that it exceeds `a`."""
-    a = as_float(a)
-    law = excess(a)
+def truncated_normal_meanvar(a: ArrayLike) -> tuple[tf.Tensor, tf.Tensor]:
+    """Gives the moments of a standard normal that exceeds `a`, accurately at any `a`.
+
+    >>> from tf_energy import rbm
+    >>> [round(float(each), 3) for each in rbm.truncated_normal_meanvar(0.0)]
+    [0.798, 0.363]
+
+    Args:
+        a: Lower bounds, of any shape.
+
+    Returns:
+        The mean and the variance, each shaped like `a`.
+    """
+    bound = as_float(a)
+    law = excess(bound)
     # Below zero `a + law.mean` cancels, while the mean is also the inverse of the total weight.
-    return tf.where(a >= 0, a + law.mean, tf.exp(-law.log_mass)), law.var
+    return tf.where(bound >= 0, bound + law.mean, tf.exp(-law.log_mass)), law.var
 
 
-def sample_truncated_normal(a: Any, seed: Seed = None) -> tf.Tensor:
-    """Draws, for each entry of `a`, a standard normal given that it exceeds that entry."""
-    a = as_float(a)
-    survival = Streams.from_seed(seed).split(tf.size(a)).uniform((), a.dtype)
+def sample_truncated_normal(a: ArrayLike, seed: Seed = None) -> tf.Tensor:
+    """Draws standard normals that exceed `a`, with no rejection loop.
+
+    >>> from tf_energy import rbm
+    >>> (rbm.sample_truncated_normal([-1.0, 50.0], seed=0).numpy() > [-1, 50]).tolist()
+    [True, True]
+
+    Args:
+        a: Lower bounds, of any shape.
+        seed: The same seed gives the same draws.
+
+    Returns:
+        One draw for each bound, shaped like `a`.
+    """
     # The draw is within ten deviations of zero, so a lower bound only costs digits.
-    a = tf.maximum(a, -10)
-    return a + excess_quantile(a, tf.reshape(survival, tf.shape(a)))
+    bound = tf.maximum(as_float(a), -10)
+    survival = Streams.from_seed(seed).split(tf.size(bound)).uniform((), bound.dtype)
+    return bound + excess_quantile(bound, tf.reshape(survival, tf.shape(bound)))
 
 
 def _sides(a: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -125,6 +125,23 @@ def test_variants_are_differences_of_log_probability(model):
     assert rbm.score_variants(model, "ACGG", []).shape == (0,)
 
 
+def test_variants_may_have_hgvs_names():
+    fields = np.random.default_rng(0).normal(size=(3, 21))
+    model = rbm.RBM(rbm.Potts(fields), rbm.Binary(shape=(1,)))
+    model.set_alphabet("protein", [24, 25, 26])
+    gain = {new: fields[:, model.alphabet.index(new)] for new in "HAYQ"}
+    single, other = gain["A"][0] - gain["H"][0], gain["Y"][2] - gain["Q"][2]
+    names = ["p.His24Ala", "p.(H24A)", "p.[His24Ala;Gln26Tyr]", "p.Lys25=", "p.="]
+    scores = rbm.score_variants(model, "HKQ*", names)
+    np.testing.assert_allclose(scores, [single, single, single + other, 0, 0])
+
+
+@pytest.mark.parametrize("wild", ["ACG", "sp|P31016|DLG4_RAT"])
+def test_a_wrong_wild_type_is_refused_as_such(model, wild):
+    with pytest.raises(ValueError, match="`wild_type`"):
+        rbm.score_variants(model, wild, ["A21C"])
+
+
 def test_without_site_numbers_variants_count_the_wild_types_residues(unlabelled):
     unlabelled.set_alphabet(GAP_LAST)
     named = rbm.Alignment.from_sequences("A-CG", names=["x/10-12"])

@@ -4,32 +4,43 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy.rbm import arrays
-from tf_energy.rbm.alphabets import Labels
-from tf_energy.rbm.arrays import Shape
+from tf_energy.rbm.alphabets import Labels, Sequences
+from tf_energy.rbm.arrays import Array, DType, Shape
 from tf_energy.rbm.module import Parametrized
 from tf_energy.rbm.streams import Noise, Seed, Streams
 
 Parameters = dict[str, tf.Tensor]
 Moments = Sequence[tf.Tensor]
+Values = Mapping[str, ArrayLike]
+States: TypeAlias = ArrayLike | tf.Tensor | Sequences
 
 
 class Layer(Parametrized):
     """An array of independent units. Under input `I`, a unit has weight `exp(-U(x) + I x)`.
 
     Build one from parameters, `Gaussian(theta=a, gamma=b)`, or from a shape,
-    `Gaussian(shape=(100,))`. Each parameter becomes a variable of the layer's shape. States and
-    inputs have shape `(*batch, *shape)`; inputs may also be anything that broadcasts to it.
+    `Gaussian(shape=(100,))`. Each parameter becomes a variable of the layer's shape.
+
+    In all methods, the states `x` or `data` have shape `(*batch, *shape)`, and `inputs` broadcast
+    to that shape. `sample_weight` has a positive number for each row, `(*batch,)`.
 
     A unit type declares `parameters` and defines `_energies`, `_cgfs` and `_sample`. Means,
     variances and gradients then follow by automatic differentiation.
+
+    Args:
+        *values: The parameters in order, each a number or an array of the layer's shape.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+        **named: The parameters by name. Those left out take their defaults.
 
     Attributes:
         parameters: The name and default value of each parameter, in order.
@@ -45,11 +56,17 @@ class Layer(Parametrized):
     scale_powers: ClassVar[Mapping[str, int]] = {}
     domain: ClassVar[str] = "finite numbers"
 
-    theta: Any
+    theta: tf.Variable
     labels: Labels | None = None
     _dtype_is_open = False
 
-    def __init__(self, *values: Any, shape: Any = None, dtype: Any = None, **named: Any) -> None:
+    def __init__(
+        self,
+        *values: ArrayLike,
+        shape: tf.TensorShape | Sequence[int] | int | None = None,
+        dtype: DType = None,
+        **named: ArrayLike,
+    ) -> None:
         super().__init__()
         owner, names = type(self).__name__, list(self.parameters)
         given = dict(zip(names, values, strict=False))
@@ -60,7 +77,7 @@ class Layer(Parametrized):
             raise TypeError(f"{owner} needs parameter arrays or a shape: {owner}(shape=(100,)).")
         if shape is None:
             shape = max((np.shape(value) for value in given.values()), key=len)
-        sizes = shape if np.iterable(shape) else [shape]
+        sizes = shape if isinstance(shape, Iterable) else [shape]
         shape = tuple(check_integer("shape", owner, size) for size in sizes)
         self._dtype_is_open = not given and dtype is None
         dtype = arrays.float_dtype(list(given.values()), dtype, owner)
@@ -115,7 +132,7 @@ class Layer(Parametrized):
         """Whether each site is in the domain."""
         return tf.math.is_finite(x)
 
-    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Mapping[str, Any]:
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
         """Parameters that imitate data. Those left out take their defaults."""
         return {}
 
@@ -149,12 +166,12 @@ class Layer(Parametrized):
         """float32 or float64."""
         return self._first_parameter.dtype
 
-    def batch_shape(self, x: Any) -> Shape:
+    def batch_shape(self, x: States) -> Shape:
         """Returns the batch axes of states `x`."""
         x = self.check_shape(x)
         return tuple(x.shape[: len(x.shape) - len(self.shape)])
 
-    def check_shape(self, x: Any, argument: str = "x") -> Any:
+    def check_shape(self, x: States, argument: str = "x") -> Array:
         """Returns `x` as an array or tensor, if it has the shape `(*batch, *shape)`."""
         x, shape = arrays.as_array(x), self.shape
         if tuple(x.shape[max(0, len(x.shape) - len(shape)) :]) != shape:
@@ -168,17 +185,17 @@ class Layer(Parametrized):
         allowed = f"{self.domain}, as {type(self).__name__} units are"
         arrays.require(argument, owner or repr(self), allowed, x, self._contains(x))
 
-    def contains(self, x: Any) -> tf.Tensor:
+    def contains(self, x: States) -> tf.Tensor:
         """Returns whether each row of `x` is a state of this layer, `(*batch,)`."""
         return tf.reduce_all(self._contains(self._states(x)), list(range(-len(self.site_shape), 0)))
 
     # The distribution.
 
-    def energies(self, x: Any) -> tf.Tensor:
+    def energies(self, x: States) -> tf.Tensor:
         """Returns the energy of each unit, `(*batch, *shape)`."""
         return self._energies(self._states(x))
 
-    def energy(self, x: Any) -> tf.Tensor:
+    def energy(self, x: States) -> tf.Tensor:
         """Returns the energy of the layer, `(*batch,)`."""
         return arrays.sum_last(self.energies(x), len(self.shape))
 
@@ -190,35 +207,35 @@ class Layer(Parametrized):
         """Returns `cgf(inputs) - other.cgf(other_inputs)`, accurately even where they are close."""
         return arrays.sum_last(self._cgfs(inputs) - other._cgfs(other_inputs), len(self.site_shape))
 
-    def cgfs(self, inputs: Any = 0.0) -> tf.Tensor:
+    def cgfs(self, inputs: ArrayLike = 0.0) -> tf.Tensor:
         """Returns the log of each site's total weight, `(*batch, *site_shape)`."""
         return self._cgfs(self._inputs(inputs))
 
-    def cgf(self, inputs: Any = 0.0) -> tf.Tensor:
+    def cgf(self, inputs: ArrayLike = 0.0) -> tf.Tensor:
         """Returns the log of the layer's total weight, `(*batch,)`."""
         return arrays.sum_last(self.cgfs(inputs), len(self.site_shape))
 
-    def mean_from_inputs(self, inputs: Any = 0.0) -> tf.Tensor:
+    def mean_from_inputs(self, inputs: ArrayLike = 0.0) -> tf.Tensor:
         """Returns the mean of each unit, `(*batch, *shape)`."""
         return self._mean(self._inputs(inputs))
 
-    def var_from_inputs(self, inputs: Any = 0.0) -> tf.Tensor:
+    def var_from_inputs(self, inputs: ArrayLike = 0.0) -> tf.Tensor:
         """Returns the variance of each unit, `(*batch, *shape)`."""
         return self._var(self._inputs(inputs))
 
-    def std_from_inputs(self, inputs: Any = 0.0) -> tf.Tensor:
+    def std_from_inputs(self, inputs: ArrayLike = 0.0) -> tf.Tensor:
         """Returns the standard deviation of each unit, `(*batch, *shape)`."""
         return tf.sqrt(self.var_from_inputs(inputs))
 
-    def meanvar_from_inputs(self, inputs: Any = 0.0) -> tuple[tf.Tensor, tf.Tensor]:
+    def meanvar_from_inputs(self, inputs: ArrayLike = 0.0) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the mean and the variance of each unit."""
         return self.mean_from_inputs(inputs), self.var_from_inputs(inputs)
 
-    def mode_from_inputs(self, inputs: Any = 0.0) -> tf.Tensor:
+    def mode_from_inputs(self, inputs: ArrayLike = 0.0) -> tf.Tensor:
         """Returns the most probable state, `(*batch, *shape)`."""
         return self._mode(self._inputs(inputs))
 
-    def sample_from_inputs(self, inputs: Any = 0.0, seed: Seed = None) -> tf.Tensor:
+    def sample_from_inputs(self, inputs: ArrayLike = 0.0, seed: Seed = None) -> tf.Tensor:
         """Draws one state for each row of `inputs`, `(*batch, *shape)`."""
         inputs = self._inputs(inputs)
         if not isinstance(seed, Streams):
@@ -229,7 +246,7 @@ class Layer(Parametrized):
 
     # Statistics over a batch. `sample_weight` has shape `batch`, and is finite and positive.
 
-    def batch_weights(self, x: Any, sample_weight: Any = None) -> tf.Tensor:
+    def batch_weights(self, x: States, sample_weight: ArrayLike | None = None) -> tf.Tensor:
         """Returns one weight for each row of `x`, `(rows,)`, summing to one."""
         if sample_weight is None:
             weights = tf.ones(tf.size(x) // self.size, tf.float64)
@@ -238,20 +255,26 @@ class Layer(Parametrized):
             weights /= tf.reduce_max(weights)
         return tf.cast(weights / tf.reduce_sum(weights), self.dtype)
 
-    def batch_mean(self, x: Any, sample_weight: Any = None) -> tf.Tensor:
+    def batch_mean(self, x: States, sample_weight: ArrayLike | None = None) -> tf.Tensor:
         """Returns the mean of each unit over the batch, `shape`."""
         x = self._states(x)
         return arrays.weighted_sum(x, self.batch_weights(x, sample_weight), self.shape)
 
-    def batch_var(self, x: Any, sample_weight: Any = None, mean: Any = None) -> tf.Tensor:
+    def batch_var(
+        self, x: States, sample_weight: ArrayLike | None = None, mean: ArrayLike | None = None
+    ) -> tf.Tensor:
         """Returns the variance of each unit over the batch, with no `n - 1` correction."""
         return self.batch_mean(tf.square(self._deviations(x, sample_weight, mean)), sample_weight)
 
-    def batch_std(self, x: Any, sample_weight: Any = None, mean: Any = None) -> tf.Tensor:
+    def batch_std(
+        self, x: States, sample_weight: ArrayLike | None = None, mean: ArrayLike | None = None
+    ) -> tf.Tensor:
         """Returns the standard deviation of each unit over the batch, `shape`."""
         return tf.sqrt(self.batch_var(x, sample_weight, mean))
 
-    def batch_cov(self, x: Any, sample_weight: Any = None, mean: Any = None) -> tf.Tensor:
+    def batch_cov(
+        self, x: States, sample_weight: ArrayLike | None = None, mean: ArrayLike | None = None
+    ) -> tf.Tensor:
         """Returns the covariance of each pair of units over the batch, `(*shape, *shape)`."""
         deviations = self._deviations(x, sample_weight, mean)
         weights = self.batch_weights(deviations, sample_weight)
@@ -260,16 +283,20 @@ class Layer(Parametrized):
             tf.matmul(rows, weights[:, None] * rows, transpose_a=True), 2 * self.shape
         )
 
-    def total_mean_from_inputs(self, inputs: Any = 0.0, sample_weight: Any = None) -> tf.Tensor:
+    def total_mean_from_inputs(
+        self, inputs: ArrayLike = 0.0, sample_weight: ArrayLike | None = None
+    ) -> tf.Tensor:
         """Returns the mean of each unit over both the batch and the unit's own noise, `shape`."""
         return self.batch_mean(self.mean_from_inputs(inputs), sample_weight)
 
-    def total_var_from_inputs(self, inputs: Any = 0.0, sample_weight: Any = None) -> tf.Tensor:
+    def total_var_from_inputs(
+        self, inputs: ArrayLike = 0.0, sample_weight: ArrayLike | None = None
+    ) -> tf.Tensor:
         """Returns the mean of the variances plus the variance of the means, `shape`."""
         return self.total_meanvar_from_inputs(inputs, sample_weight)[1]
 
     def total_meanvar_from_inputs(
-        self, inputs: Any = 0.0, sample_weight: Any = None
+        self, inputs: ArrayLike = 0.0, sample_weight: ArrayLike | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the total mean and the total variance of each unit."""
         means, variances = self.meanvar_from_inputs(inputs)
@@ -278,11 +305,13 @@ class Layer(Parametrized):
 
     # Moments, `(*batch, slots, *shape)`. The class of the layer says what its slots are.
 
-    def moments_from_inputs(self, inputs: Any = 0.0) -> tf.Tensor:
+    def moments_from_inputs(self, inputs: ArrayLike = 0.0) -> tf.Tensor:
         """Returns the moments under each row of `inputs`, `(*batch, slots, *shape)`."""
         return tf.stack(self._moments(self._inputs(inputs)), -1 - len(self.shape))
 
-    def moments_from_samples(self, data: Any, sample_weight: Any = None) -> tf.Tensor:
+    def moments_from_samples(
+        self, data: States, sample_weight: ArrayLike | None = None
+    ) -> tf.Tensor:
         """Returns the moments of a batch of states, `(slots, *shape)`."""
         data = self._states(data)
         weights = self.batch_weights(data, sample_weight)
@@ -290,34 +319,38 @@ class Layer(Parametrized):
             [arrays.weighted_sum(s, weights, self.shape) for s in self._statistics(data)]
         )
 
-    def batch_mean_moments(self, moments: Any, sample_weight: Any = None) -> tf.Tensor:
+    def batch_mean_moments(
+        self, moments: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> tf.Tensor:
         """Averages moments over their batch axes, `(slots, *shape)`."""
         return tf.stack([self.batch_mean(slot, sample_weight) for slot in self._slots(moments)])
 
-    def mean_from_moments(self, moments: Any) -> tf.Tensor:
+    def mean_from_moments(self, moments: ArrayLike) -> tf.Tensor:
         """Returns the mean of each unit, `(*batch, *shape)`."""
         return self._first_two(self._slots(moments))[0]
 
-    def var_from_moments(self, moments: Any) -> tf.Tensor:
+    def var_from_moments(self, moments: ArrayLike) -> tf.Tensor:
         """Returns the variance of each unit, `(*batch, *shape)`."""
         first, second = self._first_two(self._slots(moments))
         return second - first * first
 
     # Gradients, as dicts by parameter name.
 
-    def energy_gradient(self, data: Any, sample_weight: Any = None) -> Parameters:
+    def energy_gradient(self, data: States, sample_weight: ArrayLike | None = None) -> Parameters:
         """Returns the gradient of the mean energy of `data`, each of shape `shape`."""
         data = self._states(data)
         weights = self.batch_weights(data, sample_weight)
         return self.summed_energy_gradient(tf.reshape(data, (-1, *self.shape)), weights)
 
-    def cgf_gradient(self, inputs: Any = 0.0, sample_weight: Any = None) -> Parameters:
+    def cgf_gradient(
+        self, inputs: ArrayLike = 0.0, sample_weight: ArrayLike | None = None
+    ) -> Parameters:
         """Returns the gradient of the mean cgf over the batch, each of shape `shape`."""
         inputs = self._inputs(inputs)
         weights = self.batch_weights(inputs, sample_weight)
         return self.summed_cgf_gradient(tf.reshape(inputs, (-1, *self.shape)), weights)
 
-    def cgfs_gradient(self, inputs: Any = 0.0) -> Parameters:
+    def cgfs_gradient(self, inputs: ArrayLike = 0.0) -> Parameters:
         """Returns the gradient of the cgf under each row of `inputs`, `(*batch, *shape)`."""
         inputs = self._inputs(inputs)
         return self._spread_over(inputs)._gradient(lambda layer: layer._cgfs(inputs))
@@ -341,9 +374,11 @@ class Layer(Parametrized):
         powers = self.scale_powers.items()
         return self.replace(**{name: getattr(self, name) * factor**k for name, k in powers})
 
-    def initialized(self, mean: Any = None, var: Any = None, epsilon: float = 1e-6) -> Self:
+    def initialized(
+        self, mean: np.ndarray | None = None, var: np.ndarray | None = None, epsilon: float = 1e-6
+    ) -> Self:
         """Returns a view with default parameters, or ones that imitate data with these moments."""
-        matching = {} if mean is None else self._matching(mean, var, epsilon)
+        matching = {} if mean is None or var is None else self._matching(mean, var, epsilon)
         values = {**self.parameters, **matching}.items()
         owner, shape = f"{self!r} fitted to data", self.shape
         return self.replace(
@@ -361,13 +396,13 @@ class Layer(Parametrized):
         return {name: value for name, value in public if name not in self.parameters}
 
     @property
-    def _first_parameter(self) -> Any:
+    def _first_parameter(self) -> tf.Variable:
         return getattr(self, next(iter(self.parameters)))
 
-    def _states(self, x: Any) -> tf.Tensor:
+    def _states(self, x: States) -> tf.Tensor:
         return arrays.as_float(self.check_shape(x), self.dtype)
 
-    def _inputs(self, inputs: Any) -> tf.Tensor:
+    def _inputs(self, inputs: ArrayLike) -> tf.Tensor:
         inputs, shape = arrays.as_float(inputs, self.dtype), self.shape
         trailing = tuple(inputs.shape[max(0, len(inputs.shape) - len(shape)) :])
         if trailing == shape:
@@ -378,7 +413,7 @@ class Layer(Parametrized):
             raise invalid("inputs", repr(self), f"broadcastable to {shape}", tuple(inputs.shape))
         return inputs + tf.zeros(shape, self.dtype)
 
-    def _slots(self, moments: Any) -> Moments:
+    def _slots(self, moments: ArrayLike) -> Moments:
         moments, count = self._states(moments), len(self._statistics(tf.zeros((), self.dtype)))
         axis = -1 - len(self.shape)
         if len(moments.shape) < -axis or moments.shape[axis] != count:
@@ -386,7 +421,9 @@ class Layer(Parametrized):
             raise invalid("moments", repr(self), allowed, tuple(moments.shape))
         return tf.unstack(moments, axis=axis)
 
-    def _deviations(self, x: Any, sample_weight: Any, mean: Any) -> tf.Tensor:
+    def _deviations(
+        self, x: States, sample_weight: ArrayLike | None, mean: ArrayLike | None
+    ) -> tf.Tensor:
         x = self._states(x)
         return x - (self.batch_mean(x, sample_weight) if mean is None else self._inputs(mean))
 
@@ -402,7 +439,14 @@ class Layer(Parametrized):
 
 
 class ExponentialFamily(Layer):
-    """A layer whose energy is linear in its statistics, so that moments determine gradients."""
+    """A layer whose energy is linear in its statistics, so that moments determine gradients.
+
+    A subclass defines `_statistics` and `_coefficients` in place of `_energies`. Training then
+    takes the visible gradient from the moments of all data, not of one batch.
+
+    Args:
+        shape, dtype: As for `Layer`, after the parameters.
+    """
 
     def _coefficients(self) -> Moments:
         """What multiplies each statistic in the energy."""
@@ -416,11 +460,11 @@ class ExponentialFamily(Layer):
         terms = [(a - b) * slot for (a, b), slot in zip(pairs, self._statistics(x), strict=True)]
         return arrays.sum_last(tf.add_n(terms), len(self.shape))
 
-    def energy_gradient_from_moments(self, moments: Any) -> Parameters:
+    def energy_gradient_from_moments(self, moments: ArrayLike) -> Parameters:
         """Returns the gradient of the mean energy, each of shape `(*batch, *shape)`."""
         return self._gradient_at(self._slots(moments))
 
-    def cgfs_gradient(self, inputs: Any = 0.0) -> Parameters:
+    def cgfs_gradient(self, inputs: ArrayLike = 0.0) -> Parameters:
         return self._gradient_at([-slot for slot in self._moments(self._inputs(inputs))])
 
     def summed_energy_gradient(self, x: tf.Tensor, weights: tf.Tensor) -> Parameters:
@@ -447,7 +491,7 @@ def _derivative(function: Callable[[Any], tf.Tensor], at: Any) -> Any:
     return tape.gradient(value, at, unconnected_gradients=tf.UnconnectedGradients.ZERO)
 
 
-def looks_like_shape(value: Any) -> bool:
+def looks_like_shape(value: object) -> bool:
     """Whether `value` is a positive integer or a tuple of them."""
     sizes = value if isinstance(value, tuple) else (value,)
     return all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes)

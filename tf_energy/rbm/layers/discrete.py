@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.rbm.alphabets import codes_for
-from tf_energy.rbm.arrays import Shape, sum_last
-from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments
+from tf_energy.rbm.arrays import Array, Shape, sum_last
+from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments, States, Values
 from tf_energy.rbm.streams import Noise
 
 MAX_COLLECTED_ENTRIES = 2**28
@@ -21,6 +21,9 @@ MAX_COLLECTED_ENTRIES = 2**28
 
 class Discrete(Layer):
     """A layer whose sites each take one of a few states, which allows exact sums.
+
+    Args:
+        shape, dtype: As for `Layer`, after the parameters.
 
     Attributes:
         values: The values of a unit.
@@ -90,7 +93,17 @@ class _Fields(Discrete, ExponentialFamily):
 
 
 class Binary(_Fields):
-    """Units in {0, 1} with energy `-theta x`. The one moment slot is `<x>`."""
+    """Units in {0, 1} with energy `-theta x`. The one moment slot is `<x>`.
+
+    >>> from tf_energy import rbm
+    >>> rbm.Binary(shape=(3,)).mean_from_inputs([-40.0, 0.0, 40.0]).numpy().round(3).tolist()
+    [0.0, 0.5, 1.0]
+
+    Args:
+        theta: The fields, an array of the layer's shape; zero by default.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
 
     values = (0.0, 1.0)
     domain = "0 or 1"
@@ -117,13 +130,23 @@ class Binary(_Fields):
     def _sample(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
         return tf.cast(noise.uniform() < self._mean(inputs), self.dtype)
 
-    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Mapping[str, Any]:
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
         mean = np.clip(mean, epsilon, 1 - epsilon)
         return {"theta": np.log(mean / (1 - mean))}
 
 
 class Spin(_Fields):
-    """Units in {-1, 1} with energy `-theta x`. The one moment slot is `<x>`."""
+    """Units in {-1, 1} with energy `-theta x`. The one moment slot is `<x>`.
+
+    >>> from tf_energy import rbm
+    >>> rbm.Spin(theta=[1.0, -2.0]).mode_from_inputs().numpy().tolist()
+    [1.0, -1.0]
+
+    Args:
+        theta: The fields, an array of the layer's shape; zero by default.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
 
     values = (-1.0, 1.0)
     domain = "-1 or 1"
@@ -147,12 +170,25 @@ class Spin(_Fields):
     def _first_two(self, moments: Moments) -> Moments:
         return moments[0], tf.ones_like(moments[0])
 
-    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Mapping[str, Any]:
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
         return {"theta": np.arctanh(np.clip(mean, epsilon - 1, 1 - epsilon))}
 
 
 class Potts(_Fields):
-    """One-hot sites, shape `(*sites, q)`, with energy `-theta . x`. The moment slot is `<x>`."""
+    """Categorical sites, one-hot along the last axis, with energy `-theta . x`.
+
+    Each site takes one of `q` colours. The one moment slot is `<x>`.
+
+    >>> from tf_energy import rbm
+    >>> layer = rbm.Potts(shape=(53, 21))  # 53 sites of 21 letters each.
+    >>> layer.site_shape, layer.colors
+    ((53,), 21)
+
+    Args:
+        theta: The fields, `(*sites, q)`; zero by default.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
 
     domain = "one-hot along the last axis (a single 1 among 0s)"
 
@@ -170,7 +206,7 @@ class Potts(_Fields):
     def decode(self, x: tf.Tensor) -> tf.Tensor:
         return tf.argmax(x, -1, tf.int32)
 
-    def check_shape(self, x: Any, argument: str = "x") -> Any:
+    def check_shape(self, x: States, argument: str = "x") -> Array:
         codes = codes_for(x, self.labels, self.shape, "the model")
         if codes is None:
             return super().check_shape(x, argument)
@@ -206,12 +242,18 @@ class Potts(_Fields):
         threshold = noise.uniform(1) * cumulative[..., -1:]
         return self.encode(tf.reduce_sum(tf.cast(cumulative < threshold, tf.int32), -1))
 
-    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Mapping[str, Any]:
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
         return {"theta": np.log(np.clip(mean, epsilon, 1 - epsilon))}
 
 
 class PottsGumbel(Potts):
-    """Potts units sampled by the Gumbel-max trick: the same law, at one draw for each colour."""
+    """Potts units sampled by the Gumbel-max trick: the same law, at one draw for each colour.
+
+    Args:
+        theta: The fields, `(*sites, q)`; zero by default.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
 
     def _sample(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
         return self._mode(inputs - tf.math.log(-tf.math.log(noise.uniform(self.colors))))

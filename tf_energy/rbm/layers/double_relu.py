@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy.rbm.arrays import require
-from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments, Parameters
+from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments, Parameters, Values
 from tf_energy.rbm.layers.gaussian import Gaussian, half_line, sample_half_line
 from tf_energy.rbm.streams import Noise
 from tf_energy.rbm.truncated_normal import Excess
@@ -107,13 +107,29 @@ class DoubleReLU(ExponentialFamily):
         size = sample_half_line(field, width, noise)
         return tf.where(positive, size, -size)
 
-    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Mapping[str, Any]:
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
         theta, gamma = tf.constant(mean / (var + epsilon)), tf.constant(1 / (var + epsilon))
         return self._from_sides(Sides(theta, theta, gamma, gamma))
 
 
 class dReLU(DoubleReLU):
-    """Energy `|gamma_p| x^2 / 2 - theta_p x` above zero, and the same with `_n` below."""
+    """Real units with a quadratic energy on each side of zero.
+
+    The energy is `|gamma_p| x^2 / 2 - theta_p x` above zero, and the same with `_n` below. Such a
+    unit can learn to be Gaussian, sparse or bimodal.
+
+    >>> from tf_energy import rbm
+    >>> layer = rbm.dReLU(theta_p=-1.0, theta_n=1.0, shape=(1,))  # Ignores inputs from -1 to 1.
+    >>> layer.mode_from_inputs([[-3.0], [0.5], [3.0]]).numpy().tolist()
+    [[-2.0], [0.0], [2.0]]
+
+    Args:
+        theta_p, theta_n: The fields above and below zero: a number, or an array of the layer's
+            shape; zero by default.
+        gamma_p, gamma_n: The precisions, likewise; 1 by default, and never zero.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
 
     parameters: ClassVar[Mapping[str, float]] = {
         "theta_p": 0.0,
@@ -129,10 +145,10 @@ class dReLU(DoubleReLU):
         "gamma_n": 2,
     }
 
-    theta_p: Any
-    theta_n: Any
-    gamma_p: Any
-    gamma_n: Any
+    theta_p: tf.Variable
+    theta_n: tf.Variable
+    gamma_p: tf.Variable
+    gamma_n: tf.Variable
 
     def _sides(self) -> Sides:
         return Sides(self.theta_p, self.theta_n, tf.abs(self.gamma_p), tf.abs(self.gamma_n))
@@ -147,8 +163,8 @@ class _SharedScale(DoubleReLU):
 
     scale_powers: ClassVar[Mapping[str, int]] = {"theta": 1, "gamma": 2, "delta": 1}
 
-    gamma: Any
-    delta: Any
+    gamma: tf.Variable
+    delta: tf.Variable
 
     def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
         """`1 / (1 + eta)` and `1 / (1 - eta)`."""
@@ -180,7 +196,21 @@ class _SharedScale(DoubleReLU):
 
 
 class pReLU(_SharedScale):
-    """A dReLU with sides `gamma / (1 +- eta)` and `theta +- delta / (1 +- eta)`, `|eta| < 1`."""
+    """A dReLU with sides `gamma / (1 +- eta)` and `theta +- delta / (1 +- eta)`, `|eta| < 1`.
+
+    >>> from tf_energy import rbm
+    >>> layer = rbm.pReLU.from_layer(rbm.dReLU(gamma_p=[1.0], gamma_n=[3.0]))
+    >>> layer.gamma.numpy().tolist(), layer.eta.numpy().tolist()
+    ([1.5], [0.5])
+
+    Args:
+        theta: The fields: a number, or an array of the layer's shape; zero by default.
+        gamma: The precisions, likewise; 1 by default, and never zero.
+        delta: How the fields of the sides differ, likewise; zero by default.
+        eta: How their precisions differ, strictly inside (-1, 1); zero by default.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
 
     parameters: ClassVar[Mapping[str, float]] = {
         "theta": 0.0,
@@ -189,7 +219,7 @@ class pReLU(_SharedScale):
         "eta": 0.0,
     }
 
-    eta: Any
+    eta: tf.Variable
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -204,7 +234,20 @@ class pReLU(_SharedScale):
 
 
 class xReLU(_SharedScale):
-    """A pReLU with `eta = xi / (1 + |xi|)`, so that no parameter is bounded."""
+    """A pReLU with `eta = xi / (1 + |xi|)`, so that no parameter is bounded.
+
+    >>> from tf_energy import rbm
+    >>> rbm.xReLU.from_layer(rbm.dReLU(gamma_p=[1.0], gamma_n=[3.0])).xi.numpy().tolist()
+    [1.0]
+
+    Args:
+        theta: The fields: a number, or an array of the layer's shape; zero by default.
+        gamma: The precisions, likewise; 1 by default, and never zero.
+        delta: How the fields of the sides differ, likewise; zero by default.
+        xi: How their precisions differ, likewise; zero by default.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
 
     parameters: ClassVar[Mapping[str, float]] = {
         "theta": 0.0,
@@ -213,19 +256,27 @@ class xReLU(_SharedScale):
         "xi": 0.0,
     }
 
-    xi: Any
+    xi: tf.Variable
 
     def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
         return _unbounded_stiffness(self.xi)
 
 
 class nsReLU(_SharedScale):
-    """An xReLU with `gamma = 1`, which leaves no freedom of scale between units and weights."""
+    """An xReLU with `gamma = 1`, which leaves no freedom of scale between units and weights.
+
+    Args:
+        theta: The fields: a number, or an array of the layer's shape; zero by default.
+        delta: How the fields of the sides differ, likewise; zero by default.
+        xi: How their precisions differ, likewise; zero by default.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
 
     parameters: ClassVar[Mapping[str, float]] = {"theta": 0.0, "delta": 0.0, "xi": 0.0}
     scale_powers: ClassVar[Mapping[str, int]] = {}
 
-    xi: Any
+    xi: tf.Variable
 
     @property
     def gamma(self) -> tf.Tensor:
@@ -235,11 +286,11 @@ class nsReLU(_SharedScale):
     def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
         return _unbounded_stiffness(self.xi)
 
-    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Mapping[str, Any]:
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
         return {"theta": mean}
 
 
-def _unbounded_stiffness(xi: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def _unbounded_stiffness(xi: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     above = tf.nn.relu(xi)
     below = above - xi  # Not a second relu: the gradient at zero must come from one side.
     size = 1 + above + below

@@ -98,10 +98,17 @@ class Alignment:
         *,
         match_columns: Sequence[np.ndarray] | None = None,
     ) -> Self:
-        """Returns the alignment of one or more strings, of equal length and in either case.
+        """Builds an alignment from text.
 
-        `match_columns` has a mask for each string, of the characters that are aligned. The others
-        are insertions, which only count when residues are numbered.
+        Args:
+            sequences: One or more strings of equal length, in either case.
+            alphabet: As for the class; by default it is inferred.
+            names, descriptions: As for the class.
+            match_columns: For each string, a mask of the characters that are aligned. The others
+                are insertions, which only count when residues are numbered.
+
+        Returns:
+            The alignment, with ambiguous letters as gaps.
         """
         owner = "Alignment.from_sequences"
         rows = [sequences] if isinstance(sequences, str) else list(sequences)
@@ -135,11 +142,16 @@ class Alignment:
         return np.eye(len(self.alphabet), dtype=dtype)[self.codes]
 
     def weights(self, identity: float = 0.8, progress: bool = True) -> np.ndarray:
-        """Returns one over the number of each sequence's neighbours, itself included, `(n,)`.
+        """Weighs the sequences so that close relatives count together as one.
 
-        Neighbours agree in at least the fraction `identity` of all sites, where a gap is a letter
-        like any other. The sum of the weights is the effective number of sequences. A long
-        run shows a bar if `progress`.
+        Args:
+            identity: Sequences are neighbours if they agree in at least this fraction of all sites.
+                A gap is a letter like any other.
+            progress: Whether a long run shows a progress bar.
+
+        Returns:
+            One over the number of each sequence's neighbours, itself included, `(n,)`. Their sum is
+            the effective number of sequences.
         """
         identity = check_number("identity", "Alignment.weights", identity, 0, 1)
         if identity not in self._neighbors:
@@ -151,11 +163,14 @@ class Alignment:
     def frequencies(
         self, sample_weight: ArrayLike | None = None, pseudocount: float = 0.0
     ) -> np.ndarray:
-        """Returns the frequency of each letter at each site, `(L, q)`.
+        """Measures how often each letter occurs at each site.
 
         Args:
             sample_weight: `(n,)`; by default `weights()`.
             pseudocount: A weight that is added to each site, spread evenly over its letters.
+
+        Returns:
+            The frequencies, `(L, q)`, which sum to 1 at each site.
         """
         owner, colors = "Alignment.frequencies", len(self.alphabet)
         weights = sequence_weights(self, sample_weight, owner)
@@ -170,13 +185,16 @@ class Alignment:
         return (self.length - distances) / self.length
 
     def focus(self, sequence: str | int = 0, first: int | None = None) -> Self:
-        """Returns the sites at which one sequence has a residue, numbered as its residues are.
+        """Keeps the sites at which one sequence has a residue, and numbers them as its residues.
 
         Insertions that were dropped on reading still count.
 
         Args:
             sequence: Its name, with or without the "/21-280", or its row.
             first: The number of its first residue; by default from such a name, or else 1.
+
+        Returns:
+            The same sequences at those sites, with `site_numbers`.
 
         Raises:
             ValueError: The range in the name is not as long as the sequence.
@@ -203,7 +221,14 @@ class Alignment:
         return sites, residues[sites] + first - 1
 
     def with_alphabet(self, alphabet: str) -> Self:
-        """Returns the same sequences with their codes in another order of the letters."""
+        """Puts the letters in another order.
+
+        Args:
+            alphabet: As for the class. It must have every letter that occurs.
+
+        Returns:
+            The same sequences with other `codes`.
+        """
         letters = alphabets.letters_of(alphabet, "Alignment.with_alphabet")
         result = copy.copy(self)
         result.codes = alphabets.recode(self.codes, self.alphabet, letters, "with_alphabet")
@@ -216,7 +241,15 @@ class Alignment:
         return self[np.sort(distinct_rows(self.codes)[0])]
 
     def split(self, held_out: float = 0.1, seed: int | None = None) -> tuple[Self, Self]:
-        """Drops duplicates, and returns a training part and the random fraction `held_out`."""
+        """Drops duplicates, and splits the rest at random.
+
+        Args:
+            held_out: The fraction to hold out.
+            seed: The same seed gives the same split.
+
+        Returns:
+            The training part and the held-out part. Close relatives may land on both sides.
+        """
         distinct = self.unique()
         count = round(check_number("held_out", "Alignment.split", held_out, 0, 1) * len(distinct))
         if not 0 < count < len(distinct):
@@ -226,7 +259,12 @@ class Alignment:
         return distinct[np.sort(order[count:])], distinct[np.sort(order[:count])]
 
     def write_fasta(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Writes aligned FASTA, whole or not at all, and gzipped if `path` ends in ".gz"."""
+        """Writes aligned FASTA, whole or not at all.
+
+        Args:
+            path: The file, which is gzipped if its name ends in ".gz".
+            overwrite: Whether to replace a file that exists.
+        """
         headers = map(" ".join, zip(self.names, self.descriptions, strict=True))
         opener = gzip.open if os.fspath(path).endswith(".gz") else open
         with (
@@ -276,7 +314,13 @@ class Alignment:
         found = [exact[name] or bare[name] for name in wanted]
         for name, rows in zip(wanted, found, strict=True):
             if not rows:
-                raise KeyError(f"No sequence is named {name!r}. The names are {brief(self.names)}.")
+                similar = [each for each in self.names if str(name).lower() in each.lower()]
+                hint = (
+                    f"Similar are {brief(similar)}"
+                    if similar
+                    else f"The names are {brief(self.names)}"
+                )
+                raise KeyError(f"No sequence is named {brief(name)}. {hint}.")
             if len(rows) > 1:
                 shared = {row: self.names[row] for row in rows}
                 raise KeyError(f"{name!r} names several rows; give the row: {brief(shared)}.")
@@ -294,7 +338,11 @@ def one_sequence(
 ) -> Alignment:
     """Returns a string, or an alignment that has one row, as such an alignment."""
     if isinstance(value, str):
-        return Alignment.from_sequences("".join(value.split()), alphabet, [argument])
+        try:
+            return Alignment.from_sequences("".join(value.split()).removesuffix("*"), alphabet)
+        except ValueError as error:
+            allowed = "the letters of one sequence, or a row such as alignment[name]"
+            raise invalid(argument, owner, allowed, value) from error
     if not isinstance(value, Alignment) or len(value) != 1:
         raise invalid(argument, owner, "a string, or one sequence such as alignment[name]", value)
     return value

@@ -85,16 +85,25 @@ def predict_contacts(
 def effective_couplings(
     model: RBM, alignment: Alignment, sample_weight: ArrayLike | None = None
 ) -> np.ndarray:
-    """Returns the couplings of the Potts model that is nearest to the RBM, `(L, q, L, q)`.
+    """Finds the couplings of the pairwise Potts model that is nearest to an RBM.
 
     They are `J_ij(a, b) = sum over units of w_i(a) w_j(b) <var(h | v)>`: the curvature of `log p`,
     averaged over the sequences. That is exact for Gaussian hidden units, and otherwise holds to
     second order in the weights. `J` is in the zero-sum gauge, and zero for `i = j`.
 
+    >>> from tf_energy import rbm
+    >>> model = rbm.RBM(rbm.Potts(shape=(2, 2)), rbm.Gaussian(shape=(1,)), [[[1], [-1]]] * 2)
+    >>> family = rbm.Alignment.from_sequences(["HH", "PP"], "HP")
+    >>> rbm.effective_couplings(model, family, [1, 1])[0, :, 1].tolist()
+    [[1.0, -1.0], [-1.0, 1.0]]
+
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.
         alignment: The sequences to average over.
         sample_weight: Their weights; by default `alignment.weights()`.
+
+    Returns:
+        `J[i, a, j, b]` for letter `a` at site `i` and `b` at `j`, `(L, q, L, q)`.
     """
     factors, _ = _factors(model, alignment, sample_weight, "effective_couplings")
     check_pair_table("model", "effective_couplings", model.visible.size)
@@ -107,7 +116,7 @@ def effective_couplings(
 def contact_scores(
     model: RBM, alignment: Alignment, sample_weight: ArrayLike | None = None, *, apc: bool = True
 ) -> np.ndarray:
-    """Returns a symmetric score for each pair of sites, `(L, L)`: high where they likely touch.
+    """Scores each pair of sites by how strongly an RBM couples them.
 
     This shows what an RBM has learned; `predict_contacts` is more accurate. The score is the
     sum of the absolute `effective_couplings` of two sites. The couplings of rare letters
@@ -120,6 +129,9 @@ def contact_scores(
         sample_weight: The weights of its sequences; by default `alignment.weights()`.
         apc: Whether to subtract the average product, `mean_i mean_j / mean`, which removes what
             a site shares with all others.
+
+    Returns:
+        Symmetric scores `(L, L)` for `top_contacts`, high where two sites likely touch.
     """
     factors, weights = _factors(model, alignment, sample_weight, "contact_scores")
     frequencies = for_model(model, alignment, "contact_scores").frequencies(weights)
@@ -136,12 +148,21 @@ def contact_scores(
 def top_contacts(
     scores: ArrayLike, count: int | None = None, min_separation: int = MIN_SEPARATION
 ) -> pd.DataFrame:
-    """Returns the best pairs first, as the columns `i`, `j` (from 0, `i < j`) and `score`.
+    """Lists the pairs of sites that score highest.
+
+    >>> from tf_energy import rbm
+    >>> rbm.top_contacts([[0, 1, 7], [1, 0, 3], [7, 3, 0]], count=2, min_separation=1)
+       i  j  score
+    0  0  2      7
+    1  1  2      3
 
     Args:
         scores: From `predict_contacts` or `contact_scores`, `(L, L)`.
         count: The most pairs to return; by default `L`.
         min_separation: The least `j - i`. Neighbours along the chain touch in any fold.
+
+    Returns:
+        A table, best first, of the sites `i` and `j` (from 0, `i < j`) and their `score`.
     """
     owner, scores = "top_contacts", np.asarray(scores)
     if scores.ndim != 2 or len(scores) != scores.shape[1]:
@@ -159,6 +180,11 @@ def contact_precision(
     min_separation: int = MIN_SEPARATION,
 ) -> pd.DataFrame:
     """Judges the best pairs against the true contacts.
+
+    >>> from tf_energy import rbm
+    >>> scores = [[0, 1, 7], [1, 0, 3], [7, 3, 0]]
+    >>> rbm.contact_precision(scores, [(0, 2)], count=2, min_separation=1)["precision"].tolist()
+    [1.0, 0.5]
 
     Args:
         scores: From `predict_contacts` or `contact_scores`, `(L, L)`.

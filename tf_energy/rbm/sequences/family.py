@@ -114,6 +114,12 @@ def sample_sequences(
     Chains start from independent letters at the frequencies of the family, so every correlation in
     the result comes from the model.
 
+    >>> from tf_energy import rbm
+    >>> family = rbm.Alignment.from_sequences(["ACGU", "ACGA"])
+    >>> model = rbm.initialize(rbm.RBM(rbm.Potts(shape=(4, 5)), rbm.dReLU(shape=(2,))), family)
+    >>> rbm.sample_sequences(model, family, count=3, steps=10, seed=0)
+    <Alignment of 3 sequences x 4 sites, rna>
+
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.
         alignment: The family.
@@ -132,7 +138,8 @@ def sample_sequences(
     count, steps = check_integer("count", owner, count), check_integer("steps", owner, steps, 0)
     temperature = check_number("temperature", owner, temperature, 0.01, 100)
     layer, streams, parts = model.visible, Streams.from_seed(seed), []
-    profile = layer.initialized(family.frequencies(np.ones(len(family))))
+    frequencies = family.frequencies(np.ones(len(family)))
+    profile = layer.initialized(frequencies, frequencies * (1 - frequencies))
     block = block_rows(4 * layer.size)
     with progress_bar("Sampling", count, progress, "sequence") as bar:
         for first in range(0, count, block):
@@ -159,6 +166,12 @@ def unit_importance(
 
     That is the Kullback-Leibler divergence from the model to the one without the unit, with the
     family's sequences standing for samples. It is the same in every gauge.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.RBM(rbm.Potts(shape=(2, 2)), rbm.Gaussian(shape=(1,)), [[[1], [-1]]] * 2)
+    >>> family = rbm.Alignment.from_sequences(["HH", "PP"], "HP")
+    >>> rbm.unit_importance(model, family, [1, 1]).shape
+    (1,)
 
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.

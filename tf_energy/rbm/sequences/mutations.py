@@ -19,6 +19,9 @@ from tf_energy.rbm.sequences.family import check_family_model, for_model
 
 _SUBSTITUTION = re.compile(r"(\D)(-?\d+)(\D)", re.ASCII)
 _SEPARATORS = re.compile(r"[\s:,;/+]+")
+_HGVS = re.compile(r"P\.[\[(]*(.*?)[\])]*")
+_RESIDUES = "ALA CYS ASP GLU PHE GLY HIS ILE LYS LEU MET ASN PRO GLN ARG SER THR VAL TRP TYR"
+_ONE_LETTER = dict(zip(_RESIDUES.split(), alphabets.ALPHABETS["protein"][1:], strict=True))
 
 
 def score_variants(model: RBM, wild_type: Alignment | str, variants: Iterable[str]) -> np.ndarray:
@@ -39,7 +42,7 @@ def score_variants(model: RBM, wild_type: Alignment | str, variants: Iterable[st
             `site_numbers` also takes the whole protein, or the stretch from its first site to its
             last.
         variants: The names. Substitutions are joined by any of ":,;/+" or a space. "WT" is the
-            wild type, and "H24-" a gap.
+            wild type, and "H24-" a gap. HGVS names, such as "p.His24Ala", are read too.
 
     Returns:
         `log p(variant) - log p(wild type)`, `(len(variants),)`: exact, with all epistasis.
@@ -51,6 +54,9 @@ def score_variants(model: RBM, wild_type: Alignment | str, variants: Iterable[st
     owner = "score_variants"
     check_family_model(model, owner)
     wild = _at_sites(model, one_sequence(wild_type, model.alphabet, "wild_type", owner))
+    if wild.length != (length := model.visible.shape[0]):
+        allowed = f"the model's {length} sites, or a protein that has all of its `site_numbers`"
+        raise invalid("wild_type", owner, allowed, f"{wild.length} letters")
     wild = for_model(model, wild, owner)
     numbers = model.site_numbers if wild.site_numbers is None else wild.site_numbers
     sites, numbers = wild.residue_numbers() if numbers is None else (range(wild.length), numbers)
@@ -68,17 +74,24 @@ def score_variants(model: RBM, wild_type: Alignment | str, variants: Iterable[st
 
 
 def mutation_scores(model: RBM, sequences: States) -> np.ndarray:
-    """Returns `log p(mutant) - log p(sequence)` for every site and letter, `(*batch, L, q)`.
+    """Scores every single substitution of some sequences.
 
     This is exact, since `log Z` cancels. A sequence's own letters score 0, and a mutant that the
     model finds less likely scores below that.
+
+    >>> from tf_energy import rbm
+    >>> model = rbm.RBM(rbm.Potts([[0.0, 0.0], [0.0, 2.0]]), rbm.Binary(shape=(1,)))
+    >>> model.set_alphabet("HP")
+    >>> rbm.mutation_scores(model, "HH").tolist()
+    [[0.0, 0.0], [0.0, 2.0]]
 
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.
         sequences: An alignment, a string, a list of strings, or one-hot states `(*batch, L, q)`.
 
     Returns:
-        The scores, with the letters in the model's order, `model.alphabet`.
+        `log p(mutant) - log p(sequence)`, `(*batch, L, q)`, with the letters in the order of
+        `model.alphabet`. One string gives `(L, q)`.
     """
     check_family_model(model, "mutation_scores")
     v, layer = checked_states(model, sequences, "mutation_scores"), model.visible
@@ -109,14 +122,17 @@ def _substitute(codes: np.ndarray, name: str, site_of: dict[int, int], letters: 
         raise invalid("variants", "score_variants", "names such as 'H24A'", name)
     problem, changed = f"Cannot score the variant {brief(name)}:", set()
     text = name.strip().upper()
-    for part in [] if text == "WT" else _SEPARATORS.split(text):
+    text = hgvs[1] if (hgvs := _HGVS.fullmatch(text)) else text
+    text = re.sub("[A-Z]{3}", lambda three: _ONE_LETTER.get(three[0], three[0]), text)
+    for part in [] if text in ("WT", "=") else _SEPARATORS.split(text):
         if not (match := _SUBSTITUTION.fullmatch(part)):
             raise ValueError(f"{problem} write it like 'H24A', or 'A42G:L57P' for several.")
         old, new = (alphabets.spelled(letter, letters) for letter in match.group(1, 3))
+        new = old if new == "=" else new
         if (number := int(match[2])) not in site_of:
             raise ValueError(
                 f"{problem} the model has no residue {number}. It has {len(site_of)} of those "
-                f"from {min(site_of)} to {max(site_of)}."
+                f"from {min(site_of)} to {max(site_of)}; `Alignment.focus` sets the numbers."
             )
         if number in changed:
             raise ValueError(f"{problem} it changes residue {number} twice.")

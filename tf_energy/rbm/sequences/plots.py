@@ -45,11 +45,19 @@ def plot_weight_logos(
 ) -> Figure:
     """Draws the weights of hidden units as stacks of letters, in the zero-sum gauge.
 
+    >>> from tf_energy import rbm
+    >>> model = rbm.initialize(rbm.RBM(rbm.Potts(shape=(6, 5)), rbm.dReLU(shape=(3,))), seed=0)
+    >>> len(rbm.plots.plot_weight_logos(model, "rna", units=[0, 2]).axes)
+    2
+
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.
         alphabet: Its letters, if the model does not know them.
         units: The hidden units; by default the four whose weights on letters most exceed
             those on gaps. The very largest tend to model runs of gaps.
+
+    Returns:
+        A Matplotlib figure with a row for each unit.
     """
     owner = "plot_weight_logos"
     check_family_model(model, owner)
@@ -83,6 +91,9 @@ def plot_unit_inputs(
         alignment: The family.
         units: The hidden units; by default the four of the highest `unit_importance`.
         sample_weight: The weights of the sequences; by default `alignment.weights()`.
+
+    Returns:
+        A Matplotlib figure with a panel for each unit.
     """
     owner = "plot_unit_inputs"
     inputs, weights = unit_inputs(model, alignment, sample_weight, owner)
@@ -115,12 +126,21 @@ def plot_contact_map(
 ) -> Figure:
     """Draws contact scores above the diagonal, and the best pairs below it.
 
+    >>> from tf_energy import rbm
+    >>> scores = [[0, 1, 7], [1, 0, 3], [7, 3, 0]]
+    >>> figure = rbm.plots.plot_contact_map(scores, [(0, 2)], count=2, min_separation=1)
+    >>> figure.axes[0].get_title()
+    '1 of the top 2 pairs are contacts'
+
     Args:
         scores: From `predict_contacts` or `contact_scores`, `(L, L)`.
         contacts: The true ones, if known, as for `contact_precision`.
         count: How many pairs to mark; by default `L`.
         min_separation: As for `top_contacts`.
         site_numbers: For the axes, such as `alignment.site_numbers`.
+
+    Returns:
+        A Matplotlib figure.
     """
     scores = np.asarray(scores)
     if contacts is None:
@@ -160,11 +180,18 @@ def plot_precision(
 ) -> Figure:
     """Draws the share of true contacts among the best pairs, against their number.
 
+    >>> from tf_energy import rbm
+    >>> scores = [[0, 1, 7], [1, 0, 3], [7, 3, 0]]
+    >>> figure = rbm.plots.plot_precision({"ours": scores}, [(0, 2)], 2, min_separation=1)
+
     Args:
         scores: Contact scores `(L, L)`, or several by name.
         contacts: As for `contact_precision`.
         count: Where the curves end; by default at `2 L` pairs.
         min_separation: As for `top_contacts`.
+
+    Returns:
+        A Matplotlib figure with a curve for each set of scores.
     """
     named = scores if isinstance(scores, Mapping) else {"": scores}
     figure = Figure(figsize=(5.6, 3.6), layout="constrained")
@@ -181,9 +208,17 @@ def plot_precision(
 
 
 def plot_mutations(scores: ArrayLike, alphabet: str | RBM) -> Figure:
-    """Draws the `mutation_scores` of one sequence, `(L, q)`, with a dot on its own letters.
+    """Draws the effect of every substitution as a heat map, with dots on the sequence's letters.
 
-    `alphabet` is the model, which also has the residue numbers, or its letters.
+    >>> from tf_energy import rbm
+    >>> figure = rbm.plots.plot_mutations([[0.0, -1.0], [2.0, 0.0]], "HP")
+
+    Args:
+        scores: The `mutation_scores` of one sequence, `(L, q)`.
+        alphabet: The model, which also has the residue numbers, or its letters.
+
+    Returns:
+        A Matplotlib figure.
     """
     known, numbers = (
         (alphabet.alphabet, alphabet.site_numbers)
@@ -207,7 +242,14 @@ def plot_mutations(scores: ArrayLike, alphabet: str | RBM) -> Figure:
 
 
 def plot_statistics(comparison: Comparison) -> Figure:
-    """Draws generated against real statistics, from `compare_statistics`."""
+    """Draws the statistics of generated sequences against those of real ones.
+
+    Args:
+        comparison: From `compare_statistics`.
+
+    Returns:
+        A Matplotlib figure with a panel for frequencies and one for pair correlations.
+    """
     figure = Figure(figsize=(8.4, 4.3), layout="constrained")
     panels = {"Frequencies": comparison.one_site, "Connected correlations": comparison.two_site}
     for axes, (name, each) in zip(figure.subplots(1, 2), panels.items(), strict=True):

@@ -39,10 +39,16 @@ def read_alignment(
     insertions: str = "auto",
     encoding: str = "utf-8-sig",
 ) -> Alignment:
-    """Reads aligned FASTA, A2M, A3M or Stockholm, plain or gzipped. It needs the `bio` extra.
+    r"""Reads aligned FASTA, A2M, A3M or Stockholm, plain or gzipped. It needs the `bio` extra.
 
     An ambiguous or non-standard letter, such as X in a protein or N in RNA, is read as a gap.
     `Alignment.ambiguous` counts these, and a warning is logged.
+
+    >>> from tf_energy import rbm
+    >>> with open("family.a3m", "w") as file:
+    ...     print(">query", "MKLE", ">other", "M-LveE", sep="\n", file=file)
+    >>> rbm.read_alignment("family.a3m").sequences()
+    ['MKLE', 'M-LE']
 
     Args:
         path: The file. Its content tells the format and the compression.

@@ -40,6 +40,11 @@ def simulate_family(
     Every site has a random profile. The contacts form a forest, so that sampling is exact, and
     chains of them correlate sites that do not touch. There is no phylogeny.
 
+    >>> from tf_energy import rbm
+    >>> family = rbm.simulate_family(100, sites=12, contacts=3, seed=0)
+    >>> family.alignment, family.contacts.shape
+    (<Alignment of 100 sequences x 12 sites, protein>, (3, 2))
+
     Args:
         sequences: The number of sequences.
         sites: Their length.
@@ -47,6 +52,9 @@ def simulate_family(
         alphabet: "protein", "rna", "dna" or your own letters.
         strength: How often a site takes the letter that suits its partner's, from 0 to 1.
         seed: The same seed gives the same family.
+
+    Returns:
+        The sequences, the planted contacts, and the true log probability of each sequence.
     """
     owner, rng = "simulate_family", np.random.default_rng(seed)
     count, sites = (

@@ -63,11 +63,21 @@ def compare_statistics(
 ) -> Comparison:
     """Compares the frequencies and the connected pair correlations of two sets of sequences.
 
+    >>> from tf_energy import rbm
+    >>> real = rbm.Alignment.from_sequences(["GC", "AU"])
+    >>> unpaired = rbm.Alignment.from_sequences(["GU", "AC"])
+    >>> print(rbm.compare_statistics(real, unpaired, sample_weight=[1, 1]))
+    Frequencies: r = 1.000, slope 1.00
+    Connected pair correlations: r = -1.000, slope -1.00
+
     Args:
         real: The family.
         generated: An alignment with the same sites and letters, or one-hot samples `(m, L, q)`.
         sample_weight: Weights of the real sequences; by default `real.weights()`.
         generated_weight: Weights of the others; by default equal, as befits samples.
+
+    Returns:
+        The agreement in both statistics. Print it, or pass it to `plots.plot_statistics`.
     """
     owner = "compare_statistics"
     check_alignment(real, "real", owner)

@@ -366,7 +366,7 @@ def rescale_hidden_activations(model: Model) -> Model:
         The same model, changed in place, with the distribution of `v` kept.
     """
     check_model(model, "rescale_hidden_activations", StandardizedRBM)
-    return rescale_hidden(model, model.scale_h)
+    return model.assign(with_hidden_divided(model.snapshot(), model.scale_h))
 
 
 # The same, from views to views.
@@ -396,6 +396,7 @@ def toward_hidden_moments(
     epsilon: float | tf.Tensor,
 ) -> Model:
     """Moves the hidden offsets, and any scales, the fraction `damping` toward these moments."""
+    assert model.offset_h is not None
     offset = (1 - damping) * model.offset_h + damping * mean
     if var is None or model.scale_h is None:
         return with_hidden_gauge(model, offset)

@@ -403,23 +403,23 @@ class Layer(Parametrized):
         return arrays.as_float(self.check_shape(x), self.dtype)
 
     def _inputs(self, inputs: ArrayLike) -> tf.Tensor:
-        inputs, shape = arrays.as_float(inputs, self.dtype), self.shape
-        trailing = tuple(inputs.shape[max(0, len(inputs.shape) - len(shape)) :])
+        tensor, shape = arrays.as_float(inputs, self.dtype), self.shape
+        trailing = tuple(tensor.shape[max(0, len(tensor.shape) - len(shape)) :])
         if trailing == shape:
-            return inputs
+            return tensor
         if any(
             got not in (1, size) for got, size in zip(trailing[::-1], shape[::-1], strict=False)
         ):
-            raise invalid("inputs", repr(self), f"broadcastable to {shape}", tuple(inputs.shape))
-        return inputs + tf.zeros(shape, self.dtype)
+            raise invalid("inputs", repr(self), f"broadcastable to {shape}", tuple(tensor.shape))
+        return tensor + tf.zeros(shape, self.dtype)
 
     def _slots(self, moments: ArrayLike) -> Moments:
-        moments, count = self._states(moments), len(self._statistics(tf.zeros((), self.dtype)))
+        stacked, count = self._states(moments), len(self._statistics(tf.zeros((), self.dtype)))
         axis = -1 - len(self.shape)
-        if len(moments.shape) < -axis or moments.shape[axis] != count:
+        if len(stacked.shape) < -axis or stacked.shape[axis] != count:
             allowed = f"an array whose shape ends in {(count, *self.shape)}"
-            raise invalid("moments", repr(self), allowed, tuple(moments.shape))
-        return tf.unstack(moments, axis=axis)
+            raise invalid("moments", repr(self), allowed, tuple(stacked.shape))
+        return tf.unstack(stacked, axis=axis)
 
     def _deviations(
         self, x: States, sample_weight: ArrayLike | None, mean: ArrayLike | None

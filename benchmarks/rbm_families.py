@@ -169,6 +169,10 @@ def generation(
 
 def family(name: str, options: argparse.Namespace) -> dict[str, str]:
     alignment, truth = read(name, options)
+    if options.sequences:
+        alignment = alignment[
+            np.random.default_rng(0).permutation(len(alignment))[: options.sequences]
+        ]
     figures = {} if truth is None or "contacts" not in options.parts else contacts(alignment, truth)
     size = f"{len(alignment):,} ({alignment.weights().sum():,.0f}) x {alignment.length}"
     figures["sequences (effective) x sites"] = size
@@ -210,6 +214,7 @@ def main() -> None:
     parser.add_argument("--families", nargs="*", choices=[*FAMILIES, *WITH_STRUCTURES])
     parts = ["contacts", "plmdca", "mutants", "model"]
     parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
+    parser.add_argument("--sequences", type=int, help="keep this many random ones of a family")
     parser.add_argument("--seed", type=int, default=0, help="of training; the split is fixed")
     parser.add_argument("--weights", action="store_true", help="first time large alignments")
     options = parser.parse_args()

@@ -73,6 +73,10 @@ def codes_for(
             raise invalid("alignment", owner, allowed, source)
         if labels is None and not source.order_given:
             raise _unknown_alphabet()
+        ours, theirs = labels and labels.site_numbers, source.site_numbers
+        if ours and theirs is not None and ours != tuple(theirs):
+            allowed = f"of the model's residues, {brief(list(ours))}, so `focus` and cut it alike"
+            raise invalid("alignment", owner, allowed, theirs.tolist())
         return codes if labels is None else recode(codes, letters, labels.alphabet, owner)
     rows = _strings(source)
     if rows is None:

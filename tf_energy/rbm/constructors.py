@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,9 +10,7 @@ from numpy.typing import ArrayLike
 from tf_energy.rbm.arrays import DType, float_dtype
 from tf_energy.rbm.layers import Binary, Gaussian, Layer, Potts, PottsGumbel, Spin
 from tf_energy.rbm.layers.base import looks_like_shape
-from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM, check_model
-
-Model = TypeVar("Model", bound=RBM)
+from tf_energy.rbm.model import RBM, CenteredRBM, Model, StandardizedRBM, check_model
 
 
 def BinaryRBM(

@@ -7,7 +7,6 @@ in place and return it. Each is a pure map of views, which training applies afte
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -18,9 +17,7 @@ from tf_energy.rbm import arrays
 from tf_energy.rbm.data import Data, Rows, Source, unpack
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.layers import Layer, Potts
-from tf_energy.rbm.model import RBM, CenteredRBM, StandardizedRBM, check_model
-
-Model = TypeVar("Model", bound=RBM)
+from tf_energy.rbm.model import RBM, CenteredRBM, Model, StandardizedRBM, check_model
 
 # A saturated hidden unit has no variance, and a scale that followed it would reach zero.
 _MIN_HIDDEN_VARIANCE = 1e-6

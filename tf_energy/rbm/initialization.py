@@ -13,11 +13,10 @@ from tf_energy._checks import check_number
 from tf_energy.rbm import gauges
 from tf_energy.rbm.data import Data, Source, take_labels, unpack
 from tf_energy.rbm.layers import Discrete, Layer
-from tf_energy.rbm.model import RBM, check_model
+from tf_energy.rbm.model import RBM, Model, check_model
 from tf_energy.rbm.streams import Noise, Seed, Streams
 
 Module = TypeVar("Module", bound=RBM | Layer)
-Model = TypeVar("Model", bound=RBM)
 
 # Keeps the weights apart from what another function draws with the same seed.
 _WEIGHT_STREAM = 2**40

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -218,6 +218,9 @@ class RBM(Energy):
     def _add_gauge(self, name: str, value: ArrayLike, layer: Layer) -> None:
         values = arrays.finite_array(name, type(self).__name__, value, layer.shape, self.dtype)
         setattr(self, name, self._variable(name, values))
+
+
+Model = TypeVar("Model", bound=RBM)
 
 
 class CenteredRBM(RBM):

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, Self
 import tensorflow as tf
 
 
-class Structure(NamedTuple):
+class ModuleSpec(NamedTuple):
     """All of a module but its numbers. Hashable."""
 
     kind: type[Parametrized]
     constants: tuple[tuple[str, Any], ...]
-    fields: tuple[tuple[str, Structure | None], ...]
+    fields: tuple[tuple[str, ModuleSpec | None], ...]
 
     def view(self, tensors: Iterable[Any]) -> Any:
         """Returns the view that holds `tensors`, given in the order of `Parametrized.leaves`."""
@@ -54,13 +54,13 @@ class Parametrized(tf.Module):
         """Returns a view with some fields changed."""
         return self.view(**self._constants(), **{**dict(self._fields()), **changes})
 
-    def structure(self) -> Structure:
+    def structure(self) -> ModuleSpec:
         """Returns what `leaves` leaves out."""
         fields = tuple(
             (name, value.structure() if isinstance(value, Parametrized) else None)
             for name, value in self._fields()
         )
-        return Structure(type(self), tuple(self._constants().items()), fields)
+        return ModuleSpec(type(self), tuple(self._constants().items()), fields)
 
     def leaves(self) -> list[Any]:
         """Returns every variable, or every tensor of a view, in a fixed order."""

@@ -99,6 +99,16 @@ def test_a_fitted_family_finds_the_planted_contacts_and_imitates_the_data():
     assert len(generated.unique()) > 1800
 
 
+def test_an_unseen_letter_scores_higher_if_it_resembles_those_of_its_site():
+    rng = np.random.default_rng(0)
+    columns = [rng.choice(list(letters), 1500) for letters in ["A", "C"] + ["AG", "CU"] * 7]
+    family = rbm.Alignment.from_sequences(map("".join, zip(*columns, strict=True)), "rna")
+    weights = np.where(np.arange(1500) == 0, 1, 0.02)  # A shallow family.
+    model = rbm.fit_family(family, 24, iters=810, sample_weight=weights, seed=0)
+    (_, _, c, g, u), (_, a, _, g_for_c, u_for_c) = rbm.mutation_scores(model, family[0])[0, :2]
+    assert g > max(c, u) + 0.5 and u_for_c > max(a, g_for_c) + 0.5
+
+
 def test_a_model_that_does_not_suit_is_refused():
     binary, longer = rbm.BinaryRBM(3, 2), rbm.RBM(rbm.Potts(shape=(4, 3)), rbm.Binary(shape=(2,)))
     for function in (rbm.contact_scores, rbm.mutation_scores, rbm.sample_sequences):

@@ -39,9 +39,15 @@ def test_planted_contacts_are_found_despite_runs_of_gaps(alphabet):
     assert (scores == scores.T).all()
 
 
-def test_tiny_and_constant_alignments():
+def test_top_contacts_gives_residue_numbers():
+    best = rbm.top_contacts([[0, 1, 7], [1, 0, 3], [7, 3, 0]], 2, 1, site_numbers=[21, 22, 30])
+    assert best[["residue_i", "residue_j"]].to_numpy().tolist() == [[21, 30], [22, 30]]
+
+
+def test_tiny_and_constant_alignments(caplog):
     for rows in (["AC", "A-"], ["A-CDEFG", "A-CDEFH"]):
         assert np.isfinite(rbm.predict_contacts(rbm.Alignment.from_sequences(rows), [1, 1])).all()
+    assert "2 effective sequences for 7 sites" in caplog.text
     for rows in (["ACD"], ["A", "C"], ["A" * 1200, "E" * 1200]):
         with pytest.raises(ValueError, match="`alignment`"):
             rbm.predict_contacts(rbm.Alignment.from_sequences(rows))

@@ -125,6 +125,24 @@ def test_variants_are_differences_of_log_probability(model):
     assert rbm.score_variants(model, "ACGG", []).shape == (0,)
 
 
+def test_variants_beyond_the_model_can_score_nan(model, caplog):
+    names = ["A21*", "A21C", "A23C", "A21C:A99G"]
+    scores = rbm.score_variants(model, "ACGG", names, unscorable="nan")
+    expected = [np.nan, *rbm.score_variants(model, "ACGG", "A21C"), np.nan, np.nan]
+    np.testing.assert_allclose(scores, expected)
+    assert "3 of 4 variants" in caplog.text
+    with pytest.raises(ValueError, match="has C at 22"):
+        rbm.score_variants(model, "ACGG", ["A99G:U22A"], unscorable="nan")
+
+
+def test_an_alignment_of_other_residues_is_refused_or_cut_to_the_models(model):
+    row = rbm.Alignment.from_sequences("UACAAGGU").focus(first=20)
+    expected = rbm.score_variants(model, "ACGG", "G25U")
+    assert rbm.score_variants(model, row, "G25U") == pytest.approx(expected)
+    with pytest.raises(ValueError, match=r"residues, \[21, 22, 25, 26\]"):
+        model.free_energy(row[:, :4])
+
+
 def test_variants_may_have_hgvs_names():
     fields = np.random.default_rng(0).normal(size=(3, 21))
     model = rbm.RBM(rbm.Potts(fields), rbm.Binary(shape=(1,)))

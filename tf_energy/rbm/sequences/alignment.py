@@ -389,8 +389,8 @@ def _first_number(name: str, residues: int) -> int:
     if last - first + 1 != residues:
         raise ValueError(
             f"The name {name!r} spans {last - first + 1} residues, but its row has {residues}. "
-            "If insertions were cut from the file, the numbers after them would be wrong: read one "
-            f"that still has them. To number the residues in a row anyway, pass `first={first}`."
+            "If insertions or columns were cut from the file, the numbers cannot be known: read "
+            "one that still has them. To number the residues consecutively anyway, pass `first=`."
         )
     return first
 

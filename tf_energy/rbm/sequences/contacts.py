@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
@@ -18,11 +20,15 @@ from tf_energy.rbm.sequences.potts import fit_couplings
 from tf_energy.rbm.sequences.statistics import check_pair_table
 from tf_energy.rbm.sequences.structures import Contacts
 
+_logger = logging.getLogger(__name__)
+
 MIN_SEPARATION = 5
 
 _RARE = 1e-3  # Added to frequencies, so that a letter that was never seen still counts a little.
+# A letter counts as this power of its frequency. Regressions shrink rare letters by themselves.
+_POWER_IN_REGRESSIONS, _POWER_IN_RBMS = 0.05, 0.5
 _PENALTY = 0.01  # For each input of a site's regression, as in plmc.
-_SUPPORT, _MOST_SUPPORT = 1.25, 4.0  # Neighbours' share in a score, and the most that one counts.
+_SUPPORT, _MOST_SUPPORT = 1.25, 8.0  # Neighbours' share in a score, and the most that one counts.
 
 
 def predict_contacts(
@@ -64,14 +70,19 @@ def predict_contacts(
     weights = sequence_weights(alignment, sample_weight, owner, progress)
     gap = alignment.alphabet.index(GAP) if GAP in alignment.alphabet and colors > 2 else None
     penalty = _PENALTY * (colors - 1) * length
-    couplings = fit_couplings(
-        alignment.codes, weights / weights.max(), colors, gap, penalty, progress
-    )
+    weights = weights / weights.max()
+    if weights.sum() < length:
+        message = "Contacts from %.0f effective sequences for %d sites are mostly noise."
+        _logger.warning(message, weights.sum(), length)
+    couplings = fit_couplings(alignment.codes, weights, colors, gap, penalty, progress)
+    frequencies = alignment.frequencies(weights)[:, np.arange(colors) != gap]
+    shares = _shares(frequencies, _POWER_IN_REGRESSIONS).astype(np.float32)
 
     def norms(site: int) -> np.ndarray:
         both = couplings[site] + couplings[:, :, site].transpose(2, 0, 1)
-        both -= both.mean(0)
-        return np.linalg.norm(both - both.mean(2, keepdims=True), axis=(0, 2))
+        both -= np.tensordot(shares[site], both, 1)
+        both -= (both * shares).sum(2, keepdims=True)
+        return np.sqrt((np.tensordot(shares[site], both**2, 1) * shares).sum(1))
 
     scores = _less_average_product(np.array([norms(site) for site in range(length)], float))
     pairs = scores[np.triu_indices(length, 1)]
@@ -135,8 +146,7 @@ def contact_scores(
     """
     factors, weights = _factors(model, alignment, sample_weight, "contact_scores")
     frequencies = for_model(model, alignment, "contact_scores").frequencies(weights)
-    shares = np.sqrt(frequencies + _RARE)[..., None].astype(factors.dtype)
-    shares /= shares.sum(1, keepdims=True)
+    shares = _shares(frequencies, _POWER_IN_RBMS)[..., None].astype(factors.dtype)
     factors = np.sqrt(shares) * (factors - (shares * factors).sum(1, keepdims=True))
     # One site at a time, so that the table of all couplings is never held.
     sizes = [abs(np.tensordot(factors, site, (2, 1))).sum((1, 2)) for site in factors]
@@ -146,7 +156,10 @@ def contact_scores(
 
 
 def top_contacts(
-    scores: ArrayLike, count: int | None = None, min_separation: int = MIN_SEPARATION
+    scores: ArrayLike,
+    count: int | None = None,
+    min_separation: int = MIN_SEPARATION,
+    site_numbers: ArrayLike | None = None,
 ) -> pd.DataFrame:
     """Lists the pairs of sites that score highest.
 
@@ -160,9 +173,11 @@ def top_contacts(
         scores: From `predict_contacts` or `contact_scores`, `(L, L)`.
         count: The most pairs to return; by default `L`.
         min_separation: The least `j - i`. Neighbours along the chain touch in any fold.
+        site_numbers: The residue number of each site, `(L,)`, such as `alignment.site_numbers`.
 
     Returns:
-        A table, best first, of the sites `i` and `j` (from 0, `i < j`) and their `score`.
+        A table, best first, of the sites `i` and `j` (from 0, `i < j`) and their `score`. With
+        `site_numbers`, it also has `residue_i` and `residue_j`.
     """
     owner, scores = "top_contacts", np.asarray(scores)
     if scores.ndim != 2 or len(scores) != scores.shape[1]:
@@ -170,7 +185,12 @@ def top_contacts(
     count = len(scores) if count is None else check_integer("count", owner, count)
     i, j = np.triu_indices(len(scores), check_integer("min_separation", owner, min_separation))
     best = np.argsort(-scores[i, j], kind="stable")[:count]
-    return pd.DataFrame({"i": i[best], "j": j[best], "score": scores[i, j][best]})
+    table = pd.DataFrame({"i": i[best], "j": j[best], "score": scores[i, j][best]})
+    if site_numbers is None:
+        return table
+    if (numbers := np.asarray(site_numbers)).shape != scores.shape[:1]:
+        raise invalid("site_numbers", owner, f"{len(scores)} numbers", site_numbers)
+    return table.assign(residue_i=numbers[i[best]], residue_j=numbers[j[best]])
 
 
 def contact_precision(
@@ -217,6 +237,11 @@ def contact_pairs(contacts: Contacts | ArrayLike, length: int, owner: str) -> np
     if pairs.shape[1:] != (2,) or not np.isin(pairs, range(length)).all():
         raise invalid("contacts", owner, f"pairs of sites from 0 to {length - 1}, (k, 2)", contacts)
     return np.sort(pairs.astype(int), 1)
+
+
+def _shares(frequencies: np.ndarray, power: float) -> np.ndarray:
+    shares = (frequencies + _RARE) ** power
+    return shares / shares.sum(1, keepdims=True)
 
 
 def _less_average_product(scores: np.ndarray) -> np.ndarray:

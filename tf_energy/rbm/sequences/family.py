@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._progress import progress_bar
-from tf_energy.rbm.alphabets import codes_for
+from tf_energy.rbm.alphabets import GAP, codes_for
 from tf_energy.rbm.compiler import block_rows
 from tf_energy.rbm.data import Data, unpack
 from tf_energy.rbm.history import History
@@ -30,6 +30,7 @@ _STEPS = 3  # With one, the chains lag, and the likelihood varies widely from ru
 _EPSILON = 0.1  # Added to variances, so that the weights of rare letters move fast but not wildly.
 _L2L1_WEIGHTS = 8.0
 _L2_WEIGHTS, _L2_FIELDS = 0.05, 0.15  # For each letter past the first: more letters, fewer counts.
+_SIMILARITY = 1.5  # The weight of substitution log-odds in the prior mean of the fields.
 _UPDATES_BETWEEN_RECORDS = 20
 
 
@@ -47,7 +48,8 @@ def fit_family(
 
     Sequences are weighted by identity. An L1-squared penalty keeps the weights sparse, in the
     zero-sum gauge and against hidden units of variance 1 (Tubiana, Cocco and Monasson, 2019).
-    L2 penalties spread couplings over the letters of two sites, and temper rare letters.
+    An L2 penalty spreads couplings over the letters of two sites. Another draws the fields toward
+    letters that resemble those seen at the site, which matters most in a shallow family.
 
     >>> from tf_energy import rbm
     >>> family = rbm.simulate_family(200, sites=8, contacts=2, alphabet="rna", seed=0).alignment
@@ -85,6 +87,11 @@ def fit_family(
         "l2_weights": _L2_WEIGHTS * letters / math.sqrt(effective),
         "l2_fields": _L2_FIELDS * letters / effective,
     }
+    # A penalty around a mean other than zero has the gradient of one around zero, plus a constant.
+    pull = check_number("l2_fields", owner, (defaults | options)["l2_fields"] or 0, 0)
+    frequencies = alignment.frequencies(weights)
+    odds = _substitution_log_odds(frequencies * effective, alignment.alphabet)
+    defaults["moments"] = (frequencies + pull * _SIMILARITY * odds)[None]
     if history is not None:
         defaults |= {"callback": history, "callback_every": _UPDATES_BETWEEN_RECORDS}
     visible = Potts(shape=(alignment.length, len(alignment.alphabet)))
@@ -213,3 +220,18 @@ def for_model(model: RBM, alignment: Alignment, owner: str) -> Alignment:
     check_family_model(model, owner)
     codes_for(alignment, model.visible.labels, model.visible.shape, owner)
     return alignment.with_alphabet(model.alphabet or alignment.alphabet)
+
+
+def _substitution_log_odds(counts: np.ndarray, alphabet: str) -> np.ndarray:
+    """How well each letter would replace those of each site, `(L, q)`, with a sum of zero.
+
+    As in BLOSUM, letters are alike if they often share a column, here one of the family itself.
+    """
+    residues = np.array([letter != GAP for letter in alphabet])
+    seen = counts[:, residues] + 1 / residues.sum()
+    profiles = seen / seen.sum(1, keepdims=True)
+    pairs = seen.T @ profiles
+    scores = np.log(profiles @ (pairs / np.outer(pairs.sum(1), pairs.sum(0))))
+    odds = np.zeros_like(counts)
+    odds[:, residues] = scores - scores.mean(1, keepdims=True)
+    return odds

@@ -36,7 +36,7 @@ def run(folder, kill=None):
         15,
         [ensembler],
         force_grow=True,
-        config=estimator.RunConfig(folder, 0, save_checkpoints_steps=6),
+        config=estimator.RunConfig(folder, 0, save_checkpoints_steps=6, jit_compile=True),
     )
     started_at = fitted.global_step
     print(started_at, flush=True)

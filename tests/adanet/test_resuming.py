@@ -20,6 +20,7 @@ from tests.estimator.problems import (
 )
 from tests.workers import launch
 from tf_energy import adanet, estimator
+from tf_energy._runtime.steps import Steps
 
 STORED = Path(__file__).with_name("fixtures")
 
@@ -107,3 +108,22 @@ def test_another_search_is_refused(version_1, change, message):
         stored_search(version_1, **change).train(batches(*classification()))
     assert (version_1 / "tf_energy.ckpt").read_bytes() == before
     assert len(list(version_1.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("units", "steps", "compiles"), [(4, 1000, False), (4, 10_000, True), (3000, 1000, True)]
+)
+def test_only_what_repays_it_is_compiled_and_resuming_keeps_the_choice(
+    tmp_path, monkeypatch, units, steps, compiles
+):
+    compiled, call = [], Steps.__call__
+
+    def watched(self, tables, indices, xla):
+        compiled.append(xla and self.is_compiled)
+        return call(self, tables, indices, xla=False)  # The choice is all that matters here.
+
+    monkeypatch.setattr(Steps, "__call__", watched)
+    for rows in (128, 1):  # By itself, the second batch would be too small to compile for.
+        fitted = search([Dense(units=units)], steps=steps, config=None, model_dir=tmp_path)
+        fitted.train(estimator.Arrays(*classification(128), batch_size=rows), steps=1)
+    assert compiled == [compiles] * 2

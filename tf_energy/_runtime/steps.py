@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import signal
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,6 +22,12 @@ Update = Callable[[list[tf.Tensor]], None]
 
 MAX_STEPS_PER_CALL = 256
 _MAX_ROWS_PER_CALL = 2**18
+# What a plain graph spends on a CPU beyond a compiled one, fitted to dense, convolutional and
+# lattice models. These are constants, not timings, so that a run takes the same way every time.
+_SECONDS_PER_OPERATION, _SECONDS_PER_NUMBER, _SECONDS_TO_COMPILE = 0.75e-6, 1e-10, 0.5
+_FREE_OPERATIONS = {"Const", "Identity", "Placeholder", "ReadVariableOp", "Reshape"}
+# Even the smallest training step repays compiling over so many steps.
+ALWAYS_REPAYS = 3000
 
 _replica = threading.local()  # Each replica is traced in a thread of its own.
 
@@ -124,6 +131,7 @@ class Steps:
             lambda column: tf.TensorSpec([None, *column.shape[1:]], column.dtype), tables
         )
         self._sizes = batch_sizes or dict.fromkeys(tables)
+        self._operations: list[tf.Operation] = []
         self._specs, is_alone = specs, self._distribution.replicas == 1
         # Workers that took different ways would wait for ever in different collectives.
         xla = all(self._distribution.gather(bool(xla)))
@@ -134,6 +142,15 @@ class Steps:
     def is_compiled(self) -> bool:
         """Whether XLA runs the steps."""
         return len(self._traces) > 1 or self._traces[0].xla
+
+    def repays_compiling(self, steps: int, batch_size: int) -> bool:
+        """Estimates whether XLA would save more over so many steps than it takes to compile."""
+        work = [each for each in self._operations if each.type not in _FREE_OPERATIONS]
+        is_opaque = any(each.type.endswith(("While", "Call")) for each in work)
+        shapes = [output.shape for each in work for output in each.outputs if output.shape]
+        numbers = sum(math.prod(size or batch_size for size in shape) for shape in shapes)
+        saved = len(work) * _SECONDS_PER_OPERATION + numbers * _SECONDS_PER_NUMBER
+        return is_opaque or steps * saved > _SECONDS_TO_COMPILE
 
     def variables(self) -> list[tf.Variable]:
         """Returns every variable that the steps use, in order of first use."""
@@ -187,6 +204,7 @@ class Steps:
             rows = {name: tf.gather(each, index) for name, each in indices.items()}
             losses = self._distribution.sum(self._distribution.run(self._losses, tables, rows))
             self._count()
+            self._operations = losses.graph.get_operations()
             if not self._width:
                 return history
             return tf.where(

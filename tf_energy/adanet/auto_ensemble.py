@@ -96,8 +96,7 @@ class AutoEnsembleEstimator(Estimator):
     >>> from tf_energy import estimator
     >>> rows = estimator.Arrays({"x": np.arange(32.0)}, np.arange(32) > 15)
     >>> pool = {"linear": keras.Sequential([keras.layers.Dense(1)])}
-    >>> head, config = estimator.BinaryClassHead(), estimator.RunConfig(jit_compile=False)
-    >>> search = AutoEnsembleEstimator(head, pool, 5, max_iterations=1, config=config)
+    >>> search = AutoEnsembleEstimator(estimator.BinaryClassHead(), pool, 5, max_iterations=1)
     >>> search.train(rows).architecture
     [(0, 'linear')]
     """

@@ -98,8 +98,7 @@ class Estimator(BaseEstimator):
     >>> x = np.linspace(-1, 1, 64)
     >>> rows = estimator.Arrays({"x": x}, x**2)
     >>> space = adanet.simple_dnn.Generator(layer_size=16)
-    >>> config = estimator.RunConfig(jit_compile=False)  # Too few steps to repay compiling.
-    >>> search = adanet.Estimator(estimator.RegressionHead(), space, 50, config=config, seed=0)
+    >>> search = adanet.Estimator(estimator.RegressionHead(), space, 50, seed=0)
     >>> search.train(rows, steps=50).architecture
     [(0, '1_layer_dnn')]
     >>> list(search.history["outcome"])
@@ -315,7 +314,8 @@ class Estimator(BaseEstimator):
                 loss_decay=None if search.space.preprocessing.learned is None else self._loss_decay,
             )
         search.check_layers(iteration.parts)
-        self._current = iteration, Loop(iteration, self.config, self._distribution)
+        loop = Loop(iteration, self.config, self._distribution, self._max_iteration_steps)
+        self._current = iteration, loop
         return self._current
 
     def _is_spent(self, stream: Stream, seen: int) -> bool:

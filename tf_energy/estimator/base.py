@@ -10,7 +10,7 @@ import random
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import keras
 import numpy as np
@@ -46,6 +46,7 @@ class RunConfig:
         train_distribute: The `tf.distribute` strategy. By default the one in scope when the
             estimator is made, else the workers that `TF_CONFIG` lists, else none.
         jit_compile: Whether XLA compiles the steps. Those that it cannot run as a plain graph.
+            `"auto"` compiles, except in AdaNet iterations that are too short to repay it.
         progress: Whether to show a progress bar once a job has taken a second.
 
     >>> config = RunConfig(model_dir="runs/first", save_checkpoints_steps=1000)
@@ -59,10 +60,12 @@ class RunConfig:
     save_checkpoints_steps: int | None = None
     save_checkpoints_secs: float | None = 60
     train_distribute: tf.distribute.Strategy | None = None
-    jit_compile: bool = True
+    jit_compile: bool | Literal["auto"] = "auto"
     progress: bool = True
 
     def __post_init__(self) -> None:
+        if self.jit_compile not in (True, False, "auto"):
+            raise invalid("jit_compile", "RunConfig", "True, False or 'auto'", self.jit_compile)
         least = {"tf_random_seed": 0, "save_summary_steps": 0, "save_checkpoints_steps": 1}
         for name, minimum in least.items():
             if getattr(self, name) is not None:

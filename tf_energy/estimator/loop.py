@@ -14,7 +14,13 @@ import tensorflow as tf
 
 from tf_energy._runtime.batches import Batches
 from tf_energy._runtime.distribution import Distribution
-from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, ReplicaBatch, Steps, uninterrupted
+from tf_energy._runtime.steps import (
+    ALWAYS_REPAYS,
+    MAX_STEPS_PER_CALL,
+    ReplicaBatch,
+    Steps,
+    uninterrupted,
+)
 from tf_energy.estimator import checkpoints, inputs
 from tf_energy.estimator.base import RunConfig
 from tf_energy.estimator.heads import Head
@@ -121,13 +127,25 @@ class Run:
 class Loop:
     """Trains a program. How its steps are grouped into calls never changes the result.
 
+    Args:
+        program: What to train.
+        config: How to run.
+        distribution: Where to run.
+        most_steps: The most steps that it will ever take, if known. A few may not repay compiling.
+
     Attributes:
         step: Steps taken.
         ended: Task name to why it no longer trains.
         recent: Task name to its mean loss over the latest call.
     """
 
-    def __init__(self, program: Program, config: RunConfig, distribution: Distribution) -> None:
+    def __init__(
+        self,
+        program: Program,
+        config: RunConfig,
+        distribution: Distribution,
+        most_steps: int | None = None,
+    ) -> None:
         self.program, self._config, self._distribution = program, config, distribution
         self._tasks = {task.name: task for task in program.tasks}
         self.step = 0
@@ -135,6 +153,15 @@ class Loop:
         self.recent = dict.fromkeys(self._tasks, math.nan)
         self._ending: str | None = None
         self._loss_totals = np.zeros(len(self._tasks))
+        self._xla, self._few_steps = bool(config.jit_compile), 0
+        is_one_cpu = distribution.replicas == 1 and not tf.config.get_visible_devices("GPU")
+        if (
+            config.jit_compile == "auto"
+            and is_one_cpu
+            and most_steps
+            and most_steps < ALWAYS_REPAYS
+        ):
+            self._xla, self._few_steps = False, most_steps
         self._compiled_shapes: list[str] = []
         self._traces: dict[Any, Steps] = {}
         self._prepared: dict[str, tuple[Examples, Any]] = {}
@@ -276,13 +303,22 @@ class Loop:
         # Where a short batch has come or will come, one trace serves all sizes.
         # Workers must trace alike, though their shards may differ.
         is_even = self._distribution.workers == 1 and all(run.streams[n].is_even for n in batches)
+        fixed = sizes if is_even else None
+        if self._few_steps:
+            # A resumed run must go on as it began, because XLA rounds differently.
+            xla = bool(self._compiled_shapes)
+            if not self.step:
+                plain = self._trace(self._active(), tables, fixed, run)
+                xla = plain.repays_compiling(self._few_steps, sizes[MAIN_STREAM])
+            self._xla, self._few_steps = xla, 0
         if self._slots.variables is None:
-            self._find_slots(tables, sizes if is_even else None, run)
-        steps = self._trace(self._active(), tables, sizes if is_even else None, run)
+            self._find_slots(tables, fixed, run)
+        steps = self._trace(self._active(), tables, fixed, run)
         shape = str(
             [list(sizes.values()), *(column.shape.as_list() for column in tf.nest.flatten(tables))]
         )
-        if shape not in self._compiled_shapes and len(self._compiled_shapes) < _MAX_COMPILED_SHAPES:
+        has_room = self._xla and len(self._compiled_shapes) < _MAX_COMPILED_SHAPES
+        if has_room and shape not in self._compiled_shapes:
             self._compiled_shapes.append(shape)
         started = time.perf_counter()
         with uninterrupted():  # Ctrl-C must find the weights, the step and the input in agreement.
@@ -320,7 +356,7 @@ class Loop:
     ) -> Steps:
         layout = [(column.dtype, *column.shape[1:]) for column in tf.nest.flatten(tables)]
         shards = {name for name in tables if run.streams[name].is_own_shard}
-        key = tuple(active), tuple(tables), tuple(layout), frozenset(shards), str(sizes)
+        key = tuple(active), tuple(tables), tuple(layout), frozenset(shards), str(sizes), self._xla
         if key not in self._traces:
             program, ops = self.program, [self._tasks[name].spec.train_op for name in active]
 
@@ -334,7 +370,7 @@ class Loop:
                 len(self._tasks),
                 counter=program.counter,
                 batch_sizes=sizes,
-                xla=self._config.jit_compile,
+                xla=self._xla,
                 distribution=self._distribution,
                 own_shards=shards,
                 defers=all(isinstance(op, Minimize | None) for op in ops),

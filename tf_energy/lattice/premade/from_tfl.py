@@ -12,7 +12,7 @@ from tf_energy._checks import invalid
 from tf_energy.lattice.premade.bodies import LatticeBody, LinearBody, SetBody
 from tf_energy.lattice.premade.lattices import KroneckerGroup
 from tf_energy.lattice.premade.models import MODELS, PremadeModel
-from tf_energy.lattice.spec.feature_config import Config
+from tf_energy.lattice.spec.feature_config import BaseConfig
 from tf_energy.lattice.spec.terms import Curve
 
 _NO_GAP = np.array([np.nan])
@@ -83,7 +83,7 @@ def from_tfl(trained_model: Any) -> PremadeModel:
 
 
 def _convert_config(value: Any) -> Any:
-    if kind := Config._classes.get(type(value).__name__):
+    if kind := BaseConfig._classes.get(type(value).__name__):
         shared = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
         return kind(**{name: _convert_config(getattr(value, name)) for name in shared})
     return [_convert_config(item) for item in value] if isinstance(value, list | tuple) else value

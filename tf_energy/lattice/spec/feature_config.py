@@ -14,13 +14,13 @@ from tf_energy._tables import Category, Kind, canonical
 
 
 @dataclasses.dataclass(eq=False)
-class Config:
+class BaseConfig:
     """A plain record of options. Models check it, and copy it, when they are built."""
 
-    _classes: ClassVar[dict[str, type[Config]]] = {}
+    _classes: ClassVar[dict[str, type[BaseConfig]]] = {}
 
     def __init_subclass__(cls) -> None:
-        Config._classes[cls.__name__] = cls
+        BaseConfig._classes[cls.__name__] = cls
 
     def get_config(self) -> dict[str, Any]:
         """Describes the config for `json.dump` or `from_config`.
@@ -62,7 +62,7 @@ class Config:
         Returns:
             A copy of `config` in which the nested configs are objects again.
         """
-        classes = {**Config._classes, **(custom_objects or {})}
+        classes = {**BaseConfig._classes, **(custom_objects or {})}
 
         def revive(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -96,7 +96,7 @@ def plain(value: Any) -> Any:
     """Returns a value as lists, dicts, strings and numbers."""
     if type(value) in (str, int, float):
         return value
-    if isinstance(value, Config):
+    if isinstance(value, BaseConfig):
         return {"class_name": type(value).__name__, "config": value.get_config()}
     if hasattr(value, "__array__"):
         return plain(np.asarray(value).tolist())
@@ -108,7 +108,7 @@ def plain(value: Any) -> Any:
 
 
 @dataclasses.dataclass(eq=False)
-class RegularizerConfig(Config):
+class RegularizerConfig(BaseConfig):
     """A penalty `l1 * sum(|t|) + l2 * sum(t ** 2)` on some differences `t` of the weights.
 
     Attributes:
@@ -127,7 +127,7 @@ class RegularizerConfig(Config):
     l2: float = 0.0
 
 
-class RegularizedConfig(Config):
+class RegularizedConfig(BaseConfig):
     """A config with a `regularizer_configs` list."""
 
     def regularizer_config_by_name(self, regularizer_name: str) -> RegularizerConfig:
@@ -143,7 +143,7 @@ class RegularizedConfig(Config):
 
 
 @dataclasses.dataclass(eq=False)
-class TrustConfig(Config):
+class TrustConfig(BaseConfig):
     """Goes in the `reflects_trust_in` of a feature that says how far to trust another.
 
     Attributes:
@@ -164,7 +164,7 @@ class TrustConfig(Config):
 
 
 @dataclasses.dataclass(eq=False)
-class DominanceConfig(Config):
+class DominanceConfig(BaseConfig):
     """Goes in the `dominates` of a feature that must matter at least as much as another.
 
     Attributes:
@@ -181,7 +181,7 @@ class DominanceConfig(Config):
 
 
 @dataclasses.dataclass(eq=False)
-class ColumnSummary(Config):
+class ColumnSummary(BaseConfig):
     """What training saw in a feature's column. `from_data` records it.
 
     Attributes:
@@ -272,7 +272,7 @@ class FeatureConfig(RegularizedConfig):
         """Returns the options as plain lists, dicts, strings and numbers."""
         options = ("monotonicity", "vocabulary_list")
         spelled = {name: _canonical(getattr(self, name)) for name in options}
-        return Config.get_config(dataclasses.replace(self, **spelled))
+        return BaseConfig.get_config(dataclasses.replace(self, **spelled))
 
 
 def _canonical(value: Any) -> Any:

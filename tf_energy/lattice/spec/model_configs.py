@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from tf_energy._checks import invalid
 from tf_energy.lattice.spec.feature_config import (
-    Config,
+    BaseConfig,
     FeatureConfig,
     RegularizedConfig,
     RegularizerConfig,
@@ -236,7 +236,7 @@ class AggregateFunctionConfig(ModelConfig):
     output_calibration_input_keypoints_type: str = "fixed"
 
 
-def apply_updates(model_config: Config, updates: Iterable[tuple[str, Any]] | Mapping) -> int:
+def apply_updates(model_config: BaseConfig, updates: Iterable[tuple[str, Any]] | Mapping) -> int:
     """Sets fields of a config in place, as a hyperparameter tuner needs.
 
     Args:
@@ -263,7 +263,7 @@ def apply_updates(model_config: Config, updates: Iterable[tuple[str, Any]] | Map
     return len(matching)
 
 
-def _apply(config: Config, key: str, value: Any) -> bool:
+def _apply(config: BaseConfig, key: str, value: Any) -> bool:
     kind, _, rest = key.partition("__")
     name, _, field = rest.partition("__")
     if field and hasattr(config, f"{kind}_config_by_name"):

@@ -215,11 +215,16 @@ def split_like(vector: tf.Tensor, values: T) -> T:
     return tf.nest.pack_sequence_as(values, shaped)
 
 
-def beside(variable: object, create: Callable[[], T]) -> T:
-    """Calls `create` in the scope that made `variable`. For None, outside of every scope."""
-    if isinstance(variable, tf.distribute.DistributedValues):
-        with variable.distribute_strategy.scope():
-            return create()
+def in_scope_of(variable: object, create: Callable[[], T]) -> T:
+    """Calls `create` in the scope of the strategy that made `variable`, if one did."""
+    if not isinstance(variable, tf.distribute.DistributedValues):
+        return outside_strategy(create)
+    with variable.distribute_strategy.scope():
+        return create()
+
+
+def outside_strategy(create: Callable[[], T]) -> T:
+    """Calls `create` outside the scope of any strategy."""
     if not tf.distribute.has_strategy():
         return create()
     # A scope belongs to its thread, and there is no other public way out of one.

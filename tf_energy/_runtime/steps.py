@@ -15,7 +15,12 @@ import tensorflow as tf
 
 from tf_energy._runtime import internals
 from tf_energy._runtime.compiler import REFUSALS, Trace, jit
-from tf_energy._runtime.distribution import Distribution, beside, end_to_end, split_like
+from tf_energy._runtime.distribution import (
+    Distribution,
+    end_to_end,
+    outside_strategy,
+    split_like,
+)
 
 T = TypeVar("T")
 Update = Callable[[list[tf.Tensor]], None]
@@ -252,7 +257,7 @@ class Steps:
         add_up = jit(distribution.all_reduce, xla=False).trace(parts)
         # Outside the strategy's scope, a Keras optimizer does not add up gradients again.
         last = jit(update, xla=distribution.local_replicas == 1)
-        return [first, add_up, beside(None, lambda: last.trace(parts[0]))]
+        return [first, add_up, outside_strategy(lambda: last.trace(parts[0]))]
 
     def _count(self) -> None:
         if self._counter is not None:

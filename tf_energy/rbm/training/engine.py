@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import cached, jit
-from tf_energy._runtime.distribution import Distribution, beside
+from tf_energy._runtime.distribution import Distribution, outside_strategy
 from tf_energy._runtime.steps import repeat_while
 from tf_energy.rbm.data import unpack
 from tf_energy.rbm.gradients import Gradient
@@ -107,7 +107,7 @@ def program_for(
             raise invalid("optimizer", "pcd", "new, or built for this model", optimizer)
         return jit(program.run, xla=not replicas.strategy, differentiable=False).trace(specs)
 
-    return cached(key, lambda: beside(None, trace))
+    return cached(key, lambda: outside_strategy(trace))
 
 
 class _Program:

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy._progress import progress_bar
-from tf_energy._runtime.distribution import Distribution, beside
+from tf_energy._runtime.distribution import Distribution, outside_strategy
 from tf_energy.rbm import arrays, files
 from tf_energy.rbm.data import Data, Source, take_labels, unpack
 from tf_energy.rbm.layers import Discrete, ExponentialFamily
@@ -188,7 +188,7 @@ def ptt(model: RBM, data: Source, *, reservoir: int | None = None, **options: An
     """
     if options.get("optimizer") is None and options.get("state") is None:
         # The limit on each step makes a rate safe that reaches the large weights of deep modes.
-        options["optimizer"] = beside(None, lambda: optimizers.default_optimizer(_PTT_RATE))
+        options["optimizer"] = outside_strategy(lambda: optimizers.default_optimizer(_PTT_RATE))
     return _train(PTTState, model, data, reservoir=reservoir, **options)
 
 
@@ -233,7 +233,7 @@ def _train(
         first, state = trainer.begin(kind, model, rows, chains, built, settings, seed, learning)
         if isinstance(state, PTTState):
             size = reservoir or default_size(model, len(state.chains))
-            state.reservoir = beside(None, lambda: Reservoir(model, size))
+            state.reservoir = outside_strategy(lambda: Reservoir(model, size))
     else:
         first = model
         if isinstance(state, PTTState) and reservoir not in (None, state.reservoir.size):
@@ -369,7 +369,7 @@ def _batch_size(owner: str, requested: int, data: Data, replicas: int) -> int:
 def _restore_or_assign(model: RBM, first: RBM, file: CheckpointFile | None) -> None:
     if file and os.path.exists(file.path):
         # In a strategy's scope, the variables that reading makes would wait for the other workers.
-        first = beside(None, lambda: file.read(model))
+        first = outside_strategy(lambda: file.read(model))
     model.assign(first)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
-from tf_energy._runtime.distribution import beside
+from tf_energy._runtime.distribution import in_scope_of, outside_strategy
 from tf_energy.rbm.data import Data
 from tf_energy.rbm.model import RBM
 
@@ -51,7 +51,7 @@ def built(optimizer: Any, model: RBM) -> keras.optimizers.Optimizer:
     """Returns the optimizer, given itself, its name or None, with its variables made."""
     if optimizer is None or isinstance(optimizer, str):
         name = optimizer
-        optimizer = beside(None, lambda: keras.optimizers.get(name) or default_optimizer())
+        optimizer = outside_strategy(lambda: keras.optimizers.get(name) or default_optimizer())
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise invalid("optimizer", "pcd", "a Keras optimizer or its name", optimizer)
     if optimizer.use_ema:
@@ -61,7 +61,7 @@ def built(optimizer: Any, model: RBM) -> keras.optimizers.Optimizer:
         # Keras wants both made in one scope. Its slots only store values here, so a copy will do.
         home = optimizer.variables[0].value
         alike = type(home) is type(model.w)
-        beside(home, lambda: optimizer.build(trainable(model if alike else model.copy())))
+        in_scope_of(home, lambda: optimizer.build(trainable(model if alike else model.copy())))
     return optimizer
 
 

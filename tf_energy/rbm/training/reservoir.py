@@ -12,7 +12,7 @@ import tensorflow as tf
 from scipy.optimize import brentq
 from scipy.special import expit, logsumexp
 
-from tf_energy._runtime.distribution import beside
+from tf_energy._runtime.distribution import outside_strategy
 from tf_energy.rbm import annealing, sampling
 from tf_energy.rbm.compiler import map_rows
 from tf_energy.rbm.layers import Layer
@@ -155,7 +155,7 @@ class Trajectory:
 
     def add(self, iteration: int, values: RBM, log_partition: float) -> None:
         """Keeps a copy. Past the limit, drops one where they are densest on a log scale."""
-        model = beside(None, lambda: self.model.copy().assign(values))
+        model = outside_strategy(lambda: self.model.copy().assign(values))
         kept = self.checkpoints
         if kept and kept[-1].iteration == iteration:
             kept.pop()

@@ -13,7 +13,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
-from tf_energy._runtime.distribution import Distribution, beside
+from tf_energy._runtime.distribution import Distribution, outside_strategy
 from tf_energy.rbm import arrays, gauges, sampling
 from tf_energy.rbm.data import Data, Rows
 from tf_energy.rbm.gradients import Gradient
@@ -87,7 +87,7 @@ def begin(
     first = update.in_gauge(first, settings.static())[0]
     states = _first_chains(first, chains, streams, kind.method)
     run_seed = int(streams.fold(2).keys.numpy()) >> 1
-    return first, beside(None, lambda: kind(model, states, optimizer, run_seed, settings))
+    return first, outside_strategy(lambda: kind(model, states, optimizer, run_seed, settings))
 
 
 def with_distinct_units(model: RBM, data: Data, seed: Seed) -> RBM:
@@ -100,7 +100,7 @@ def prepare_average(model: RBM, state: TrainingState) -> None:
     if not (_averages(state) or isinstance(state, PTTState)):
         state.average = None
     elif state.average is None or len(state.average.mean) != len(model.leaves()):
-        state.average = beside(None, lambda: Average(model))
+        state.average = outside_strategy(lambda: Average(model))
 
 
 def _averages(state: TrainingState) -> bool:

@@ -144,12 +144,26 @@ def test_an_order_may_name_absent_categories_but_not_misspell_one():
         ["12 kg", "9 kg"],
         ["USD 5.50", "USD 7"],
         ["2020-01", "2020-02"],
+        ["01/02/2020", "03/02/2020"],
+        ["2020-01-01", "2020-01-02", "2020-02-30"],
+        ["2020-01-01", "2020-01-02", "unknown", "2020-01-03"],
+        ["2020-01-01 10:00", "2020-01-02 10:00", "2020-01-03 10:00Z"],
         ["0", "1"] * 50 + ["?", "na"],
     ],
 )
 def test_numbers_and_dates_in_text_never_become_categories_unasked(column):
     with pytest.raises(ValueError, match=r"`x`.*category"):
         one_feature(column)
+
+
+def test_dates_in_text_are_dates():
+    model = one_feature(["2024-01-01", "", "2024-03-01", None], monotonicity="increasing")
+    assert model.encoder.features[0].kind == "time"
+    assert model.predict({"x": [" 2024-02-01"]}) == model.predict({"x": [pd.Timestamp(2024, 2, 1)]})
+    with pytest.raises(ValueError, match=r"`x`.*dates.*'soon'"):
+        model.predict({"x": ["2024-02-01", "2024-02-02", "soon"]})
+    with pytest.raises(ValueError, match=r"`x`.*numbers, as in training.*dates"):
+        one_feature([1.0, 2.0]).predict({"x": ["2024-02-01"]})
 
 
 def test_numbered_labels_are_categories():

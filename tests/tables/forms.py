@@ -55,8 +55,14 @@ RETYPINGS = {
     "size": [_as("float32"), _as("Float64"), _as("double[pyarrow]"), _objects(str)],
     "count": [_as("uint8"), _as(float), _as("Int64"), _as("category"), _objects(decimal.Decimal)],
     "flag": [_as("boolean"), _as(int), _objects(), _as("bool[pyarrow]")],
-    "day": [_objects(pd.Timestamp.date), _as("datetime64[ns]"), _as("date32[pyarrow]")],
-    "moment": [lambda column: column.dt.tz_convert("Asia/Tokyo"), _objects()],
+    "day": [
+        *(_objects(pd.Timestamp.date), _as("datetime64[ns]"), _as("date32[pyarrow]")),
+        *(_objects(str), lambda column: column.dt.strftime("%Y-%m-%d")),
+    ],
+    "moment": [
+        *(lambda column: column.dt.tz_convert("Asia/Tokyo"), _objects()),
+        _objects(lambda moment: moment.tz_convert("Europe/Paris").isoformat()),
+    ],
     "wait": [_as("timedelta64[ms]"), _objects(pd.Timedelta.to_pytimedelta)],
     "home": [
         *(_objects(), _as("string"), _objects(str.upper), _objects(str.encode), _reordered),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+import statistics
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
@@ -25,6 +27,10 @@ _PLURALS = {
 }
 # Below this many rows, finding the distinct values costs more than it saves.
 FEW_ROWS = 32
+_ISO_TIME = re.compile(
+    r"\s*\d{4}-\d\d-\d\d"
+    r"(?:[ T]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?P<zone>Z| ?[+-]\d\d(?::?\d\d)?)?)?\s*"
+)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -54,6 +60,11 @@ class Column:
     def shape(self) -> tuple[int]:
         """`(rows,)`, as for an array."""
         return (len(self),)
+
+    @property
+    def parsed_kind(self) -> Kind:
+        """What `numbers` takes the rows for: `kind`, except that ISO 8601 text is times."""
+        return _kind_of_text(self.factorized()[0]) if self.kind == "text" else self.kind
 
     def __getitem__(self, rows: np.ndarray | slice) -> Column:
         if self.codes is None:
@@ -102,7 +113,9 @@ class Column:
         def parse(values: np.ndarray) -> np.ndarray:
             numbers, unread = parse_numbers(values)
             if unread.any() and len(words := self._in_use(values, unread)):
-                raise invalid(self.name, "the input", "numbers or gaps", pd.unique(words).tolist())
+                kind = _kind_of_text(values)
+                allowed = "numbers or gaps" if kind == "text" else f"{_PLURALS[kind]}, or gaps"
+                raise invalid(self.name, "the input", allowed, pd.unique(words).tolist())
             return numbers
 
         return self.map(parse)
@@ -119,12 +132,13 @@ ColumnLike: TypeAlias = Column | ArrayLike | IntoSeries
 
 def check_kind(column: Column, trained: str | None) -> None:
     """Refuses times where training had numbers or times of another kind, and the reverse."""
-    changed = trained is not None and column.kind != trained
-    if changed and (trained in TIMES or column.kind in TIMES) and not column.gaps().all():
-        allowed = f"{_PLURALS[str(trained)]}, as in training"
-        if trained in TIMES and column.kind == "text":
+    if trained is None or (kind := column.parsed_kind) == trained:
+        return
+    if (trained in TIMES or kind in TIMES) and not column.gaps().all():
+        allowed = f"{_PLURALS[trained]}, as in training"
+        if trained in TIMES and kind == "text":
             allowed += f" (use `pd.to_{'timedelta' if trained == 'duration' else 'datetime'}`)"
-        raise invalid(column.name, "the input", allowed, _PLURALS[column.kind])
+        raise invalid(column.name, "the input", allowed, _PLURALS[kind])
 
 
 def parse_numbers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -136,10 +150,27 @@ def parse_numbers(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return since / np.timedelta64(1, "s"), np.zeros(len(values), bool)
     if pd.api.types.infer_dtype(values) == "period":
         return parse_numbers(pd.DatetimeIndex([each.start_time for each in values]).to_numpy())
-    numbers = np.asarray(pd.to_numeric(values, errors="coerce"), float)
+    if (kind := _kind_of_text(values)) == "text":
+        numbers = np.asarray(pd.to_numeric(values, errors="coerce"), float)
+    else:
+        texts = [each.strip() if _spelled_kind(each) == kind else None for each in values.tolist()]
+        times = pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce")
+        numbers = parse_numbers(times.tz_convert(None).to_numpy())[0]
     unread = np.isnan(numbers)
     unread[unread] = ~_is_gap(values[unread])
     return numbers, unread
+
+
+def _kind_of_text(values: np.ndarray) -> Kind:
+    """The kind that most of the first few distinct values spell."""
+    first = values[:FEW_ROWS]
+    return statistics.mode(map(_spelled_kind, first[~_is_gap(first)].tolist() or [""]))
+
+
+def _spelled_kind(value: object) -> Kind:
+    if not isinstance(value, str) or not (match := _ISO_TIME.fullmatch(value)):
+        return "text"
+    return "zoned time" if match["zone"] else "time"
 
 
 def _is_gap(values: np.ndarray) -> np.ndarray:

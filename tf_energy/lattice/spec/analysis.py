@@ -262,4 +262,5 @@ def summarize(config: FeatureConfig, column: Column, weights: ArrayLike | None) 
             points, mass = np.unique(points[ranks], return_counts=True)
         values = points.tolist()
     shares = (mass / (mass.sum() or 1)).tolist()
-    return ColumnSummary(None if gaps.all() else column.kind, bool(gaps.any()), values, shares)
+    kind = column.kind if is_categorical(config) else column.parsed_kind
+    return ColumnSummary(None if gaps.all() else kind, bool(gaps.any()), values, shares)

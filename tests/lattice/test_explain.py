@@ -138,15 +138,41 @@ def test_classes_go_by_label():
     shares = explain.contributions(binary, table, table)
     assert shares.columns.name == explain.importance(binary, table).name == "log-odds of default"
     np.testing.assert_allclose(explain.contributions(binary, table, table, output="paid"), -shares)
-    alphabetical = dataclasses.replace(binary, classes=("default", "paid"))
-    with pytest.warns(UserWarning, match="count towards 'paid'"):
-        explain.reasons(alphabetical, table, table)
     grades = random_model([(2, 2)], 0, 2, link=Link.SOFTMAX, classes=("C", "B", "A"), ordered=True)
     logits = np.log(grades.predict(table.to_numpy()))
     totals = explain.contributions(grades, table, table, output="B").sum(axis=1)
     np.testing.assert_allclose(totals, logits[:, 1] - logits.mean(axis=1))
     with pytest.raises(ValueError, match=r"`output`.*'C', 'B', 'A'.*'D'"):
         explain.importance(grades, table, output="D")
+
+
+@pytest.mark.parametrize(
+    ("classes", "bad"),
+    [
+        (("default", "paid"), "default"),
+        (("Charged Off", "Fully Paid"), "Charged Off"),
+        (("in arrears", "paid"), "in arrears"),
+        (("fraud", "not_fraud"), "fraud"),
+        (("approved", "denied"), "denied"),
+        (("No", "Yes"), "Yes"),
+        (("low", "high"), "high"),
+        ((0, 1), 1),
+    ],
+)
+def test_reasons_count_towards_the_bad_outcome(classes, bad):
+    model, table = random_model([(), (2, 2)], link=Link.LOGIT, classes=classes), rows(9)
+    found = explain.reasons(model, table, table)
+    shares = explain.contributions(model, table, table, output=bad).iloc[:, :-1]
+    assert found.columns.name == f"log-odds of {bad}"
+    np.testing.assert_allclose(found["contribution_1"].fillna(0), shares.max(axis=1).clip(0))
+
+
+@pytest.mark.parametrize(("intercept", "rarer"), [(9.0, "ausfall"), (-9.0, "bezahlt")])
+def test_of_unknown_words_the_rarer_is_the_bad_outcome(intercept, rarer):
+    model = random_model([()], link=Link.LOGIT, classes=("ausfall", "bezahlt"))
+    model, table = dataclasses.replace(model, intercept=np.array([intercept])), rows(9)
+    with pytest.warns(UserWarning, match=f"count towards '{rarer}'"):
+        assert explain.reasons(model, table, table).columns.name == f"log-odds of {rarer}"
 
 
 def test_reasons_are_the_largest_adverse_shares_with_their_values():

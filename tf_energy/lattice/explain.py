@@ -9,6 +9,7 @@ others take it as zero, so that a model of counts with an exposure is shown as o
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -18,11 +19,18 @@ import pandas as pd
 from tf_energy._checks import check_choice, check_integer
 from tf_energy._tables import Category, Column, Table, read
 from tf_energy.lattice.review.effects import Effects
-from tf_energy.lattice.review.scores import Score
+from tf_energy.lattice.review.scores import Score, spread
 from tf_energy.lattice.spec.features import encode
+from tf_energy.lattice.spec.fitted import FittedModel
 
 BASELINE = "(baseline)"
 _MAX_CATEGORIES = 15
+_ROWS_FOR_SHARES = 1000
+_BAD_OUTCOME = re.compile(
+    r"(?:.*\bnot|non|un) ?(?:paid|approved)|bad|poor|late|denied|declined|rejected|charged off"
+    r"|default(?:ed|er)?|delinquent|fraud(?:ulent)?|churn(?:ed)?|failed|dead|died|yes|y|true|1"
+)
+_GOOD_OUTCOME = re.compile(r"(?:fully |re)?paid|good|approved|accepted|alive|survived")
 
 
 def contributions(
@@ -74,7 +82,7 @@ def reasons(
     top: int = 4,
     *,
     output: Category | None = None,
-    adverse: str = "high",
+    adverse: str | None = None,
 ) -> pd.DataFrame:
     """Returns the features that count most against each row, with their values.
 
@@ -83,9 +91,12 @@ def reasons(
         X: The table to explain.
         background: The rows to compare with, such as the accepted applicants.
         top: The most reasons a row.
-        output: The class that is the bad outcome, as in `contributions`. If the labels are words
-            in no declared order, a warning names the one that is taken by default.
-        adverse: Whether a `"high"` or a `"low"` score is the bad outcome.
+        output: The class that is the bad outcome, as in `contributions`. Of labels that are words,
+            the default is one such as `"default"`, `"denied"` or `"yes"`, or the opposite of one
+            such as `"paid"`. Failing that, it is the last in a declared order, or else the least
+            likely in the background, which a warning names.
+        adverse: Whether a `"high"` score is the bad outcome, or a `"low"` one. If it is given, the
+            default `output` is that of `contributions`.
 
     Returns:
         A row for each of `X`, with the columns `reason_1`, `value_1`, `contribution_1`, `reason_2`
@@ -101,18 +112,14 @@ def reasons(
     0         rooms       3             1.0
     """
     check_integer("top", "reasons", top)
-    sign = 1 if check_choice("adverse", "reasons", adverse, ("high", "low")) == "high" else -1
-    score = Score(model, output)
-    classes = list(score.fitted.classes)
-    if output is None and any(isinstance(c, str) for c in classes) and classes == sorted(classes):
-        warnings.warn(
-            f"These reasons count {'towards' if sign > 0 else 'against'} {classes[-1]!r}, the last "
-            f"of the labels {classes}. Pass `output=` to name the bad outcome.",
-            stacklevel=2,
-        )
+    way = check_choice("adverse", "reasons", adverse or "high", ("high", "low"))
+    sign, score = 1 if way == "high" else -1, Score(model, output)
+    compared = score.against(score.encode(background))
+    if output is None and adverse is None:
+        score = Score(model, _bad_outcome(score.fitted, compared.rows))
     columns = read(score.inputs(X), score.names)
     encoded = encode(score.fitted.features, columns)
-    shares = score.against(score.encode(background)).shapley(encoded, score.weights)[:, :-1]
+    shares = compared.shapley(encoded, score.weights)[:, :-1]
     if score.fitted.offset is not None:  # An exposure is no fault of the row's.
         shares[:, score.fitted.offset] = 0
     values = np.column_stack([_shown(column) for column in columns.values()])
@@ -220,6 +227,27 @@ def effects(model: object, table: Table, *, output: Category | None = None) -> p
     columns = ["feature", "value", "feature_2", "value_2", "effect", "error", "share"]
     joined = pd.concat(parts, ignore_index=True).reindex(columns=columns)
     return joined.rename_axis(columns=whole.name)
+
+
+def _bad_outcome(fitted: FittedModel, background: np.ndarray) -> str | None:
+    """The label that reasons count towards by default, or `None` for the last output."""
+    labels = [label for label in fitted.classes if isinstance(label, str)]
+    words = {label: " ".join(re.findall(r"[^\W_]+", label.lower())) for label in labels}
+    bad = [label for label in labels if _BAD_OUTCOME.fullmatch(words[label])]
+    not_good = [label for label in labels if not _GOOD_OUTCOME.fullmatch(words[label])]
+    for named in (bad, not_good):
+        if len(named) == 1:
+            return named[0]
+    if not labels or labels != sorted(labels):
+        return None
+    chances = fitted.predict(spread(background, _ROWS_FOR_SHARES)).mean(axis=0)
+    label = labels[np.argmin(chances if len(chances) > 1 else np.r_[1 - chances, chances])]
+    warnings.warn(
+        f"These reasons count towards {label!r}, the least likely of the labels {labels}. "
+        "Pass `output=` to name the bad outcome.",
+        stacklevel=3,
+    )
+    return label
 
 
 def _index(table: Table) -> pd.Index | None:

@@ -118,12 +118,11 @@ def test_raw_rows_score_as_in_python(variant, engine):
 @pytest.mark.parametrize("kind", ["search", "counts", "premade"])
 def test_the_column_is_that_of_the_models_own_method(kind, engine):
     model, table, expected = drawn.estimator(kind)
-    # The labels rank "late" last, so that is the class to speak of, though it sorts first.
-    expected = expected.reshape(len(table), -1)[:50, :1]
-    np.testing.assert_allclose(engine.score(model, table[:50]), expected, rtol=1e-5, atol=1e-5)
-    assert (kind == "search") == lattice.to_sql(model, "t").startswith(
-        '-- The probability of "late"'
-    )
+    added, expected = engine.score(model, table[:50]), expected.reshape(len(table), -1)[:50, ::-1]
+    np.testing.assert_allclose(added, expected, rtol=1e-5, atol=1e-5)
+    if kind == "search":  # Its labels rank "late" last, though it sorts first.
+        assert list(added) == ["probability", "probability_late"]
+        assert lattice.to_sql(model, "t").startswith('-- The probability of "paid"')
 
 
 def one_curve(column, **fields):
@@ -141,6 +140,13 @@ def test_what_stands_for_a_gap_in_a_column_of_numbers(engine):
     query = lattice.to_sql(one_curve([0.0, 2.0]), TABLE, engine.dialect)
     inside = f"SELECT prediction FROM ({query}) AS scored ORDER BY 1"
     assert engine.connection.execute(inside).fetchall() == [(-1,), (0.25,)]
+
+
+@pytest.mark.parametrize("time", ["", " 00:00:00", "T01:00+01:00"])
+def test_dates_in_text(engine, time):
+    model = one_curve([f"2024-01-01{time}", f"2024-01-05{time}"])
+    added = engine.score(model, pd.DataFrame({"x": [f"2024-01-02{time}", None]}, dtype=object))
+    assert added["prediction"].tolist() == [0.25, -1]
 
 
 def test_durations(engine):

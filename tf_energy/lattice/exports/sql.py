@@ -20,9 +20,10 @@ from tf_energy._checks import check_choice, invalid
 from tf_energy._losses import Link
 from tf_energy._tables import TIMES
 from tf_energy._tables.categories import SPACES
+from tf_energy.lattice.exports.answers import Answers
 from tf_energy.lattice.exports.pieces import Spellings, cut, is_looked_up
 from tf_energy.lattice.spec.features import Feature
-from tf_energy.lattice.spec.fitted import Curve, FittedModel, Term, fitted_of
+from tf_energy.lattice.spec.fitted import Curve, FittedModel, Term
 from tf_energy.lattice.spec.scorer import distinct_curves
 
 # Engines plan a query of this size in seconds, and the time grows faster than the size.
@@ -85,9 +86,10 @@ _DIALECTS = {
 def to_sql(model: object, table: str | Sequence[str], dialect: str = "duckdb") -> str:
     """Returns a query for all rows and columns of a table, with the model's answer added.
 
-    A regression adds `prediction`. Two classes add `probability`, of the class that the rules and
-    the certificate speak of, which the query's first line names. More classes add the likeliest
-    as `prediction`, and a `probability_<label>` for each. NULL is a gap.
+    A regression adds `prediction`. Two classes add `probability`, which is `predict_proba`'s second
+    column; the query's first line names its class. If the rules speak of the other class, they add
+    its `probability_<label>` too. More classes add the likeliest as `prediction`, and a
+    `probability_<label>` for each. NULL is a gap.
 
     Args:
         model: A fitted lattice estimator, a premade model, or a fitted search over either.
@@ -110,14 +112,15 @@ def to_sql(model: object, table: str | Sequence[str], dialect: str = "duckdb") -
         >>> duckdb.from_df(loans).query("loans", lattice.to_sql(model, "loans")).columns
         ['debt', 'home', 'prediction']
     """
-    fitted = fitted_of("to_sql", model)
+    answers = Answers.of("to_sql", model)
+    fitted = answers.fitted
     engine = _DIALECTS[check_choice("dialect", "to_sql", dialect, _DIALECTS)]
     parts = list(table) if isinstance(table, list | tuple) else [table]
     if not parts or not all(isinstance(part, str) and part for part in parts):
         raise invalid("table", "to_sql", "a name, or a tuple of a schema and a name", table)
 
     stages = _score_stages(fitted, engine)
-    outputs = _outputs(fitted, engine, stages)
+    outputs = _outputs(answers, engine, stages)
     names = [feature.name for feature in fitted.features]
     if taken := [name for name in names if name.lower() in map(str.lower, outputs)]:
         raise invalid("model", "to_sql", "without a feature that is named as an output", taken)
@@ -128,9 +131,10 @@ def to_sql(model: object, table: str | Sequence[str], dialect: str = "duckdb") -
     query = _assemble(
         engine, ".".join(engine.identifier(str(part)) for part in parts), stages, outputs
     )
-    if len(outputs) == 1 and fitted.classes:
+    if len(answers.order) == 2:
         # JSON escapes the line breaks that would end the comment.
-        return f"-- The probability of {json.dumps(fitted.classes[-1], default=str)}\n{query}"
+        label = json.dumps(fitted.classes[answers.order[1]], default=str)
+        return f"-- The probability of {label}\n{query}"
     return query
 
 
@@ -206,13 +210,13 @@ def _check_size(terms: Sequence[Term]) -> None:
             )
 
 
-def _outputs(fitted: FittedModel, engine: _Dialect, stages: list[dict[str, str]]) -> dict[str, str]:
+def _outputs(answers: Answers, engine: _Dialect, stages: list[dict[str, str]]) -> dict[str, str]:
     """Returns the added columns by name, and appends any stages that the link needs."""
-    scores = list(stages[-1])
+    fitted, scores = answers.fitted, list(stages[-1])
     if fitted.ordered:
         scores = ["0", *(f"({_sum(scores[: unit + 1])})" for unit in range(len(scores)))]
     if fitted.link is Link.LOGIT:
-        return {"probability": f"1 / (1 + {_exp('-' + scores[0])})"}
+        return _two_classes(answers, [f"1 / (1 + {_exp(way + scores[0])})" for way in ("", "-")])
     if fitted.link is not Link.SOFTMAX:
         values = [_exp(score) if fitted.link is Link.LOG else score for score in scores]
         names = [f"prediction_{unit}" for unit in range(len(values))]
@@ -226,13 +230,19 @@ def _outputs(fitted: FittedModel, engine: _Dialect, stages: list[dict[str, str]]
     odds = stage("e", [_exp(f"({score} - {top})") for score in scores])
     chances = [f"{each} / ({_sum(odds)})" for each in odds]
     if len(chances) == 2:
-        return {"probability": chances[1]}
+        return _two_classes(answers, chances)
     labels = fitted.classes or range(len(chances))
     best = [
         (f"{each} = 1", engine.literal(label)) for each, label in zip(odds, labels, strict=True)
     ]
     named = {f"probability_{label}": each for label, each in zip(labels, chances, strict=True)}
     return {"prediction": _case(best), **named}
+
+
+def _two_classes(answers: Answers, chances: Sequence[str]) -> dict[str, str]:
+    if answers.order != [1, 0]:
+        return {"probability": chances[1]}
+    return {"probability": chances[0], f"probability_{answers.fitted.classes[1]}": chances[1]}
 
 
 def _assemble(
@@ -290,6 +300,8 @@ def _raw_number(feature: Feature, engine: _Dialect) -> str:
         allowed = f"one with durations, as {feature.name!r} holds (or fit on a number of days)"
         raise invalid("dialect", "to_sql", allowed, engine.name)
     if feature.kind in TIMES:
+        if feature.kind != "duration" and engine.name != "sqlite":  # They may be ISO 8601 text.
+            column = f"CAST({column} AS {'TIMESTAMP' if feature.kind == 'time' else 'TIMESTAMPTZ'})"
         return engine.seconds.format(column)
     if feature.kind != "flag":
         return engine.number.format(column)

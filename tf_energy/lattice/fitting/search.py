@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -265,11 +266,15 @@ class Search:
             return None
         # The base chose its terms on the judging rows too, so they favour it.
         share = min(1.0, 1.2 * share + 0.15)
+        if splits.is_strict:  # The lattices correct their folds' fits, whose priors may differ.
+            fit = copy.copy(fit)
+            fit.values = values[kept].mean(axis=0)
+            fit.scores = fit.evaluate(fit.values)
         terms, intercept = self._terms(fit, 1 - share * (1 - shares))
         terms += booster.terms(kept, length, share / len(kept))
         boosted = start(fit.values) + (best - starts)[kept].mean(axis=0)
         scores = fit.scores + share * (boosted - fit.scores)
-        shift = self._recentring(fit.scores, scores)
+        shift = self._recentring(fit.scores, scores) * (not splits.is_strict)
         fold_scores = base.scores + share * (best[: len(base.scores)] - base.scores)
         return Result(terms, intercept + shift, scores + shift[:, None], fold_scores)
 

@@ -10,7 +10,7 @@ SCORES = RANDOM.normal(size=(50, 1))
 AMOUNTS = RANDOM.gamma(2, size=(50, 1))
 CLAIMS = AMOUNTS * (RANDOM.random((50, 1)) < 0.6)
 CASES = {
-    "squared": (_losses.Loss(), AMOUNTS, SCORES, metrics.mean_squared_error),
+    "squared": (_losses.PointwiseLoss(), AMOUNTS, SCORES, metrics.mean_squared_error),
     "absolute": (_losses.AbsoluteError(), AMOUNTS, SCORES, metrics.mean_absolute_error),
     "poisson": (_losses.Tweedie(1), CLAIMS, SCORES, metrics.mean_poisson_deviance),
     "gamma": (_losses.Tweedie(2), AMOUNTS, SCORES, metrics.mean_gamma_deviance),

@@ -38,7 +38,7 @@ class Link(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Loss:
+class PointwiseLoss:
     """The squared error, and the base of the other losses."""
 
     name: ClassVar[str] = "squared_error"
@@ -58,7 +58,7 @@ class Loss:
         """Refuses labels on which this loss is not defined."""
 
 
-class AbsoluteError(Loss):
+class AbsoluteError(PointwiseLoss):
     """Its minimum is the median."""
 
     name = "absolute_error"
@@ -77,7 +77,7 @@ class AbsoluteError(Loss):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tweedie(Loss):
+class Tweedie(PointwiseLoss):
     """The deviance with a log link: Poisson at a `power` of 1, and gamma at 2."""
 
     power: float = 1.5
@@ -108,7 +108,7 @@ class Tweedie(Loss):
             raise invalid(argument, owner, allowed, float(labels[place]))
 
 
-class LogLoss(Loss):
+class LogLoss(PointwiseLoss):
     """Of labels in `[0, 1]`, given logits."""
 
     name = "log_loss"
@@ -133,10 +133,10 @@ class SoftmaxLoss(LogLoss):
         return -xp.sum(labels * logs, axis=-1, keepdims=True)
 
 
-def regression_loss(owner: str, loss: str, power: float = 1.5) -> Loss:
+def regression_loss(owner: str, loss: str, power: float = 1.5) -> PointwiseLoss:
     """Returns the loss that a user named. `power` matters to `"tweedie"` alone."""
     losses = {
-        "squared_error": Loss(),
+        "squared_error": PointwiseLoss(),
         "absolute_error": AbsoluteError(),
         "poisson": Tweedie(1),
         "gamma": Tweedie(2),

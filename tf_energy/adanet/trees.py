@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_format_version, invalid
-from tf_energy._losses import Link, Loss, Tweedie
+from tf_energy._losses import Link, PointwiseLoss, Tweedie
 
 if TYPE_CHECKING:
     from xgboost import Booster
@@ -159,7 +159,7 @@ def describe(booster: Booster) -> dict[str, Any]:
     return learner
 
 
-def objective_of(loss: Loss) -> dict[str, str | float]:
+def objective_of(loss: PointwiseLoss) -> dict[str, str | float]:
     """Returns the parameters that make XGBoost minimize `loss`."""
     if isinstance(loss, Tweedie):
         if loss.power in (1, 2):

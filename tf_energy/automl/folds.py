@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy import estimator
-from tf_energy._losses import Loss
+from tf_energy._losses import PointwiseLoss
 from tf_energy.adanet.column_layers import Encoding
 
 
@@ -46,7 +46,7 @@ class Folds:
     judged: tuple[np.ndarray, np.ndarray]
     weights: np.ndarray
     shares: np.ndarray
-    loss: Loss
+    loss: PointwiseLoss
     start: np.ndarray
 
     def loss_of(self, held_out: np.ndarray) -> float:
@@ -64,7 +64,7 @@ class Folds:
 class LossHead(estimator.Head):
     """Any loss of checked `(rows, units)` labels, which may be the shares of several classes."""
 
-    def __init__(self, loss: Loss, width: int) -> None:
+    def __init__(self, loss: PointwiseLoss, width: int) -> None:
         super().__init__(width)
         self.loss = loss
 

@@ -45,7 +45,7 @@ class Head(abc.ABC):
     """
 
     classes: Sequence[Any] | None = None
-    loss = _losses.Loss()
+    loss = _losses.PointwiseLoss()
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
-from tf_energy._losses import Link, Loss
+from tf_energy._losses import Link, PointwiseLoss
 from tf_energy._progress import progress_bar
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import Column, Table, column_names, read
@@ -279,7 +279,7 @@ class LatticeEstimator(base.BaseEstimator):
         """The rows with the labels and weights that the loss should see."""
         return rows
 
-    def _loss(self, classes: int) -> Loss:
+    def _loss(self, classes: int) -> PointwiseLoss:
         raise NotImplementedError
 
 

@@ -16,7 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from tf_energy import estimator
 from tf_energy._checks import check_number, invalid
-from tf_energy._losses import Link, LogLoss, Loss, SoftmaxLoss, regression_loss
+from tf_energy._losses import Link, LogLoss, PointwiseLoss, SoftmaxLoss, regression_loss
 from tf_energy._tables import Table
 from tf_energy.estimator.heads import with_head
 from tf_energy.lattice.fitting import inputs, storage
@@ -114,7 +114,7 @@ class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
         tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
         return tags
 
-    def _loss(self, classes: int = 0) -> Loss:
+    def _loss(self, classes: int = 0) -> PointwiseLoss:
         return regression_loss(type(self).__name__, self.loss, self.power)
 
     def _labels(self, argument: str, y: ArrayLike, learned: Learned) -> np.ndarray:
@@ -238,7 +238,7 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
             head = estimator.MultiClassHead(count, label_vocabulary=list(self.classes_))
         return with_head(spec, head, lambda y: head.predictions(self.arrange_outputs(y["output"])))
 
-    def _loss(self, classes: int) -> Loss:
+    def _loss(self, classes: int) -> PointwiseLoss:
         if classes > 2 and self.offset is not None:
             raise invalid("offset", type(self).__name__, "None for over two classes", self.offset)
         return SoftmaxLoss() if classes > 2 else LogLoss()

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from tf_energy._losses import Link, Loss
+from tf_energy._losses import Link, PointwiseLoss
 from tf_energy.lattice.spec.fitted import Curve, FittedModel
 
 
@@ -30,7 +30,7 @@ class Problem:
     labels: np.ndarray
     weights: np.ndarray
     offsets: np.ndarray
-    loss: Loss
+    loss: PointwiseLoss
 
     @property
     def rows(self) -> int:

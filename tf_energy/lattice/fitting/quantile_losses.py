@@ -8,11 +8,11 @@ from types import ModuleType
 import numpy as np
 from scipy import special
 
-from tf_energy._losses import Array, Loss
+from tf_energy._losses import Array, PointwiseLoss
 
 
 @dataclasses.dataclass(frozen=True)
-class Huber(Loss):
+class Huber(PointwiseLoss):
     """Half the squared error up to a `width`, and then the absolute error, with no corner."""
 
     width: float
@@ -28,7 +28,7 @@ class Huber(Loss):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Pinball(Loss):
+class Pinball(PointwiseLoss):
     """The loss whose minimum is a quantile, with its corner rounded by `(rows, 1)` widths."""
 
     level: float
@@ -46,7 +46,7 @@ class Pinball(Loss):
 
 
 @dataclasses.dataclass(frozen=True)
-class Censored(Loss):
+class Censored(PointwiseLoss):
     """The logistic negative log-likelihood, where the least label means "at most this much"."""
 
     scale: float

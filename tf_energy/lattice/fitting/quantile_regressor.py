@@ -16,7 +16,7 @@ from sklearn import base
 from sklearn.utils.validation import check_is_fitted
 
 from tf_energy._checks import check_number, invalid
-from tf_energy._losses import Loss
+from tf_energy._losses import PointwiseLoss
 from tf_energy._tables import Table
 from tf_energy.lattice.certificate.certify import certificate_assets
 from tf_energy.lattice.fitting import inputs, tables
@@ -168,9 +168,9 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
         self.quantiles_ = QuantileModel(model.fitted(), **self._arrays)
         self.fitted_ = self.quantiles_.median()
 
-    def _loss(self, classes: int) -> Loss:
+    def _loss(self, classes: int) -> PointwiseLoss:
         check_levels(type(self).__name__, self.levels)
-        return Loss()
+        return PointwiseLoss()
 
     def _search(self, task: Task) -> Learned:
         with self._searching() as report:

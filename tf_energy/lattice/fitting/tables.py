@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tf_energy._checks import invalid
-from tf_energy._losses import Link, Loss
+from tf_energy._losses import Link, PointwiseLoss
 from tf_energy._tables import Column
 from tf_energy.lattice.fitting import splits as splitting
 from tf_energy.lattice.fitting.keypoints import choose_keypoints
@@ -59,7 +59,7 @@ class Task:
 
     rows: Rows
     configs: Sequence[FeatureConfig]
-    loss: Loss
+    loss: PointwiseLoss
     classes: int
     offset: str | None
     validation: Rows | None
@@ -230,7 +230,9 @@ def standardized(problem: Problem) -> tuple[Problem, float, float]:
     return dataclasses.replace(problem, labels=labels, offsets=offsets), center, scale
 
 
-def location_and_scale(labels: np.ndarray, weights: np.ndarray, loss: Loss) -> tuple[float, float]:
+def location_and_scale(
+    labels: np.ndarray, weights: np.ndarray, loss: PointwiseLoss
+) -> tuple[float, float]:
     """Returns the best constant for a loss on the labels' scale, and the usual distance from it."""
     if loss.name != "squared_error":
         center = float(np.quantile(labels, 0.5, weights=weights, method="inverted_cdf"))

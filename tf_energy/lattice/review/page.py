@@ -27,7 +27,7 @@ from numpy.typing import ArrayLike
 from tf_energy import _logits
 from tf_energy._checks import best_of_search, invalid
 from tf_energy._files import atomic_path
-from tf_energy._losses import Link, LogLoss, Loss, Tweedie, regression_loss
+from tf_energy._losses import Link, LogLoss, PointwiseLoss, Tweedie, regression_loss
 from tf_energy._tables import Column, Table, Vocabulary, canonical, check_finite, read, read_column
 from tf_energy.lattice.certificate import Entry, Scope, certify, terms
 from tf_energy.lattice.fitting.inputs import check_weights
@@ -180,10 +180,10 @@ def _rule(entry: Entry, fitted: FittedModel) -> dict[str, object]:
     return {"words": words, "entry": entry, "is_whole": entry.scope is Scope.END_TO_END}
 
 
-def _loss(model: object, fitted: FittedModel) -> Loss:
+def _loss(model: object, fitted: FittedModel) -> PointwiseLoss:
     """The loss to judge by. A log link whose deviance is not known gets Poisson's."""
     if fitted.link is not Link.LOG:
-        return LogLoss() if fitted.classes else Loss()
+        return LogLoss() if fitted.classes else PointwiseLoss()
     if hasattr(model, "power"):
         return regression_loss("report", model.loss, model.power)  # type: ignore[attr-defined]
     loss = getattr(getattr(model, "head", None), "loss", None)
@@ -191,7 +191,11 @@ def _loss(model: object, fitted: FittedModel) -> Loss:
 
 
 def _outcomes(
-    fitted: FittedModel, loss: Loss, encoded: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    fitted: FittedModel,
+    loss: PointwiseLoss,
+    encoded: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
 ) -> Iterator[dict[str, object]]:
     """The performance for each class that the model scores, or each output."""
     encoded, labels, weights = (each[weights > 0] for each in (encoded, labels, weights))

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import optimize, special
 from sklearn import metrics
 
-from tf_energy._losses import Loss, Tweedie
+from tf_energy._losses import PointwiseLoss, Tweedie
 from tf_energy._tables import Column
 from tf_energy.lattice.review.effects import as_raw
 from tf_energy.lattice.spec.features import Feature
@@ -63,7 +63,7 @@ def of_deviance(
 
 
 def null_model(
-    loss: Loss, labels: np.ndarray, offsets: np.ndarray | None, weights: np.ndarray
+    loss: PointwiseLoss, labels: np.ndarray, offsets: np.ndarray | None, weights: np.ndarray
 ) -> np.ndarray:
     """Returns the `(rows,)` predictions of the best constant, added to any offsets."""
     if offsets is None or not np.ptp(labels):

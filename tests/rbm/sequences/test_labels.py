@@ -126,11 +126,11 @@ def test_variants_are_differences_of_log_probability(model):
 
 
 def test_variants_beyond_the_model_can_score_nan(model, caplog):
-    names = ["A21*", "A21C", "A23C", "A21C:A99G"]
+    names = ["A21*", "A21C", "A23C", "A21C:A99G", "A21X", "A21del", "A21_C22dup", "", np.nan]
     scores = rbm.score_variants(model, "ACGG", names, unscorable="nan")
-    expected = [np.nan, *rbm.score_variants(model, "ACGG", "A21C"), np.nan, np.nan]
+    expected = [np.nan, *rbm.score_variants(model, "ACGG", "A21C"), *[np.nan] * 7]
     np.testing.assert_allclose(scores, expected)
-    assert "3 of 4 variants" in caplog.text
+    assert "8 of 9 variants" in caplog.text
     with pytest.raises(ValueError, match="has C at 22"):
         rbm.score_variants(model, "ACGG", ["A99G:U22A"], unscorable="nan")
 
@@ -141,6 +141,51 @@ def test_an_alignment_of_other_residues_is_refused_or_cut_to_the_models(model):
     assert rbm.score_variants(model, row, "G25U") == pytest.approx(expected)
     with pytest.raises(ValueError, match=r"residues, \[21, 22, 25, 26\]"):
         model.free_energy(row[:, :4])
+    for compare in (rbm.compare_statistics, rbm.Alignment.nearest_identity):
+        with pytest.raises(ValueError, match=r"residues \[20, 21, 22, 23\]; got \[21, "):
+            compare(row[:, :4], row[:, 1:5])
+
+
+DOMAIN = "LPAGWEMAKTSSGQRYFLNHIDQTTTWQDP"
+
+
+@pytest.fixture
+def profile():
+    """A model of `DOMAIN` as residues 5 to 34."""
+    fields = 3 * rbm.Alignment.from_sequences(DOMAIN).one_hot()[0]
+    model = rbm.RBM(rbm.Potts(fields), rbm.Binary(shape=(1,)))
+    model.set_alphabet("protein", np.arange(5, 35))
+    return model
+
+
+def test_a_protein_that_is_numbered_otherwise_is_refused(profile):
+    protein = f"MSDV{DOMAIN}RKAMLSQ"
+    for wild, name, message in (
+        (f"HHHHHH{protein}", "D9A", "6 residues later"),
+        (protein[1:], "W8A", "1 residues earlier"),
+        (rbm.Alignment.from_sequences(protein).focus(first=2), "W10A", "1 residues later"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            rbm.score_variants(profile, wild, name)
+    # The model's residues may hold a poorer copy of the domain than another part does.
+    repeats = f"MSDV{DOMAIN[:18]}{'C' * 12}{'GS' * 20}{DOMAIN}"
+    for wild in (protein, repeats):
+        assert rbm.score_variants(profile, wild, "W9A") == pytest.approx(-3)
+
+
+def test_names_that_count_from_elsewhere_are_told_their_offset(profile):
+    names = [f"{letter}{number}C" for number, letter in enumerate(DOMAIN, 1)]
+    with pytest.raises(ValueError, match=r"'W5C'.* change by \+4"):
+        rbm.score_variants(profile, DOMAIN, names, unscorable="nan")
+    with pytest.raises(ValueError, match=r"has L at 5, not W.*sets the numbers\.$"):
+        rbm.score_variants(profile, DOMAIN, ["P6A", "W5A", "G8A", "W9A", "E10A"])
+
+
+def test_one_sequence_is_no_family():
+    query = rbm.Alignment.from_sequences(DOMAIN, names=["YAP1/173-202"])
+    assert "YAP1" in query and "YAP1/173-202" in query and "YAP" not in query
+    with pytest.raises(ValueError, match="two or more sequences"):
+        rbm.fit_family(query)
 
 
 def test_variants_may_have_hgvs_names():
@@ -150,8 +195,11 @@ def test_variants_may_have_hgvs_names():
     gain = {new: fields[:, model.alphabet.index(new)] for new in "HAYQ"}
     single, other = gain["A"][0] - gain["H"][0], gain["Y"][2] - gain["Q"][2]
     names = ["p.His24Ala", "p.(H24A)", "p.[His24Ala;Gln26Tyr]", "p.Lys25=", "p.="]
+    names += ["NP_1.2:p.His24Ala", "H24A_Q26Y;", "_wt"]
     scores = rbm.score_variants(model, "HKQ*", names)
-    np.testing.assert_allclose(scores, [single, single, single + other, 0, 0])
+    np.testing.assert_allclose(
+        scores, [single, single, single + other, 0, 0, single, single + other, 0]
+    )
 
 
 @pytest.mark.parametrize("wild", ["ACG", "sp|P31016|DLG4_RAT"])
@@ -176,6 +224,7 @@ def test_without_site_numbers_variants_count_the_wild_types_residues(unlabelled)
         ("A21C:C21G", "twice"),
         ("A21X", "'X' is not in the alphabet"),
         ("21C", "like 'H24A'"),
+        ("p.A21C:p.C22G", "like 'H24A'"),
         ("", "like 'H24A'"),
     ],
 )

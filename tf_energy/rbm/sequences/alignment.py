@@ -259,7 +259,7 @@ class Alignment:
         return distinct[np.sort(order[count:])], distinct[np.sort(order[:count])]
 
     def write_fasta(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Writes aligned FASTA, whole or not at all.
+        """Writes aligned FASTA, whole or not at all. The format has no place for `site_numbers`.
 
         Args:
             path: The file, which is gzipped if its name ends in ".gz".
@@ -277,6 +277,9 @@ class Alignment:
 
     def __len__(self) -> int:
         return len(self.codes)
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in (each, _RANGE.sub("", each)) for each in self.names)
 
     def __getitem__(self, key: Selection | tuple[Selection, Selection]) -> Self:
         chosen, columns = key if isinstance(key, tuple) else (key, slice(None))
@@ -353,6 +356,9 @@ def like(alignment: Alignment, other: Alignment, argument: str, owner: str) -> A
     check_alignment(other, argument, owner)
     if other.length != alignment.length:
         raise invalid(argument, owner, f"of {alignment.length} sites", other)
+    ours, theirs = alignment.site_numbers, other.site_numbers
+    if ours is not None and theirs is not None and (ours != theirs).any():
+        raise invalid(argument, owner, f"of the residues {brief(ours.tolist())}", theirs.tolist())
     return other.with_alphabet(alignment.alphabet)
 
 

@@ -134,6 +134,13 @@ def contact_scores(
     are mostly noise, so letters have shares `s` in proportion to the roots of their frequencies:
     couplings are centered under `s`, and `J(a, b)` is scaled by `sqrt(s(a) s(b))`.
 
+    >>> from tf_energy import rbm
+    >>> w = [[[1], [-1]], [[0], [0]], [[1], [-1]]]  # One unit joins sites 0 and 2.
+    >>> model = rbm.RBM(rbm.Potts(shape=(3, 2)), rbm.Gaussian(shape=(1,)), w)
+    >>> scores = rbm.contact_scores(model, rbm.Alignment.from_sequences(["HHH", "PHP"], "HP"))
+    >>> rbm.top_contacts(scores, 1, min_separation=1)[["i", "j"]].to_numpy().tolist()
+    [[0, 2]]
+
     Args:
         model: A model with a Potts visible layer of shape `(L, q)`.
         alignment: The family.

@@ -72,6 +72,8 @@ def fit_family(
     """
     owner = "fit_family"
     check_alignment(alignment, "alignment", owner)
+    if len(alignment) < 2:
+        raise invalid("alignment", owner, "a family of two or more sequences", alignment)
     hidden, iters = check_integer("hidden", owner, hidden), check_integer("iters", owner, iters)
     if history is not None and (not isinstance(history, History) or "callback" in options):
         raise invalid("history", owner, "a History, in place of any `callback`", history)

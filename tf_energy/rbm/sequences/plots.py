@@ -244,6 +244,11 @@ def plot_mutations(scores: ArrayLike, alphabet: str | RBM) -> Figure:
 def plot_statistics(comparison: Comparison) -> Figure:
     """Draws the statistics of generated sequences against those of real ones.
 
+    >>> from tf_energy import rbm
+    >>> real, other = rbm.simulate_family(200, 6, 1, alphabet="rna", seed=0).alignment.split(0.5)
+    >>> len(rbm.plots.plot_statistics(rbm.compare_statistics(real, other)).axes)
+    2
+
     Args:
         comparison: From `compare_statistics`.
 

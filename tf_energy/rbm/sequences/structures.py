@@ -61,6 +61,13 @@ def read_contacts(
     The sequence is aligned to the chain, so the file's own numbering, tags and missing loops do
     not matter.
 
+    >>> from tf_energy import rbm
+    >>> with open("three.pdb", "w") as file:
+    ...     for n, name, x in [(1, "MET", 0), (2, "LYS", 5), (3, "LEU", 10)]:
+    ...         print(f"ATOM  {n:5}  CA  {name} A{n:4}    {x:8.3f}   0.000   0.000", file=file)
+    >>> rbm.read_contacts("three.pdb", "MK-L").pairs.tolist()
+    [[0, 1], [1, 3]]
+
     Args:
         path: A PDB or mmCIF file, plain or gzipped. Its first model is read.
         sequence: The row of the alignment that the structure shows, or a close relative: such as

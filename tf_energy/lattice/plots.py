@@ -79,6 +79,13 @@ def plot_pairs(model: object, table: Table, *, output: Category | None = None) -
     Returns:
         A figure with a heat map for each pair, or for the six strongest if the model has lattices
         on three or more features.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLatticeConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> plot_pairs(model, table).axes[0].get_ylabel()
+    'age'
     """
     whole = Effects(model, table, output)
     if not (pairs := whole.pairs()):
@@ -102,6 +109,12 @@ def plot_fan(model: object, table: Table, feature: str) -> Figure:
 
     Returns:
         A figure with one panel.
+
+    >>> from tf_energy import lattice
+    >>> table = {"km": list(range(50))}
+    >>> model = lattice.LatticeQuantileRegressor().fit(table, [km + km % 7 for km in table["km"]])
+    >>> plot_fan(model, table, "km").axes[0].get_xlabel()
+    'km'
     """
     if (quantiles := getattr(best_of_search("plot_fan", model), "quantiles_", None)) is None:
         raise invalid(
@@ -153,6 +166,13 @@ def plot_importance(model: object, table: Table, *, output: Category | None = No
 
     Returns:
         A bar chart.
+
+    >>> from tf_energy import lattice
+    >>> table = {"rooms": [1, 2, 3], "age": [30, 10, 20]}
+    >>> config = lattice.configs.CalibratedLinearConfig()
+    >>> model = lattice.premade.from_data(config, table, [2, 4, 6])
+    >>> len(plot_importance(model, table).axes[0].patches)
+    2
     """
     return drawing.importance(explain.importance(model, table, output=output))
 

@@ -12,16 +12,17 @@ import tensorflow as tf
 
 from tf_energy._checks import best_of_search, invalid, refuse_pipeline
 from tf_energy._runtime import require_tensorflow
+from tf_energy._tables import Table
 from tf_energy.serving import keras_models, saved_model
 from tf_energy.serving.signatures import signatures_of
-from tf_energy.serving.spec import Example, Servable, ServingSpec
+from tf_energy.serving.spec import Servable, ServingSpec
 
 
 def export(
     model: keras.Model | Servable,
     base_dir: str | os.PathLike[str],
     *,
-    example: Example | None = None,
+    example: Table | None = None,
 ) -> str:
     """Writes a model as the next numbered version for TensorFlow Serving.
 

@@ -1,7 +1,6 @@
 """The `ServingSpec` of a Keras model that does not supply its own."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import keras
 import numpy as np
@@ -81,7 +80,7 @@ def class_scores(model: keras.Model, spec: ServingSpec) -> Callable[[Tensors], t
     return scores
 
 
-def _by_name(structure: Any, names: list[str]) -> dict[str, Any]:
+def _by_name(structure: object, names: list[str]) -> dict[str, tf.Tensor | keras.KerasTensor]:
     """Flattens inputs or outputs in Keras' order, named by dict key, else `names`, else place."""
     tensors = keras.tree.flatten(structure)
     if isinstance(structure, Mapping):
@@ -103,7 +102,7 @@ def _made_up_rows(spec: tf.TensorSpec, seed: int) -> np.ndarray:
     return np.full(shape, "" if spec.dtype == tf.string else 0)
 
 
-def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
+def _parts(value: object, seen: set[int]) -> Iterator[object]:
     """Yields all that a model holds, at any depth. Keras lists no lookup tables itself."""
     if id(value) in seen:
         return

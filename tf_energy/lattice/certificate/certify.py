@@ -7,7 +7,6 @@ import inspect
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -15,6 +14,7 @@ import numpy as np
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
 from tf_energy.estimator import graphs
+from tf_energy.estimator.inputs import Nested
 from tf_energy.lattice.certificate import keras_layers, signals, terms
 from tf_energy.lattice.certificate.claims import Claims
 from tf_energy.lattice.certificate.facts import facts_of
@@ -117,7 +117,7 @@ class _GraphWalk:
         verdict = Status.UNPROVEN, Scope.END_TO_END, 0.0, "it has no shape-constrained layer"
         return [Entry("shape", "any shape rule", model.name, *verdict)]
 
-    def through(self, layer: keras.Layer, inputs: Any) -> Any:
+    def through(self, layer: keras.Layer, inputs: Nested[Signal]) -> Nested[Signal]:
         """Returns the signals after `layer`, for a layer that holds it and has `shape_flow`."""
         shapes = keras.tree.map_structure(
             lambda signal: keras.KerasTensor((None, *signal.shape)), inputs
@@ -151,7 +151,9 @@ class _GraphWalk:
             return self._unknown(operation, given, node.outputs)
         return self._apply(operation, keras.tree.pack_sequence_as(first, given), node.outputs)
 
-    def _apply(self, layer: Any, inputs: Any, outputs: Sequence[keras.KerasTensor]) -> list[Signal]:
+    def _apply(
+        self, layer: keras.Operation, inputs: Nested[Signal], outputs: Sequence[keras.KerasTensor]
+    ) -> list[Signal]:
         given, shapes = keras.tree.flatten(inputs), [_row(tensor) for tensor in outputs]
         count = sum(map(math.prod, shapes))
         obstacle = keras_layers.obstacle_in(layer)
@@ -172,7 +174,7 @@ class _GraphWalk:
             return self._unknown(layer, given, outputs)
         return signals.divide(self._claims.transfer(layer.name, facts, joined, count), shapes)
 
-    def _matched(self, model: keras.Model, inputs: Any) -> list[Signal] | None:
+    def _matched(self, model: keras.Model, inputs: Nested[Signal]) -> list[Signal] | None:
         """The signal at each input of a nested model. Keras matches a dict by key or by name."""
         given = keras.tree.flatten(inputs)
         if isinstance(inputs, Mapping):
@@ -203,7 +205,7 @@ class _GraphWalk:
 
     def _unknown(
         self,
-        layer: Any,
+        layer: keras.Operation,
         inputs: Sequence[Signal],
         outputs: Sequence[keras.KerasTensor],
         obstacle: str | None = None,
@@ -223,7 +225,7 @@ class _GraphWalk:
                 self._masking = self._masking | results[0].sources
         return results
 
-    def _report_inside(self, layer: Any, obstacle: str | None) -> None:
+    def _report_inside(self, layer: keras.Operation, obstacle: str | None) -> None:
         """Checks the weights of a layer, or of those inside it, that cannot be followed."""
         entries = [dataclasses.replace(e, scope=Scope.PART) for e in self._entries_inside(layer)]
         self._claims.entries += entries
@@ -232,7 +234,7 @@ class _GraphWalk:
             statement = "the monotonicity of its parts reaches its output"
             self._claims.unproven(statement, layer.name, f"{why}, so it cannot be followed")
 
-    def _entries_inside(self, layer: Any) -> Iterator[Entry]:
+    def _entries_inside(self, layer: keras.Operation) -> Iterator[Entry]:
         facts = facts_of(layer, None) if getattr(layer, "built", False) else None
         self._met_rules |= facts is not None
         if facts is not None:

@@ -6,11 +6,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tf_energy.estimator.inputs import Nested
 from tf_energy.lattice.certificate.records import Entry
 
 
@@ -56,13 +56,13 @@ class Facts:
     low: ArrayLike = -math.inf
     high: ArrayLike = math.inf
     orders: Mapping[int, Collection[Sequence[int]]] = dataclasses.field(default_factory=dict)
-    sentinels: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    sentinels: Mapping[int, ArrayLike] = dataclasses.field(default_factory=dict)
     insists: bool = True
     absorbs: Sequence[int] = ()
 
 
 @functools.singledispatch
-def facts_of(layer: Any, inputs: Any) -> Facts | None:
+def facts_of(layer: object, inputs: Nested[Span] | None) -> Facts | None:
     """Returns what is known of a layer, or `None`.
 
     By default it asks the layer's `shape_facts` method. For a class that cannot have one,

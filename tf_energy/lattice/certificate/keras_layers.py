@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from tf_energy.estimator import graphs
 from tf_energy.lattice.certificate.facts import Facts, affine_limits, facts_of
 from tf_energy.lattice.certificate.signals import Signal
+from tf_energy.lattice.ops.backend import Tensor
 
 FULL_PRECISION = ("float32", "float64")
 # By class name, which layers and the operations behind `keras.ops` share.
@@ -101,7 +101,7 @@ def linear_map(node: graphs.Node) -> tuple[np.ndarray, np.ndarray] | None:
     def answer(rows: np.ndarray) -> np.ndarray:
         parts = iter(np.split(rows, np.cumsum(sizes)[:-1], axis=1))
 
-        def fill(value: Any) -> Any:
+        def fill(value: keras.KerasTensor) -> Tensor:
             if not keras.backend.is_keras_tensor(value):
                 return value
             dtype = "float64" if value.dtype == "float64" else "float32"
@@ -126,7 +126,7 @@ def linear_facts(weights: np.ndarray, bias: ArrayLike, inputs: Signal) -> Facts:
     return Facts((), np.sign(weights), declared=False, reaches=weights != 0, low=low, high=high)
 
 
-def increasing_facts(operation: Any, inputs: Signal, tensors: int) -> Facts | None:
+def increasing_facts(operation: keras.Operation, inputs: Signal, tensors: int) -> Facts | None:
     """Returns the facts of an operation that increases in each input, or `None`."""
     name, count = builtin_name(operation), len(inputs.low)
     if name in ("Activation", "Dense"):
@@ -165,9 +165,9 @@ def _is_linear(node: graphs.Node) -> bool:
     return name in _COPIES or all(tensor.dtype in FULL_PRECISION for tensor in computed)
 
 
-def _ends(function: Callable[[Any], Any], limits: Sequence[ArrayLike]) -> np.ndarray:
+def _ends(function: Callable[[Tensor], Tensor], limits: Sequence[ArrayLike]) -> np.ndarray:
     return _numpy(function(keras.ops.convert_to_tensor(np.array(limits), "float32")))
 
 
-def _numpy(tensor: Any) -> np.ndarray:
+def _numpy(tensor: Tensor) -> np.ndarray:
     return np.asarray(keras.ops.convert_to_numpy(tensor), float)

@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from tf_energy.lattice.spec.inequalities import Measurement
 
@@ -70,7 +70,7 @@ class Entry:
             "" if measurement.holds else f"at {measurement.place}",
         )
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Returns the fields as strict JSON values. An infinite violation is `None`."""
         fields = {name: str(value) for name, value in vars(self).items()}
         return {
@@ -113,7 +113,7 @@ class Certificate:
         """The rules that the weights break, as opposed to those that merely lack a proof."""
         return [entry for entry in self.entries if entry.status == Status.VIOLATED]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Describes the certificate for `json.dump`.
 
         Returns:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -62,15 +61,8 @@ class Signal:
         moves, claims, low, high, identity, foreign = (
             array.reshape(self.shape[0], -1, *array.shape[1:]) for array in self._arrays()
         )
-        merged: tuple[Any, ...] = (
-            moves.any(0),
-            claims.any(0),
-            low.min(0),
-            high.max(0),
-            identity.max(0),
-            foreign.any(0),
-        )
-        return Signal(self.shape[1:] or (1,), *merged)
+        merged = moves.max(0), claims.max(0), low.min(0), high.max(0), identity.max(0)
+        return Signal(self.shape[1:] or (1,), *merged, foreign.max(0))
 
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.moves, self.claims, self.low, self.high, self.identity, self.foreign

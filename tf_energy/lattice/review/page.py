@@ -216,12 +216,9 @@ def _outcomes(
         names, labels.T, predictions.T, rates.T, strict=True
     ):
         null = performance.null_model(loss, observed, offsets, weights)
+        measure = performance.of_events if fitted.classes else performance.of_amounts
         if isinstance(loss, Tweedie):
             measure = functools.partial(performance.of_deviance, loss, null)
-        else:
-            measure = functools.partial(
-                performance.of_events if fitted.classes else performance.of_amounts
-            )
         groups = performance.by_prediction(observed / exposures, rate, weights * exposures)
         subject = f"probability of {name}" if fitted.classes else subject
         is_drawn = name in names[-_MAX_OUTPUTS:]

@@ -246,9 +246,7 @@ class Effects:
         terms = [t for t in self._terms if t.errors is not None and set(t.features) == columns]
         if not terms:
             return np.full(shape, np.nan)
-        fitted = self.score.fitted
-        unflagged = tuple(dataclasses.replace(f, missing_flag=None) for f in fitted.features)
-        model = dataclasses.replace(fitted, features=unflagged)
+        model = self._background.model
         errors = model.term_values(list(map(_errors_as_term, terms)), self._mesh(grids))
         weights = self.score.weights[[term.unit for term in terms]]
         return np.sqrt(weights**2 @ errors**2).reshape(shape)

@@ -65,15 +65,11 @@ class Score:
 
     def against(self, encoded: np.ndarray) -> Background:
         """Takes the moments of some rows, unless they are the last that this model was given."""
-        rows = np.ascontiguousarray(encoded)
-        if not len(rows):
+        if not len(encoded):
             raise invalid("background", "explain", "at least one row", 0)
-        # Sorted by a hash, the rows have one order, and any stretch of them is a fair sample.
-        rows[np.isnan(rows)] = np.nan
-        rows = rows[np.argsort(pd.util.hash_pandas_object(pd.DataFrame(rows), index=False).values)]
         last = _LAST_BACKGROUND.get(self.fitted)
-        if last is None or last.rows.tobytes() != rows.tobytes():
-            last = _LAST_BACKGROUND[self.fitted] = Background(self.fitted, rows)
+        if last is None or not np.array_equal(last.given.view(np.int64), encoded.view(np.int64)):
+            last = _LAST_BACKGROUND[self.fitted] = Background(self.fitted, encoded)
         return last
 
 
@@ -81,14 +77,19 @@ class Background:
     """A model's means over some encoded rows.
 
     Attributes:
+        model: The model on encoded rows, with a score for each unit.
+        given: The rows as they came.
+        rows: The same sorted by a hash: they have one order, and any stretch is a fair sample.
         moments: The exact means of the model's terms, if it is their sum.
     """
 
-    def __init__(self, fitted: FittedModel, rows: np.ndarray) -> None:
+    def __init__(self, fitted: FittedModel, given: np.ndarray) -> None:
         # Encoding has applied the flags of gaps, so a gap is credited to its own feature.
         features = tuple(dataclasses.replace(f, missing_flag=None) for f in fitted.features)
-        self._model = dataclasses.replace(fitted, features=features, ordered=False)
-        self.rows, self.moments = rows, None
+        self.model = dataclasses.replace(fitted, features=features, ordered=False)
+        rows = np.where(np.isnan(given), np.nan, given)
+        rows = rows[np.argsort(pd.util.hash_pandas_object(pd.DataFrame(rows), index=False).values)]
+        self.given, self.rows, self.moments = given, rows, None
         if not fitted.output_curves and all(map(is_multilinear, fitted.terms)):
             self.moments = Moments(features, fitted.terms, rows)
 
@@ -96,11 +97,11 @@ class Background:
         """Returns `(rows, features + 1)`: each feature's share, then the baseline."""
         mixtures = len(self.rows) << rows.shape[1]
         is_small = mixtures <= _MAX_MIXTURES
-        is_quick = mixtures * len(self._model.terms) <= _QUICK_TERMS
+        is_quick = mixtures * len(self.model.terms) <= _QUICK_TERMS
         if self.moments and not (is_small and self._may_clip and (is_quick or self._is_clipped)):
             shares = self.moments.shapley(rows, weights)
-            baseline = self.moments.mean(weights) + self._model.intercept @ weights
-            if (offset := self._model.offset) is not None:
+            baseline = self.moments.mean(weights) + self.model.intercept @ weights
+            if (offset := self.model.offset) is not None:
                 mean = self.rows[:, offset].mean()
                 shares[:, offset] += (rows[:, offset] - mean) * weights.sum()
                 baseline += mean * weights.sum()
@@ -126,7 +127,7 @@ class Background:
         be zero in all rows.
         """
         if self.moments and not (clipped and self._is_clipped):
-            return self.moments.with_values(rows, fixed, weights) + self._model.intercept @ weights
+            return self.moments.with_values(rows, fixed, weights) + self.model.intercept @ weights
         taken = np.isin(np.arange(rows.shape[1]), fixed)
         return self._mixed(rows, taken, self._stand_ins(_STAND_INS, weights), weights).mean(axis=1)
 
@@ -165,7 +166,7 @@ class Background:
 
     def _score(self, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
         flat = rows.reshape(-1, rows.shape[-1])
-        return (self._model.scores(flat) @ weights).reshape(rows.shape[:-1])
+        return (self.model.scores(flat) @ weights).reshape(rows.shape[:-1])
 
     def _stand_ins(self, count: int, weights: np.ndarray) -> np.ndarray:
         """Rows at evenly spaced quantiles of the score."""
@@ -173,16 +174,16 @@ class Background:
 
     @functools.cached_property
     def _scores(self) -> np.ndarray:
-        return self._model.scores(self.rows)
+        return self.model.scores(self.rows)
 
     @functools.cached_property
     def _may_clip(self) -> bool:
         """Whether the extremes of the terms add up to more than the bounds allow."""
-        low, high = self._model.bounds
+        low, high = self.model.bounds
         if math.isinf(low) and math.isinf(high):
             return False
-        ends = np.c_[self._model.intercept, self._model.intercept]
-        for term in self._model.terms:
+        ends = np.c_[self.model.intercept, self.model.intercept]
+        for term in self.model.terms:
             curve, grid = term.curves[0], term.values
             values = np.append(curve.outputs, curve.missing) if grid is None else np.asarray(grid)
             ends[term.unit] += values.min(), values.max()
@@ -194,7 +195,7 @@ class Background:
         """Whether the bounds change a score of the background by more than rounding."""
         if not self._may_clip:
             return False
-        free = dataclasses.replace(self._model, bounds=(-math.inf, math.inf)).scores(self.rows)
+        free = dataclasses.replace(self.model, bounds=(-math.inf, math.inf)).scores(self.rows)
         return not np.allclose(free, self._scores, rtol=0, atol=1e-5 * abs(free).max())
 
 

@@ -7,7 +7,7 @@ and for EBM `interpret-core`.
 import argparse
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -115,16 +115,16 @@ def measure(table: Table, folder: Path | None, fit: Fit, quantiles: bool) -> dic
     return figures | {"loss": table.score(y_test, predictions)}
 
 
-def main() -> None:
+def main(known: Mapping[str, Fit] = METHODS) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="use the files that benchmarks/tables.py names")
     parser.add_argument("--tables", nargs="+", choices=RDATASETS | FILES)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:3])
+    parser.add_argument("--methods", nargs="+", choices=known, default=list(known)[:3])
     parser.add_argument("--quantiles", action="store_true", help="on the regression tables")
     arguments = parser.parse_args()
     tables = FILES if arguments.folder else RDATASETS
     tables = {name: tables[name] for name in arguments.tables or tables}
-    methods = {name: METHODS[name] for name in arguments.methods}
+    methods = {name: known[name] for name in arguments.methods}
     if arguments.quantiles:
         tables = {name: table for name, table in tables.items() if table.loss != CLASSES}
         methods = QUANTILE_METHODS

@@ -32,5 +32,5 @@ def thread_map(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
     threads = min(len(items), _MOST_THREADS, min(allowed, default=1))
     if threads < 2:
         return [function(item) for item in items]
-    with ThreadPoolExecutor(threads) as pool:
+    with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))

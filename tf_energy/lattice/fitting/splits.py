@@ -17,6 +17,10 @@ _LARGEST_GROUP = 40
 _FEWEST_GROUPS = 30
 # Related rows differ in their labels by at most this share of what their neighbours do.
 _RELATED = 0.35
+# A key names a thing, such as a person with an age and a height, if its rows agree on whole columns
+# this many times more often than chance allows. Fewer things, of any size, with less alike labels,
+# may then count as groups.
+_SURPRISE, _FEWEST_THINGS, _RELATED_THINGS = 30, 15, 0.7
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,12 +32,14 @@ class Splits:
         judging: `(folds, rows)` weights of the rows that judge it.
         group_size: The size of the average row's group.
         is_strict: Whether the size of the held-out errors matters, not only which model has less.
+        groups: Each row's group, if drawn folds keep some rows together.
     """
 
     left_out: np.ndarray
     judging: np.ndarray
     group_size: float = 1.0
     is_strict: bool = False
+    groups: np.ndarray | None = None
 
     @classmethod
     def drawn(
@@ -50,7 +56,8 @@ class Splits:
         count, kept = (FOLDS, FOLDS) if work <= 12_000 else (6, 3) if work <= 50_000 else (8, 2)
         folds = (np.argsort(np.argsort(means, kind="stable")) % count)[groups]
         held_out = folds == np.arange(min(kept, len(sizes)))[:, None]
-        return cls(held_out & (len(sizes) > 1), held_out * weights, group_size(groups))
+        left_out, shared = held_out & (len(sizes) > 1), groups if sizes.max() > 1 else None
+        return cls(left_out, held_out * weights, group_size(groups), groups=shared)
 
     @classmethod
     def given(cls, folds: Sequence[tuple[np.ndarray, np.ndarray]], rows: int) -> Self:
@@ -62,8 +69,9 @@ class Splits:
 
     def take(self, rows: np.ndarray | slice) -> Self:
         """Returns the folds of some rows."""
+        groups = None if self.groups is None else self.groups[rows]
         return dataclasses.replace(
-            self, left_out=self.left_out[:, rows], judging=self.judging[:, rows]
+            self, left_out=self.left_out[:, rows], judging=self.judging[:, rows], groups=groups
         )
 
 
@@ -129,7 +137,7 @@ def find_cells(encoded: np.ndarray, weights: np.ndarray, classes: int) -> np.nda
     return cells if sizes.max() <= classes and weights @ (sizes > 1) > weights.sum() / 2 else None
 
 
-def find_groups(encoded: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+def find_groups(encoded: np.ndarray, labels: np.ndarray, eager: bool = False) -> np.ndarray | None:
     """Returns a group for each row if rows that share an id-like value share their labels too.
 
     The value may be that of one column, or of several that agree more often than chance allows,
@@ -138,23 +146,41 @@ def find_groups(encoded: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
     Args:
         encoded: `(rows, features)`, shuffled.
         labels: `(outputs, rows)`.
+        eager: Whether less evidence is enough for a value that fixes several columns.
     """
     rows = len(encoded)
     codes = [pd.factorize(column, True, use_na_sentinel=False)[0] for column in encoded.T]
     codes = sorted((c for c in codes if 1 <= c.max() < 0.8 * rows), key=lambda c: -c.max())[:24]
     if rows < 2 * _FEWEST_GROUPS:
         return None
-    ranks, best, lowest = stats.rankdata(labels, axis=1), None, _RELATED
+    ranks, best, lowest = stats.rankdata(labels, axis=1), None, 1.0
     for key in itertools.chain(_near_copies(encoded), _id_like(codes) if codes else ()):
-        if key.max() >= _FEWEST_GROUPS and group_size(key) <= _LARGEST_GROUP:
+        is_thing = eager and key.max() >= _FEWEST_THINGS and _names_things(key, codes)
+        if is_thing or (key.max() >= _FEWEST_GROUPS and group_size(key) <= _LARGEST_GROUP):
             order = np.argsort(key, kind="stable")
             differences = (np.diff(ranks[:, order]) ** 2).sum(axis=0)
             # Neighbouring values are the yardstick, so that a smooth effect does not count.
             within, across = (differences[(np.diff(key[order]) > 0) == new] for new in (0, 1))
             doubt = 3 * within.std() / np.sqrt(len(within))
-            if (ratio := (within.mean() + doubt) / (across.mean() + 1e-300)) < lowest:
+            ratio = (within.mean() + doubt) / (across.mean() + 1e-300)
+            if ratio < min(lowest, _RELATED_THINGS if is_thing else _RELATED):
                 best, lowest = key, ratio
     return best
+
+
+def _names_things(key: np.ndarray, codes: Sequence[np.ndarray]) -> bool:
+    order, rows = np.argsort(key, kind="stable"), len(key)
+    same = np.flatnonzero(np.diff(key[order]) == 0)[:20_000]
+    coarse: list[np.ndarray] = []
+    chance, size = 1.0, group_size(key)
+    for each in codes:
+        if (each[order[same]] == each[order[same + 1]]).mean() > 0.98:
+            # A column that follows from another, as a square does, is no further coincidence.
+            joint = (group_size(pd.factorize(other * rows + each)[0]) for other in coarse)
+            if all(both < 0.9 * group_size(one) for both, one in zip(joint, coarse, strict=True)):
+                chance *= group_size(each) / rows
+                coarse += [each] if group_size(each) > 1.1 * size else []
+    return size / rows > _SURPRISE * chance
 
 
 def _near_copies(encoded: np.ndarray) -> Iterator[np.ndarray]:

@@ -24,7 +24,7 @@ from tf_energy.adanet.selection import held_out_rows, row_hashes
 from tf_energy.adanet.subnetwork import Builder, Subnetwork
 from tf_energy.estimator import Arrays, Head, MultiHead, inputs
 from tf_energy.estimator.features import conform
-from tf_energy.estimator.inputs import Examples, Input
+from tf_energy.estimator.inputs import Examples, Input, Symbolic
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -68,7 +68,7 @@ class FittedBuilder(Builder):
         self._owner = f"the pool's member {name!r}"
 
     def build_subnetwork(  # type: ignore[override]
-        self, features: Any, preprocessing: Preprocessing
+        self, features: Symbolic, preprocessing: Preprocessing
     ) -> Subnetwork:
         """The layers go into checkpoints, so a member is fitted once in a search."""
         kept = preprocessing.kept(
@@ -96,7 +96,7 @@ class FittedBuilder(Builder):
     def build_subnetwork_train_op(self) -> None:  # type: ignore[override]
         """Nothing trains."""
 
-    def _stored(self, features: Any, preprocessing: Preprocessing) -> dict[str, Any]:
+    def _stored(self, features: Symbolic, preprocessing: Preprocessing) -> dict[str, Any]:
         estimator = self._estimator
         encodings: list[Encoding] = []
         names = list(features) if isinstance(features, Mapping) else []
@@ -130,7 +130,9 @@ class FittedBuilder(Builder):
             "order": getattr(estimator, "arrange_outputs", np.asarray)(np.eye(layer.units)),
         }
 
-    def _fit(self, features: Any, preprocessing: Preprocessing) -> tuple[Any, list[Encoding]]:
+    def _fit(
+        self, features: Symbolic, preprocessing: Preprocessing
+    ) -> tuple[BaseEstimator, list[Encoding]]:
         from sklearn.base import clone
 
         rows = self._training_rows(features, preprocessing)
@@ -149,7 +151,7 @@ class FittedBuilder(Builder):
         labels = labels.astype(int) if self._head.classes and not (labels % 1).any() else labels
         return estimator.fit(table, labels, sample_weight=rows.weights), encodings
 
-    def _training_rows(self, features: Any, preprocessing: Preprocessing) -> Examples:
+    def _training_rows(self, features: Symbolic, preprocessing: Preprocessing) -> Examples:
         """All the rows to fit on, as arrays, with the head's labels and weights."""
         assert preprocessing.stream is not None
         data = inputs.open_input(self._input or preprocessing.stream.source, Distribution())
@@ -169,7 +171,7 @@ class FittedBuilder(Builder):
         return rows
 
     def _inputs_of(
-        self, learner: Mapping[str, Any], features: Any
+        self, learner: Mapping[str, Any], features: Symbolic
     ) -> tuple[list[str], list[Encoding]]:
         """The columns that a booster was fitted on, and how it numbered their categories."""
         count = int(learner["learner_model_param"]["num_feature"])

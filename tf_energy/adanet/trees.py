@@ -52,7 +52,7 @@ class Trees(keras.Layer):
         depth: int,
         categories: Sequence[int],
         memberships: int,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs | {"dtype": "float32"})
         self.units, self.depth, self.categories = units, depth, tuple(categories)
@@ -93,7 +93,7 @@ class Trees(keras.Layer):
         """Returns `(batch, units)`."""
         return input_shape[0], self.units
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns the arguments of this layer."""
         return super().get_config() | {
             "format_version": FORMAT_VERSION,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
 from collections.abc import Mapping
 
 import numpy as np
 
+from tf_energy._threads import thread_map
 from tf_energy.adanet.trees import Trees, objective_of
 from tf_energy.automl.folds import Deadline, Fitted, Folds
 
@@ -16,6 +18,8 @@ _MAX_ROUNDS, _ROUNDS_A_CHECK, _PATIENCE = 1000, 10, 30
 _TOTAL_RATE, _TOP_RATE = 10.0, 0.5
 # Past the deadline, the first check is still awaited for this many seconds.
 _GRACE = 2.0
+# Below this many values, a thread for each fold beats XGBoost's own threads.
+_SMALL_TABLE = 500_000
 
 
 def fit_trees(folds: Folds, deadline: Deadline, seed: int, eta: float, **options: float) -> Fitted:
@@ -28,25 +32,23 @@ def fit_trees(folds: Folds, deadline: Deadline, seed: int, eta: float, **options
         eta: The learning rate.
         **options: Further parameters of XGBoost.
     """
-    parameters = {"subsample": 0.8, "max_cat_to_onehot": 8, **objective_of(folds.loss), **options}
-    runs = [
-        _Run(folds, fold, parameters | {"seed": seed + fold}) for fold in range(len(folds.shares))
-    ]
-    lowest, length, best, start = np.inf, 0, None, time.monotonic()
-    rate = eta if deadline.remaining else _TOP_RATE
-    for rounds in range(1, _MAX_ROUNDS + 1):
-        for run in runs:
-            run.step(rounds - 1, rate)
-        seconds = time.monotonic() - start
-        is_late = deadline.has_passed and (rounds >= _ROUNDS_A_CHECK or seconds > _GRACE)
-        if rounds % _ROUNDS_A_CHECK == 0 or is_late:
-            scores = np.concatenate([run.held_out() for run in runs])
-            if (loss := folds.loss_of(scores)) < lowest * (1 - 2e-4) or best is None:
-                lowest, length, best = loss, rounds, scores
-            if rounds - length >= _PATIENCE or is_late:
-                break
-        affordable = rounds * (1 + deadline.remaining / (seconds + 1e-9))
-        rate = min(max(eta, _TOTAL_RATE / affordable), _TOP_RATE)
+    is_small = folds.codes.size < _SMALL_TABLE
+    parameters = {"subsample": 0.8, "colsample_bynode": 0.5, **objective_of(folds.loss), **options}
+    parameters["nthread"] = int(is_small)
+    runs = [_Run(folds, n, parameters | {"seed": seed + n}) for n in range(len(folds.shares))]
+    lowest, length, best, start, rounds = np.inf, 0, None, time.monotonic(), 0
+    rate, count = eta if deadline.remaining else _TOP_RATE, _ROUNDS_A_CHECK if is_small else 1
+    while rounds < min(_MAX_ROUNDS, length + _PATIENCE):
+        advance = functools.partial(_Run.advance, rounds=range(rounds, rounds + count), rate=rate)
+        scores = np.concatenate(thread_map(advance, runs) if is_small else list(map(advance, runs)))
+        rounds, seconds = rounds + count, time.monotonic() - start + 1e-9
+        if (loss := folds.loss_of(scores)) < lowest * (1 - 2e-4) or best is None:
+            lowest, length, best = loss, rounds, scores
+        if deadline.has_passed and (rounds >= _ROUNDS_A_CHECK or seconds > _GRACE):
+            break
+        affordable = rounds * deadline.remaining / seconds
+        rate = min(max(eta, _TOTAL_RATE / (rounds + affordable)), _TOP_RATE)
+        count = int(np.clip(affordable, 1, _ROUNDS_A_CHECK - rounds % _ROUNDS_A_CHECK))
     assert best is not None
     kept = [run.booster[:length] for run in itertools.compress(runs, folds.shares)]
     trees = Trees.from_xgboost(kept, [each.codes for each in folds.encodings])
@@ -89,13 +91,13 @@ class _Run:
             matrices.append(self._judged)
         self.booster, self._rate = xgboost.Booster(dict(parameters), matrices), 0.0
 
-    def step(self, number: int, rate: float) -> None:
+    def advance(self, rounds: range, rate: float) -> np.ndarray:
+        """Adds some rounds, and returns the `(judged, units)` held-out scores."""
         if rate != self._rate:
             self.booster.set_param("eta", rate)
             self._rate = rate
-        self.booster.update(self._training, number)
-
-    def held_out(self) -> np.ndarray:
+        for number in rounds:
+            self.booster.update(self._training, number)
         if self._judged is None:
             return np.zeros((0, self._units))
         return self.booster.predict(self._judged, output_margin=True).reshape(-1, self._units)

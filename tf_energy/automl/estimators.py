@@ -19,7 +19,7 @@ from tf_energy._tables import Table
 from tf_energy.automl.folds import Deadline
 from tf_energy.automl.search import CANDIDATES, TableSearch
 from tf_energy.lattice.fitting import inputs, storage
-from tf_energy.lattice.fitting.base import LatticeEstimator, Learned
+from tf_energy.lattice.fitting.base import LatticeEstimator, Learned, validation_method
 from tf_energy.lattice.fitting.estimators import LatticeClassifier, LatticeRegressor
 from tf_energy.lattice.fitting.tables import Task
 
@@ -55,9 +55,11 @@ class _AdaNetEstimator(LatticeEstimator):
             search = TableSearch(task, deadline)
             with deadline.ended_by_ctrl_c():
                 result = search.run(report)
-            bar.update(len(result.leaderboard) - bar.n)
+            bar.update(len(CANDIDATES) - bar.n)
         names = "model_", "validation_loss_", "leaderboard_", "history_"
-        return dict(zip(names, result, strict=True))
+        splits = search.splits
+        method = validation_method(task, len(splits.judging), splits.group_size > 1)
+        return dict(zip(names, result, strict=True)) | {"validation_method_": method}
 
     def _keep(self, learned: Learned) -> None:
         LatticeEstimator._keep(self, learned)
@@ -68,10 +70,10 @@ class _AdaNetEstimator(LatticeEstimator):
 
 
 class AdaNetRegressor(_AdaNetEstimator, LatticeRegressor):
-    """Predicts a number with an ensemble of boosted trees, networks and lattices.
+    """Predicts a number with an ensemble of boosted trees, lattices, kernels and networks.
 
     Args:
-        time_limit: Seconds after which the search ends with what it has. By default none.
+        time_limit: Seconds that the candidates share. By default each runs to its end.
         random_state: Seeds the folds and every candidate.
         loss: `"squared_error"`, `"absolute_error"`, or with a log link `"poisson"`, `"gamma"` or
             `"tweedie"`.
@@ -87,6 +89,7 @@ class AdaNetRegressor(_AdaNetEstimator, LatticeRegressor):
         history_: The `history` of the AdaNet search.
         validation_loss_: The ensemble's loss on held-out rows. They also made the search's
             choices, so it is a little optimistic.
+        validation_method_: Which rows those were, in words.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if they had any.
 
@@ -116,16 +119,23 @@ class AdaNetRegressor(_AdaNetEstimator, LatticeRegressor):
         self.verbose = verbose
 
     def predict(self, X: Table) -> np.ndarray:
-        """Returns the `(rows,)` predictions for a table: means, or medians for absolute error."""
+        """Predicts for a table.
+
+        Args:
+            X: The training columns, by name or in their order.
+
+        Returns:
+            `(rows,)` means, or medians for absolute error.
+        """
         check_is_fitted(self)
         return self._scores(X)[:, 0]
 
 
 class AdaNetClassifier(_AdaNetEstimator, LatticeClassifier):
-    """Classifies with an ensemble of boosted trees, networks and lattices.
+    """Classifies with an ensemble of boosted trees, lattices, kernels and networks.
 
     Args:
-        time_limit: Seconds after which the search ends with what it has. By default none.
+        time_limit: Seconds that the candidates share. By default each runs to its end.
         random_state: Seeds the folds and every candidate.
         cv: A number of folds, a scikit-learn splitter or a list of splits. By default the folds
             are random, with related rows kept together.
@@ -140,6 +150,7 @@ class AdaNetClassifier(_AdaNetEstimator, LatticeClassifier):
         history_: The `history` of the AdaNet search.
         validation_loss_: The ensemble's log loss on held-out rows. They also made the search's
             choices, so it is a little optimistic.
+        validation_method_: Which rows those were, in words.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if they had any.
 
@@ -175,5 +186,10 @@ def load(path: str | os.PathLike[str]) -> AdaNetClassifier | AdaNetRegressor:
 
     Returns:
         The fitted estimator. It does not need XGBoost to predict.
+
+    >>> table = {"area": np.arange(20.0, 120.0)}
+    >>> AdaNetRegressor(time_limit=0).fit(table, 3 * table["area"]).save("rent.keras")
+    >>> load("rent.keras").feature_names_in_.tolist()
+    ['area']
     """
     return storage.restore(path, [AdaNetClassifier, AdaNetRegressor])

@@ -49,6 +49,12 @@ class Folds:
     loss: PointwiseLoss
     start: np.ndarray
 
+    @functools.cached_property
+    def quantiles(self) -> np.ndarray:
+        """`(features, 17)` evenly spaced quantiles of the training rows' codes, with 0 for gaps."""
+        codes = np.nan_to_num(self.codes[self.training.any(axis=0)])
+        return np.quantile(codes, np.linspace(0, 1, 17), axis=0, method="nearest").T
+
     def loss_of(self, held_out: np.ndarray) -> float:
         """Returns the mean loss of `(judged, units)` held-out scores."""
         labels, offsets = self._judged_rows
@@ -84,20 +90,32 @@ class Fitted(NamedTuple):
 
 
 class Deadline:
-    """When a fit must end: after some seconds, or once the user has interrupted it."""
+    """When a fit must end: after some seconds, or once the user has interrupted it.
 
-    def __init__(self, seconds: float | None) -> None:
+    Args:
+        seconds: From now, or `None` for no limit.
+        within: The deadline of a larger piece of work, which ends this one too.
+    """
+
+    def __init__(self, seconds: float | None, within: Deadline | None = None) -> None:
         self._end = math.inf if seconds is None else time.monotonic() + seconds
+        self._within = within
 
     @property
     def remaining(self) -> float:
         """The seconds left."""
-        return max(0.0, self._end - time.monotonic())
+        own = max(0.0, self._end - time.monotonic())
+        return min(own, self._within.remaining) if self._within else own
 
     @property
     def has_passed(self) -> bool:
         """Whether to stop now."""
         return not self.remaining
+
+    def check(self, stage: str = "") -> None:
+        """Raises `TimeoutError` if it has passed."""
+        if self.has_passed:
+            raise TimeoutError(stage)
 
     @contextlib.contextmanager
     def ended_by_ctrl_c(self) -> Iterator[None]:

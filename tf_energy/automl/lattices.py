@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import math
+import time
 
 import numpy as np
 
 from tf_energy._losses import Link
+from tf_energy._threads import thread_map
 from tf_energy.automl.folds import Deadline, Fitted, Folds
 from tf_energy.lattice.fitting import tables
 from tf_energy.lattice.premade import from_fitted
+from tf_energy.lattice.spec.fitted import FittedModel
+
+# The whole search seldom takes more than this many times as long as its curves.
+_COST_OF_LATTICES = 15
 
 
 def fit_lattices(
@@ -17,26 +26,36 @@ def fit_lattices(
 ) -> Fitted:
     """Returns the mean of the folds' models. It reads the encoded table, and has the user's units.
 
-    One search for all folds would choose its terms on the rows that then judge them.
+    A search cannot stop halfway. So under a time limit curves alone come first, and the richest
+    kind of model that all folds finish is kept.
 
     Raises:
-        TimeoutError: If the deadline passes first.
+        TimeoutError: If the deadline passes before any is.
     """
-
-    def check_time(stage: str) -> None:
-        if deadline.has_passed:
-            raise TimeoutError
-
+    # One search for all folds would choose its terms on the rows that then judge them.
     (owners, rows), outline = folds.judged, prepared.problem.outline
+    whole = dataclasses.replace(prepared, is_time_ordered=False)
+    used = [fold for fold, share in enumerate(folds.shares) if share or fold in owners]
+
+    def search(interactions: str, fold: int) -> FittedModel:
+        task = prepared.fold(fold) if fold in owners else whole
+        return tables.search(task, interactions, None, seed + fold, deadline.check)[0]
+
+    def search_all(interactions: str) -> list[FittedModel]:
+        return thread_map(functools.partial(search, interactions), used)
+
+    start, is_limited = time.monotonic(), deadline.remaining < math.inf
+    models = search_all("none" if is_limited else "auto")
+    if is_limited:
+        is_short = deadline.remaining < _COST_OF_LATTICES * (time.monotonic() - start)
+        with contextlib.suppress(TimeoutError):
+            for interactions in ("pairs", "auto") if is_short else ("auto",):
+                models = search_all(interactions)
+
     held_out = np.zeros((len(rows), len(folds.start)))
     terms, intercept = [], np.zeros(len(folds.start))
-    for fold, share in enumerate(folds.shares):
-        task = dataclasses.replace(prepared, is_time_ordered=False)
-        if (own := owners == fold).any():
-            task = prepared.fold(fold)
-        elif not share:
-            continue
-        model = tables.search(task, "auto", None, seed + fold, check_time)[0]
+    for fold, model in zip(used, models, strict=True):
+        own, share = owners == fold, folds.shares[fold]
         held_out[own] = model.scores(prepared.problem.encoded[rows[own]])
         terms += [term.scaled(share) for term in model.terms if share]
         intercept += share * model.intercept

@@ -16,6 +16,7 @@ from tf_energy._losses import Link
 from tf_energy.adanet.column_layers import ColumnCodes, Encoding
 from tf_energy.adanet.ensemble import Mixture
 from tf_energy.adanet.trees import Trees
+from tf_energy.automl.groups import GroupEffects
 from tf_energy.lattice.premade.frozen import FrozenModel
 from tf_energy.lattice.premade.table_model import TableModel
 from tf_energy.serving import ServingSpec
@@ -35,7 +36,7 @@ class BoundedCodes(keras.Layer):
     """
 
     def __init__(
-        self, columns: ColumnCodes, limits: Sequence[Sequence[float]], **kwargs: Any
+        self, columns: ColumnCodes, limits: Sequence[Sequence[float]], **kwargs: object
     ) -> None:
         super().__init__(**kwargs | {"autocast": False})
         self.columns, self.limits = columns, np.array(limits, np.float32)
@@ -57,7 +58,7 @@ class BoundedCodes(keras.Layer):
         codes = self.columns(tf.unstack(encoded[:, :count], count, axis=1))
         return tf.where(tf.math.is_nan(codes), self._fills, tf.clip_by_value(codes, *self.limits))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns the arguments of this layer."""
         own = {"columns": self.columns.get_config(), "limits": self.limits.tolist()}
         return super().get_config() | own
@@ -79,6 +80,8 @@ class TableEnsemble(TableModel):
         mixture: Weighs the lattices, the members, and the offset if there is one.
         link: The loss's link.
         floor: The lowest prediction, if there is one.
+        effects: What each known group adds, if rows came in groups.
+        name: The model's name.
     """
 
     def __init__(
@@ -87,13 +90,14 @@ class TableEnsemble(TableModel):
         codes: BoundedCodes,
         members: Sequence[keras.Layer],
         mixture: Mixture,
-        link: str,
-        floor: float | None,
+        link: str = Link.IDENTITY,
+        floor: float | None = None,
+        effects: GroupEffects | None = None,
         name: str = "adanet",
     ) -> None:
         super().__init__(lattices.encoder, dtype=lattices.dtype, name=name)
         self.lattices, self.codes, self.members = lattices, codes, list(members)
-        self.mixture, self.link, self.floor = mixture, Link(link), floor
+        self.mixture, self.link, self.floor, self.effects = mixture, Link(link), floor, effects
         self.units, self.trainable, self.built = lattices.units, False, True
         trees = [math.prod(each.roots.shape) for each in members if isinstance(each, Trees)]
         self.row_cost = lattices.row_cost + sum(trees) + 2048 * (len(members) - len(trees))
@@ -105,6 +109,8 @@ class TableEnsemble(TableModel):
         if len(self.mixture.mixture_weights) > len(scores):
             scores.append(encoded[:, -1:])
         mixed = self.mixture([tf.cast(each, self.dtype) for each in scores])
+        if self.effects is not None:
+            mixed += self.effects(encoded, codes)
         if self.link is Link.LOG:
             return tf.exp(mixed)
         return mixed if self.floor is None else tf.maximum(mixed, self.floor)
@@ -119,9 +125,9 @@ class TableEnsemble(TableModel):
             assets={},
         )
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns the arguments of this model."""
-        layers = {name: getattr(self, name) for name in ("lattices", "codes", "mixture")}
+        layers = {name: getattr(self, name) for name in ("lattices", "codes", "mixture", "effects")}
         return {
             "format_version": FORMAT_VERSION,
             "layers": keras.saving.serialize_keras_object(layers | {"members": list(self.members)}),
@@ -131,7 +137,7 @@ class TableEnsemble(TableModel):
         }
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+    def from_config(cls, config: Mapping[str, Any], custom_objects: object = None) -> Self:
         """Returns a model that is ready for the weights of the one that gave this config."""
         check_format_version(cls.__name__, config.get("format_version"), FORMAT_VERSION)
         layers = keras.saving.deserialize_keras_object(config["layers"])

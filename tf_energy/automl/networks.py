@@ -20,7 +20,7 @@ from tf_energy.lattice.ops.curves import piecewise_linear
 FORMAT_VERSION = 1
 _FEWEST_NETWORKS = 4
 _BLOCK_ROWS = 1024
-_CURVES, _KEYPOINTS, _HIDDEN = 3, 17, (96, 64)
+_CURVES, _HIDDEN = 3, (96, 64)
 # The rate decays over this many passes over the rows, within these numbers of steps.
 _EPOCHS, _STEPS = 100, (1500, 3000)
 # The weights of the inputs move this much faster than others, which weeds out useless ones.
@@ -68,7 +68,7 @@ class Networks(keras.Layer):
         curves: int,
         widths: Sequence[int],
         recipe: Sequence[Any],
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs | {"dtype": "float32"})
         self.recipe = recipe = Recipe(*recipe)
@@ -118,7 +118,7 @@ class Networks(keras.Layer):
         """Returns `(batch, networks * units)`."""
         return input_shape[0], self.networks * self.widths[-1]
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns the arguments of this layer."""
         return super().get_config() | {
             "format_version": FORMAT_VERSION,
@@ -144,13 +144,10 @@ def fit_networks(folds: Folds, deadline: Deadline, seed: int, recipe: Recipe) ->
     rows, units = folds.labels.shape
     copies = math.ceil(_FEWEST_NETWORKS / len(folds.training)) if len(folds.training) < 3 else 1
     count = copies * len(folds.training)
-    filled = np.nan_to_num(folds.codes[folds.training.any(axis=0)]).T
-    numbers = [
-        c
-        for c, own in enumerate(folds.encodings)
-        if not own.codes and len(np.unique(filled[c])) > 2
-    ]
-    keypoints = [_keypoints(filled[column]) for column in numbers]
+    points = list(map(np.unique, folds.quantiles))
+    numbers = [c for c, own in enumerate(folds.encodings) if not own.codes and len(points[c]) > 2]
+    width = folds.quantiles.shape[1]
+    keypoints = [np.pad(points[c], (0, width - len(points[c])), "edge").tolist() for c in numbers]
 
     def build(codes: keras.KerasTensor) -> keras.Model:
         encoder, widths = NetworkInput(folds.encodings, dtype="float32"), [*_HIDDEN, units]
@@ -176,12 +173,6 @@ def fit_networks(folds: Folds, deadline: Deadline, seed: int, recipe: Recipe) ->
     mean.set_weights([np.kron(shares, np.eye(units)), folds.start])
     model.trainable = False
     return Fitted(model, watch.held_out)
-
-
-def _keypoints(values: np.ndarray) -> list[float]:
-    """Distinct quantiles, padded with the last."""
-    found = np.unique(np.quantile(values, np.linspace(0, 1, _KEYPOINTS), method="nearest"))
-    return np.pad(found, (0, _KEYPOINTS - len(found)), "edge").tolist()
 
 
 class _FoldsHead(LossHead):

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -16,33 +16,62 @@ import tensorflow as tf
 
 from tf_energy import _tables, adanet, estimator
 from tf_energy._losses import Link
-from tf_energy.adanet.column_layers import Encoding
+from tf_energy.adanet.column_layers import MAX_CATEGORIES, Encoding
 from tf_energy.automl.boosting import fit_trees
 from tf_energy.automl.folds import Deadline, Fitted, Folds, LossHead
+from tf_energy.automl.groups import GroupEffects, Leftovers
+from tf_energy.automl.kernels import fit_kernels, suits_kernels
 from tf_energy.automl.lattices import fit_lattices
 from tf_energy.automl.model import BoundedCodes, TableEnsemble
 from tf_energy.automl.networks import Recipe, fit_networks
 from tf_energy.lattice.fitting import tables
 from tf_energy.lattice.fitting.search import SEARCH_ROWS
+from tf_energy.lattice.fitting.splits import Splits, find_groups
 from tf_energy.lattice.premade import from_fitted
+
+
+class Kind(NamedTuple):
+    """A candidate, before it is fitted.
+
+    Attributes:
+        fit: Fits it on the folds. The lattices have none, as they read the table another way.
+        share: Its claim on a limited time, against the others'.
+        startup: The seconds that it needs before it learns anything.
+        complexity: What AdaNet's penalty multiplies.
+        suits: Whether it is worth trying on some rows.
+    """
+
+    fit: Callable[[Folds, Deadline, int], Fitted] | None
+    share: float
+    startup: float = 0.0
+    complexity: float = 1.0
+    suits: Callable[[Folds], bool] = lambda folds: True
+
 
 LATTICES = "lattices"
 # In the order of fitting: the surest first, then those that differ most from it.
-CANDIDATES: Mapping[str, Callable[[Folds, Deadline, int], Fitted] | None] = {
-    "deep_trees": functools.partial(fit_trees, max_depth=6, eta=0.06, colsample_bynode=0.5),
-    LATTICES: None,
-    "smooth_networks": functools.partial(
-        fit_networks, recipe=Recipe("silu", 0.005, 0.05, 0.6, 0.4)
+CANDIDATES: Mapping[str, Kind] = {
+    "deep_trees": Kind(
+        functools.partial(fit_trees, eta=0.06, max_depth=6, max_cat_to_onehot=2 * MAX_CATEGORIES), 3
     ),
-    "shallow_trees": functools.partial(fit_trees, max_depth=3, eta=0.1, colsample_bynode=0.5),
-    "sharp_networks": functools.partial(fit_networks, recipe=Recipe("relu", 0.008, 0.2, 0.3, 0.9)),
+    LATTICES: Kind(None, 3, 0.2),
+    "kernels": Kind(fit_kernels, 2, 0.3, suits=suits_kernels),
+    "networks": Kind(
+        functools.partial(fit_networks, recipe=Recipe("relu", 0.008, 0.2, 0.3, 0.9)),
+        share=2,
+        startup=2.5,
+        complexity=2,
+        suits=lambda folds: len(folds.codes) >= 300,
+    ),
+    "shallow_trees": Kind(
+        functools.partial(fit_trees, eta=0.1, max_depth=3, max_cat_to_onehot=8), 1, 0.2
+    ),
 }
-_COMPLEXITIES = {"lattices": 1.0, "trees": 1.0, "networks": 2.0}
 # A unit of complexity costs this share of the loss, over the square root of the held-out rows.
 _PENALTY = 0.05
 
 
-class Result(NamedTuple):
+class Outcome(NamedTuple):
     """The model, its held-out loss, a row for each candidate, and the search's history."""
 
     model: TableEnsemble
@@ -62,7 +91,7 @@ class _Candidate(adanet.subnetwork.Builder):
 
     def build_subnetwork(self, features: keras.KerasTensor) -> adanet.Subnetwork:  # type: ignore[override]
         logits = keras.ops.take(tf.constant(self.held_out), features, axis=0)
-        return adanet.Subnetwork(logits, logits, _COMPLEXITIES[self.name.split("_")[-1]])
+        return adanet.Subnetwork(logits, logits, CANDIDATES[self.name].complexity)
 
     def build_subnetwork_train_op(self) -> None:  # type: ignore[override]
         return None
@@ -82,11 +111,15 @@ class TableSearch:
     Args:
         task: The checked rows.
         deadline: Ends the search with the candidates so far.
+
+    Attributes:
+        splits: The folds.
     """
 
     def __init__(self, task: tables.Task, deadline: Deadline) -> None:
         self._deadline, self._seed = deadline, task.seed
-        self._prepared = prepared = tables.prepare(task)
+        self._columns, self._prepared = task.rows.columns, (prepared := _prepare(task))
+        self.splits = prepared.splits
         problem, self._center, self._scale = tables.standardized(prepared.problem)
         # float32 would lose the spread of labels that lie far from 0.
         self._dtype = "float32" if abs(self._center) < 1e3 * self._scale < 1e15 else "float64"
@@ -124,21 +157,22 @@ class TableSearch:
         weights = self._folds.weights / self._folds.weights.mean()
         self._rows = estimator.Arrays(np.arange(len(rows)), labels, weights)
 
-    def run(self, report: Callable[[str], None]) -> Result:
+    def run(self, report: Callable[[str], None]) -> Outcome:
         """Fits what time allows. `report` gets the name of each candidate as it starts."""
         candidates: list[_Candidate] = []
         search, weights = None, {}
         try:
-            for name in CANDIDATES:
-                if candidates and self._deadline.has_passed:
-                    break
+            for name, deadline in self._turns():
                 report(name)
-                candidates.append(self._fit(name))
+                try:
+                    candidates.append(self._fit(name, deadline))
+                except TimeoutError:
+                    continue
                 search = search or self._search(candidates)
                 search.train(self._rows, steps=1)
                 members = (member for _, member in search.architecture)
                 weights = dict(zip(members, map(float, search.mixture_weights), strict=True))
-        except (KeyboardInterrupt, TimeoutError):
+        except KeyboardInterrupt:
             if not weights:
                 raise
         assert search is not None
@@ -149,17 +183,30 @@ class TableSearch:
         leaderboard = pd.DataFrame.from_dict(rows, "index", columns=["loss", "weight", "seconds"])
         kept = {each: weights[each.name] for each in candidates if weights.get(each.name)}
         loss = self._loss(np.sum([each.held_out * weight for each, weight in kept.items()], 0))
-        return Result(self._model(kept), loss, leaderboard.sort_values("loss"), search.history)
+        return Outcome(self._model(kept), loss, leaderboard.sort_values("loss"), search.history)
 
-    def _fit(self, name: str) -> _Candidate:
+    def _turns(self) -> Iterator[tuple[str, Deadline]]:
+        """The candidates that there is time for, each with its share of what is left."""
+        waiting = {name: kind for name, kind in CANDIDATES.items() if kind.suits(self._folds)}
+        for name, kind in list(waiting.items()):
+            spare, shares = self._deadline.remaining, {}
+            for other, each in waiting.items():
+                if each.startup <= spare:
+                    spare, shares[other] = spare - each.startup, each.share
+            del waiting[name]
+            if name in shares:
+                seconds = kind.startup + spare * kind.share / sum(shares.values())
+                yield name, Deadline(seconds, self._deadline)
+
+    def _fit(self, name: str, deadline: Deadline) -> _Candidate:
         start = time.monotonic()
-        if fit := CANDIDATES[name]:
-            layer, held_out = fit(self._folds, self._deadline, self._seed)
+        if fit := CANDIDATES[name].fit:
+            layer, held_out = fit(self._folds, deadline, self._seed)
             offsets = self._prepared.problem.offsets[self._folds.judged[1], None]
             held_out = self._center + self._scale * held_out.astype(float) + offsets
         else:
             layer, held_out = fit_lattices(
-                self._prepared, self._folds, self._deadline, self._seed, self._dtype
+                self._prepared, self._folds, deadline, self._seed, self._dtype
             )
         return _Candidate(name, layer, held_out, time.monotonic() - start)
 
@@ -198,4 +245,29 @@ class TableSearch:
             variable.assign(factor)
         mixture.bias.assign(np.full(lattices.units, self._center * share))
         floor = 0.0 if tables.floor_of(problem) == 0 else None
-        return TableEnsemble(lattices, self._codes, list(others), mixture, problem.loss.link, floor)
+        parts = lattices, self._codes, list(others), mixture
+        has_groups = self.splits.groups is not None
+        effects = self._effects(TableEnsemble(*parts)) if has_groups else None
+        return TableEnsemble(*parts, problem.loss.link, floor, effects)
+
+    def _effects(self, scorer: TableEnsemble) -> GroupEffects | None:
+        problem, folds, groups = self._prepared.problem, self._folds, self.splits.groups
+        originals = np.unique(self._prepared.positions, return_index=True)[1]
+        encoded = scorer.encoder.encode(self._columns)[originals]
+        scores = scorer.predict(self._columns, verbose=0)[originals].astype(float)
+        codes = np.nan_to_num(folds.codes) * [not each.codes for each in folds.encodings]
+        rows = Leftovers(encoded, codes, problem.labels.T, scores, problem.weights, groups)
+        return rows.fit_effects(problem.loss, self._dtype)
+
+
+def _prepare(task: tables.Task) -> tables.Prepared:
+    """Looks harder for groups than lattices do, since trees and networks learn them by heart."""
+    prepared = tables.prepare(task)
+    problem = prepared.problem
+    if task.folds or task.validation or prepared.splits.groups is not None:
+        return prepared
+    if (groups := find_groups(problem.encoded, problem.labels, eager=True)) is None:
+        return prepared
+    labels = np.arange(1, len(problem.labels) + 1) @ problem.labels
+    splits = Splits.drawn(labels, problem.weights, groups, problem.units)
+    return dataclasses.replace(prepared, splits=splits)

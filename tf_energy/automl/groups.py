@@ -1,0 +1,190 @@
+"""What a known person, firm or place adds to a prediction: a shrunken intercept and one slope.
+
+Folds that keep a group's rows together teach the candidates to predict for new groups. These are
+the random effects of a mixed model, fitted to what the candidates leave over.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from tf_energy._checks import check_format_version
+from tf_energy._losses import Link, PointwiseLoss
+
+FORMAT_VERSION = 1
+# Ridges, in rows: of the intercept, then of a slope for each standard deviation.
+_RIDGES, _SLOPE_RIDGES = (0.03, 0.1, 0.3, 1, 3, 10), (0.1, 0.5, 2.5)
+_CHOOSING_ROWS, _MOST_SLOPES, _NEWTON_STEPS = 10_000, 30, 6
+# The share of the leave-one-out loss that effects, and then a slope, must save.
+_GAIN = 0.01
+# The share of groups that a column must be constant in, and that such columns must tell apart.
+_NEARLY_ALL = 0.95
+
+
+@keras.saving.register_keras_serializable(package="tf_energy")
+class GroupEffects(keras.Layer):
+    """Maps the encoded table and its codes to `(batch, units)`, which is 0 for a new group.
+
+    Args:
+        columns: Those whose values together name a group.
+        trend: The column of the codes along which each group has a slope.
+        shape: The numbers of groups and of units.
+        **kwargs: For `keras.Layer`.
+    """
+
+    def __init__(
+        self, columns: Sequence[int], trend: int, shape: Sequence[int], **kwargs: object
+    ) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+        self.columns, self.trend = np.array(columns, np.int32), trend
+        self.keys = self.add_weight(shape[:1], "zeros", "int64", trainable=False, name="keys")
+        self.lines = self.add_weight(
+            (shape[0], 2, shape[1]), "zeros", trainable=False, name="lines"
+        )
+        self.built = True
+
+    def call(self, encoded: tf.Tensor, codes: tf.Tensor) -> tf.Tensor:
+        """Returns each row's effect."""
+        wanted, count = _keys_of(encoded, self.columns), self.keys.shape[0]
+        # XLA's own search would compare every row with every key.
+        places = tf.zeros_like(wanted, tf.int32)
+        for power in reversed(range(count.bit_length())):
+            later = tf.minimum(places + 2**power, count - 1)
+            places = tf.where(tf.gather(self.keys, later) <= wanted, later, places)
+        intercepts, slopes = tf.unstack(tf.gather(self.lines, places), axis=1)
+        x = tf.cast(codes[:, self.trend, None], self.dtype)
+        effects = intercepts + slopes * tf.where(tf.math.is_nan(x), tf.zeros_like(x), x)
+        return effects * tf.cast(
+            tf.equal(tf.gather(self.keys, places), wanted)[:, None], self.dtype
+        )
+
+    def get_config(self) -> dict[str, object]:
+        """Returns the arguments of this layer."""
+        return super().get_config() | {
+            "format_version": FORMAT_VERSION,
+            "columns": self.columns.tolist(),
+            "trend": self.trend,
+            "shape": list(self.lines.shape)[::2],
+        }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Returns the layer that `get_config` described."""
+        arguments = dict(config)
+        check_format_version(cls.__name__, arguments.pop("format_version"), FORMAT_VERSION)
+        return cls(**arguments)
+
+
+def _keys_of(encoded: tf.Tensor, columns: np.ndarray) -> tf.Tensor:
+    """A `(batch,)` hash of some columns. Stored models depend on it."""
+    values = tf.cast(tf.gather(encoded, columns, axis=1), tf.float32)
+    # A gap has many spellings, among them the code -1 of an unseen category, and 0 has two.
+    values = tf.where(tf.math.is_nan(values), -1.0, values)
+    bits = tf.where(tf.equal(values, 0), 0, tf.bitcast(values, tf.int32))
+    factors = [pow(0x9E3779B97F4A7C15, place + 1, 2**62) for place in range(len(columns))]
+    return tf.reduce_sum(tf.cast(bits, tf.int64) * np.array(factors, np.int64), axis=1)
+
+
+class Lines(NamedTuple):
+    """The `(groups, 2, units)` intercepts and slopes, and their leave-one-out loss."""
+
+    values: np.ndarray
+    loss: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leftovers:
+    """Training rows with the ensemble's scores.
+
+    Attributes:
+        encoded: `(rows, features)`, as the model reads them.
+        codes: `(rows, features)` scaled numbers, and 0 for gaps and categories.
+        labels: `(rows, units)`.
+        scores: `(rows, units)`, offsets included.
+        weights: `(rows,)`.
+        groups: `(rows,)` numbers from 0.
+    """
+
+    encoded: np.ndarray
+    codes: np.ndarray
+    labels: np.ndarray
+    scores: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray
+
+    def fit_effects(self, loss: PointwiseLoss, dtype: str) -> GroupEffects | None:
+        """Returns the effects, unless no columns name the groups or they would gain too little."""
+        by_group = pd.DataFrame(self.encoded[:, : self.codes.shape[1]]).groupby(self.groups)
+        is_fixed = by_group.nunique(dropna=False)[by_group.size() > 1].eq(1).mean() >= _NEARLY_ALL
+        columns = np.flatnonzero(is_fixed)
+        if not len(columns):
+            return None
+        keys, groups = np.unique(_keys_of(tf.constant(self.encoded), columns), return_inverse=True)
+        if len(keys) < _NEARLY_ALL * by_group.ngroups:  # New groups would pass for known ones.
+            return None
+        rows = dataclasses.replace(self, groups=groups)
+        some = groups < len(keys) * _CHOOSING_ROWS / len(groups)
+        sample = Leftovers(*(each[some] for each in vars(rows).values()))
+        lowest, ridge = min((sample.lines(loss, each).loss, each) for each in _RIDGES)
+        if not lowest < (1 - _GAIN) * sample._loss(loss, sample.scores):
+            return None
+        trends = np.flatnonzero(~is_fixed & self.codes.any(axis=0))[:_MOST_SLOPES].tolist()
+        tried = (
+            (sample.lines(loss, ridge, column, each).loss / (1 - _GAIN), column, each)
+            for column in trends
+            for each in _SLOPE_RIDGES
+        )
+        _, trend, slope_ridge = min([(lowest, 0, np.inf), *tried])
+        layer = GroupEffects(
+            columns.tolist(), trend, (len(keys), self.scores.shape[1]), dtype=dtype
+        )
+        layer.set_weights([keys, rows.lines(loss, ridge, trend, slope_ridge).values])
+        return layer
+
+    def _loss(self, loss: PointwiseLoss, scores: np.ndarray) -> float:
+        with np.errstate(all="ignore"):
+            mean = np.average(loss(self.labels, scores)[:, 0], weights=self.weights)
+        return float(np.nan_to_num(mean, nan=np.inf))
+
+    def _sums(self, values: np.ndarray) -> np.ndarray:
+        """The weighted `(groups, units)` sums of `(rows, units)` values."""
+        return np.array([np.bincount(self.groups, each * self.weights) for each in values.T]).T
+
+    def lines(
+        self, loss: PointwiseLoss, ridge: float, trend: int = 0, slope_ridge: float = np.inf
+    ) -> Lines:
+        """Returns the ridge fits of all groups, by Newton steps on each one's two numbers."""
+        groups, x = self.groups, self.codes[:, trend, None].astype(float)
+        middles = self._sums(x) / self._sums(np.ones_like(x))
+        x = x - middles[groups]
+        spread = x.std() or 1.0
+        x, scores = x / spread, self.scores
+        row = np.mean(loss.derivatives(self.labels, scores)[1] * self.weights[:, None])
+        ridge, slope_ridge = row * ridge, row * min(slope_ridge, 1e12)
+        intercepts, slopes = lines = np.zeros((2, len(middles), scores.shape[1]))
+        limit = np.inf if loss.link is Link.IDENTITY else 1
+        for _ in range(1 if loss.name == "squared_error" else _NEWTON_STEPS):
+            gradient, curvature = loss.derivatives(self.labels, scores)
+            curvature *= 1 + (loss.link is Link.SOFTMAX)  # Two classes would each make up a gap.
+            a, b, c = (self._sums(curvature * x**power) for power in range(3))
+            a, c = a + ridge, c + slope_ridge
+            first = self._sums(gradient) + ridge * intercepts
+            second = self._sums(gradient * x) + slope_ridge * slopes
+            step = np.array([c * first - b * second, a * second - b * first]) / (a * c - b * b)
+            lines -= step / np.maximum(1, abs(step).sum(axis=0) / limit)
+            scores = self.scores + intercepts[groups] + slopes[groups] * x
+        # One more Newton step, without a row, gives that row's leave-one-out score.
+        a, b, c = a[groups], b[groups], c[groups]
+        reach = self.weights[:, None] * (c - 2 * b * x + a * x**2) / (a * c - b * b)
+        left_out = scores + loss.derivatives(self.labels, scores)[0] * reach / (
+            1 - curvature * reach
+        )
+        values = np.stack([intercepts - slopes * middles / spread, slopes / spread], axis=1)
+        return Lines(values, self._loss(loss, left_out))

@@ -12,7 +12,8 @@ import tf_energy
 ROOT = Path(tf_energy.__file__).parent
 # A package imports only those before it.
 PACKAGES = ["_runtime", "_tables", "serving", "estimator", "adanet", "rbm", "lattice", "automl"]
-IN_LATTICE = [f"lattice.{name}" for name in ("spec", "ops", "layers", "premade", "fitting")]
+FOLDERS = "spec certificate ops layers premade estimators fitting exports review"
+IN_LATTICE = [f"lattice.{name}" for name in FOLDERS.split()]
 PRIVATE_MODULES = ("keras.src", "tensorflow.python", "tensorflow.compat")
 # Private, though their names do not say so.
 UNDOCUMENTED = re.compile(

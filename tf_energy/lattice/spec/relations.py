@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from tf_energy._checks import check_choice, invalid
-from tf_energy.lattice.configs import FeatureConfig
+from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.shapes import TrustDirection

@@ -129,3 +129,65 @@ def test_weights_may_count_the_cases_of_each_class_in_a_cell():
     table, labels = pd.concat([cells, cells]), np.repeat([1, 0], 60)
     model = classifier().fit(table, labels, np.r_[events, 10_000 - events])
     np.testing.assert_allclose(model.predict_proba(cells)[:, 1], chances, rtol=0.1)
+
+
+@pytest.mark.parametrize("scale", [1, 1 / 777])
+def test_a_table_of_counts_keeps_an_interaction_that_few_cells_show(scale):
+    cells = pd.DataFrame(np.indices((4, 2)).reshape(2, -1).T, columns=["deck", "sex"]).astype(str)
+    cells = "level " + cells
+    chances = np.array([0.35, 0.97, 0.14, 0.88, 0.17, 0.2, 0.6, 0.3])
+    events = np.rint(300 * chances)
+    table, labels = pd.concat([cells, cells]), np.repeat([1, 0], 8)
+    model = lattice.LatticeClassifier(random_state=0)
+    model.fit(table, labels, scale * np.r_[events, 300 - events])
+    np.testing.assert_allclose(model.predict_proba(cells)[:, 1], chances, atol=0.03)
+
+
+def test_folds_in_time_order_need_no_sorted_rows():
+    table, _ = people(600, 8)
+    labels = (table.a * table.b).to_numpy() + np.random.default_rng(0).normal(0, 0.3, 600)
+    month = np.random.default_rng(1).integers(0, 3, 600)
+    folds = [(np.flatnonzero(month < m), np.flatnonzero(month == m)) for m in (1, 2)]
+    model = lattice.LatticeRegressor(cv=folds, interactions="pairs", random_state=0)
+    first = model.fit(table, labels).held_out_scores_[month == 1]
+    second = model.fit(table, np.where(month < 2, labels, 3 * table.c)).held_out_scores_[month == 1]
+    np.testing.assert_allclose(first, second, atol=1e-3)
+
+
+def test_validation_rows_that_are_training_rows_are_noticed():
+    table, labels = people(300, 3)
+    with pytest.warns(UserWarning, match="100% of the rows of `X_val` are training rows"):
+        classifier(interactions="none").fit(table, labels, X_val=table[:99], y_val=labels[:99])
+
+
+def test_a_rule_that_the_rows_contradict_is_noticed(caplog):
+    table, labels = people(1000, 3)
+    classifier(interactions="none").fit(table, labels)
+    dip = 3 * np.exp(-((table.a - 0.5) ** 2) / 0.2)
+    lattice.LatticeRegressor({"a": 1}, interactions="none").fit(table, table.a - dip)
+    assert not caplog.text
+    classifier(interactions="none").fit(table, ~labels)
+    assert "only rise with 'a', but in the training rows it clearly falls" in caplog.text
+
+
+def panel(count, seed):
+    """Thirty doses for each person, whose own effect is too weak to show them as a group."""
+    random = np.random.default_rng(seed)
+    own = {"age": random.integers(20, 70, count), "income": random.lognormal(10, 0.5, count)}
+    own |= {"height": random.normal(170, 10, count).round(), "effect": random.normal(0, 0.6, count)}
+    table = pd.DataFrame(own).loc[np.arange(30 * count) % count]
+    table["dose"], noise = random.normal(size=(2, len(table)))
+    return table, (table.age / 30 + table.dose / 2 + table.pop("effect") + noise / 2).to_numpy()
+
+
+def test_a_number_that_names_a_person_serves_known_and_new_people():
+    (table, labels), (fresh, truth) = panel(100, 0), panel(400, 1)
+    model = lattice.LatticeRegressor({"age": "increasing"}, random_state=0)
+    model.fit(table[:2400], labels[:2400])
+    known = metrics.mean_squared_error(labels[2400:], model.predict(table[2400:]))
+    new = metrics.mean_squared_error(truth, model.predict(fresh))
+    # The noise has a variance of 0.25, and a person's effect 0.36.
+    assert known < 0.29 and new < 0.7 and model.validation_loss_ > 0.7 * new
+    assert lattice.certify(model).ok
+    served = model.model_(dict(table[:100].astype("float32").items()))
+    np.testing.assert_allclose(np.ravel(served), model.predict(table[:100]), atol=1e-4)

@@ -24,7 +24,7 @@ from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import Column, Table, column_names, read
 from tf_energy._threads import one_blas_thread
 from tf_energy.lattice.fitting import inputs, storage, tables
-from tf_energy.lattice.fitting.configured import fit_config
+from tf_energy.lattice.fitting.configured import dtype_for, fit_config
 from tf_energy.lattice.fitting.search import INTERACTIONS
 from tf_energy.lattice.fitting.tables import Rows, Task
 from tf_energy.lattice.premade import from_fitted
@@ -238,7 +238,11 @@ class LatticeEstimator(base.BaseEstimator):
                 prepared, self.interactions, self.max_steps, task.seed, report
             )
         first, scores = slice(scores.shape[2]), np.clip(scores, *fitted.bounds)
-        losses, judging = prepared.problem.take(first).losses(scores), prepared.splits.judging
+        problem, judging = prepared.problem.take(first), prepared.splits.judging
+        losses = problem.losses(scores)
+        if problem.units == 1:
+            trained = ~prepared.splits.left_out[-1, first]
+            inputs.check_directions(fitted, problem.take(trained), scores[-1][:, trained])
         learned: Learned = {"fitted_": fitted}
         learned["validation_loss_"] = float(np.average(losses, weights=judging[:, first]))
         learned["validation_method_"] = validation_method(
@@ -246,7 +250,7 @@ class LatticeEstimator(base.BaseEstimator):
         )
         if task.folds is not None:
             held_out = np.full(prepared.problem.labels.T.shape, np.nan)
-            outputs = prepared.problem.take(first).outputs(scores)
+            outputs = problem.outputs(scores)
             folds, rows = np.nonzero(judging[:, first])
             held_out[rows] = outputs[folds, rows]
             learned["held_out_scores_"] = held_out[prepared.positions]
@@ -319,9 +323,7 @@ def validation_method(task: Task, splits: int, are_grouped: bool) -> str:
 
 
 def keras_model(fitted: FittedModel) -> keras.Model:
-    """Returns a model in float32, unless that would lose the spread of its outputs."""
+    """Returns the Keras form of a model, in the least precision that keeps its outputs."""
     values = (t.curves[0].outputs if t.values is None else t.values for t in fitted.terms)
-    spread = max(map(np.ptp, values), default=1)
-    is_plain = abs(fitted.intercept).max() < 1e3 * spread and 1e-12 < spread < 1e12
-    needs_more = fitted.link is Link.IDENTITY and not is_plain
-    return from_fitted(fitted, dtype="float64" if needs_more else "float32")
+    dtype = dtype_for(abs(fitted.intercept).max(), max(map(np.ptp, values), default=1))
+    return from_fitted(fitted, dtype=dtype if fitted.link is Link.IDENTITY else "float32")

@@ -7,7 +7,6 @@ same questions on every branch, and whose answers change gradually.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,6 +22,8 @@ CANDIDATES, EXPLORATION = 96, 0.6
 SAMPLE, LARGEST_SAMPLE = 0.6, 6000
 # The rate grows and the ridges shrink by this many rounds: a table that gains for long is precise.
 RATE, TOP_RATE, GROWTH_ROUNDS = 0.2, 0.7, 60
+# The candidates and the rows that choose grow with them, up to this factor.
+TOP_EFFORT = 2.0
 # In rows: of the vertex values, and of the slopes that judge a ramp.
 RIDGE, SLOPE_RIDGE = 2.0, 5.0
 # The prior correlation of neighbouring vertices.
@@ -60,19 +61,20 @@ class Booster:
         lattices = scores.shape[0] * scores.shape[1]
         self._corners = np.empty((2, lattices, 2**self._rank, problem.rows), np.float32)
 
-    def step(self) -> None:
-        """Adds a round."""
+    def step(self, chosen: np.ndarray | None = None) -> None:
+        """Adds a round, on the best `(lattices, rank)` ramps unless they are given."""
         problem, growth = self._problem, 1 + len(self._rounds) / GROWTH_ROUNDS
         derivatives = np.stack(problem.derivatives(self.scores), axis=2) * self._weights
         derivatives = derivatives.reshape(-1, 2, problem.rows)
         row = (0.2 if problem.has_classes else float(derivatives[:, 1].mean())) / growth
-        chosen = self._choose(derivatives, SLOPE_RIDGE * row)
+        if chosen is None:
+            chosen = self._choose(derivatives, SLOPE_RIDGE * row, min(growth, TOP_EFFORT))
         corners, weighted = self._corners
         corners[:, 0] = 1
         for level, ramp in enumerate(chosen.T):
             _split(corners, 2**level, self._ramps.outputs[ramp, None] * np.float32(1 / LEVELS))
         np.multiply(corners, derivatives[:, 1:], out=weighted)
-        grams = weighted @ corners.swapaxes(1, 2) + RIDGE * row * self._penalty
+        grams = weighted @ corners.swapaxes(1, 2) + RIDGE * row / growth * self._penalty
         values = -np.linalg.solve(grams, corners @ derivatives[:, 0, :, None])[..., 0]
         if problem.loss.link is not Link.IDENTITY:  # The quadratic model reaches no further.
             values = np.clip(values, -3, 3)
@@ -81,31 +83,40 @@ class Booster:
         self.scores += (values[:, None].astype(np.float32) @ corners).reshape(self.scores.shape)
         self._rounds.append((chosen, values))
 
-    def terms(self, folds: Sequence[int], rounds: int, scale: float) -> list[Term]:
-        """Returns the lattices of some folds' first rounds, times `scale`."""
-        units, curves = self._problem.units, self._ramps.curves
+    def on_all_rows(self, folds: slice, rounds: int, start: np.ndarray) -> Booster:
+        """Returns some folds' first rounds, refitted on all rows from `(units, rows)` scores."""
+        problem, count = self._problem, len(self.scores[folds])
+        starts, weights = np.tile(start, (count, 1, 1)), np.tile(problem.weights, (count, 1))
+        other = Booster(problem, self._ramps, starts, weights, self._random)
+        for chosen, _ in self._rounds[:rounds]:
+            other.step(chosen.reshape(len(self.scores), -1)[folds].reshape(-1, self._rank))
+        return other
+
+    def terms(self, scale: float) -> list[Term]:
+        """Returns the lattices of the mean of the folds, times `scale`."""
+        units, curves, scale = self._problem.units, self._ramps.curves, scale / len(self.scores)
         return [
             Term(
-                unit,
-                tuple(curves[ramp] for ramp in chosen[fold * units + unit, ::-1]),
-                scale * values[fold * units + unit].reshape([2] * self._rank),
+                position % units,
+                tuple(curves[ramp] for ramp in ramps[::-1]),
+                scale * values[position].reshape([2] * self._rank),
             )
-            for chosen, values in self._rounds[:rounds]
-            for fold in folds
-            for unit in range(units)
+            for chosen, values in self._rounds
+            for position, ramps in enumerate(chosen)
         ]
 
-    def _candidates(self) -> np.ndarray:
+    def _candidates(self, count: int) -> np.ndarray:
         """Draws ramps, more often those that were chosen lately or whose feature was."""
         columns, even = self._ramps.columns, self._counts**-0.6
         uses = self._uses + np.bincount(columns, self._uses)[columns] / self._counts
         chances = EXPLORATION * even / even.sum() + (1 - EXPLORATION) * uses / (uses.sum() or 1)
-        return np.argsort(self._random.exponential(size=len(chances)) / chances)[:CANDIDATES]
+        return np.argsort(self._random.exponential(size=len(chances)) / chances)[:count]
 
-    def _choose(self, derivatives: np.ndarray, ridge: float) -> np.ndarray:
+    def _choose(self, derivatives: np.ndarray, ridge: float, effort: float) -> np.ndarray:
         """Returns `(lattices, rank)` ramps, each the best on a sample, given those before it."""
         lattices, _, rows = derivatives.shape
-        tried, size = self._candidates(), min(LARGEST_SAMPLE, int(SAMPLE * rows) + 1)
+        tried = self._candidates(int(CANDIDATES * effort))
+        size = int(min(effort * LARGEST_SAMPLE, min(SAMPLE * effort**2, 0.95) * rows + 1))
         sample = np.sort(self._random.choice(rows, size, replace=False))
         # A last row of ones gives each cell's totals.
         outputs = np.ones((len(tried) + 1, size), np.float32)

@@ -35,7 +35,6 @@ def fit_config(
     trained, held_out = _split(task)
     rows, count = _without_offset(task, task.rows), len(task.rows.labels)
     span, center, scale = _initial_span(task, rows)
-    is_plain = abs(center) < 1e3 * scale and 1e-12 < scale < 1e12
     with Distribution.resolve().scope():
         model = from_data(
             config,
@@ -44,7 +43,7 @@ def fit_config(
             logits_output=bool(task.classes) and bool(np.isinf(bounds).all()),
             num_classes=task.classes if task.classes > 2 else None,
             prefitting_data=(rows.columns, rows.labels if task.classes else span, rows.weights),
-            dtype="float32" if is_plain else "float64",
+            dtype=dtype_for(center, scale),
         )
     steps = max_steps or int(np.clip(count // 5, 1500, 6000))
     rate = keras.optimizers.schedules.CosineDecay(learning_rate, steps)
@@ -64,6 +63,11 @@ def fit_config(
     trainer = estimator.Estimator(model, _head(task), optimizer, config=run)
     trainer.train(batches, [stopping], steps=steps)
     return model, held_out
+
+
+def dtype_for(center: float, spread: float) -> str:
+    """Returns float32, unless that would lose the spread of outputs around such a centre."""
+    return "float32" if abs(center) < 1e3 * spread and 1e-12 < spread < 1e12 else "float64"
 
 
 def _split(task: Task) -> tuple[Rows, Rows]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
@@ -15,7 +16,9 @@ from sklearn.utils import check_array, column_or_1d
 
 from tf_energy._checks import brief, invalid
 from tf_energy._tables import Column, Table, check_finite, column_names, read, read_column
-from tf_energy.lattice.configs import FeatureConfig
+from tf_energy.lattice.fitting.problem import Problem
+from tf_energy.lattice.spec.feature_config import FeatureConfig
+from tf_energy.lattice.spec.fitted import FittedModel
 
 Direction: TypeAlias = str | int | Sequence[object] | None
 Directions: TypeAlias = (
@@ -26,10 +29,14 @@ Splitter: TypeAlias = (
     int | model_selection.BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]]
 )
 
+_logger = logging.getLogger(__name__)
+
 # A label that lies beyond the others by this many times their range is capped, or refused.
 _FAR, _ABSURD = 5, 100
 # Exposures would differ by a factor of ten million million.
 _WIDEST_LOG_OFFSET = 30
+# A trend against a rule: its z-score, and the share of the remaining variance that it explains.
+_SURE, _LARGE = 6, 0.02
 
 
 def as_table(X: Table) -> Table:
@@ -183,6 +190,41 @@ def check_log_offset(owner: str, column: Column, labels: np.ndarray, weights: np
             "labels far better. If so, pass a column that holds `np.log` of it.",
             stacklevel=5,
         )
+
+
+def check_directions(fitted: FittedModel, problem: Problem, scores: np.ndarray) -> None:
+    """Logs each monotone feature along which the labels clearly go the other way.
+
+    It is no Python warning, since a rule may be meant to overrule the data.
+
+    Args:
+        fitted: A model with one score.
+        problem: Some of its training rows.
+        scores: Their `(1, rows)` scores.
+    """
+    gradient, curvature = problem.derivatives(scores)
+    noise = problem.dispersion(gradient, curvature)
+    (gradient,), (curvature,) = gradient * problem.weights, curvature * problem.weights
+    for column, feature in enumerate(fitted.features):
+        if not feature.monotone or feature.categorical:
+            continue
+        (places,) = fitted.calibrate([problem.numberings[column]], problem.encoded)
+        known = places <= (last := len(feature.keypoints) - 1)
+        along = known * (places - np.average(places, weights=known * curvature + 1e-300))
+        pull = feature.direction * gradient @ along
+        if not pull > _SURE * np.linalg.norm(gradient * along):
+            continue
+        slope = pull / (curvature @ along**2)
+        rise = sum(np.ptp(t.curves[0].outputs) for t in fitted.terms if t.features == (column,))
+        if slope * last > 2 * rise and slope * pull > _LARGE * noise * problem.rows:
+            _logger.warning(
+                "The rule lets %s only %s with %r, but in the training rows it clearly %s. "
+                "The model obeys the rule. Check its direction.",
+                "the probability of the last class" if problem.has_classes else "the prediction",
+                "rise" if feature.direction > 0 else "fall",
+                feature.name,
+                "falls" if feature.direction > 0 else "rises",
+            )
 
 
 def refuse_label_column(owner: str, columns: Mapping[str, Column], y: ArrayLike) -> None:

@@ -19,6 +19,8 @@ from tf_energy.lattice.fitting.rules import Structure
 BLOCK_VERTICES = 2200
 # Stopping the variances short of their optimum keeps weak effects that it would drop.
 UPDATES = 2
+# A classifier's variances are final once a step saves less than this share of its loss.
+SETTLED, MORE_SWEEPS = 0.01, 6
 
 
 class LinearFit:
@@ -77,7 +79,12 @@ class LinearFit:
         else:
             plan = [UPDATES] * 2 if self._is_warm else [0] + [UPDATES] * 3
         for updates in plan:
-            self._sweep(updates)
+            gain = self._sweep(updates)
+        # Where classes barely overlap, each step lets the variances grow, and they the next step.
+        for _ in range(MORE_SWEEPS if self.problem.has_classes else 0):
+            if gain < SETTLED * self.problem.losses(self.scores) @ self._weights:
+                break
+            gain = self._sweep(UPDATES)
         self._converge(0.05, 0 if self._is_exact else 8)
         return self
 

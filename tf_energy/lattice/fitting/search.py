@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from tf_energy.lattice.fitting import bases
+from tf_energy.lattice.fitting import bases, repeats
 from tf_energy.lattice.fitting.bases import Axis, Basis
-from tf_energy.lattice.fitting.boosting import Booster
+from tf_energy.lattice.fitting.blending import blend_with_lattices
 from tf_energy.lattice.fitting.newton import LinearFit
 from tf_energy.lattice.fitting.pairs import rank_pairs
 from tf_energy.lattice.fitting.problem import Problem
-from tf_energy.lattice.fitting.ramps import Ramps, common_categories
+from tf_energy.lattice.fitting.results import Judged, Result, terms_of
 from tf_energy.lattice.fitting.rules import Structure
 from tf_energy.lattice.fitting.splits import Splits
 from tf_energy.lattice.spec.fitted import Term
@@ -26,33 +25,8 @@ SEARCH_ROWS = 100_000
 # The pairs that may join in each round, and the features among which interactions are sought.
 PAIRS = (8, 8)
 INTERACTING_FEATURES = 150
-# The share of the held-out loss that pairs, and that higher lattices, must save.
-PAIR_GAIN, LATTICE_GAIN = 0.001, 0.002
-ROUNDS, PATIENCE = 200, 10
-# Fewer rows than this could not tell a gain from luck.
-BOOSTING_ROWS = 60
-# Boosting starts from this share of the curves and pairs, so that it errs in other ways than they.
-KEPT = 0.55
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Result:
-    """A model, with its `(units, rows)` scores on the first rows, and those of each fold."""
-
-    terms: list[Term]
-    intercept: np.ndarray
-    scores: np.ndarray
-    fold_scores: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Judged:
-    """A fit on all rows, the same on each fold's, and their held-out loss."""
-
-    fit: LinearFit
-    values: np.ndarray
-    scores: np.ndarray
-    loss: float
+# The share of the held-out loss that pairs, repeated values, and people's effects must save.
+PAIR_GAIN, REPEAT_GAIN, PERSON_GAIN = 0.001, 0.003, 0.04
 
 
 class Search:
@@ -64,6 +38,7 @@ class Search:
         fixed: The features whose keypoints the user chose.
         seed: Seeds the boosting.
         report: Called with the name of the stage after each piece of work.
+        alone: The features that get a curve and no interactions.
     """
 
     def __init__(
@@ -73,8 +48,9 @@ class Search:
         fixed: Collection[int],
         seed: int,
         report: Callable[[str], None],
+        alone: Collection[int] = (),
     ) -> None:
-        self._all, self._fixed, self._report = problem, fixed, report
+        self._all, self._fixed, self._report, self._alone = problem, fixed, report, alone
         self._problem = problem.take(slice(SEARCH_ROWS))
         self._splits = splits.take(slice(SEARCH_ROWS))
         self._random = np.random.default_rng(seed)
@@ -84,14 +60,54 @@ class Search:
 
     def run(self, interactions: str, rounds: int | None = None) -> Result:
         """Returns the best model with such interactions, boosted for at most so many rounds."""
-        best = curves = self._curves()
+        best, own = self._linear(interactions)
+        if interactions == "auto" and (result := self._with_repeats(best, own, rounds)):
+            return result
+        return self._finish(best, own, interactions, rounds)
+
+    def _linear(self, interactions: str) -> tuple[Judged, dict[Axis, np.ndarray]]:
+        """The curves and pairs, and the effects of the features that may interact."""
+        curves = self._curves()
         own = self._interacting(curves.fit)
-        if interactions != "none":
-            best = self._with_pairs(curves, own)
+        return curves if interactions == "none" else self._with_pairs(curves, own), own
+
+    def _with_repeats(
+        self, plain: Judged, own: Mapping[Axis, np.ndarray], rounds: int | None
+    ) -> Result | None:
+        """The model in which some numbers are also categories, if held-out rows prefer it."""
+        features, columns = self._features, {axis.curve.feature for axis in own} - {*self._fixed}
+        free = [c for c in sorted(columns) if not (features[c].categorical or features[c].monotone)]
+        if self._splits.is_strict or not (found := repeats.find_repeats(plain.fit, free)):
+            return None
+        added = range(len(features), len(features) + len(found))
+        problem, seed = repeats.with_categories(self._all, found), self._random.integers(2**30)
+        wider = Search(problem, self._splits, self._fixed, int(seed), self._report, added)
+        best, its_own = wider._linear("auto")
+        people = [c for c, one in zip(added, found, strict=True) if one.is_id(self._problem)]
+        effects = best.fold_effects(people)
+        # Folds that share people cannot tell their effects from curves that know them by heart.
+        has_people = self._held_out_loss(best.scores - effects) > (1 + PERSON_GAIN) * best.loss
+        needed = 1 + PERSON_GAIN / 2 if has_people else 1 - REPEAT_GAIN
+        # Nor can grouped folds see what the effect of an id gains.
+        if best.loss >= needed * plain.loss and len(wider._ids) <= len(self._ids):
+            return None
+        result = wider._finish(best, its_own, "auto", rounds)
+        fold_scores = result.fold_scores - effects  # As grouped folds do, they speak of new people.
+        terms = repeats.on_numbers(result.terms, features, found)
+        return dataclasses.replace(result, terms=terms, fold_scores=fold_scores)
+
+    def _finish(
+        self, best: Judged, own: Mapping[Axis, np.ndarray], interactions: str, rounds: int | None
+    ) -> Result:
+        """Adds the rows beyond the sample, any higher lattices, and the effects of known ids."""
         if self._all.rows > SEARCH_ROWS:
             self._absorb_all_rows(best.fit)
-        result = self._boosted(best, own, rounds or ROUNDS) if interactions == "auto" else None
-        result = result or Result(*self._terms(best.fit), best.fit.scores, best.scores)
+        result = None
+        if interactions == "auto":
+            result = blend_with_lattices(
+                best, self._splits, own, self._fixed, rounds, self._random, self._report
+            )
+        result = result or Result(*terms_of(best.fit), best.fit.scores, best.scores)
         return dataclasses.replace(result, terms=result.terms + self._id_terms(result.scores))
 
     def _fit(
@@ -101,7 +117,7 @@ class Search:
         self._report("pairs" if start else "curves")
         return LinearFit(self._problem, structure, inflation, start).fit()
 
-    def _judge(self, fit: LinearFit) -> _Judged:
+    def _judge(self, fit: LinearFit) -> Judged:
         values, scores = [], []
         for rows in self._splits.left_out:
             self._report("folds")
@@ -109,10 +125,12 @@ class Search:
             values.append(fold.values)
             scores.append(fold.scores)
         stacked = np.array(scores)
-        loss = np.average(self._problem.losses(stacked), weights=self._splits.judging)
-        return _Judged(fit, np.array(values), stacked, float(loss))
+        return Judged(fit, np.array(values), stacked, self._held_out_loss(stacked))
 
-    def _curves(self) -> _Judged:
+    def _held_out_loss(self, scores: np.ndarray) -> float:
+        return float(np.average(self._problem.losses(scores), weights=self._splits.judging))
+
+    def _curves(self) -> Judged:
         """One curve a feature. Related rows count for less if held-out groups say so."""
         columns = [c for c in range(len(self._features)) if c != self._problem.outline.offset]
         curves = {column: bases.curve_basis(self._problem, column) for column in columns}
@@ -166,7 +184,7 @@ class Search:
         effects = {
             curve.axes[0]: np.array([each[curve] for each in values])
             for column, curve in structure.curves.items()
-            if column not in bound
+            if column not in bound and column not in self._alone
         }
         largest = sorted(effects, key=lambda axis: -(effects[axis] ** 2 @ axis.mass).sum())
         return {axis: effects[axis] for axis in largest[:INTERACTING_FEATURES]}
@@ -175,7 +193,7 @@ class Search:
         """Whether a rule holds only if the feature's curve is its one term."""
         return bool(self._features[column].convexity or self._features[column].unimodality)
 
-    def _with_pairs(self, curves: _Judged, own: Mapping[Axis, np.ndarray]) -> _Judged:
+    def _with_pairs(self, curves: Judged, own: Mapping[Axis, np.ndarray]) -> Judged:
         fit, problem = curves.fit, self._problem
         terms = [*fit.structure.curves.values(), *self._trusted_pairs(fit)]
         if len(terms) > len(fit.structure.curves):
@@ -219,113 +237,3 @@ class Search:
             self._report("all rows")
             parts = (self._all.take(slice(start, start + starts.step)) for start in starts)
             fit.absorb(parts, self._all.weights.sum() / self._problem.weights.sum())
-
-    def _boosted(self, base: _Judged, own: Mapping[Axis, np.ndarray], rounds: int) -> Result | None:
-        """A blend of `base` and the mean of boosted folds, unless that gains too little."""
-        problem, splits, fit = self._problem, self._splits, base.fit
-        ramps = Ramps(problem, own, self._fixed, self._random)
-        if len(set(ramps.columns)) < 2 or problem.rows < BOOSTING_ROWS:
-            return None
-        left_out, values, kept = splits.left_out, base.values, list(range(len(base.values)))
-        if (~left_out @ problem.weights).min() < 0.6 * problem.weights.sum():
-            # Folds this small, as in a time-ordered split, only judge. One more has all rows.
-            left_out, kept = np.r_[left_out, left_out[:1] & False], [len(values)]
-            values = np.r_[values, fit.values[None]]
-        shares = self._starting_shares(base, own)
-
-        def start(each: np.ndarray) -> np.ndarray:
-            return fit.evaluate(shares * (fit.structure.to_terms @ each.T).T)
-
-        starts = np.array([start(each) for each in values])
-        booster = Booster(
-            problem.take(slice(None), np.float32),
-            ramps,
-            starts,
-            problem.weights * ~left_out,
-            self._random,
-        )
-        folds, rows = np.nonzero(splits.judging)
-        judged, weights = problem.take(rows), splits.judging[folds, rows]
-        before = base.scores[folds, :, rows].T
-
-        def loss(scores: np.ndarray, share: float) -> float:
-            blend = before + share * (scores[folds, :, rows].T - before)
-            return float(judged.losses(blend) @ weights / weights.sum())
-
-        lowest, length, best = np.inf, 0, starts
-        for done in range(1, rounds + 1):
-            self._report("lattices")
-            booster.step()
-            # The mean of the folds is less noisy than each, as is a blend with the base.
-            if (latest := loss(booster.scores, 0.65)) < lowest * (1 - 5e-5):
-                lowest, length, best = latest, done, booster.scores.copy()
-            if done - length > max(PATIENCE, length // 4):
-                break
-        lowest, share = min((loss(best, each), each) for each in np.linspace(0, 1, 11))
-        if not lowest < (1 - LATTICE_GAIN) * base.loss:
-            return None
-        # The base chose its terms on the judging rows too, so they favour it.
-        share = min(1.0, 1.2 * share + 0.15)
-        if splits.is_strict:  # The lattices correct their folds' fits, whose priors may differ.
-            fit = copy.copy(fit)
-            fit.values = values[kept].mean(axis=0)
-            fit.scores = fit.evaluate(fit.values)
-        terms, intercept = self._terms(fit, 1 - share * (1 - shares))
-        terms += booster.terms(kept, length, share / len(kept))
-        boosted = start(fit.values) + (best - starts)[kept].mean(axis=0)
-        scores = fit.scores + share * (boosted - fit.scores)
-        shift = self._recentring(fit.scores, scores) * (not splits.is_strict)
-        fold_scores = base.scores + share * (best[: len(base.scores)] - base.scores)
-        return Result(terms, intercept + shift, scores + shift[:, None], fold_scores)
-
-    def _starting_shares(self, base: _Judged, own: Collection[Axis]) -> np.ndarray:
-        """The share of each vertex value that boosting starts from.
-
-        It is 1 for what boosting could not learn again, and near 1 if there is little noise.
-        """
-        problem, fit = self._problem, base.fit
-        gradient, curvature = problem.derivatives(fit.scores)
-        centred = fit.scores - fit.scores.mean(axis=1, keepdims=True)
-        signal = (curvature**2 * centred**2 @ problem.weights).sum() + 1e-300
-        share = max(KEPT, 1 - np.sqrt((gradient**2 @ problem.weights).sum() / signal))
-        shares, free = np.ones(fit.values.shape[1]), {axis.curve.feature for axis in own}
-        for basis, index in fit.structure.indices.items():
-            if basis.axes and free.issuperset(basis.columns) and not basis.is_diagonal:
-                feature = self._features[basis.columns[0]]
-                if len(basis.axes) == 1 and feature.monotone:
-                    index = index[: len(feature.keypoints)]
-                elif len(basis.axes) == 1 and feature.categorical:
-                    index = index[common_categories(basis.axes[0], problem.rows)]
-                shares[index] = share
-        return shares
-
-    def _recentring(self, base: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """The `(units,)` shift that gives `scores` the same mean error as the base has."""
-        problem, shift = self._problem, np.zeros((len(scores), 1))
-        wanted = problem.derivatives(base)[0] @ problem.weights
-        damping = problem.coupled_units
-        for _ in range(5 * damping):
-            gradient, curvature = (d @ problem.weights for d in problem.derivatives(scores + shift))
-            shift[:, 0] -= np.clip((gradient - wanted) / (curvature + 1e-12), -1, 1) / damping
-        return shift[:, 0]
-
-    def _terms(
-        self, fit: LinearFit, shares: np.ndarray | None = None
-    ) -> tuple[list[Term], np.ndarray]:
-        """The curves and pairs, with each vertex value times its share, and the intercept."""
-        structure, terms, intercept = fit.structure, [], fit.values[:, 0].copy()
-        for unit, values in enumerate(fit.values):
-            # Beside higher lattices, a term is only a part of its features' effect.
-            errors = fit.errors(unit) if shares is None else None
-            for basis, grid in structure.term_values(values).items():
-                index = structure.indices[basis]
-                grid = grid if shares is None else grid * shares[index].reshape(basis.shape)
-                own = None if errors is None else errors[index].reshape(basis.shape)
-                if len(basis.axes) > 1:
-                    terms.append(Term(unit, tuple(axis.curve for axis in basis.axes), grid, own))
-                    continue
-                (axis,) = basis.axes
-                intercept[unit] += (mean := grid @ axis.mass)
-                curve = bases.with_outputs(axis, bases.met(axis, grid - mean))
-                terms.append(Term(unit, (curve,), None, own))
-        return terms, intercept

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse, stats
+
+from tf_energy.lattice.fitting.copies import row_keys
 
 FOLDS = 5
 # Groups are larger than this on average only if they are kinds of row, not one person's rows.
@@ -80,63 +82,6 @@ def group_size(groups: np.ndarray | None) -> float:
     return 1.0 if groups is None else float(np.bincount(groups)[groups].mean())
 
 
-def _row_keys(columns: Iterable[np.ndarray], seed: int) -> np.ndarray:
-    """Returns a random number for each row that is the same for equal rows."""
-    keys = np.full(1, seed, np.uint64)
-    for column in columns:
-        # Adding 0 makes the two zeros one, and NaN has many spellings too.
-        bits = np.where(np.isnan(column), np.inf, column + 0.0).view(np.uint64)
-        keys = pd.util.hash_array(keys ^ bits, categorize=False) + np.uint64(1)
-    return keys
-
-
-def merge_copies(
-    encoded: np.ndarray, keys: Sequence[np.ndarray], weights: np.ndarray, seed: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the rows to keep, shuffled; their weights; and where among them each row went.
-
-    A copy adds its weight to the first row like it, unless chance could have made them equal, as
-    it does in a table of a few coarse columns. The order of the rows makes no difference.
-
-    Args:
-        encoded: `(rows, features)`.
-        keys: Further columns on which copies agree, such as the labels.
-        weights: `(rows,)`.
-        seed: Seeds the shuffle.
-    """
-    _, first, kinds, counts = np.unique(_row_keys([*encoded.T, *keys], seed), True, True, True)
-    totals, kept = np.bincount(kinds, weights), np.ones(len(first), int)
-    if len(first) < len(kinds):
-        matches = np.full(len(first), np.log(len(first)))
-        for column in encoded.T:
-            codes = pd.factorize(column[first], use_na_sentinel=False)[0]
-            matches += np.log(np.bincount(codes)[codes] / len(first))
-        # If every row comes twice, even those that chance repeats come twice too often.
-        repeats = np.gcd.reduce(counts) if len(first) >= 100 else 1
-        # A few rows that each come often are the levels of a design.
-        is_design = len(first) <= _FEWEST_GROUPS and np.median(counts) >= 10
-        kept = np.where((matches > np.log(0.02)) | is_design, counts // repeats, 1)
-    members, starts = np.argsort(kinds, kind="stable"), np.cumsum(counts) - counts
-    rows = members[np.arange(len(kinds)) - starts[kinds[members]] < kept[kinds[members]]]
-    rows = np.random.default_rng(seed).permutation(rows)
-    positions = np.empty(len(kinds), int)
-    positions[rows] = np.arange(len(rows))
-    is_kept = np.isin(np.arange(len(kinds)), rows, kind="table")
-    return rows, (totals / kept)[kinds[rows]], np.where(is_kept, positions, positions[first[kinds]])
-
-
-def find_cells(encoded: np.ndarray, weights: np.ndarray, classes: int) -> np.ndarray | None:
-    """Returns a number for each distinct row, if the table has a weighted row for each class of it.
-
-    Such weights count cases, so each distinct row tells far more than one label would.
-    """
-    if not np.ptp(weights):
-        return None
-    cells = np.unique(_row_keys(encoded.T, 0), return_inverse=True)[1]
-    sizes = np.bincount(cells)[cells]
-    return cells if sizes.max() <= classes and weights @ (sizes > 1) > weights.sum() / 2 else None
-
-
 def find_groups(encoded: np.ndarray, labels: np.ndarray, eager: bool = False) -> np.ndarray | None:
     """Returns a group for each row if rows that share an id-like value share their labels too.
 
@@ -193,7 +138,7 @@ def _near_copies(encoded: np.ndarray) -> Iterator[np.ndarray]:
     for shift in range(3):  # Copies that one grid parts, a shifted one joins.
         pairs = zip(edges[:, shift::3], encoded.T, strict=True)
         bins = [np.searchsorted(*pair).astype(np.uint8) for pair in pairs]
-        cells.append(pd.factorize(_row_keys(bins, 0))[0])
+        cells.append(pd.factorize(row_keys(bins, 0))[0])
         by_chance = rows * np.prod([group_size(each) / rows for each in bins])
         if group_size(cells[-1]) - 1 <= max(0.5, 10 * by_chance):
             return

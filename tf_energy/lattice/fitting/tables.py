@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from tf_energy._checks import invalid
 from tf_energy._losses import Link, PointwiseLoss
 from tf_energy._tables import Column
+from tf_energy.lattice.fitting import copies
 from tf_energy.lattice.fitting import splits as splitting
 from tf_energy.lattice.fitting.keypoints import choose_keypoints
 from tf_energy.lattice.fitting.problem import Problem
@@ -69,8 +71,15 @@ class Task:
 
     @property
     def is_time_ordered(self) -> bool:
-        """Whether each of the user's folds is judged on rows after all that it trains on."""
-        return bool(self.folds) and all(a.max() < b.min() for a, b in self.folds or ())
+        """Whether the user's folds could follow one another in time, however the rows are sorted.
+
+        They cannot if two of them each train on rows that judge the other.
+        """
+        if not self.folds:
+            return False
+        splits = Splits.given(self.folds, len(self.rows.labels))
+        trains_on = ~splits.left_out @ splits.judging.T > 0
+        return not (trains_on & trains_on.T).any()
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
         """Returns `(outputs, rows)` labels, which are one-hot for more than two classes."""
@@ -123,55 +132,69 @@ class Prepared:
 
 def prepare(task: Task) -> Prepared:
     """Chooses keypoints and categories, merges copies of rows, and draws the folds."""
-    rows = task.rows
-    configs = resolve_configs(task.configs, rows.columns, rows.weights)
+    configs = resolve_configs(task.configs, task.rows.columns, task.rows.weights)
     features = _outline(task, configs).features
-    encoded = encode(features, rows.columns)
-    given = Splits.given(task.folds, len(encoded)) if task.folds else None
-    keys = [rows.labels] if task.groups is None else [rows.labels, task.groups]
-    origins, weights, positions = splitting.merge_copies(encoded, keys, rows.weights, task.seed)
-    encoded, labels = encoded.T.take(origins, 1).T, rows.labels[origins]
-    labels = task.targets(labels)
-    cells = splitting.find_cells(encoded, weights, task.classes) if task.classes else None
-    if cells is not None and not given:
-        first, totals = np.unique(cells, return_index=True)[1], np.bincount(cells, weights)
-        labels = np.array([np.bincount(cells, weights * each) for each in labels]) / totals
-        encoded, weights, origins, positions = (
-            encoded[first],
-            totals,
-            origins[first],
-            cells[positions],
-        )
+    rows, encoded = _merged(task, encode(features, task.rows.columns))
     fixed = frozenset(c for c, config in enumerate(task.configs) if _sets_keypoints(config))
     for column, (config, declared) in enumerate(zip(configs, task.configs, strict=True)):
         _refine(config, declared, features[column], encoded[:, column], column in fixed)
-    outline, weights = _outline(task, configs), weights / weights.mean()
-    weights = weights.astype(np.float32).astype(float)  # However they were added up.
-    groups = None if task.groups is None else task.groups[origins]
-    if held := task.validation:
-        # They are spread evenly, so that the first rows of a large table have their share.
-        places = [np.linspace(0, 1, len(each)) for each in (weights, held.weights)]
-        places[1] = np.random.default_rng(task.seed).permutation(places[1])
-        order = np.argsort(np.concatenate(places), kind="stable")
-        positions = np.argsort(order)[positions]
-        encoded = np.r_[encoded, encode(outline.features, held.columns)][order]
-        judging = np.r_[0 * weights, held.weights][None, order]
-        labels = np.c_[labels, task.targets(held.labels)][:, order]
-        weights = np.r_[weights, 0 * held.weights][order]
-        splits = Splits(judging > 0, judging, splitting.group_size(groups))
+    outline = _outline(task, configs)
+    # The rounding makes them the same however they were added up.
+    weights = (rows.weights / rows.weights.mean()).astype(np.float32).astype(float)
     offsets = np.zeros(len(weights)) if outline.offset is None else encoded[:, outline.offset]
-    problem = Problem(outline, encoded, labels, weights, offsets, task.loss)
-    if given:
-        given = given.take(origins)
+    problem = Problem(outline, encoded, rows.labels, weights, offsets, task.loss)
+    groups, positions = None if task.groups is None else task.groups[rows.origins], rows.positions
+    if task.validation:
+        problem, judging, order = _with_validation(problem, task, task.validation)
+        splits = Splits(judging > 0, judging, splitting.group_size(groups))
+        positions = np.argsort(order)[positions]
+    elif task.folds:
+        given = Splits.given(task.folds, len(positions)).take(rows.origins)
         splits = Splits(given.left_out, given.judging * weights, splitting.group_size(groups))
         if given.left_out.all(axis=1).any() or not splits.judging.any():
             raise invalid("cv", "the estimator", "splits whose sides are not copies", "copies")
-    elif not held:
-        groups = splitting.find_groups(encoded, labels) if groups is None else groups
-        splits = Splits.drawn(
-            np.arange(1, len(labels) + 1) @ labels, weights, groups, problem.units
-        )
+    else:
+        if groups is None and not rows.are_dealt:
+            groups = splitting.find_groups(encoded, rows.labels)
+        strata = np.arange(1, len(rows.labels) + 1) @ rows.labels
+        splits = Splits.drawn(strata, weights, groups, problem.units)
     return Prepared(problem, splits, positions, fixed, task.is_time_ordered)
+
+
+def _merged(task: Task, encoded: np.ndarray) -> tuple[copies.Merged, np.ndarray]:
+    """The rows that stand for the training rows, and their part of `encoded`."""
+    rows = task.rows
+    keys = [rows.labels] if task.groups is None else [rows.labels, task.groups]
+    origins, weights, positions = copies.merge_copies(encoded, keys, rows.weights, task.seed)
+    merged = copies.Merged(origins, task.targets(rows.labels[origins]), weights, positions)
+    if task.classes and not task.folds and np.ptp(weights):
+        merged = copies.merge_cells(merged, encoded[origins], task.classes, task.seed)
+    return merged, encoded.T.take(merged.origins, 1).T
+
+
+def _with_validation(
+    problem: Problem, task: Task, held: Rows
+) -> tuple[Problem, np.ndarray, np.ndarray]:
+    """The problem with rows that only judge, their `(1, rows)` weights, and the rows' new order."""
+    encoded, labels = encode(problem.outline.features, held.columns), task.targets(held.labels)
+    if (share := copies.share_of_copies(problem.encoded, problem.labels, encoded, labels)) > 0.5:
+        warnings.warn(
+            f"{share:.0%} of the rows of `X_val` are training rows too, so the model will overfit "
+            "and `validation_loss_` will be too low. Pass other rows, or no `X_val`.",
+            stacklevel=5,
+        )
+    # They are spread evenly, so that the first rows of a large table have their share.
+    places = [np.linspace(0, 1, len(each)) for each in (problem.weights, held.weights)]
+    places[1] = np.random.default_rng(task.seed).permutation(places[1])
+    order = np.argsort(np.concatenate(places), kind="stable")
+    both = dataclasses.replace(
+        problem,
+        encoded=np.r_[problem.encoded, encoded],
+        labels=np.c_[problem.labels, labels],
+        weights=np.r_[problem.weights, 0 * held.weights],
+        offsets=np.r_[problem.offsets, task.offsets(held)],
+    )
+    return both.take(order), np.r_[0 * problem.weights, held.weights][None, order], order
 
 
 def search(

@@ -168,7 +168,7 @@ def test_it_works_in_a_pipeline_under_grid_search():
         (lambda t: t.rename(columns={"band": "age"}), {}, "repeated.*age"),
         (lambda t: t.assign(age=t["age"] + ",000"), {}, "`age`.*,000"),
         (lambda t: t.assign(age=["1", "2", "?"] * 10), {}, r"`age`.*'\?'"),
-        (lambda t: t.astype({"opened": str}), {}, "`opened`.*202"),
+        (lambda t: t.assign(opened=t["opened"].dt.strftime("%d/%m/%Y")), {}, "`opened`.*202"),
         (lambda t: t, {"monotonicity": {"agee": 1}}, "monotonicity.*agee"),
         (lambda t: t, {"monotonicity": {"age": "up"}}, "'age'.*'up'"),
         (lambda t: t, {"model_config": CalibratedLinearConfig(output_min=0)}, "logit"),

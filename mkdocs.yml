@@ -72,6 +72,7 @@ nav:
       - benchmarks/accuracy.md
       - benchmarks/rbm.md
       - benchmarks/rbm_families.md
+      - benchmarks/automl.md
       - benchmarks/adanet.md
       - benchmarks/workers.md
       - benchmarks/interfaces.md

@@ -184,7 +184,7 @@ def test_a_slow_first_candidate_leaves_time_for_the_others(monkeypatch):
     monkeypatch.setitem(search.CANDIDATES, "deep_trees", kind._replace(fit=slow))
     model = automl.AdaNetRegressor(2, 0, verbose=False).fit(*shop(300, 0))
     assert set(model.leaderboard_.index) == set(search.CANDIDATES) - {"networks"}
-    assert 0.3 < clock[0] < 1
+    assert 0.2 < clock[0] < 1
 
 
 def test_time_runs_out_with_a_usable_model_of_counts():

@@ -57,7 +57,7 @@ def fit_trees(folds: Folds, deadline: Deadline, seed: int, eta: float, **options
 
 
 class _Run:
-    """One fold's booster, which starts from the offsets plus the constant scores."""
+    """One fold's booster, which starts from the offsets, the constant scores and any base."""
 
     def __init__(self, folds: Folds, fold: int, parameters: Mapping[str, str | float]) -> None:
         try:
@@ -73,18 +73,19 @@ class _Run:
             rows = rows[places]
             weights = weights[places] * folds.labels[rows, labels]
             parameters = {**parameters, "num_class": units}
+        base = np.zeros_like(folds.labels) if folds.base is None else folds.base[fold]
         kinds = ["c" if each.codes else "q" for each in folds.encodings]
         self._training = xgboost.QuantileDMatrix(
             folds.codes[rows],
             labels,
             weight=weights,
-            base_margin=folds.offsets[rows, None] + folds.start,
+            base_margin=folds.offsets[rows, None] + folds.start + base[rows],
             feature_types=kinds,
             enable_categorical=True,
         )
         matrices, self._judged = [self._training], None
-        if len(codes := folds.codes[folds.judged[1][folds.judged[0] == fold]]):
-            margins = np.tile(folds.start, (len(codes), 1))
+        if len(judged := folds.judged[1][folds.judged[0] == fold]):
+            codes, margins = folds.codes[judged], folds.start + base[judged]
             self._judged = xgboost.DMatrix(
                 codes, base_margin=margins, feature_types=kinds, enable_categorical=True
             )

@@ -36,6 +36,8 @@ class Folds:
         shares: `(folds,)` weights of the folds' models in the candidate.
         loss: What to minimize.
         start: `(units,)` scores that suit the average row.
+        base: `(folds, rows, units)` scores that trees add to, beside `start`, if they are to
+            correct another model.
     """
 
     codes: np.ndarray
@@ -48,6 +50,7 @@ class Folds:
     shares: np.ndarray
     loss: PointwiseLoss
     start: np.ndarray
+    base: np.ndarray | None = None
 
     @functools.cached_property
     def quantiles(self) -> np.ndarray:

@@ -12,9 +12,10 @@ import numpy as np
 
 from tf_energy._losses import Link
 from tf_energy._threads import thread_map
-from tf_energy.automl.folds import Deadline, Fitted, Folds
+from tf_energy.automl.folds import Deadline, Folds
 from tf_energy.lattice.fitting import tables
 from tf_energy.lattice.premade import from_fitted
+from tf_energy.lattice.premade.frozen import FrozenModel
 from tf_energy.lattice.spec.fitted import FittedModel
 
 # The whole search seldom takes more than this many times as long as its curves.
@@ -23,9 +24,10 @@ _COST_OF_LATTICES = 15
 
 def fit_lattices(
     prepared: tables.Prepared, folds: Folds, deadline: Deadline, seed: int, dtype: str
-) -> Fitted:
-    """Returns the mean of the folds' models. It reads the encoded table, and has the user's units.
+) -> tuple[FrozenModel, np.ndarray]:
+    """Returns the mean of the folds' models, and their `(folds, rows, units)` scores.
 
+    Unlike other candidates it reads the encoded table, adds the offset, and has the user's units.
     A search cannot stop halfway. So under a time limit curves alone come first, and the richest
     kind of model that all folds finish is kept.
 
@@ -33,7 +35,7 @@ def fit_lattices(
         TimeoutError: If the deadline passes before any is.
     """
     # One search for all folds would choose its terms on the rows that then judge them.
-    (owners, rows), outline = folds.judged, prepared.problem.outline
+    owners, outline = folds.judged[0], prepared.problem.outline
     whole = dataclasses.replace(prepared, is_time_ordered=False)
     used = [fold for fold, share in enumerate(folds.shares) if share or fold in owners]
 
@@ -52,13 +54,12 @@ def fit_lattices(
             for interactions in ("pairs", "auto") if is_short else ("auto",):
                 models = search_all(interactions)
 
-    held_out = np.zeros((len(rows), len(folds.start)))
+    scores = np.zeros((len(folds.shares), *folds.labels.shape))
     terms, intercept = [], np.zeros(len(folds.start))
     for fold, model in zip(used, models, strict=True):
-        own, share = owners == fold, folds.shares[fold]
-        held_out[own] = model.scores(prepared.problem.encoded[rows[own]])
+        scores[fold], share = model.scores(prepared.problem.encoded), folds.shares[fold]
         terms += [term.scaled(share) for term in model.terms if share]
         intercept += share * model.intercept
     mean = dataclasses.replace(outline, terms=tuple(terms), intercept=intercept, link=Link.IDENTITY)
     mean = dataclasses.replace(mean, bounds=(tables.floor_of(prepared.problem), np.inf))
-    return Fitted(from_fitted(mean, dtype=dtype), held_out)
+    return from_fitted(mean, dtype=dtype), scores

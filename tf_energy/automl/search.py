@@ -28,6 +28,7 @@ from tf_energy.lattice.fitting import tables
 from tf_energy.lattice.fitting.search import SEARCH_ROWS
 from tf_energy.lattice.fitting.splits import Splits, find_groups
 from tf_energy.lattice.premade import from_fitted
+from tf_energy.lattice.premade.frozen import FrozenModel
 
 
 class Kind(NamedTuple):
@@ -38,6 +39,7 @@ class Kind(NamedTuple):
         share: Its claim on a limited time, against the others'.
         startup: The seconds that it needs before it learns anything.
         complexity: What AdaNet's penalty multiplies.
+        on_lattices: The share of the lattices' scores that it starts from.
         suits: Whether it is worth trying on some rows.
     """
 
@@ -45,16 +47,21 @@ class Kind(NamedTuple):
     share: float
     startup: float = 0.0
     complexity: float = 1.0
+    on_lattices: float = 0.0
     suits: Callable[[Folds], bool] = lambda folds: True
 
 
 LATTICES = "lattices"
+_DEEP_TREES = functools.partial(
+    fit_trees, eta=0.06, max_depth=6, max_cat_to_onehot=2 * MAX_CATEGORIES
+)
 # In the order of fitting: the surest first, then those that differ most from it.
 CANDIDATES: Mapping[str, Kind] = {
-    "deep_trees": Kind(
-        functools.partial(fit_trees, eta=0.06, max_depth=6, max_cat_to_onehot=2 * MAX_CATEGORIES), 3
+    "deep_trees": Kind(_DEEP_TREES, share=3),
+    LATTICES: Kind(None, share=3, startup=0.2, on_lattices=1),
+    "trees_on_lattices": Kind(
+        functools.partial(_DEEP_TREES, reg_lambda=3), share=1.5, startup=0.2, on_lattices=0.9
     ),
-    LATTICES: Kind(None, 3, 0.2),
     "kernels": Kind(fit_kernels, 2, 0.3, suits=suits_kernels),
     "networks": Kind(
         functools.partial(fit_networks, recipe=Recipe("relu", 0.008, 0.2, 0.3, 0.9)),
@@ -85,7 +92,7 @@ class _Candidate(adanet.subnetwork.Builder):
     """A fitted candidate. To the search, whose one feature is a row's number, it is its scores."""
 
     name: str
-    layer: keras.Layer
+    layer: keras.Layer | None
     held_out: np.ndarray
     seconds: float
 
@@ -123,6 +130,8 @@ class TableSearch:
         problem, self._center, self._scale = tables.standardized(prepared.problem)
         # float32 would lose the spread of labels that lie far from 0.
         self._dtype = "float32" if abs(self._center) < 1e3 * self._scale < 1e15 else "float64"
+        self._lattices: FrozenModel | None = None
+        self._lattice_scores: np.ndarray | None = None
         trains = problem.weights > 0
         encodings = [
             Encoding.of_categories(_tables.read_column(feature.name, values))
@@ -199,15 +208,23 @@ class TableSearch:
                 yield name, Deadline(seconds, self._deadline)
 
     def _fit(self, name: str, deadline: Deadline) -> _Candidate:
-        start = time.monotonic()
-        if fit := CANDIDATES[name].fit:
-            layer, held_out = fit(self._folds, deadline, self._seed)
-            offsets = self._prepared.problem.offsets[self._folds.judged[1], None]
-            held_out = self._center + self._scale * held_out.astype(float) + offsets
-        else:
-            layer, held_out = fit_lattices(
-                self._prepared, self._folds, deadline, self._seed, self._dtype
+        start, kind, folds = time.monotonic(), CANDIDATES[name], self._folds
+        if kind.fit is None:
+            self._lattices, self._lattice_scores = fit_lattices(
+                self._prepared, folds, deadline, self._seed, self._dtype
             )
+            held_out = self._lattice_scores[folds.judged]
+            return _Candidate(name, None, held_out, time.monotonic() - start)
+        origins = self._center + self._prepared.problem.offsets[:, None]
+        if kind.on_lattices:
+            if self._lattice_scores is None:
+                raise TimeoutError
+            base = kind.on_lattices * (self._lattice_scores - origins) / self._scale
+            folds = dataclasses.replace(
+                folds, start=(1 - kind.on_lattices) * folds.start, base=base
+            )
+        layer, held_out = kind.fit(folds, deadline, self._seed)
+        held_out = origins[folds.judged[1]] + self._scale * held_out.astype(float)
         return _Candidate(name, layer, held_out, time.monotonic() - start)
 
     def _search(self, candidates: Sequence[_Candidate]) -> adanet.Estimator:
@@ -231,14 +248,14 @@ class TableSearch:
 
     def _model(self, weights: Mapping[_Candidate, float]) -> TableEnsemble:
         problem = self._prepared.problem
-        others = {each.layer: weight for each, weight in weights.items() if each.name != LATTICES}
-        own = [each.layer for each in weights if each.name == LATTICES]
-        # Without lattices, one that has no terms still reads the table.
-        outline = dataclasses.replace(problem.outline, link=Link.IDENTITY)
-        lattices = own[0] if own else from_fitted(outline, dtype=self._dtype)
-        share = sum(others.values())
-        factors = [1 - share, *(self._scale * weight for weight in others.values())]
-        factors += [] if outline.offset is None else [share]
+        others = {each.layer: weight for each, weight in weights.items() if each.layer is not None}
+        on_lattices = sum(CANDIDATES[each.name].on_lattices * w for each, w in weights.items())
+        lattices, share = self._lattices if on_lattices else None, 1 - on_lattices
+        if lattices is None:  # One that has no terms still reads the table.
+            outline = dataclasses.replace(problem.outline, link=Link.IDENTITY)
+            lattices = from_fitted(outline, dtype=self._dtype)
+        factors = [on_lattices, *(self._scale * weight for weight in others.values())]
+        factors += [] if problem.outline.offset is None else [share]
         mixture = adanet.ensemble.Mixture(lattices.units, dtype=self._dtype)
         mixture.build([(None, lattices.units)] * len(factors))
         for variable, factor in zip(mixture.mixture_weights, factors, strict=True):

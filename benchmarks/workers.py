@@ -13,10 +13,14 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tests.workers import launch
+
+if TYPE_CHECKING:  # A worker pins itself to a core before it imports TensorFlow.
+    from tf_energy.estimator import Hook
 
 STEPS, PERIOD = 25, 5  # The first period, which compiles, is not counted.
 
@@ -81,7 +85,7 @@ WORKLOADS: dict[str, Callable[..., None]] = {
 }
 
 
-def hook(stamp: Callable[[], None]) -> object:
+def hook(stamp: Callable[[], None]) -> "Hook":
     from tf_energy import estimator
 
     class Clock(estimator.Hook):

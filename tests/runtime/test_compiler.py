@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
+from tensorflow.python.eager import context
 
 from tests.estimator.problems import PLAIN
 from tf_energy import estimator, export, lattice, rbm
@@ -53,6 +54,19 @@ def test_a_shared_executable_updates_its_callers_variables_and_keeps_none_alive(
     equal(5)
     assert (second.numpy(), handle()) == (6, None)
     assert equal._executable is executable
+
+
+def test_xla_gets_no_tracebacks_to_keep_and_a_freed_executable_leaves_no_function():
+    def count_tracebacks(function):
+        return sum(len(f.graph_debug_info.name_to_trace_id) for f in (function, *function.children))
+
+    _, trace = counter("a")
+    bare = compiler._Executable(trace.graph).function
+    assert count_tracebacks(bare) == 0 < count_tracebacks(trace.graph.inference_fn)
+    names = {each.name.decode() for each in (bare, *bare.children)}
+    assert len(names) == 3 and names <= set(context.context().list_function_names())
+    del bare
+    assert not names & set(context.context().list_function_names())
 
 
 def test_constants_given_as_inputs_do_not_compile_anew():
@@ -130,8 +144,8 @@ def test_nothing_is_freed_under_a_thread_that_runs_tensorflow():
 
 def in_forked_child(function):
     """Returns the child's result, or the text of its error."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe()
+    forking = multiprocessing.get_context("fork")
+    receiver, sender = forking.Pipe()
 
     def run():
         try:
@@ -140,7 +154,7 @@ def in_forked_child(function):
             sender.send(str(error))
 
     with warnings.catch_warnings(action="ignore"):
-        (child := context.Process(target=run)).start()
+        (child := forking.Process(target=run)).start()
     answered = receiver.poll(30)
     child.kill()
     assert answered, "the child hangs"

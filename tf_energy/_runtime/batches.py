@@ -8,17 +8,26 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy._runtime.compiler import Trace, check_process, jit, leaves, packed
+from tf_energy._runtime.compiler import (
+    Nested,
+    NestedTensors,
+    Trace,
+    check_process,
+    jit,
+    leaves,
+    packed,
+)
 
 # A table that is made for one call holds about this many batches and numbers at most.
 BATCHES_PER_TABLE = 64
 NUMBERS_PER_TABLE = 2**21
+_Read: TypeAlias = tuple[list[tf.Tensor], tf.Tensor]
 
 
 class Batches(NamedTuple):
@@ -33,6 +42,11 @@ class Batches(NamedTuple):
     table: Any
     indices: np.ndarray
     capacity: int
+
+    @property
+    def starts_table(self) -> bool:
+        """Whether these are the first batches that a `DatasetReader` cut from their table."""
+        return not self.indices[0, 0]
 
 
 class Feeder:
@@ -78,7 +92,7 @@ def in_batches(orders: Iterable[np.ndarray], size: int, steps: int) -> Iterator[
         yield np.concatenate(held)[None, whole:]
 
 
-def array_batches(table: Any, order: np.ndarray, size: int) -> Iterator[Batches]:
+def array_batches(table: Nested[np.ndarray], order: np.ndarray, size: int) -> Iterator[Batches]:
     """Yields nested arrays in that order, copied into tables whose shape depends only on `size`."""
     steps = _batches_per_table(size * sum(array[:1].size for array in leaves(table)))
     for indices in in_batches([order], size, steps):
@@ -95,9 +109,9 @@ class DatasetReader:
         encode: Maps an element to the nested tensors that are wanted of it.
     """
 
-    def __init__(self, encode: Callable[[Any], Any] = lambda element: element) -> None:
+    def __init__(self, encode: Callable[[Any], NestedTensors] = lambda element: element) -> None:
         self._encode = encode
-        self._traces: dict[str, tuple[Trace[Any], Any]] = {}
+        self._traces: dict[str, tuple[Trace[_Read], object]] = {}
 
     def __call__(
         self, dataset: tf.data.Dataset, rows: int = 0, ahead: int = 1
@@ -134,7 +148,7 @@ class DatasetReader:
         finally:
             reader.shutdown(wait=False, cancel_futures=True)
 
-    def _trace(self, element_spec: Any) -> tuple[Trace[Any], Any]:
+    def _trace(self, element_spec: Nested[tf.TypeSpec]) -> tuple[Trace[_Read], object]:
         if (key := repr(element_spec)) not in self._traces:
             spec = tf.data.IteratorSpec(element_spec)
             handles = tf.nest.flatten(spec, expand_composites=True)
@@ -142,7 +156,7 @@ class DatasetReader:
             one = jit(lambda each: self._encode(rebuilt(each).get_next()), xla=False).trace(handles)
             dtypes = [part.dtype for part in one.graph.outputs]
 
-            def read(each: list[tf.Tensor], limits: tf.Tensor) -> Any:
+            def read(each: list[tf.Tensor], limits: tf.Tensor) -> _Read:
                 return _read_table(rebuilt(each), self._encode, dtypes, limits)
 
             trace = jit(read, xla=False).trace(handles, tf.TensorSpec([2], tf.int32))
@@ -152,10 +166,10 @@ class DatasetReader:
 
 def _read_table(
     iterator: tf.data.Iterator,
-    encode: Callable[[Any], Any],
+    encode: Callable[[Any], NestedTensors],
     dtypes: Sequence[tf.DType],
     limits: tf.Tensor,
-) -> tuple[list[tf.Tensor], tf.Tensor]:
+) -> _Read:
     """Each part's values, flat, and for each batch the parts' shapes and then their ranks."""
 
     def attempt(_: tf.Tensor, sizes: tf.Tensor, held: list[tf.TensorArray]) -> tuple[Any, ...]:
@@ -185,7 +199,7 @@ def _read_table(
     return parts, tf.reshape(shapes, [sizes[0], tf.size(shapes) // tf.maximum(sizes[0], 1)])
 
 
-def _cut(layout: Any, parts: list[tf.Tensor], shapes: np.ndarray) -> Iterator[Batches]:
+def _cut(layout: object, parts: list[tf.Tensor], shapes: np.ndarray) -> Iterator[Batches]:
     """Makes a table of each run of batches whose rows are alike."""
     ranks = shapes[0, -len(parts) :]
     starts = np.cumsum(ranks) - ranks

@@ -15,18 +15,22 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar, Union
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._runtime import internals
 
 T = TypeVar("T")
+# One value, or dicts and lists of them, as `tf.nest` walks.
+Nested: TypeAlias = Union[T, Mapping[str, "Nested[T]"], Sequence["Nested[T]"]]  # noqa: UP007
+NestedTensors: TypeAlias = Nested[tf.Tensor | np.ndarray]
 
-# The cache is full at this many compiled operations, which take some 250 MB.
+# The cache is full at this many compiled operations, which take some 120 MB.
 _MAX_OPERATIONS = 10_000
 _OPERATIONS_OF_ANY_EXECUTABLE = 100
 _MAX_ENTRIES = 256
@@ -48,7 +52,7 @@ class Function(Generic[T]):
         self._any_rows = any_rows
         self._traces: dict[Hashable, Trace[T]] = {}
 
-    def __call__(self, *arguments: Any) -> T:
+    def __call__(self, *arguments: object) -> T:
         """Runs the function: eagerly, or as one call in the graph that is being built."""
         if tf.config.functions_run_eagerly():
             return self.function(*tf.nest.map_structure(_tensor_or_none, arguments))
@@ -64,11 +68,11 @@ class Function(Generic[T]):
             trace = self._traces[key] = Trace(self, packed(arguments, list(specs)))
         return trace.run(tensors)
 
-    def trace(self, *specs: Any) -> Trace[T]:
+    def trace(self, *specs: Nested[tf.TensorSpec]) -> Trace[T]:
         """Returns the function for arguments that fit nested `tf.TensorSpec`s."""
         return Trace(self, specs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Function[T]:
+    def __deepcopy__(self, memo: dict[int, object]) -> Function[T]:
         return self
 
 
@@ -168,7 +172,7 @@ class Trace(Generic[T]):
         xla: Whether XLA runs it. False once XLA has refused.
     """
 
-    def __init__(self, owner: Function[T], specs: Sequence[Any]) -> None:
+    def __init__(self, owner: Function[T], specs: Sequence[Nested[tf.TensorSpec]]) -> None:
         check_process()
         self._function, self._differentiable = owner.function, owner.differentiable
         self._specs, self._flat_specs = specs, leaves(specs)
@@ -179,7 +183,7 @@ class Trace(Generic[T]):
         self.graph = self._traced(self.xla)
         self._executable: _Executable | None = None
 
-    def __call__(self, *arguments: Any, xla: bool = True) -> T:
+    def __call__(self, *arguments: object, xla: bool = True) -> T:
         """Runs the graph on nested tensors or arrays; with `xla=False`, uncompiled this once."""
         return self.run(_tensors_in(arguments), xla)
 
@@ -257,16 +261,21 @@ class _Executable:
     """A compiled function that holds on to no model. It equals any with the same operations."""
 
     def __init__(self, graph: internals.ConcreteFunction) -> None:
-        self.function = internals.detached(graph)
-        self.operations = len(internals.operations(graph))
+        self._definitions = internals.definitions(graph)
+        self._signature = graph.inference_fn.function_type
+        self.operations = sum(len(each.node_def) for each in self._definitions)
         self.shapes: set[Hashable] = set()
         held = internals.variables_by_handle(graph)
         inputs = [*graph.inputs, *(held.get(id(x), x) for x in graph.captured_inputs)]
         self._outline = self.operations, repr([(x.dtype, x.shape) for x in inputs])
 
     @functools.cached_property
+    def function(self) -> internals.RuntimeFunction:
+        return internals.from_definitions(self._definitions, self._signature)
+
+    @functools.cached_property
     def _structure(self) -> str:
-        return _structure_of(internals.definitions(self.function))
+        return _structure_of(self._definitions)
 
     def __hash__(self) -> int:
         return hash(self._outline)
@@ -304,12 +313,12 @@ def _return_free_memory() -> None:
         library.malloc_trim(0)
 
 
-def leaves(structure: Any) -> list[Any]:
+def leaves(structure: object) -> list[Any]:
     """Returns what is in nested dicts, lists and tuples, other than `None`."""
     return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
 
 
-def _tensor_or_none(leaf: Any) -> tf.Tensor | None:
+def _tensor_or_none(leaf: ArrayLike | tf.Tensor | None) -> tf.Tensor | None:
     if isinstance(leaf, np.ndarray):  # The general conversion takes longer than a small batch.
         return tf.constant(leaf)
     return leaf if leaf is None or isinstance(leaf, tf.Tensor) else tf.convert_to_tensor(leaf)
@@ -320,13 +329,13 @@ def _tensors_in(structure: Any) -> list[tf.Tensor]:
     return list(map(_tensor_or_none, structure if is_flat else leaves(structure)))
 
 
-def packed(layout: Any, values: Sequence[Any]) -> Any:
+def packed(layout: object, values: Sequence[Any]) -> Any:
     """Returns `layout` with `values` in place of its leaves, other than `None`."""
     remaining = iter(values)
     return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), layout)
 
 
-def _structure_of(functions: Sequence[Any]) -> str:
+def _structure_of(functions: Sequence[internals.FunctionDef]) -> str:
     """A digest of a function's operations, constants and shapes, and those that it calls."""
     library = {function.signature.name: function for function in functions}
 
@@ -334,11 +343,11 @@ def _structure_of(functions: Sequence[Any]) -> str:
     def called(name: str) -> str:
         return digest(library[name]) if name in library else name
 
-    def attribute(value: Any) -> Any:
+    def attribute(value: internals.AttrValue) -> list[str] | bytes:
         names = [function.name for function in (value.func, *value.list.func) if function.name]
         return [called(name) for name in names] or value.SerializeToString(deterministic=True)
 
-    def digest(function: Any) -> str:
+    def digest(function: internals.FunctionDef) -> str:
         arguments, nodes = function.signature.input_arg, function.node_def
         number = {each.name: index for index, each in enumerate((*arguments, *nodes))}
 
@@ -346,7 +355,7 @@ def _structure_of(functions: Sequence[Any]) -> str:
             name, _, port = text.partition(":")
             return number[name], port
 
-        parts: list[Any] = [[argument.type for argument in arguments]]
+        parts: list[object] = [[argument.type for argument in arguments]]
         for node in nodes:
             data = [edge(text) for text in node.input if not text.startswith("^")]
             control = sorted(number[text[1:]] for text in node.input if text.startswith("^"))

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import records
-from tf_energy._runtime.compiler import check_process, jit
+from tf_energy._runtime.compiler import Nested, check_process, jit
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ class Distribution:
         """Whether this is the one process that writes files and shows progress."""
         return self.index == 0
 
-    def scope(self) -> contextlib.AbstractContextManager[Any]:
+    def scope(self) -> contextlib.AbstractContextManager[object]:
         """Returns the scope in which to create variables and optimizers."""
         return contextlib.nullcontext() if self.strategy is None else self.strategy.scope()
 
@@ -127,7 +127,7 @@ class Distribution:
             raise RuntimeError(f"The chief worker failed with {reply['error']}")
         return reply["result"]
 
-    def synchronize(self, variables: Sequence[Any]) -> None:
+    def synchronize(self, variables: Sequence[tf.Variable]) -> None:
         """Gives every replica the first replica's values."""
         if self.replicas > 1:
             values = self.on_chief(lambda: [variable.numpy() for variable in variables])
@@ -143,19 +143,19 @@ class Distribution:
     def _gather_words(self, words: tf.Tensor) -> tf.Tensor:
         return self.join(self.run(lambda _: tf.identity(words)))
 
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    def run(self, function: Callable[..., T], *arguments: object) -> T:
         """In a graph, calls `function(replica number, *arguments)` on each local replica."""
         if self.strategy is None:
             return function(0, *arguments)
 
         @tf.autograph.experimental.do_not_convert
-        def on_replica(*arguments: Any) -> T:
+        def on_replica(*arguments: object) -> T:
             number = tf.distribute.get_replica_context().replica_id_in_sync_group
             return function(tf.cast(number, tf.int32), *arguments)
 
         return self.strategy.run(on_replica, arguments)
 
-    def local(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+    def local(self, function: Callable[..., T], *arguments: object) -> list[T]:
         """As `run`, but returns a list of the local replicas' results."""
         assert self.strategy is not None
         return list(self.strategy.experimental_local_results(self.run(function, *arguments)))
@@ -189,7 +189,7 @@ class Distribution:
         return tf.nest.map_structure(lambda value: strategy.gather(value, 0), values)
 
 
-def end_to_end(values: Any) -> tf.Tensor:
+def end_to_end(values: Nested[tf.Tensor]) -> tf.Tensor:
     """Returns nested floats as one vector."""
     parts = tf.nest.flatten(values)
     dtype = max((part.dtype for part in parts), key=lambda each: (each.size, each.is_floating))

@@ -5,7 +5,7 @@ A new release of either may break what is here, and should break nothing else.
 
 from __future__ import annotations
 
-import functools
+import copy
 import inspect
 import re
 import sys
@@ -17,13 +17,17 @@ from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
-from tensorflow.core.framework import tensor_pb2
+from tensorflow.core.framework import attr_value_pb2, function_pb2, tensor_pb2
 from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import ops
 
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
+FunctionType: TypeAlias = tf.types.experimental.FunctionType
+FunctionDef: TypeAlias = function_pb2.FunctionDef
+AttrValue: TypeAlias = attr_value_pb2.AttrValue
 # A function as TensorFlow's runtime holds it. `call_flat` takes its arguments, then its captures.
-RuntimeFunction: TypeAlias = Any
+RuntimeFunction: TypeAlias = AtomicFunction
 # One call of a Keras layer or operation on symbolic tensors.
 Node: TypeAlias = Any
 
@@ -76,25 +80,34 @@ def own_custom_gradients() -> None:
             entry["type"] = weakref.proxy(entry["type"])
 
 
-def detached(concrete: ConcreteFunction) -> RuntimeFunction:
-    """Returns the function without its Python graph and its variables."""
-
-    @functools.cache
-    def copy(old: RuntimeFunction) -> RuntimeFunction:
-        children = list(map(copy, old.children))
-        return type(old)(old.name, old._bound_context, old.function_type, children)
-
-    function = copy(concrete.inference_fn)
-    copy.cache_clear()
-    return function
-
-
-def definitions(function: RuntimeFunction) -> list[Any]:
-    """Returns the `FunctionDef` of a function, and then of each that it calls."""
-    found = {function.name: function}
-    for each in (pending := [function]):
+def definitions(concrete: ConcreteFunction) -> list[FunctionDef]:
+    """Returns the definition of a function, and then of each that it calls."""
+    found = {concrete.inference_fn.name: concrete.inference_fn}
+    for each in (pending := [concrete.inference_fn]):
         pending += [found.setdefault(f.name, f) for f in each.children if f.name not in found]
     return [each.definition for each in found.values()]
+
+
+def from_definitions(functions: Sequence[FunctionDef], signature: FunctionType) -> RuntimeFunction:
+    """Registers what `definitions` gave under new names, with no graph, variable or traceback.
+
+    XLA copies the Python traceback of each operation that it compiles, and TensorFlow never frees
+    those copies. They take some 12 KB an operation, several times as much as the executable.
+    """
+    names = {each.signature.name: f"{each.signature.name}_{ops.uid()}" for each in functions}
+    runtime = context.context()
+    for function in map(copy.deepcopy, functions):
+        function.signature.name = names[function.signature.name]
+        for node in function.node_def:
+            node.op = names.get(node.op, node.op)
+            for called in (f for each in node.attr.values() for f in (each.func, *each.list.func)):
+                if called.name in names:
+                    called.name = names[called.name]
+        runtime.add_function_def(function)
+    first, *others = names.values()
+    # Each is unregistered when its object is freed.
+    children = [AtomicFunction(name, runtime, None) for name in others]
+    return AtomicFunction(first, runtime, signature, children)
 
 
 def variables_by_handle(concrete: ConcreteFunction) -> dict[int, tf.Variable]:
@@ -108,7 +121,7 @@ def variables_by_handle(concrete: ConcreteFunction) -> dict[int, tf.Variable]:
 
 def operations(concrete: ConcreteFunction) -> list[str]:
     """Returns the type of each operation in a function and in those that it calls."""
-    return [node.op for each in definitions(concrete.inference_fn) for node in each.node_def]
+    return [node.op for each in definitions(concrete) for node in each.node_def]
 
 
 def free_executables() -> bool:

@@ -5,19 +5,23 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+# Numbers, text and arrays in dicts and lists: what a checkpoint holds.
+State: TypeAlias = dict[str, Any]
 
 _MANIFEST = "manifest.json"
 _ARRAY = "__array__"
 
 
-def write(file: IO[bytes], state: Any) -> None:
+def write(file: IO[bytes], state: object) -> None:
     """Writes dicts, lists, JSON scalars and numeric arrays, nested in any way."""
     with zipfile.ZipFile(file, "w") as archive:
 
-        def store(value: Any) -> Any:
+        def store(value: ArrayLike) -> object:
             if isinstance(value, np.generic):
                 return value.item()
             name = f"{len(archive.filelist)}.npy"
@@ -32,7 +36,7 @@ def read(file: IO[bytes]) -> Any:
     """Returns what `write` stored, with tuples as lists."""
     with zipfile.ZipFile(file) as archive:
 
-        def load(entry: dict[str, Any]) -> Any:
+        def load(entry: State) -> State | np.ndarray:
             if set(entry) != {_ARRAY}:
                 return entry
             return np.load(io.BytesIO(archive.read(entry[_ARRAY])), allow_pickle=False)
@@ -40,7 +44,7 @@ def read(file: IO[bytes]) -> Any:
         return json.loads(archive.read(_MANIFEST), object_hook=load)
 
 
-def dumps(state: Any) -> bytes:
+def dumps(state: object) -> bytes:
     """Returns `state` as bytes."""
     write(file := io.BytesIO(), state)
     return file.getvalue()

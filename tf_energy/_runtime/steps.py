@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._runtime import internals
-from tf_energy._runtime.compiler import REFUSALS, Trace, jit
+from tf_energy._runtime.compiler import REFUSALS, NestedTensors, Trace, jit
 from tf_energy._runtime.distribution import (
     Distribution,
     end_to_end,
@@ -23,6 +23,7 @@ from tf_energy._runtime.distribution import (
 )
 
 T = TypeVar("T")
+Tables = Mapping[str, NestedTensors]
 Update = Callable[[list[tf.Tensor]], None]
 
 MAX_STEPS_PER_CALL = 256
@@ -119,10 +120,10 @@ class Steps:
     def __init__(
         self,
         step: Callable[[Mapping[str, ReplicaBatch]], Sequence[tf.Tensor]],
-        tables: Mapping[str, Any],
+        tables: Tables,
         width: int = 0,
         *,
-        results: Callable[[], Any] = lambda: None,
+        results: Callable[[], object] = lambda: None,
         counter: tf.Variable | None = None,
         batch_sizes: Mapping[str, int] | None = None,
         xla: bool = True,
@@ -166,7 +167,7 @@ class Steps:
         return found
 
     def __call__(
-        self, tables: Mapping[str, Any], indices: Mapping[str, np.ndarray], xla: bool = True
+        self, tables: Tables, indices: Mapping[str, np.ndarray], xla: bool = True
     ) -> tuple[np.ndarray, Any]:
         """Runs each table's `(steps, batch)` rows. Returns `(steps, width)` losses, `results`."""
         count = min(map(len, indices.values()))
@@ -181,7 +182,9 @@ class Steps:
         history, results = self._traces[0](tables, padded, np.int32(count), xla=xla)
         return history.numpy()[:count], results
 
-    def _in_halves(self, tables: Any, indices: Any, count: int, xla: bool) -> np.ndarray | None:
+    def _in_halves(
+        self, tables: Tables, indices: Mapping[str, np.ndarray], count: int, xla: bool
+    ) -> np.ndarray | None:
         measure, add_up, update = self._traces
         losses: list[np.ndarray] = []
         for index in range(count):
@@ -204,7 +207,7 @@ class Steps:
         loop = jit(self._loop, xla=xla, differentiable=False)
         return loop.trace(self._specs, indices, tf.TensorSpec([], tf.int32))
 
-    def _loop(self, tables: Any, indices: Any, count: tf.Tensor) -> tuple[tf.Tensor, Any]:
+    def _loop(self, tables: Tables, indices: Tables, count: tf.Tensor) -> tuple[tf.Tensor, object]:
         def step(index: tf.Tensor, history: tf.Tensor) -> tf.Tensor:
             rows = {name: tf.gather(each, index) for name, each in indices.items()}
             losses = self._distribution.sum(self._distribution.run(self._losses, tables, rows))
@@ -224,7 +227,7 @@ class Steps:
         """The step up to its gradients, their all-reduce, and the rest; or nothing."""
         distribution, specs, traced = self._distribution, self._specs, {}
 
-        def measure(number: tf.Tensor, tables: Any, rows: Any) -> tf.Tensor:
+        def measure(number: tf.Tensor, tables: Tables, rows: Mapping[str, tf.Tensor]) -> tf.Tensor:
             deferred = _replica.deferred = []
             try:
                 losses = self._losses(number, tables, rows)
@@ -263,12 +266,14 @@ class Steps:
         if self._counter is not None:
             self._counter.assign_add(1)
 
-    def _losses(self, number: int | tf.Tensor, tables: Any, rows: Any) -> tf.Tensor:
+    def _losses(
+        self, number: int | tf.Tensor, tables: Tables, rows: Mapping[str, tf.Tensor]
+    ) -> tf.Tensor:
         batches = {name: self._rows(name, tables[name], rows[name], number) for name in tables}
         return tf.convert_to_tensor([tf.cast(loss, tf.float32) for loss in self._step(batches)])
 
     def _rows(
-        self, name: str, table: Any, rows: tf.Tensor, number: int | tf.Tensor
+        self, name: str, table: NestedTensors, rows: tf.Tensor, number: int | tf.Tensor
     ) -> ReplicaBatch:
         size = rows.shape[0] or tf.size(rows)
         share = 1 / size if tf.is_tensor(size) else tf.constant(1 / size, tf.float64)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -23,6 +23,7 @@ from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize
 from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.features import arrange_for
 from tf_energy.estimator.inputs import Input, Symbolic, Variable
+from tf_energy.estimator.train_ops import TrainOp
 from tf_energy.estimator.user_code import call_with_declared
 
 if TYPE_CHECKING:
@@ -70,6 +71,10 @@ class AutoEnsembleSubestimator:
             raise invalid("estimator", "AutoEnsembleSubestimator", allowed, self.estimator)
 
 
+_Member: TypeAlias = "keras.Model | BaseEstimator | AutoEnsembleSubestimator"
+_Pool: TypeAlias = Mapping[str, _Member] | Sequence[_Member]
+
+
 class AutoEnsembleEstimator(Estimator):
     """Learns an ensemble from a pool of Keras models, boosted trees and lattice estimators.
 
@@ -104,7 +109,7 @@ class AutoEnsembleEstimator(Estimator):
     def __init__(
         self,
         head: Head,
-        candidate_pool: Any,
+        candidate_pool: _Pool | Callable[..., _Pool],
         max_iteration_steps: int | None,
         ensemblers: Iterable[Ensembler] | None = None,
         ensemble_strategies: Iterable[Strategy] | None = None,
@@ -134,14 +139,14 @@ class AutoEnsembleEstimator(Estimator):
 class _PoolGenerator(Generator):
     def __init__(
         self,
-        pool: Any,
+        pool: _Pool | Callable[..., _Pool],
         head: Head,
         logits_fn: _OutputReader | None,
         last_layer_fn: _OutputReader | None,
         holds_out: bool,
     ) -> None:
-        is_function = callable(pool) and not isinstance(pool, keras.Model)
-        self._pool = pool if is_function else _named(pool)
+        self._pool: dict[str, AutoEnsembleSubestimator] | Callable[..., _Pool]
+        self._pool = pool if callable(pool) and not isinstance(pool, keras.Model) else _named(pool)
         self._head, self._readers, self._holds_out = head, (logits_fn, last_layer_fn), holds_out
 
     def generate_candidates(  # type: ignore[override]
@@ -149,9 +154,8 @@ class _PoolGenerator(Generator):
     ) -> Sequence[Builder]:
         pool = self._pool
         if callable(pool):
-            pool = _named(
-                call_with_declared(pool, config=config, iteration_number=iteration_number)
-            )
+            made = call_with_declared(pool, config=config, iteration_number=iteration_number)
+            pool = _named(made)
         return [
             FittedBuilder(name, each.estimator, self._head, each.train_input_fn, self._holds_out)
             if fits_itself(each.estimator)
@@ -160,8 +164,8 @@ class _PoolGenerator(Generator):
         ]
 
 
-def _named(pool: Any) -> dict[str, AutoEnsembleSubestimator]:
-    def wrap(member: Any) -> AutoEnsembleSubestimator:
+def _named(pool: object) -> dict[str, AutoEnsembleSubestimator]:
+    def wrap(member: _Member) -> AutoEnsembleSubestimator:
         is_wrapped = isinstance(member, AutoEnsembleSubestimator)
         return member if is_wrapped else AutoEnsembleSubestimator(member)
 
@@ -209,7 +213,7 @@ class _ModelBuilder(Builder):
 
     def build_subnetwork_train_op(  # type: ignore[override]
         self, subnetwork: Subnetwork, loss: Loss, var_list: Sequence[Variable]
-    ) -> Any:
+    ) -> TrainOp:
         if self._member.prediction_only:
             return None
         original = self._member.estimator
@@ -238,8 +242,8 @@ def _is_linear_dense(layer: keras.Layer) -> bool:
 
 
 def _default_logits(
-    outputs: Any, model: keras.Model, inputs: Symbolic, original: keras.Model, head: Head
-) -> Any:
+    outputs: Symbolic, model: keras.Model, inputs: Symbolic, original: keras.Model, head: Head
+) -> Symbolic:
     """Reads logits from the outputs of a copy, undoing probabilities for heads with classes."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
         return outputs["logits"]
@@ -248,7 +252,7 @@ def _default_logits(
     bounded, losses = _logits.bounded_outputs(model, model, inputs), _losses_of(original)
     activations = _final_activations(model)
 
-    def undo(output: Any, key: str | None) -> Any:
+    def undo(output: keras.KerasTensor, key: str | None) -> keras.KerasTensor:
         heads = head.readers(key)
         loss = _logits.cross_entropy(losses.get(key) if isinstance(losses, Mapping) else losses)
         is_bounded = all(tf.nest.flatten(bounded[key] if isinstance(bounded, Mapping) else bounded))
@@ -274,7 +278,7 @@ def _losses_of(model: keras.Model) -> Any:
     return loss[0] if isinstance(loss, list | tuple) else loss
 
 
-def _loss_name(loss: Any) -> str:
+def _loss_name(loss: object) -> str:
     """Returns the name of the function behind one of Keras's own losses, else nothing."""
     function = getattr(loss, "fn", loss)
     name = getattr(function, "__name__", "")
@@ -329,7 +333,7 @@ def _copy_weights(original: keras.Model, copied: keras.Model, trainable_too: boo
                 target.assign(source.numpy())
 
 
-def _final_activations(model: keras.Model) -> dict[str | None, tuple[Any, Link | None]]:
+def _final_activations(model: keras.Model) -> dict[str | None, tuple[keras.Operation, Link | None]]:
     """Returns the last call behind each output, and its link if it is a sigmoid or softmax.
 
     The key is the output's name, or `None` for a lone output.
@@ -342,7 +346,7 @@ def _final_activations(model: keras.Model) -> dict[str | None, tuple[Any, Link |
     return dict(zip(keys, finals, strict=True)) if len(keys) == len(found) else {}
 
 
-def _needless_activations(model: keras.Model, head: Head) -> list[Any]:
+def _needless_activations(model: keras.Model, head: Head) -> list[keras.Operation]:
     """Returns the sigmoids and softmaxes to leave out. If undone, saturated ones never train."""
     finals = _final_activations(model)
     nodes = graphs.walk(getattr(model, "outputs", None))[0]
@@ -358,7 +362,7 @@ def _needless_activations(model: keras.Model, head: Head) -> list[Any]:
     ]
 
 
-def _last_in(operation: keras.Operation) -> list[Any]:
+def _last_in(operation: keras.Operation) -> list[keras.Operation]:
     if isinstance(operation, keras.Sequential):
         layers = [layer for layer in operation.layers if not isinstance(layer, _RESHAPING)]
         return _last_in(layers[-1]) if layers else []
@@ -367,7 +371,7 @@ def _last_in(operation: keras.Operation) -> list[Any]:
     return [operation]
 
 
-def _behind(tensor: keras.KerasTensor) -> Any:
+def _behind(tensor: keras.KerasTensor) -> keras.Operation:
     node = graphs.node_of(tensor)
     if isinstance(node.operation, _RESHAPING):
         return _behind(node.input_tensors[0])
@@ -375,7 +379,7 @@ def _behind(tensor: keras.KerasTensor) -> Any:
     return found.get(id(tensor), node.operation)
 
 
-def _copy_layer(layer: keras.Operation, linear: Collection[keras.Operation]) -> Any:
+def _copy_layer(layer: keras.Operation, linear: Collection[keras.Operation]) -> keras.Operation:
     if isinstance(layer, keras.Model):
         return _copy_layers(layer, linear)
     if layer in linear:

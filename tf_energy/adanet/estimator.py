@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -16,6 +16,7 @@ import tensorflow as tf
 from tf_energy import serving
 from tf_energy._checks import check_format_version, check_integer, check_list, check_number, invalid
 from tf_energy._runtime.compiler import release
+from tf_energy._runtime.records import State
 from tf_energy.adanet import replay, selection
 from tf_energy.adanet.ensemble import (
     ComplexityRegularizedEnsembler,
@@ -30,6 +31,7 @@ from tf_energy.adanet.proposal import BuiltEnsemble, SearchSpace, check_names
 from tf_energy.adanet.search import Bagging, SearchState, check_candidates, describe
 from tf_energy.adanet.selection import (
     Evaluator,
+    HistoryRow,
     ReportMaterializer,
     Scorer,
     Selection,
@@ -168,10 +170,10 @@ class Estimator(BaseEstimator):
         }
         exported = {"logits": export_subnetwork_logits, "last_layer": export_subnetwork_last_layer}
         self._exported = [field for field, is_wanted in exported.items() if is_wanted]
-        self._blueprint: dict[str, Any] | None = None
+        self._blueprint: features.Blueprint | None = None
         self._search: SearchState | None = None
         self._current: tuple[Iteration, Loop] | None = None
-        self._standings: list[dict[str, Any]] = []
+        self._standings: list[HistoryRow] = []
         self._bagging = Bagging(self._distribution)
         self._served: tuple[BuiltEnsemble, keras.Model, Scorer] | None = None
 
@@ -188,7 +190,7 @@ class Estimator(BaseEstimator):
             row | {"outcome": "leading"} if row["outcome"] == "won" else row
             for row in self._standings
         ]
-        return pd.DataFrame(rows + standings, columns=selection.HISTORY_COLUMNS)
+        return pd.DataFrame(rows + standings, columns=list(HistoryRow.__annotations__))
 
     @property
     def ensemble(self) -> Ensemble:
@@ -283,9 +285,7 @@ class Estimator(BaseEstimator):
         features.check_kinds(stream.sample[0].features, self._blueprint)
         return self._search
 
-    def _start_search(
-        self, blueprint: dict[str, Any], learned: dict[str, Any] | None
-    ) -> SearchState:
+    def _start_search(self, blueprint: features.Blueprint, learned: State | None) -> SearchState:
         def summary(kind: str, name: str) -> Summary:
             return self._summary(kind, name) if self._summarized[kind] else Summary()
 
@@ -321,7 +321,7 @@ class Estimator(BaseEstimator):
     def _is_spent(self, stream: Stream, seen: int) -> bool:
         return any(self._distribution.gather(stream.peek(seen) is None))
 
-    def _judge(self, iteration: Iteration, stream: Stream) -> list[dict[str, Any]]:
+    def _judge(self, iteration: Iteration, stream: Stream) -> list[HistoryRow]:
         """Returns the iteration's rows of the history. If all new entries diverged, drops it."""
         proposal = iteration.proposal
         assert self._search is not None
@@ -385,7 +385,7 @@ class Estimator(BaseEstimator):
         described = {"iteration": int(last), "architecture/adanet/ensembles": f"| {names} |"}
         return selection.with_adanet_loss(results) | described
 
-    def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:
+    def _logits_spec(self) -> tuple[serving.ServingSpec, object]:
         best = self._best()
         assert self._search is not None
         return _spec_of_ensemble(best, self._search.space.features, self._exported)
@@ -409,10 +409,10 @@ class Estimator(BaseEstimator):
         last = min(filter(None, limits), default=None)
         return last and last - training.first_step
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self) -> State:
         return {"kind": "adanet"}
 
-    def _get_state(self) -> dict[str, Any]:
+    def _get_state(self) -> State:
         assert self._search is not None
         current = None
         if self._current:
@@ -432,7 +432,7 @@ class Estimator(BaseEstimator):
             "own_inputs": self._bagging.get_state(),
         }
 
-    def _set_state(self, state: Mapping[str, Any]) -> None:
+    def _set_state(self, state: State) -> None:
         if "format_version" in state:  # The first version has none, and no preprocessing.
             check_format_version("the search", state["format_version"], _FORMAT_VERSION)
         search = self._start_search(state["blueprint"], state.get("preprocessing"))
@@ -449,7 +449,7 @@ class Estimator(BaseEstimator):
 
 def _spec_of_ensemble(
     entry: BuiltEnsemble, inputs: Symbolic, fields: Iterable[str]
-) -> tuple[serving.ServingSpec, Any]:
+) -> tuple[serving.ServingSpec, object]:
     """Returns the spec of an ensemble's logits and extra predictions, and their structure.
 
     Args:
@@ -473,7 +473,7 @@ def _spec_of_ensemble(
     return spec, layout
 
 
-def _spec_of_tensors(inputs: Symbolic, outputs: Any) -> serving.ServingSpec:
+def _spec_of_tensors(inputs: Symbolic, outputs: Symbolic) -> serving.ServingSpec:
     spec = keras_models.serving_spec(
         features.functional(graphs.used_inputs(inputs, outputs), outputs)
     )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_energy._runtime.distribution import Distribution
@@ -14,12 +14,13 @@ from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Part, Prop
 from tf_energy.adanet.selection import Scorer
 from tf_energy.estimator import Loss, graphs
 from tf_energy.estimator.evaluation import MetricFunction
-from tf_energy.estimator.inputs import Examples, Features, Variable
+from tf_energy.estimator.inputs import Examples, Features, Symbolic, Variable
 from tf_energy.estimator.loop import MAIN_STREAM, TrainingTask
-from tf_energy.estimator.train_ops import Batch, Forward, TrainOpSpec, as_spec
+from tf_energy.estimator.summaries import SummaryValue
+from tf_energy.estimator.train_ops import Batch, Forward, TrainOp, TrainOpSpec, as_spec
 from tf_energy.estimator.user_code import call_with_declared, seeded
 
-Values = dict[int, Any]
+Values = dict[int, tf.Tensor]
 
 
 @dataclasses.dataclass
@@ -27,7 +28,7 @@ class _Unit:
     """A part of the graph with what trains it."""
 
     part: BuiltSubnetwork | BuiltEnsemble
-    logits: Any
+    logits: Symbolic
     section: graphs.Section
     loss: Loss
     task: TrainingTask
@@ -136,7 +137,7 @@ class Iteration:
         results = self._scorers[task].metrics(tables, distribution, self._metric_fn).values()
         return min(results, key=lambda own: (math.isnan(own["adanet_loss"]), own["adanet_loss"]))
 
-    def resolve(self, values: list[Any], raw: Features) -> list[Any]:
+    def resolve(self, values: list[SummaryValue], raw: Features) -> list[SummaryValue]:
         """Returns `values` with the symbolic tensors computed on some raw features."""
         if not graphs.symbolic(values):
             return values
@@ -154,7 +155,10 @@ class Iteration:
         return unit.loss.run_step(unit.task.spec.train_op if trains else None, forward, batch)
 
     def _subnetwork_unit(
-        self, member: BuiltSubnetwork, wanted: Sequence[Any], stop: Callable[[graphs.Node], bool]
+        self,
+        member: BuiltSubnetwork,
+        wanted: Sequence[keras.KerasTensor],
+        stop: Callable[[graphs.Node], bool],
     ) -> _Unit:
         subnetwork, loss = member.subnetwork, Loss()
         outputs = graphs.symbolic(subnetwork.logits)
@@ -188,7 +192,7 @@ class Iteration:
         return _Unit(entry, logits, section, loss, task)
 
     def _train_op(
-        self, method: Callable[..., Any], part: Part, loss: Loss, **more: Any
+        self, method: Callable[..., TrainOp | TrainOpSpec], part: Part, loss: Loss, **more: object
     ) -> TrainOpSpec:
         with seeded(self.proposal.space.seed, part.name, "train"), part.summary.as_default(0):
             returned = call_with_declared(

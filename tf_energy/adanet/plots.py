@@ -12,12 +12,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tf_energy._runtime.compiler import Nested
+
 
 def plot_search(
     history: pd.DataFrame,
     metric: str,
     architecture: Sequence[tuple[int, str]],
-    weights: Sequence[Any],
+    weights: Sequence[Nested[np.ndarray]],
 ) -> Figure:
     """Draws every candidate's score by iteration, and the final members' mixture weights.
 
@@ -43,7 +45,7 @@ def _draw_scores(axes: Axes, history: pd.DataFrame, metric: str) -> None:
     won = history["outcome"].isin(["won", "leading"])
     diverged = history["outcome"] == "diverged"
     incumbent = history["is_incumbent"].astype(bool)
-    layers: list[tuple[Any, str, dict[str, Any]]] = [
+    layers: list[tuple[pd.Series, str, dict[str, Any]]] = [
         (~won & ~diverged & ~incumbent, "lost", {"color": "0.6", "marker": "o", "ls": ""}),
         (won, "won", {"color": "C0", "marker": "o"}),
         (incumbent, "incumbent", {"color": "C1", "marker": "_", "ms": 16, "mew": 2, "ls": ""}),
@@ -62,7 +64,7 @@ def _draw_scores(axes: Axes, history: pd.DataFrame, metric: str) -> None:
 
 
 def _draw_members(
-    axes: Axes, architecture: Sequence[tuple[int, str]], weights: Sequence[Any]
+    axes: Axes, architecture: Sequence[tuple[int, str]], weights: Sequence[Nested[np.ndarray]]
 ) -> None:
     flat = [np.concatenate([np.ravel(part) for part in tf.nest.flatten(w)]) for w in weights]
     if not flat:

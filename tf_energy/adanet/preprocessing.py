@@ -13,10 +13,12 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 from tf_energy._losses import Link
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.records import State
 from tf_energy.adanet.column_layers import ColumnCodes, Encoding, NetworkInput
 from tf_energy.estimator import Arrays, DifferentModelError, Head, MultiHead
 from tf_energy.estimator.features import as_matrix, conform
 from tf_energy.estimator.heads import Targets
+from tf_energy.estimator.inputs import Symbolic
 from tf_energy.estimator.streams import Stream
 
 _HASH_BUCKETS = 256
@@ -38,13 +40,13 @@ class Preprocessing:
         stream: The training input, while the search trains.
     """
 
-    def __init__(
-        self, head: Head, distribution: Distribution, learned: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, head: Head, distribution: Distribution, learned: State | None) -> None:
         self._head, self._distribution, self.learned = head, distribution, learned
         self.stream: Stream | None = None
 
-    def inputs(self, features: Any, columns: Iterable[Any] | None = None) -> keras.KerasTensor:
+    def inputs(
+        self, features: Symbolic, columns: Iterable[object] | None = None
+    ) -> keras.KerasTensor:
         """Joins raw columns: numbers scaled, gaps filled and marked, and text one-hot.
 
         Args:
@@ -101,7 +103,7 @@ class Preprocessing:
         units = [labels["loss"] for labels in map(self._labels, names) if labels]
         return (lambda: loss() / sum(units)) if units else loss
 
-    def kept(self, key: str, learn: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def kept(self, key: str, learn: Callable[[], State]) -> State:
         """Returns what `learn` gave the first time in this search: JSON values and arrays."""
         if self.learned is None or (key not in self.learned and self.stream is None):
             raise DifferentModelError(f"The checkpoint's search made no use of {key!r}.")
@@ -109,7 +111,7 @@ class Preprocessing:
             self.learned[key] = self._distribution.on_chief(learn)
         return self.learned[key]
 
-    def _encoding(self, features: Any, tensor: keras.KerasTensor) -> Encoding:
+    def _encoding(self, features: Symbolic, tensor: keras.KerasTensor) -> Encoding:
         wanted = features
         if isinstance(features, Mapping):  # So that no other column is converted.
             wanted = {
@@ -117,7 +119,7 @@ class Preprocessing:
             }
         place = [each is tensor for each in tf.nest.flatten(wanted)].index(True)
 
-        def learn() -> dict[str, Any]:
+        def learn() -> State:
             assert self.stream is not None
             values = np.concatenate(
                 [
@@ -131,14 +133,14 @@ class Preprocessing:
 
         return Encoding(**self.kept(f"feature/{tensor.name}", learn))
 
-    def _labels(self, name: str | None) -> dict[str, Any] | None:
+    def _labels(self, name: str | None) -> State | None:
         if self.learned is None:
             return None
         (head,) = self._head.readers(name)
         if head.classes is not None or head.loss_fn is not None:
             return None
 
-        def learn() -> dict[str, Any]:
+        def learn() -> State:
             assert self.stream is not None
             parts = [self._head.targets(table) for table in self.stream.sample]
             parts = parts if name is None else [each[name] for each in parts]
@@ -147,7 +149,7 @@ class Preprocessing:
         return self.kept(f"labels/{name or ''}", learn)
 
 
-def label_scale(head: Head, targets: Targets) -> dict[str, Any]:
+def label_scale(head: Head, targets: Targets) -> State:
     """Returns the `center` and `scale` of a regression's logits, and the `loss` at the center."""
     labels, weights = targets.labels.astype(float), targets.weights + 1e-30
     center = np.average(labels, axis=0, weights=weights)
@@ -168,7 +170,7 @@ def _unscaled(tensor: keras.KerasTensor) -> keras.KerasTensor:
     return _indicators(keras.layers.Hashing(_HASH_BUCKETS)(tensor), _HASH_BUCKETS)
 
 
-def _column(features: Any, column: Any) -> keras.KerasTensor:
+def _column(features: Symbolic, column: Any) -> keras.KerasTensor:
     """A feature itself if the column leaves it as it is, else the `(batch, width)` result."""
     if isinstance(column, str):
         return _feature(features, column)
@@ -182,7 +184,7 @@ def _column(features: Any, column: Any) -> keras.KerasTensor:
     return embedded if len(ids.shape) == 1 else keras.ops.mean(embedded, axis=1)
 
 
-def _ids(features: Any, column: Any) -> tuple[Any, int]:
+def _ids(features: Symbolic, column: Any) -> tuple[keras.KerasTensor, int]:
     """A categorical column's ids, and how many there are."""
     if hasattr(column, "boundaries"):
         values = as_matrix(_column(features, column.source_column))
@@ -199,12 +201,12 @@ def _ids(features: Any, column: Any) -> tuple[Any, int]:
     return lookup(vocabulary=vocabulary)(values), len(vocabulary) + 1
 
 
-def _indicators(ids: Any, count: int) -> Any:
+def _indicators(ids: keras.KerasTensor, count: int) -> keras.KerasTensor:
     return as_matrix(keras.ops.one_hot(ids, count))
 
 
-def _feature(features: Any, name: str) -> Any:
-    names = list(features) if isinstance(features, Mapping) else []
-    if name not in names:
-        raise invalid("feature_columns", "simple_dnn", f"among the features, {names}", name)
-    return features[name]
+def _feature(features: Symbolic, name: str) -> keras.KerasTensor:
+    named = features if isinstance(features, Mapping) else {}
+    if name not in named:
+        raise invalid("feature_columns", "simple_dnn", f"among the features, {list(named)}", name)
+    return named[name]

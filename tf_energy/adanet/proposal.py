@@ -8,7 +8,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import keras
 import tensorflow as tf
@@ -22,6 +22,8 @@ from tf_energy.estimator import Head, RunConfig, Summary, graphs
 from tf_energy.estimator.features import layer_name
 from tf_energy.estimator.inputs import Symbolic
 from tf_energy.estimator.user_code import call_with_declared, seeded
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +86,7 @@ class BuiltEnsemble(Part):
     members: list[BuiltSubnetwork]
 
     @property
-    def penalty(self) -> Any:
+    def penalty(self) -> tf.Tensor | float:
         """Its complexity penalty: symbolic, or computed from the weights as they are now."""
         return penalty_of(self.ensemble)
 
@@ -235,7 +237,7 @@ class Proposal:
             places = sorted(new[0].prune_previous_ensemble(self.previous_ensemble))
         return [self._old[place] for place in places if id(old[place]) in kept]
 
-    def _build(self, method: Callable[..., Any], name: str, summary: Summary, **more: Any) -> Any:
+    def _build(self, method: Callable[..., T], name: str, summary: Summary, **more: object) -> T:
         space = self.space
         with seeded(space.seed, name), summary.as_default(0):
             return call_with_declared(
@@ -250,7 +252,7 @@ class Proposal:
                 **more,
             )
 
-    def _check_logits(self, logits: Any, owner: str) -> None:
+    def _check_logits(self, logits: Symbolic, owner: str) -> None:
         if not all(map(keras.backend.is_keras_tensor, tf.nest.flatten(logits))):
             allowed = "symbolic tensors, made from the features by Keras layers or `keras.ops`"
             raise invalid("logits", owner, allowed, logits)
@@ -277,13 +279,13 @@ class Proposal:
         return frozenset(nodes), list(layers), variables
 
 
-def penalty_of(ensemble: Ensemble) -> Any:
+def penalty_of(ensemble: Ensemble) -> tf.Tensor | float:
     """Returns an ensemble's `complexity_regularization`, or 0."""
     penalty = getattr(ensemble, "complexity_regularization", None)
     return 0.0 if penalty is None else penalty() if callable(penalty) else penalty
 
 
-def check_names(what: str, owner: str, names: Sequence[Any]) -> None:
+def check_names(what: str, owner: str, names: Sequence[object]) -> None:
     """Refuses an empty list, and names that are missing or repeated."""
     if not names or not all(isinstance(name, str) and name for name in names):
         raise invalid(what, owner, "one or more, each with a `name`", list(names))

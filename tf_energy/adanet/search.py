@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+
+import keras
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.records import State
 from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Part, Proposal, SearchSpace
+from tf_energy.adanet.selection import HistoryRow
 from tf_energy.adanet.subnetwork import MaterializedReport
 from tf_energy.estimator import checkpoints, graphs
+from tf_energy.estimator.inputs import Input
 from tf_energy.estimator.streams import Stream
 
 # For each layer whose weights a search has frozen, the token of that search.
-_FROZEN_BY: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+_FROZEN_BY: weakref.WeakKeyDictionary[keras.Layer, object] = weakref.WeakKeyDictionary()
 
 
 class SearchState:
@@ -34,7 +38,7 @@ class SearchState:
         self.space = space
         self.incumbent: BuiltEnsemble | None = None
         self.reports: list[MaterializedReport] = []
-        self._records: list[dict[str, Any]] = []
+        self._records: list[State] = []
         self._needed: list[BuiltSubnetwork] = []
         self._token = object()
 
@@ -49,7 +53,7 @@ class SearchState:
         return sum(record["steps"] for record in self._records)
 
     @property
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[HistoryRow]:
         """Their rows of the history."""
         return [row for record in self._records for row in record["rows"]]
 
@@ -73,7 +77,7 @@ class SearchState:
         proposal: Proposal,
         winner: BuiltEnsemble,
         steps: int,
-        rows: Sequence[Mapping[str, Any]],
+        rows: Sequence[HistoryRow],
         reports: Sequence[MaterializedReport],
     ) -> None:
         """Records an iteration, freezes its winner, and lets go of all the rest."""
@@ -89,12 +93,12 @@ class SearchState:
         }
         self._advance(proposal, winner, record)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """Returns the outcomes, and the weights of the members that the incumbent depends on."""
         members = {member.name: checkpoints.values_of(member.variables) for member in self._needed}
         return {"iterations": self._records, "members": members}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """Replays the stored iterations, without training."""
         for record in state["iterations"]:
             proposal, winner = self.propose(), self.incumbent
@@ -110,7 +114,7 @@ class SearchState:
             assert winner is not None
             self._advance(proposal, winner, record)
 
-    def _advance(self, proposal: Proposal, winner: BuiltEnsemble, record: dict[str, Any]) -> None:
+    def _advance(self, proposal: Proposal, winner: BuiltEnsemble, record: State) -> None:
         for part in _new_parts(proposal, winner):
             part.summary.close()
             for layer in part.layers:
@@ -132,22 +136,22 @@ class Bagging:
     def __init__(self, distribution: Distribution) -> None:
         self._distribution = distribution
         self._streams: dict[str, Stream] = {}
-        self._stored: dict[str, Any] = {}
+        self._stored: State = {}
 
     def streams_of(self, members: Iterable[BuiltSubnetwork]) -> dict[str, Stream]:
         """Returns the stream of each member whose builder has a `train_input_fn`."""
         sources = {m.builder.name: getattr(m.builder, "train_input_fn", None) for m in members}
         return {name: self._open(name, s) for name, s in sources.items() if s is not None}
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """Returns each stream's fingerprint and position."""
         return self._stored | {n: [s.fingerprint, s.position] for n, s in self._streams.items()}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """Continues from `get_state`."""
         self._streams, self._stored = {}, dict(state)
 
-    def _open(self, name: str, source: Any) -> Stream:
+    def _open(self, name: str, source: Input) -> Stream:
         if name not in self._streams or self._streams[name].source is not source:
             fingerprint, position = self.get_state().get(name, (None, 0))
             stream = self._streams[name] = Stream(source, self._distribution)
@@ -162,7 +166,7 @@ def check_candidates(proposal: Proposal, stored: Sequence[str]) -> None:
     checkpoints.check_same(what, ", ".join(stored), ", ".join(proposal.plans))
 
 
-def describe(parts: Sequence[Part]) -> dict[str, Any]:
+def describe(parts: Sequence[Part]) -> State:
     """Returns the layers of each part, as JSON."""
     return {part.name: list(map(graphs.describe, part.layers)) for part in parts}
 

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import keras
 import numpy as np
@@ -14,6 +14,7 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy._runtime.compiler import NestedTensors
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet import replay
 from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Proposal, SearchSpace
@@ -29,17 +30,20 @@ _MAX_FITTED_ROWS = 2**18
 _MAX_EAGER_MEMBERS = 5
 # With fewer distinct rows, leaving some out would leave out too much.
 _FEWEST_ROWS_TO_SPLIT = 100
-HISTORY_COLUMNS = [
-    "iteration",
-    "candidate",
-    "members",
-    "is_incumbent",
-    "loss",
-    "penalty",
-    "adanet_loss",
-    "score",
-    "outcome",
-]
+
+
+class HistoryRow(TypedDict):
+    """One candidate or incumbent of one iteration."""
+
+    iteration: int
+    candidate: str
+    members: list[str]
+    is_incumbent: bool
+    loss: float
+    penalty: float
+    adanet_loss: float
+    score: float
+    outcome: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +89,7 @@ class Evaluator:
         if self.metric_name == "adanet_loss":
             return
 
-        def zeros(features: Any) -> dict[str, Outputs]:
+        def zeros(features: Features) -> dict[str, Outputs]:
             rows, widths = Examples(features).rows, head.logits_dimension
             return {"": Outputs(tf.nest.map_structure(lambda n: np.zeros((rows, n)), widths), {})}
 
@@ -186,7 +190,7 @@ class Selection:
         stream: Stream,
         step: int,
         scores: Mapping[str, float],
-    ) -> list[dict[str, Any]]:
+    ) -> list[HistoryRow]:
         """Returns an iteration's rows of the history, and writes its metrics as summaries.
 
         `scores`, by the name of an entry, replace those that are measured here.
@@ -247,11 +251,11 @@ class Selection:
         field: Sequence[BuiltEnsemble],
         results: Mapping[str, Mapping[str, Any]],
         scores: Mapping[str, float],
-    ) -> list[dict[str, Any]]:
+    ) -> list[HistoryRow]:
         """A row for each entry. At most one has won; ties go to the first, the incumbent."""
         metric, fixed_winner = self.metric_name, self.replay_config.get_best_ensemble_index(number)
         sign = sign_of(self.evaluator.objective, "Evaluator") if self.evaluator else 1
-        rows = []
+        rows: list[HistoryRow] = []
         for place, entry in enumerate(field):
             own = results[entry.name]
             measured = own[check_choice("metric_name", "Evaluator", metric, own)]
@@ -263,7 +267,9 @@ class Selection:
                     "candidate": entry.name,
                     "members": [member.name for member in entry.members],
                     "is_incumbent": is_incumbent,
-                    **{name: own[name] for name in ("loss", "penalty", "adanet_loss")},
+                    "loss": own["loss"],
+                    "penalty": own["penalty"],
+                    "adanet_loss": own["adanet_loss"],
                     "score": scores.get(entry.name, measured),
                     "outcome": outcome if math.isfinite(own["adanet_loss"]) else "diverged",
                 }
@@ -286,7 +292,7 @@ class Selection:
 
 
 def winner_of(
-    proposal: Proposal, entries: Sequence[BuiltEnsemble], rows: Sequence[Mapping[str, Any]]
+    proposal: Proposal, entries: Sequence[BuiltEnsemble], rows: Sequence[HistoryRow]
 ) -> BuiltEnsemble:
     """Returns the entry that has won in the rows that `Selection.judge` gave."""
     return _field(proposal, entries)[[row["outcome"] for row in rows].index("won")]
@@ -301,7 +307,9 @@ def rows_of(
     return inputs.read_blocks(source.input_fn, type(source).__name__, source.steps, distribution)
 
 
-def held_out_rows(features: Any, stream: Stream) -> Callable[[Examples], np.ndarray] | None:
+def held_out_rows(
+    features: inputs.Symbolic, stream: Stream
+) -> Callable[[Examples], np.ndarray] | None:
     """Returns what marks a fifth of all rows by their features, wherever and however often seen."""
 
     def hashes(table: Examples) -> np.ndarray:
@@ -313,13 +321,13 @@ def held_out_rows(features: Any, stream: Stream) -> Callable[[Examples], np.ndar
     )
 
 
-def row_hashes(columns: Any) -> np.ndarray:
+def row_hashes(columns: NestedTensors) -> np.ndarray:
     """Returns a number for each row of nested `(rows, ...)` arrays, equal for equal rows."""
     parts = [pd.DataFrame(np.reshape(part, (len(part), -1))) for part in tf.nest.flatten(columns)]
     return pd.util.hash_pandas_object(pd.concat(parts, axis=1), index=False).to_numpy()
 
 
-def _as_array(column: Any) -> Any:
+def _as_array(column: tf.Tensor) -> np.ndarray:
     return column.numpy() if tf.is_tensor(column) else column
 
 
@@ -349,7 +357,7 @@ def materialize(
     )
 
 
-def _read(name: str, attribute: Any) -> Any:
+def _read(name: str, attribute: object) -> bool | int | float | str:
     value = np.asarray(attribute() if callable(attribute) else attribute)
     if value.size != 1 or not isinstance(item := value.item(), bool | int | float | str | bytes):
         raise invalid("attributes", "Report", f"scalars, but {name!r} is not", attribute)

@@ -15,7 +15,7 @@ from tf_energy.adanet import subnetwork
 from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.estimator import BinaryClassHead, Loss, minimize
 from tf_energy.estimator.inputs import Symbolic, Variable
-from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
+from tf_energy.estimator.train_ops import OptimizerLike, TrainOp, new_optimizer
 from tf_energy.estimator.user_code import seeded
 
 _OWNER = "simple_dnn.Generator"
@@ -93,7 +93,7 @@ class Generator(subnetwork.Generator):
 
 @dataclasses.dataclass(eq=False)
 class _DenseBuilder(subnetwork.Builder):
-    feature_columns: Any
+    feature_columns: Sequence[object] | None
     optimizer: OptimizerLike
     layer_size: int
     depth: int
@@ -143,10 +143,10 @@ class _DenseBuilder(subnetwork.Builder):
 
     def build_subnetwork_train_op(  # type: ignore[override]
         self, loss: Loss, var_list: Sequence[Variable], **unused: object
-    ) -> Any:
+    ) -> TrainOp:
         return minimize(self.optimizer, self._scaled(loss), var_list)
 
-    def build_mixture_weights_train_op(self, loss: Loss, var_list: Sequence[Variable]) -> Any:
+    def build_mixture_weights_train_op(self, loss: Loss, var_list: Sequence[Variable]) -> TrainOp:
         optimizer = self.optimizer if self.learn_mixture_weights else None
         return optimizer and minimize(optimizer, self._scaled(loss), var_list)
 

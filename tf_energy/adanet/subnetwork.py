@@ -13,9 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy._runtime.compiler import Nested
 from tf_energy.estimator import Loss, Summary, TrainOpSpec, graphs
 from tf_energy.estimator.features import functional
-from tf_energy.estimator.inputs import Symbolic
+from tf_energy.estimator.inputs import Input, Symbolic
+from tf_energy.estimator.train_ops import TrainOp
 
 __all__ = [
     "Builder",
@@ -50,12 +52,12 @@ class Subnetwork:
     (None, 1)
     """
 
-    last_layer: Any
-    logits: Any
-    complexity: Any
-    persisted_tensors: Any = None
+    last_layer: Symbolic
+    logits: Symbolic
+    complexity: tf.Tensor | float
+    persisted_tensors: object = None
     shared: Any = None
-    local_init_ops: Any = None
+    local_init_ops: object = None
     _: dataclasses.KW_ONLY
     name: str = ""
     iteration_number: int = 0
@@ -99,7 +101,7 @@ class Report:
     """
 
     hparams: Mapping[str, Scalar]
-    attributes: Mapping[str, Any]
+    attributes: Mapping[str, Scalar | tf.Tensor | Callable[[], object]]
     metrics: Mapping[str, Any]
 
     def __post_init__(self) -> None:
@@ -139,7 +141,7 @@ class RequiredName:
     def __set_name__(self, owner: type, attribute: str) -> None:
         self._owner = owner
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> object:
         if instance is None and owner is self._owner:
             return self
         raise AttributeError(f"{owner.__name__} must set a `name`.")
@@ -166,7 +168,7 @@ class Builder(abc.ABC):
     """
 
     name: str = RequiredName()  # type: ignore[assignment]
-    train_input_fn: Any = None
+    train_input_fn: Input | None = None
 
     @abc.abstractmethod
     def build_subnetwork(
@@ -202,11 +204,11 @@ class Builder(abc.ABC):
         subnetwork: Subnetwork,
         loss: Loss,
         var_list: list[keras.Variable],
-        labels: Callable[[], Any],
+        labels: Callable[[], Nested[tf.Tensor]],
         iteration_step: tf.Variable,
         summary: Summary,
         previous_ensemble: Any,
-    ) -> Any:
+    ) -> TrainOp | TrainOpSpec:
         """Says how the subnetwork trains.
 
         Args:
@@ -285,6 +287,6 @@ class SimpleGenerator(Generator):
         return list(self._builders)
 
 
-def as_rows(tensor: Any) -> Any:
+def as_rows(tensor: keras.KerasTensor) -> keras.KerasTensor:
     """Returns a `(batch,)` tensor as `(batch, 1)`, and anything else as it is."""
     return keras.ops.expand_dims(tensor, 1) if len(getattr(tensor, "shape", ())) == 1 else tensor

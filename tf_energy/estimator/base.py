@@ -8,7 +8,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -21,12 +21,13 @@ from tf_energy._checks import check_integer, check_list, check_number, invalid
 from tf_energy._progress import progress_bar
 from tf_energy._runtime import check_process, require_tensorflow
 from tf_energy._runtime.distribution import Distribution, check_role
+from tf_energy._runtime.records import State
 from tf_energy._runtime.steps import uninterrupted
 from tf_energy.estimator import checkpoints, evaluation, inputs
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
-from tf_energy.estimator.heads import Head, with_head
+from tf_energy.estimator.heads import Head, PredictionKey, with_head
 from tf_energy.estimator.hooks import Hook, HookRunner, RunContext
-from tf_energy.estimator.inputs import Input
+from tf_energy.estimator.inputs import Features, Input
 from tf_energy.estimator.streams import InputPosition, Stream
 from tf_energy.estimator.summaries import Summary, folder_name
 
@@ -161,7 +162,7 @@ class BaseEstimator(abc.ABC):
         self._seed = random.getrandbits(31) if seed is None else int(seed)
         self._is_open = False
         self._stamp: list[int] | None = None
-        self._unfinished: dict[str, Any] | None = None
+        self._unfinished: State | None = None
         self._position = InputPosition(self._distribution, self._sample_rows)
         self._saved_at = time.monotonic()
 
@@ -274,11 +275,11 @@ class BaseEstimator(abc.ABC):
     def predict(
         self,
         input_fn: Input,
-        predict_keys: Sequence[Any] | None = None,
+        predict_keys: Sequence[PredictionKey] | None = None,
         yield_single_examples: bool = True,
         *,
         hooks: Iterable[Hook] | None = None,
-    ) -> Iterator[dict[Any, Any]]:
+    ) -> Iterator[dict[PredictionKey, np.ndarray]]:
         """Yields a dict of predictions for each row, in order.
 
         Args:
@@ -294,7 +295,7 @@ class BaseEstimator(abc.ABC):
         self._model()
         wanted = [predict_keys] if isinstance(predict_keys, str) else predict_keys
 
-        def generate() -> Iterator[dict[Any, Any]]:
+        def generate() -> Iterator[dict[PredictionKey, np.ndarray]]:
             blocks = inputs.read_blocks(input_fn, "predict", needs_end=False)
             for table in self._with_hooks(hooks, blocks):
                 found = self._outputs(table.features).predictions(self.head)
@@ -337,7 +338,7 @@ class BaseEstimator(abc.ABC):
         self._open()
         spec, layout = self._logits_spec()
 
-        def predictions(outputs: dict[str, tf.Tensor]) -> dict[Any, Any]:
+        def predictions(outputs: dict[str, tf.Tensor]) -> dict[PredictionKey, tf.Tensor]:
             logits, extras = tf.nest.pack_sequence_as(layout, list(outputs.values()))
             return Outputs(logits, extras).predictions(self.head)
 
@@ -352,11 +353,11 @@ class BaseEstimator(abc.ABC):
         """The model, or `NotTrainedError`."""
 
     @abc.abstractmethod
-    def _outputs(self, features: Any) -> Outputs:
+    def _outputs(self, features: Features) -> Outputs:
         """Runs the model on raw features, in inference mode."""
 
     @abc.abstractmethod
-    def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:
+    def _logits_spec(self) -> tuple[serving.ServingSpec, object]:
         """A spec whose outputs, in order, fill the returned `(logits, extras)` structure."""
 
     @abc.abstractmethod
@@ -364,15 +365,15 @@ class BaseEstimator(abc.ABC):
         """Trains, passing `_report` to the loop."""
 
     @abc.abstractmethod
-    def _get_state(self) -> dict[str, Any]:
+    def _get_state(self) -> State:
         """The subclass's part of a checkpoint."""
 
     @abc.abstractmethod
-    def _set_state(self, state: Mapping[str, Any]) -> None:
+    def _set_state(self, state: State) -> None:
         """Rebuilds the model from `_get_state`, or raises `DifferentModelError`."""
 
     @abc.abstractmethod
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self) -> State:
         """What, besides the head, a checkpoint must agree on before anything is built."""
 
     def _is_done(self, last_step: int | None) -> bool:

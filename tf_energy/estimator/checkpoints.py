@@ -6,9 +6,8 @@ import json
 import os
 import shutil
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -18,6 +17,7 @@ from filelock import FileLock
 from tf_energy._checks import brief, invalid
 from tf_energy._files import atomic_path
 from tf_energy._runtime import records
+from tf_energy._runtime.records import State
 from tf_energy.estimator.inputs import Variable
 
 FILE_NAME = "tf_energy.ckpt"
@@ -45,7 +45,7 @@ def local_folder(model_dir: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def save(folder: Path, state: Mapping[str, Any], known: list[int] | None) -> list[int] | None:
+def save(folder: Path, state: State, known: list[int] | None) -> list[int] | None:
     """Replaces the checkpoint that has the stamp `known`, and returns the new stamp.
 
     A crash at any moment leaves the old one or the new one. Of two that save at once, one raises.
@@ -81,7 +81,7 @@ def check_unchanged(folder: Path | None, known: list[int] | None) -> None:
         )
 
 
-def load(folder: Path) -> dict[str, Any] | None:
+def load(folder: Path) -> State | None:
     """Returns the stored state, or `None` if training has not started in `folder`."""
     path = folder / FILE_NAME
     if not path.exists():
@@ -107,7 +107,7 @@ def load(folder: Path) -> dict[str, Any] | None:
     return state
 
 
-def check_same(what: str, stored: Any, current: Any) -> None:
+def check_same(what: str, stored: object, current: object) -> None:
     """Refuses a checkpoint whose description of `what` differs, naming the first difference."""
     if isinstance(stored, dict) and isinstance(current, dict):
         # An option that only one release knows must not lock old checkpoints out.
@@ -163,12 +163,12 @@ class Slots:
                     rate.assign(now)
         self.variables, self._waiting, self._given_rates = slots, None, given
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """Returns their values, and the learning rates that the program began with."""
         values = self._waiting if self.variables is None else values_of(self.variables)
         return {"slots": values, "given_rates": self._given_rates}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """Continues from `get_state`."""
         if self.variables is None:
             self._waiting, self._given_rates = state["slots"], state["given_rates"]
@@ -176,5 +176,5 @@ class Slots:
             assign("the optimizers' state", self.variables, state["slots"] or self._first_values)
 
 
-def _bare(variable: Any) -> tf.Variable:
+def _bare(variable: Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable

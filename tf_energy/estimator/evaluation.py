@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator import metrics
 from tf_energy.estimator.features import as_arrays
-from tf_energy.estimator.heads import Head
-from tf_energy.estimator.inputs import Examples
+from tf_energy.estimator.heads import Head, PredictionKey
+from tf_energy.estimator.inputs import Examples, Features, Logits
 from tf_energy.estimator.user_code import call_with_declared
 
-MetricFunction = Callable[..., Mapping[str, Any]]
+MetricFunction = Callable[..., Mapping[str, keras.Metric | ArrayLike]]
 
 
 class Outputs(NamedTuple):
@@ -27,13 +29,13 @@ class Outputs(NamedTuple):
         penalty: The scalar that training adds to the head's loss.
     """
 
-    logits: Any
-    extras: Mapping[str, Any]
-    penalty: Any = 0.0
+    logits: Logits
+    extras: Mapping[str, tf.Tensor]
+    penalty: tf.Tensor | float = 0.0
 
-    def predictions(self, head: Head) -> dict[Any, Any]:
+    def predictions(self, head: Head) -> dict[PredictionKey, tf.Tensor]:
         """Returns the head's predictions and the extra ones."""
-        return {**head.predictions(self.logits), **self.extras}
+        return dict([*head.predictions(self.logits).items(), *self.extras.items()])
 
 
 class Averages:
@@ -42,7 +44,7 @@ class Averages:
     def __init__(self) -> None:
         self._keras_metrics: dict[str, keras.Metric] = {}
 
-    def totals(self, values: Mapping[str, Any], rows: int) -> metrics.Totals:
+    def totals(self, values: Mapping[str, keras.Metric | ArrayLike], rows: int) -> metrics.Totals:
         """Returns the totals of one block of rows."""
         totals: metrics.Totals = {}
         for name, value in values.items():
@@ -78,7 +80,7 @@ def sum_over_workers(totals: metrics.Totals, distribution: Distribution) -> metr
 
 
 def evaluate(
-    forward: Callable[[Any], Mapping[str, Outputs]],
+    forward: Callable[[Features], Mapping[str, Outputs]],
     head: Head,
     tables: Iterable[Examples],
     distribution: Distribution,
@@ -90,7 +92,7 @@ def evaluate(
     for table in tables:
         targets = head.targets(table)
         for name, outputs in forward(table.features).items():
-            values: Mapping[str, Any] = {}
+            values: Mapping[str, keras.Metric | ArrayLike] = {}
             if metric_fn is not None:
                 given = {"features": as_arrays(table.features), "labels": table.labels}
                 values = call_with_declared(

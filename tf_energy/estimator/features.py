@@ -6,26 +6,31 @@ import math
 import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_columns, invalid
+from tf_energy._runtime.compiler import NestedTensors
+from tf_energy._runtime.records import State
 from tf_energy._tables import TIMES, Column, as_text, check_kind, read_column
 from tf_energy._tables.categories import as_ids
-from tf_energy.estimator.inputs import Examples
+from tf_energy.estimator.inputs import Examples, Features, Symbolic
+
+# The structure, row shapes and dtypes of an input's features, as `describe` gives them.
+Blueprint: TypeAlias = State
 
 
-def without(features: Any, names: Collection[str]) -> Any:
+def without(features: Features, names: Collection[str]) -> Features:
     """Returns the features less some columns, such as the example weights."""
     if isinstance(features, Mapping):
         return {name: column for name, column in features.items() if name not in names}
     return features
 
 
-def describe(features: Any, *others: Any, name: str = "features") -> dict[str, Any]:
+def describe(features: Any, *others: Any, name: str = "features") -> Blueprint:
     """Returns the structure, row shapes and dtypes of some rows, as JSON.
 
     Args:
@@ -46,12 +51,12 @@ def describe(features: Any, *others: Any, name: str = "features") -> dict[str, A
     return described if isinstance(features, Column) else described | {"kind": "number"}
 
 
-def column_order(description: Mapping[str, Any]) -> list[str]:
+def column_order(description: Blueprint) -> list[str]:
     """Returns the described columns as the table had them; by name in a version 1 checkpoint."""
     return description.get("order") or sorted(description.get("dict", ()))
 
 
-def check_kinds(features: Any, description: Mapping[str, Any] | None) -> None:
+def check_kinds(features: Features, description: Blueprint | None) -> None:
     """Refuses columns that were times in training and are numbers now, and the like."""
     for name, part in (description or {}).get("dict", {}).items():
         column = features.get(name) if isinstance(features, Mapping) else None
@@ -62,7 +67,7 @@ def check_kinds(features: Any, description: Mapping[str, Any] | None) -> None:
             check_kind(read_column(name, column), part.get("kind"))
 
 
-def describe_sample(sample: Sequence[Examples], weight_columns: Collection[str]) -> dict[str, Any]:
+def describe_sample(sample: Sequence[Examples], weight_columns: Collection[str]) -> Blueprint:
     """Describes the features of the first tables of an input."""
     return describe(*(without(table.features, weight_columns) for table in sample))
 
@@ -72,10 +77,10 @@ def layer_name(text: str) -> str:
     return re.sub(r"^[^A-Za-z0-9]|[^A-Za-z0-9_.-]", ".", str(text))
 
 
-def placeholders(description: Mapping[str, Any], name: str = "features") -> Any:
+def placeholders(description: Blueprint, name: str = "features") -> Symbolic:
     """Returns `keras.Input`s in the structure that `describe` recorded."""
     if "dict" in description:
-        made: dict[str, Any] = {}
+        made: dict[str, keras.KerasTensor] = {}
         for key, part in description["dict"].items():
             plain = layer_name(key)
             made[key] = placeholders(part, plain if plain == key else f"column{len(made)}.{plain}")
@@ -88,7 +93,9 @@ def placeholders(description: Mapping[str, Any], name: str = "features") -> Any:
     return keras.Input(description["shape"], dtype=description["dtype"], name=name)
 
 
-def as_tensor(column: Any, name: str = "features", wanted: str | None = None) -> tf.Tensor:
+def as_tensor(
+    column: tf.Tensor | np.ndarray | Column, name: str = "features", wanted: str | None = None
+) -> tf.Tensor:
     """Returns a column as a tensor: times as seconds, and a gap as NaN or the empty string.
 
     Args:
@@ -117,7 +124,7 @@ def as_tensor(column: Any, name: str = "features", wanted: str | None = None) ->
     return tf.convert_to_tensor(values.reshape(np.shape(column)))
 
 
-def as_arrays(features: Any) -> Any:
+def as_arrays(features: Features) -> NestedTensors:
     """Returns features for a user's function: arrays and tensors only."""
     return tf.nest.map_structure(lambda c: np.asarray(c) if isinstance(c, Column) else c, features)
 
@@ -164,13 +171,15 @@ def conform(features: Any, wanted: Any, name: str = "features") -> Any:
     return cast
 
 
-def _select(features: Any, names: Collection[str]) -> dict[str, Any]:
+def _select(features: Features, names: Collection[str]) -> dict[str, Any]:
     present = features if isinstance(features, Mapping) else {}
     check_columns(names, present)
     return {name: present[name] for name in names}
 
 
-def arrange_for(model: keras.Model, features: Any, names: Collection[str] = ()) -> Any:
+def arrange_for(
+    model: keras.Model, features: Features, names: Collection[str] = ()
+) -> NestedTensors:
     """Returns the features as `model` takes them.
 
     Named inputs get the columns of those names. A lone input with another name, and a
@@ -191,7 +200,7 @@ def arrange_for(model: keras.Model, features: Any, names: Collection[str] = ()) 
     return conform(features, wanted)
 
 
-def _side_by_side(features: Any, names: Collection[str]) -> Any:
+def _side_by_side(features: Features, names: Collection[str]) -> tf.Tensor:
     if not isinstance(features, Mapping):
         features = {"features": features}
     elif names:
@@ -213,7 +222,7 @@ def _side_by_side(features: Any, names: Collection[str]) -> Any:
     return keras.ops.concatenate([as_matrix(column) for column in columns], axis=1)
 
 
-def as_matrix(column: Any) -> Any:
+def as_matrix(column: tf.Tensor) -> tf.Tensor:
     """Returns a numeric `(batch, ...)` column as `(batch, width)` floats."""
     if len(column.shape) != 2:
         column = keras.ops.reshape(column, (-1, math.prod(column.shape[1:])))
@@ -221,7 +230,7 @@ def as_matrix(column: Any) -> Any:
     return column if column.dtype == floatx else keras.ops.cast(column, floatx)
 
 
-def functional(inputs: Any, outputs: Any, name: str | None = None) -> keras.Model:
+def functional(inputs: Symbolic, outputs: Symbolic, name: str | None = None) -> keras.Model:
     """Returns `keras.Model(inputs, outputs)`, where a column's name need not suit a layer."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "When providing `inputs` as a dict")

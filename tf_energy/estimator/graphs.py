@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
 from tf_energy._runtime import jit
+from tf_energy._runtime.compiler import NestedTensors
 from tf_energy._runtime.internals import Node, node_of
+from tf_energy._runtime.records import State
 from tf_energy.estimator.features import conform
-from tf_energy.estimator.inputs import Features, Symbolic
+from tf_energy.estimator.inputs import Features, Symbolic, Variable
+
+T = TypeVar("T")
 
 _LOOKUPS = (keras.layers.IntegerLookup, keras.layers.Hashing, keras.layers.HashedCrossing)
 # A wider look-up, one-hot over a large vocabulary, is too big to hold for many batches at once.
 _MAX_LOOKUP_WIDTH = 1024
 
 
-def symbolic(structure: Any) -> list[keras.KerasTensor]:
+def symbolic(structure: object) -> list[keras.KerasTensor]:
     """Returns the symbolic tensors in nested dicts, lists and tuples."""
     if isinstance(structure, Mapping):
         structure = list(structure.values())
@@ -28,13 +32,13 @@ def symbolic(structure: Any) -> list[keras.KerasTensor]:
     return [structure] if keras.backend.is_keras_tensor(structure) else []
 
 
-def distinct(tensors: Iterable[Any]) -> list[Any]:
+def distinct(tensors: Iterable[T]) -> list[T]:
     """Returns each tensor or variable once, in order."""
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 def walk(
-    outputs: Any, stop: Callable[[Node], bool] = lambda node: False
+    outputs: object, stop: Callable[[Node], bool] = lambda node: False
 ) -> tuple[list[Node], list[keras.KerasTensor]]:
     """Returns the calls behind `outputs`, and the inputs or tensors of `stop` nodes they read."""
     nodes: dict[Node, None] = {}
@@ -50,7 +54,7 @@ def walk(
     return list(nodes), list(sources.values())
 
 
-def variables_of(nodes: Iterable[Node]) -> list[Any]:
+def variables_of(nodes: Iterable[Node]) -> list[Variable]:
     """Returns the variables of the layers that were called, and those given as arguments."""
     found = [
         candidate
@@ -64,7 +68,7 @@ def variables_of(nodes: Iterable[Node]) -> list[Any]:
     return distinct(found)
 
 
-def used_inputs(inputs: Symbolic, outputs: Any) -> Any:
+def used_inputs(inputs: Symbolic, outputs: object) -> Symbolic:
     """Returns `inputs`; if that is a dict, only the entries on which `outputs` depend."""
     if not isinstance(inputs, Mapping):
         return inputs
@@ -83,7 +87,7 @@ def is_lookup(node: Node) -> bool:
     return not variables_of(walk(node.outputs)[0])
 
 
-def describe(layer: Any) -> dict[str, Any]:
+def describe(layer: keras.Layer) -> State:
     """Returns a layer's class and plain options, or those of a model's layers, as JSON."""
     options, parts = {}, []
     if isinstance(layer, keras.Sequential | keras.Function):
@@ -145,7 +149,7 @@ class Network:
         traced: Whether to trace a graph, which pays off beyond a few calls.
     """
 
-    def __init__(self, inputs: Symbolic, outputs: Any, traced: bool = True) -> None:
+    def __init__(self, inputs: Symbolic, outputs: object, traced: bool = True) -> None:
         self._inputs, self._outputs = used_inputs(inputs, outputs), outputs
         self._tensors = distinct(symbolic(outputs))
         self._section = Section(self._tensors)
@@ -156,16 +160,16 @@ class Network:
         values = self._run(conform(raw, self._inputs))
         return fill(self._outputs, bind(self._tensors, values))
 
-    def _compute(self, columns: Any) -> list[tf.Tensor]:
+    def _compute(self, columns: NestedTensors) -> list[tf.Tensor]:
         return list(self._section.compute(bind(self._inputs, columns)).values())
 
 
-def bind(placeholders: Symbolic, values: Any) -> dict[int, tf.Tensor]:
+def bind(placeholders: Symbolic, values: NestedTensors) -> dict[int, tf.Tensor]:
     """Returns `values` keyed by the `id` of their symbolic tensors, which are nested alike."""
     return dict(zip(map(id, tf.nest.flatten(placeholders)), tf.nest.flatten(values), strict=True))
 
 
-def fill(structure: Any, values: Mapping[int, tf.Tensor]) -> Any:
+def fill(structure: object, values: Mapping[int, tf.Tensor]) -> Any:
     """Returns `structure` with each symbolic tensor replaced by its value."""
     return tf.nest.map_structure(
         lambda leaf: values[id(leaf)] if keras.backend.is_keras_tensor(leaf) else leaf, structure

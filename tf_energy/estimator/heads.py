@@ -14,20 +14,23 @@ import tensorflow as tf
 
 from tf_energy import _logits, _losses
 from tf_energy._checks import check_integer, check_number, invalid
-from tf_energy.estimator import metrics
-from tf_energy.estimator.inputs import Examples, FrameColumns, Logits
+from tf_energy._runtime.compiler import Nested
+from tf_energy._runtime.records import State
+from tf_energy.estimator.inputs import Examples, FrameColumns, Logits, Symbolic
+from tf_energy.estimator.metrics import Totals, areas, ranking, ratio
 from tf_energy.serving.spec import ServingSpec, Tensors
 
 # A `MultiHead`'s is the name of a head and that of its prediction.
 PredictionKey: TypeAlias = str | tuple[str, "PredictionKey"]
+Label: TypeAlias = str | bytes | int | float
 LossFunction = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 class Targets(NamedTuple):
     """Checked `(rows, width)` labels and `(rows,)` example weights."""
 
-    labels: Any
-    weights: Any
+    labels: tf.Tensor
+    weights: tf.Tensor
 
 
 class Head(abc.ABC):
@@ -44,7 +47,7 @@ class Head(abc.ABC):
         loss: The built-in loss. Its `link` relates logits to predictions.
     """
 
-    classes: Sequence[Any] | None = None
+    classes: Sequence[Label] | None = None
     loss = _losses.PointwiseLoss()
 
     def __init__(
@@ -69,7 +72,7 @@ class Head(abc.ABC):
         """Returns the single heads that read a model's output of that name, or its only one."""
         return [self] if output is None else []
 
-    def refuse_probabilities(self, model: keras.Model, inputs: Any) -> None:
+    def refuse_probabilities(self, model: keras.Model, inputs: Symbolic | None) -> None:
         """Refuses a model that gives probabilities to a cross-entropy, which takes logits."""
 
         def takes_logits(output: str | None) -> bool:
@@ -82,12 +85,12 @@ class Head(abc.ABC):
                     allowed = "a model that outputs logits, without a final sigmoid or softmax"
                     raise invalid("model", "Estimator", allowed, "outputs between 0 and 1")
 
-    def logits_from(self, model: keras.Model, outputs: Any) -> Any:
+    def logits_from(self, model: keras.Model, outputs: Logits) -> Logits:
         """Returns a model's outputs as logits. One with a log `link` of its own has undone it."""
         is_mean = getattr(model, "link", None) is self.loss.link is _losses.Link.LOG
         return keras.ops.log(keras.ops.maximum(outputs, 1e-30)) if is_mean else outputs
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> State:
         """Returns what must be equal for a checkpoint to suit this head."""
         classes = self.classes and [str(label) for label in self.classes]
         return {"class": type(self).__name__, "logits": self.logits_dimension, "classes": classes}
@@ -122,7 +125,7 @@ class Head(abc.ABC):
         return Targets(labels, weights[:, 0])
 
     @staticmethod
-    def labels_of(targets: Any) -> Any:
+    def labels_of(targets: Targets | Mapping[str, Targets]) -> Nested[tf.Tensor]:
         """Returns the `(rows, width)` labels in `targets`, or a dict of them by head name."""
         if isinstance(targets, Mapping):
             return {name: own.labels for name, own in targets.items()}
@@ -148,7 +151,7 @@ class Head(abc.ABC):
             losses = (tf.squeeze if losses.shape[1] == 1 else tf.reduce_mean)(losses, axis=1)
         return losses * tf.cast(targets.weights, losses.dtype)
 
-    def totals(self, logits: tf.Tensor, targets: Any) -> metrics.Totals:
+    def totals(self, logits: tf.Tensor, targets: Any) -> Totals:
         """Returns the sums over some rows from which `metrics` follow."""
         logits = np.asarray(logits, np.float64)
         weights = targets.weights.astype(np.float64)
@@ -157,7 +160,7 @@ class Head(abc.ABC):
             own = self._totals(logits, targets.labels, weights)
             return {"rows": len(logits), "weight": weights.sum(), "loss": losses.sum(), **own}
 
-    def metrics(self, totals: metrics.Totals) -> dict[str, float]:
+    def metrics(self, totals: Totals) -> dict[str, float]:
         """Returns `loss` (the mean over rows), `average_loss` (over weight) and the head's own."""
         if not totals["weight"]:
             raise invalid("weights", self._owner, "above 0 in at least one row", 0)
@@ -179,7 +182,7 @@ class Head(abc.ABC):
             `(batch, ...)` tensors by name.
         """
 
-    def class_scores(self) -> tuple[PredictionKey, Sequence[Any]] | None:
+    def class_scores(self) -> tuple[PredictionKey, Sequence[Label]] | None:
         """Returns the prediction that Classify serves, and the label of each of its columns."""
         return None if self.classes is None else ("probabilities", self.classes)
 
@@ -195,9 +198,7 @@ class Head(abc.ABC):
     def _own_losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         return self.loss(labels, logits, keras.ops)
 
-    def _totals(
-        self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
-    ) -> dict[str, Any]:
+    def _totals(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Totals:
         return {"means": {}}
 
     def _numbers(self, argument: str, values: np.ndarray, width: int) -> np.ndarray:
@@ -221,9 +222,9 @@ class Head(abc.ABC):
 class _ClassHead(Head):
     """What the two classification heads share: class labels."""
 
-    classes: Sequence[Any]
+    classes: Sequence[Label]
 
-    def _set_classes(self, count: int, vocabulary: Sequence[Any] | None) -> None:
+    def _set_classes(self, count: int, vocabulary: Sequence[Label] | None) -> None:
         self.n_classes, self.label_vocabulary = count, vocabulary
         labels = range(count) if vocabulary is None else np.asarray(vocabulary, object).tolist()
         self.classes = [label.decode() if isinstance(label, bytes) else label for label in labels]
@@ -275,7 +276,7 @@ class BinaryClassHead(_ClassHead):
         self,
         weight_column: str | None = None,
         *,
-        label_vocabulary: Sequence[Any] | None = None,
+        label_vocabulary: Sequence[Label] | None = None,
         loss_fn: LossFunction | None = None,
         name: str | None = None,
     ) -> None:
@@ -291,16 +292,16 @@ class BinaryClassHead(_ClassHead):
         """Regress serves the probability of the second class."""
         return "logistic"
 
-    def metrics(self, totals: metrics.Totals) -> dict[str, float]:
+    def metrics(self, totals: Totals) -> dict[str, float]:
         """Adds accuracy, the areas under the curves, precision and recall."""
         results = super().metrics(totals)
-        auc, average_precision = metrics.areas(totals["ranking"])
+        auc, average_precision = areas(totals["ranking"])
         return results | {
             "accuracy_baseline": max(results["label/mean"], 1 - results["label/mean"]),
             "auc": auc,
             "auc_precision_recall": average_precision,
-            "precision": metrics.ratio(totals["hits"], totals["flagged"], 0.0),
-            "recall": metrics.ratio(totals["hits"], totals["means"]["label/mean"], 0.0),
+            "precision": ratio(totals["hits"], totals["flagged"], 0.0),
+            "recall": ratio(totals["hits"], totals["means"]["label/mean"], 0.0),
         }
 
     def _encode_labels(self, labels: np.ndarray) -> np.ndarray:
@@ -308,9 +309,7 @@ class BinaryClassHead(_ClassHead):
         self._require("labels", ids, (ids >= 0) & (ids <= 1), "between 0 and 1")
         return ids
 
-    def _totals(
-        self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
-    ) -> dict[str, Any]:
+    def _totals(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Totals:
         logits, labels = logits[:, 0], labels[:, 0]
         flagged = logits > 0
         return {
@@ -321,7 +320,7 @@ class BinaryClassHead(_ClassHead):
             },
             "flagged": weights @ flagged,
             "hits": weights @ (flagged * labels),
-            "ranking": metrics.ranking(logits, labels, weights),
+            "ranking": ranking(logits, labels, weights),
         }
 
 
@@ -348,7 +347,7 @@ class MultiClassHead(_ClassHead):
         self,
         n_classes: int,
         weight_column: str | None = None,
-        label_vocabulary: Sequence[Any] | None = None,
+        label_vocabulary: Sequence[Label] | None = None,
         *,
         loss_fn: LossFunction | None = None,
         name: str | None = None,
@@ -372,9 +371,7 @@ class MultiClassHead(_ClassHead):
             tf.one_hot(labels[:, 0], self.n_classes, dtype=logits.dtype), logits
         )
 
-    def _totals(
-        self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
-    ) -> dict[str, Any]:
+    def _totals(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Totals:
         return {"means": {"accuracy": weights @ (logits.argmax(axis=1) == labels[:, 0])}}
 
 
@@ -408,7 +405,7 @@ class RegressionHead(Head):
         super().__init__(width, weight_column, loss_fn, name)
         self.loss = _losses.regression_loss("RegressionHead", loss, power)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> State:
         """A model that was trained under one link means nothing under the other."""
         is_log = self.loss.link is _losses.Link.LOG
         return super().describe() | ({"class": "RegressionHead with a log link"} if is_log else {})
@@ -423,9 +420,7 @@ class RegressionHead(Head):
         """Regress serves a lone label's prediction."""
         return "predictions" if self.logits_dimension == 1 else None
 
-    def _totals(
-        self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
-    ) -> dict[str, Any]:
+    def _totals(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Totals:
         means = {"label/mean": labels, "prediction/mean": self.loss.link.inverse(logits)}
         return {"means": {name: weights @ values.mean(axis=1) for name, values in means.items()}}
 
@@ -468,7 +463,7 @@ class MultiHead(Head):
         """Returns the single heads that read a model's output of that name, or its only one."""
         return [head for name, head in self.heads.items() if output in (name, None)]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> State:
         """Returns what must be equal for a checkpoint to suit this head."""
         heads = [[name, head.describe()] for name, head in self.heads.items()]
         return {"class": "MultiHead", "heads": heads}
@@ -508,12 +503,12 @@ class MultiHead(Head):
             ]
         )
 
-    def totals(self, logits: Logits, targets: Any) -> metrics.Totals:
+    def totals(self, logits: Logits, targets: Any) -> Totals:
         """Returns each head's totals."""
         split = self._split(logits)
         return {name: head.totals(split[name], targets[name]) for name, head in self.heads.items()}
 
-    def metrics(self, totals: metrics.Totals) -> dict[str, float]:
+    def metrics(self, totals: Totals) -> dict[str, float]:
         """Returns each head's metrics, and the weighted sums `loss` and `average_loss`."""
         results = {
             f"{metric}/{name}": value
@@ -532,7 +527,7 @@ class MultiHead(Head):
             for key, value in self.heads[name].predictions(own).items()
         }
 
-    def class_scores(self) -> tuple[PredictionKey, Sequence[Any]] | None:
+    def class_scores(self) -> tuple[PredictionKey, Sequence[Label]] | None:
         """Classify serves the first head that has classes."""
         for name, head in self.heads.items():
             if scores := head.class_scores():
@@ -546,7 +541,7 @@ class MultiHead(Head):
                 return name, value
         return None
 
-    def _split(self, logits: Logits) -> dict[str, Any]:
+    def _split(self, logits: Logits) -> dict[str, tf.Tensor]:
         if isinstance(logits, Mapping):
             return {name: logits[name] for name in self.heads}
         widths = [head.logits_dimension for head in self.heads.values()]
@@ -554,7 +549,9 @@ class MultiHead(Head):
 
 
 def with_head(
-    spec: ServingSpec, head: Head, predictions: Callable[[Tensors], Mapping[Any, Any]]
+    spec: ServingSpec,
+    head: Head,
+    predictions: Callable[[Tensors], Mapping[PredictionKey, tf.Tensor]],
 ) -> ServingSpec:
     """Returns a spec that serves `predictions` of the outputs of `spec`, as `head` names them."""
 

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
+from tf_energy._runtime.compiler import Nested
 from tf_energy.estimator import checkpoints
 from tf_energy.estimator.inputs import Input, Variable
 
@@ -79,7 +80,7 @@ class Hook:
     def begin(self) -> None:
         """Called when a run starts or resumes."""
 
-    def before_run(self, run_context: RunContext) -> Any:
+    def before_run(self, run_context: RunContext) -> Nested[Variable] | None:
         """Called before each `every_n_steps` steps.
 
         Args:
@@ -100,7 +101,7 @@ class Hook:
     def end(self, run_context: RunContext) -> None:
         """Called when a run ends without an error."""
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         """Returns dicts, lists, numbers, text and arrays to keep in checkpoints."""
 
     def set_state(self, state: Any) -> None:
@@ -179,7 +180,7 @@ class EarlyStopping(Hook):
                 self._check(run_context)
             checkpoints.assign("the best weights", run_context.variables, self._best_weights)
 
-    def get_state(self) -> Any:
+    def get_state(self) -> object:
         """Returns the checks so far and the best weights."""
         return [self.history, self.best_step, self.best_value, self._best_weights]
 
@@ -217,7 +218,7 @@ class HookRunner:
         mark: The step and the loss totals when it last ran.
     """
 
-    def __init__(self, hook: Any, task: str | None, chief_only: bool, is_chief: bool) -> None:
+    def __init__(self, hook: object, task: str | None, chief_only: bool, is_chief: bool) -> None:
         methods = [
             name for name in ("begin", "before_run", "after_run", "end") if hasattr(hook, name)
         ]
@@ -235,7 +236,7 @@ class HookRunner:
         self._hook = hook if is_chief or not chief_only else None
         self._fetches = None
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: object) -> Any:
         """Calls a method, if the hook has it and runs on this worker."""
         return getattr(self._hook, method)(*arguments) if hasattr(self._hook, method) else None
 
@@ -244,7 +245,7 @@ class HookRunner:
         self.call("begin")
         self.call("after_create_session", None, None)
 
-    def get_state(self) -> list[Any]:
+    def get_state(self) -> list[object]:
         """Returns its name, its mark and the hook's own state."""
         return [self.name, self.mark, self.call("get_state")]
 

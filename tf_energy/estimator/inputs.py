@@ -7,8 +7,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar, Union
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -19,12 +19,10 @@ from tf_energy import _tables
 from tf_energy._checks import check_integer, invalid
 from tf_energy._runtime import cached, internals
 from tf_energy._runtime.batches import Batches, DatasetReader
+from tf_energy._runtime.compiler import Nested, NestedTensors
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator.user_code import call_with_declared, declares
 
-T = TypeVar("T")
-# One value, or dicts and lists of them, as `tf.nest` walks.
-Nested: TypeAlias = Union[T, Mapping[str, "Nested[T]"], Sequence["Nested[T]"]]  # noqa: UP007
 # Raw `(rows, ...)` columns, and the `keras.Input`s that stand for them.
 Features: TypeAlias = Nested[tf.Tensor | np.ndarray | _tables.Column]
 Symbolic: TypeAlias = Nested[keras.KerasTensor]
@@ -66,12 +64,12 @@ class Examples:
         """Roughly the memory that the table takes."""
         return 4 * sum(math.prod(column.shape) for column in self.columns)
 
-    def map(self, function: Callable[[Any], Any]) -> Examples:
+    def map(self, function: Callable[[Any], object]) -> Examples:
         """Returns the table with `function` applied to each array."""
         parts = self.features, self.labels, self.weights
         return Examples(*tf.nest.map_structure(lambda x: None if x is None else function(x), parts))
 
-    def take(self, rows: Any) -> Examples:
+    def take(self, rows: slice | np.ndarray) -> Examples:
         """Returns a slice of the rows or, for a table of NumPy arrays, those at given indices."""
         return self.map(lambda column: column[rows])
 
@@ -84,7 +82,7 @@ class Examples:
             yield from (self.take(slice(at, at + size)) for at in range(0, self.rows, size))
 
 
-class FrameColumns(dict[Any, np.ndarray]):
+class FrameColumns(dict[str, np.ndarray]):
     """A DataFrame's labels or weights. A `MultiHead` reads them by name, any other in order."""
 
 
@@ -110,9 +108,9 @@ class Arrays:
 
     def __init__(
         self,
-        features: Any,
-        labels: Any = None,
-        weights: Any = None,
+        features: _tables.Table,
+        labels: _tables.Table | None = None,
+        weights: _tables.Table | None = None,
         *,
         batch_size: int = 128,
         epochs: int | None = None,
@@ -137,7 +135,7 @@ class Arrays:
         self.seed = check_integer("seed", "Arrays", seed, 0)
 
 
-Input: TypeAlias = tf.data.Dataset | Arrays | Callable[..., Any]
+Input: TypeAlias = tf.data.Dataset | Arrays | Callable[..., tf.data.Dataset | Arrays]
 
 
 def _as_feature(name: str, column: ArrayLike) -> np.ndarray | _tables.Column:
@@ -151,11 +149,13 @@ def _as_feature(name: str, column: ArrayLike) -> np.ndarray | _tables.Column:
     return np.asarray(column)
 
 
-def _as_targets(value: Any) -> Any:
+def _as_targets(value: _tables.Table | None) -> Nested[np.ndarray] | None:
+    if value is None:
+        return None
     if isinstance(value, Mapping):
         return {name: np.asarray(column) for name, column in value.items()}
     if (names := _tables.column_names(value)) is None:
-        return None if value is None else np.asarray(value)
+        return np.asarray(value)
     return FrameColumns(zip(names, map(np.asarray, _tables.select(value, names)), strict=True))
 
 
@@ -205,12 +205,12 @@ def read_batches(dataset: tf.data.Dataset, rows: int = 0, ahead: int = 1) -> Ite
     """Yields one pass as batches of `Examples`. The arguments are those of `DatasetReader`."""
     reader = cached((DatasetReader, repr(dataset.element_spec)), DatasetReader)
     for batches in reader(dataset, rows, ahead):
-        if not batches.indices[0, 0]:
+        if batches.starts_table:
             table = _as_table(batches.table)
         yield batches._replace(table=table)
 
 
-def _as_table(element: Any) -> Examples:
+def _as_table(element: NestedTensors) -> Examples:
     if type(element) is not tuple:
         return Examples(element)
     if len(element) > 3:
@@ -237,7 +237,7 @@ def read_blocks(
         if needs_end and steps is None and is_endless(data):
             raise endless_error(owner, ", or pass `steps` where that is an argument")
         batches = read_batches(data if steps is None else data.take(steps), BLOCK_ROWS)
-        tables = (each.table for each in batches if not each.indices[0, 0])
+        tables = (each.table for each in batches if each.starts_table)
     if (first := next(tables, None)) is None:
         raise empty_error(owner)
     for table in itertools.chain([first], tables):

@@ -15,7 +15,9 @@ import tensorflow as tf
 from tf_energy import serving
 from tf_energy._checks import invalid
 from tf_energy._runtime import jit
+from tf_energy._runtime.compiler import NestedTensors
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.records import State
 from tf_energy.estimator import checkpoints, evaluation, features, graphs
 from tf_energy.estimator.base import (
     BaseEstimator,
@@ -26,10 +28,10 @@ from tf_energy.estimator.base import (
 )
 from tf_energy.estimator.evaluation import MetricFunction, Outputs
 from tf_energy.estimator.heads import Head
-from tf_energy.estimator.inputs import Examples, Features, Variable
+from tf_energy.estimator.inputs import Examples, Features, Logits, Symbolic, Variable
 from tf_energy.estimator.loop import MAIN_STREAM, Loop, Run, TrainingTask
 from tf_energy.estimator.streams import Stream
-from tf_energy.estimator.summaries import Summary
+from tf_energy.estimator.summaries import Summary, SummaryValue
 from tf_energy.estimator.train_ops import (
     Batch,
     Forward,
@@ -75,7 +77,7 @@ class Estimator(BaseEstimator):
 
     def __init__(
         self,
-        model: keras.Model | Callable[[Any], keras.Model],
+        model: keras.Model | Callable[[Symbolic], keras.Model],
         head: Head,
         optimizer: OptimizerLike = "adam",
         *,
@@ -94,18 +96,18 @@ class Estimator(BaseEstimator):
             if not is_usable or self._distribution.strategy:
                 optimizer = new_optimizer(optimizer, type(self).__name__)
         self.optimizer = optimizer
-        self._blueprint: Any = None
+        self._blueprint: State | None = None
         self._program: KerasProgram | None = None
         self._loop: Loop | None = None
-        self._fallback: dict[str, Any] | None = None
+        self._fallback: State | None = None
 
-    def _design(self, stream: Stream) -> Any:
+    def _design(self, stream: Stream) -> State | None:
         """Returns, as JSON, what `_build` needs to know about the data."""
         if isinstance(self._given, keras.Model) and packer_of(self._given):
             return None
         return features.describe_sample(stream.sample, self.head.weight_columns)
 
-    def _build(self, blueprint: Any) -> keras.Model:
+    def _build(self, blueprint: State | None) -> keras.Model:
         """Returns the model with all its variables made."""
         if blueprint is None:
             return self._given
@@ -117,13 +119,13 @@ class Estimator(BaseEstimator):
             model(features.arrange_for(model, placeholders))
         return model
 
-    def _start(self, blueprint: Any, is_new: bool = False) -> Loop:
+    def _start(self, blueprint: State | None, is_new: bool = False) -> Loop:
         strategy = self._distribution.strategy
         with self._distribution.scope(), seeded(self._seed):
             model = self._build(blueprint)
             if is_new:  # A checkpoint opens in any case.
                 inputs = None
-                if not packer_of(model):
+                if blueprint and not packer_of(model):
                     inputs = features.arrange_for(model, features.placeholders(blueprint))
                 self.head.refuse_probabilities(model, inputs)
             if strategy and not all(
@@ -181,7 +183,7 @@ class Estimator(BaseEstimator):
         features.check_kinds(raw, self._blueprint)
         return self._program.infer(raw)
 
-    def _logits_spec(self) -> tuple[serving.ServingSpec, Any]:
+    def _logits_spec(self) -> tuple[serving.ServingSpec, object]:
         model = self._model()
         if isinstance(model, serving.Servable):
             spec = model.serving_spec()
@@ -192,26 +194,27 @@ class Estimator(BaseEstimator):
 
             wrapped = {name: as_logits(getattr(spec, name)) for name in ("predict", "reference")}
             return dataclasses.replace(spec, **wrapped), (None, {})
+        assert self._blueprint is not None
         inputs = features.placeholders(self._blueprint)
         logits = model(features.arrange_for(model, inputs))
         logits = logits[0] if isinstance(logits, list | tuple) else logits
         served = features.functional(graphs.used_inputs(inputs, logits), tf.nest.flatten(logits))
         return keras_models.serving_spec(served), (logits, {})
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self) -> State:
         return {"kind": "model", "optimizer": type(self.optimizer).__name__}
 
-    def _get_state(self) -> dict[str, Any]:
+    def _get_state(self) -> State:
         layers = graphs.describe(self._model())
         return {"blueprint": self._blueprint, "layers": layers, "loop": self._fallback}
 
-    def _set_state(self, state: Mapping[str, Any]) -> None:
+    def _set_state(self, state: State) -> None:
         loop = self._loop or self._start(state["blueprint"])
         checkpoints.check_same("model", state["layers"], graphs.describe(self._model()))
         loop.set_state(state["loop"])
 
 
-def packer_of(model: keras.Model) -> Callable[[Any], Any] | None:
+def packer_of(model: keras.Model) -> Callable[[Features], NestedTensors] | None:
     """Returns the model's own front, `model.encoder.pack`, if it has one.
 
     It maps raw features, arrays or tensors, to numeric `(rows, ...)` ones that the model also
@@ -250,7 +253,7 @@ class KerasProgram:
             self._cut_off_lookups(model)
         self._infer = jit(self._outputs, xla=False, any_rows=True)
 
-    def front(self, raw: Features) -> Any:
+    def front(self, raw: Features) -> NestedTensors:
         """Maps raw features to what the core reads."""
         raw = features.without(raw, self.head.weight_columns)
         if self._pack is None:
@@ -285,7 +288,7 @@ class KerasProgram:
         results["loss"] += results.pop("penalty")
         return results
 
-    def resolve(self, values: list[Any], raw: Features) -> list[Any]:
+    def resolve(self, values: list[SummaryValue], raw: Features) -> list[SummaryValue]:
         """Returns `values`, as this program adds no symbolic summaries."""
         return values
 
@@ -299,12 +302,12 @@ class KerasProgram:
         )
         self._layout = model.outputs[0] if isinstance(model, keras.Sequential) else model.output
 
-        def look_up(columns: Any) -> list[tf.Tensor]:
+        def look_up(columns: NestedTensors) -> list[tf.Tensor]:
             return graphs.fill(sources, lookups.compute(graphs.bind(model.inputs, columns)))
 
         self._traced_front = jit(look_up, xla=False, any_rows=True)
 
-    def _logits(self, inputs: Any, training: bool) -> Any:
+    def _logits(self, inputs: NestedTensors, training: bool) -> Logits:
         logits = self._core(inputs, training=training)
         if self._layout is not None:
             logits = tf.nest.pack_sequence_as(self._layout, logits)
@@ -313,7 +316,7 @@ class KerasProgram:
         self.head.check_logits(logits, "the model")
         return self.head.logits_from(self.model, logits)
 
-    def _outputs(self, inputs: Any) -> Outputs:
+    def _outputs(self, inputs: NestedTensors) -> Outputs:
         logits = self._logits(inputs, training=False)
         penalties = [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in self._core.losses]
         return Outputs(logits, {}, tf.add_n([0.0, *penalties]))

@@ -6,14 +6,16 @@ import dataclasses
 import enum
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from tf_energy._runtime.batches import Batches
+from tf_energy._runtime.compiler import NestedTensors
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.records import State
 from tf_energy._runtime.steps import (
     ALWAYS_REPAYS,
     MAX_STEPS_PER_CALL,
@@ -25,9 +27,9 @@ from tf_energy.estimator import checkpoints, inputs
 from tf_energy.estimator.base import RunConfig
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.hooks import Hook, HookRunner, RunContext
-from tf_energy.estimator.inputs import Examples, Variable
+from tf_energy.estimator.inputs import Examples, Features, Variable
 from tf_energy.estimator.streams import Stream
-from tf_energy.estimator.summaries import Summary
+from tf_energy.estimator.summaries import Summary, SummaryValue
 from tf_energy.estimator.train_ops import Batch, Minimize, TrainOpSpec
 
 MAIN_STREAM = ""
@@ -76,7 +78,7 @@ class Program(Protocol):
     counter: tf.Variable
     constants: Sequence[Variable]
 
-    def front(self, features: Any) -> Any:
+    def front(self, features: Features) -> NestedTensors:
         """Maps raw features to the tensors that `step` reads, row by row and outside XLA."""
 
     def step(self, batches: Mapping[str, Batch], active: Collection[str]) -> Sequence[tf.Tensor]:
@@ -87,7 +89,7 @@ class Program(Protocol):
     ) -> dict[str, float]:
         """Returns the metrics of one task, or of the best one that competes."""
 
-    def resolve(self, values: list[Any], features: Any) -> list[Any]:
+    def resolve(self, values: list[SummaryValue], features: Features) -> list[SummaryValue]:
         """Returns `values` with any symbolic tensors computed on some raw features."""
 
 
@@ -163,8 +165,8 @@ class Loop:
         ):
             self._xla, self._few_steps = False, most_steps
         self._compiled_shapes: list[str] = []
-        self._traces: dict[Any, Steps] = {}
-        self._prepared: dict[str, tuple[Examples, Any]] = {}
+        self._traces: dict[Hashable, Steps] = {}
+        self._prepared: dict[str, tuple[Examples, NestedTensors]] = {}
         self._hooks: list[HookRunner] = []
         self._hook_states: list[Any] = []
         self._steps_per_call = 16
@@ -176,7 +178,7 @@ class Loop:
         """Whether no task that competes has a finite loss any more."""
         return self._ending == Ending.DIVERGED
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """Returns all that a later `run` depends on, except the input's position."""
         return {
             "step": self.step,
@@ -190,7 +192,7 @@ class Loop:
             "hooks": [hook.get_state() for hook in self._hooks] or self._hook_states,
         }
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """Continues from `get_state`."""
         for task, values in zip(self._tasks.values(), state["weights"], strict=True):
             checkpoints.assign(f"the weights of {task.name}", task.variables, values)
@@ -222,7 +224,7 @@ class Loop:
                 task.summary.close()
 
     def _begin(self, run: Run) -> None:
-        groups: list[tuple[Iterable[Any] | None, str | None, bool]] = [(run.hooks, None, False)]
+        groups: list[tuple[Iterable[object] | None, str | None, bool]] = [(run.hooks, None, False)]
         for name, task in self._tasks.items():
             groups += [(task.spec.hooks, name, False), (task.spec.chief_hooks, name, True)]
         hooks = [
@@ -333,7 +335,7 @@ class Loop:
         affordable = int(count * _SECONDS_PER_CALL / (time.perf_counter() - started))
         self._steps_per_call = min(max(1, affordable), MAX_STEPS_PER_CALL)
 
-    def _prepare(self, stream: str, batches: Batches) -> Any:
+    def _prepare(self, stream: str, batches: Batches) -> NestedTensors:
         """A table's checked targets and the front's outputs, computed once for all its batches."""
         table = batches.table
         if stream not in self._prepared or self._prepared[stream][0] is not table:
@@ -350,7 +352,7 @@ class Loop:
     def _trace(
         self,
         active: Sequence[str],
-        tables: Mapping[str, Any],
+        tables: Mapping[str, NestedTensors],
         sizes: Mapping[str, int] | None,
         run: Run,
     ) -> Steps:
@@ -378,7 +380,7 @@ class Loop:
         return self._traces[key]
 
     def _find_slots(
-        self, tables: Mapping[str, Any], sizes: Mapping[str, int] | None, run: Run
+        self, tables: Mapping[str, NestedTensors], sizes: Mapping[str, int] | None, run: Run
     ) -> None:
         """Finds the variables of all train ops, stopped ones too, and restores their values."""
         tables = {name: tables.get(name, tables[MAIN_STREAM]) for name in run.streams}
@@ -455,6 +457,6 @@ class Loop:
     def _active(self) -> list[str]:
         return [name for name in self._tasks if name not in self.ended]
 
-    def _variables(self, task: str | None) -> list[Any]:
+    def _variables(self, task: str | None) -> list[Variable]:
         tasks = self._tasks.values() if task is None else [self._tasks[task]]
         return [variable for each in tasks for variable in each.variables]

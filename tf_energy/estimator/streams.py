@@ -9,7 +9,6 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +16,7 @@ import tensorflow as tf
 from tf_energy._runtime import padded_size
 from tf_energy._runtime.batches import Batches, Feeder, in_batches, row_order
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.records import State
 from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, most_steps
 from tf_energy.estimator import inputs
 from tf_energy.estimator.inputs import Arrays, Examples, Input
@@ -140,7 +140,7 @@ class InputPosition:
     def __init__(self, distribution: Distribution, sample_rows: int) -> None:
         self._distribution, self._sample_rows = distribution, sample_rows
         self.stream: Stream | None = None
-        self.stored: dict[str, Any] = {"fingerprint": None, "position": 0, "is_partway": False}
+        self.stored: State = {"fingerprint": None, "position": 0, "is_partway": False}
 
     def open(self, input_fn: Input, resumed: bool) -> Stream:
         """Opens the input where an interrupted call, or the last one on the same rows, left it."""
@@ -156,7 +156,7 @@ class InputPosition:
             stream.seek(earlier["position"])
         return stream
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """Returns which input it is, and how far it has been read."""
         if (stream := self.stream) is None:
             return self.stored

@@ -6,11 +6,14 @@ import contextlib
 import functools
 import hashlib
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
+from numpy.typing import ArrayLike
+
+SummaryValue: TypeAlias = tf.Tensor | ArrayLike | Callable[[], tf.Tensor | ArrayLike]
 
 
 class Summary:
@@ -30,11 +33,15 @@ class Summary:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
-        self._entries: dict[str, tuple[Callable[..., Any], Any]] = {}
-        self._writer: Any = None
+        self._entries: dict[str, tuple[Callable[..., object], SummaryValue]] = {}
+        self._writer: tf.summary.SummaryWriter | None = None
 
     def scalar(
-        self, name: str, tensor: Any, family: str | None = None, description: str | None = None
+        self,
+        name: str,
+        tensor: SummaryValue,
+        family: str | None = None,
+        description: str | None = None,
     ) -> None:
         """Shows a curve.
 
@@ -45,7 +52,7 @@ class Summary:
             description: Markdown to show with it.
         """
 
-        def write(tag: str, value: Any) -> None:
+        def write(tag: str, value: SummaryValue) -> None:
             tf.summary.scalar(tag, tf.reduce_mean(tf.cast(value, "float32")), None, description)
 
         self._add(write, name, tensor, family)
@@ -53,7 +60,7 @@ class Summary:
     def histogram(
         self,
         name: str,
-        values: Any,
+        values: SummaryValue,
         family: str | None = None,
         description: str | None = None,
         *,
@@ -74,7 +81,7 @@ class Summary:
     def image(
         self,
         name: str,
-        tensor: Any,
+        tensor: SummaryValue,
         max_outputs: int = 3,
         family: str | None = None,
         description: str | None = None,
@@ -86,7 +93,7 @@ class Summary:
     def audio(
         self,
         name: str,
-        tensor: Any,
+        tensor: SummaryValue,
         sample_rate: int,
         max_outputs: int = 3,
         family: str | None = None,
@@ -97,7 +104,7 @@ class Summary:
         self._add(tf.summary.audio, name, tensor, family, sample_rate=sample_rate, **options)
 
     @property
-    def values(self) -> list[Any]:
+    def values(self) -> list[SummaryValue]:
         """The values that were added."""
         return [value for _, value in self._entries.values()]
 
@@ -113,7 +120,11 @@ class Summary:
             yield
 
     def write(
-        self, step: int, results: dict[str, Any], values: list[Any] | None = None, prefix: str = ""
+        self,
+        step: int,
+        results: Mapping[str, object],
+        values: list[SummaryValue] | None = None,
+        prefix: str = "",
     ) -> None:
         """Writes numbers or text by name, and the added entries if their `values` are given."""
         if self.folder is None:
@@ -134,7 +145,12 @@ class Summary:
             self._writer = None
 
     def _add(
-        self, write: Callable[..., Any], name: str, value: Any, family: str | None, **options: Any
+        self,
+        write: Callable[..., object],
+        name: str,
+        value: SummaryValue,
+        family: str | None,
+        **options: object,
     ) -> None:
         tag = f"{family}/{name}" if family else name
         self._entries[tag] = functools.partial(write, **options), value

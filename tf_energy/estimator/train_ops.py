@@ -13,16 +13,18 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
+from tf_energy._runtime.compiler import Nested, NestedTensors
 from tf_energy._runtime.distribution import end_to_end, split_like
 from tf_energy._runtime.steps import defer
 from tf_energy._weights import apply_constraints
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.hooks import Hook
-from tf_energy.estimator.inputs import Variable
+from tf_energy.estimator.inputs import Logits, Variable
 
 OptimizerLike: TypeAlias = (
     str | keras.optimizers.Optimizer | Callable[[], keras.optimizers.Optimizer]
 )
+TrainOp: TypeAlias = str | keras.optimizers.Optimizer | Callable[[], object] | None
 _ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "RMSprop", "SGD")
 _PER_VARIABLE_OPTIONS = ("clipnorm", "weight_decay", "use_ema", "gradient_accumulation_steps")
 # Beyond this many numbers, copying them in each step would cost more than is saved.
@@ -45,7 +47,7 @@ class TrainOpSpec:
     """
 
     train_op: Any
-    chief_hooks: Iterable[Any] | None = None
+    chief_hooks: Iterable[Hook] | None = None
     hooks: Iterable[Hook] | None = None
 
     def __post_init__(self) -> None:
@@ -62,11 +64,11 @@ class Batch(NamedTuple):
         share: Each row's part in the mean over all replicas.
     """
 
-    inputs: Any
+    inputs: NestedTensors
     targets: Any
     share: tf.Tensor
 
-    def mean(self, row_losses: tf.Tensor, penalties: Iterable[Any] = ()) -> tf.Tensor:
+    def mean(self, row_losses: tf.Tensor, penalties: Iterable[tf.Tensor | float] = ()) -> tf.Tensor:
         """Returns this replica's part of the mean of `(batch,)` losses plus the penalties."""
         loss = tf.reduce_sum(row_losses * tf.cast(self.share, row_losses.dtype))
         replicas = tf.distribute.get_strategy().num_replicas_in_sync
@@ -81,7 +83,7 @@ class Forward(NamedTuple):
     """One forward pass: the scalar loss, the logits, and anything else that the step needs."""
 
     loss: tf.Tensor
-    logits: Any
+    logits: Logits
     values: Any = None
 
 
@@ -111,12 +113,12 @@ class Loss:
         """The current batch."""
         return self._current("batch")
 
-    def labels(self) -> Any:
+    def labels(self) -> Nested[tf.Tensor]:
         """Returns the current `(batch, width)` labels, or a dict of them for a `MultiHead`."""
         return Head.labels_of(self.batch.targets)
 
     def run_step(
-        self, train_op: Callable[[], Any] | None, forward: Callable[[], Forward], batch: Batch
+        self, train_op: Callable[[], object] | None, forward: Callable[[], Forward], batch: Batch
     ) -> Forward:
         """Runs `train_op`, and returns the pass that it made before it changed any weight."""
         state = vars(self._step)
@@ -190,7 +192,7 @@ class FlatVariables:
             and sum(math.prod(variable.shape) for variable in variables) <= _MAX_NUMBERS
         )
 
-    def load(self, gradients: Sequence[Any]) -> tf.Tensor:
+    def load(self, gradients: Sequence[tf.Tensor | None]) -> tf.Tensor:
         """Takes up the variables' values, and returns their gradients end to end."""
         self.variable.assign(end_to_end([variable.value for variable in self._variables]))
         pairs = zip(gradients, self._variables, strict=True)
@@ -215,7 +217,7 @@ class Minimize:
     def __init__(
         self,
         optimizer: keras.optimizers.Optimizer,
-        loss: Callable[[], Any],
+        loss: Callable[[], tf.Tensor],
         var_list: list[Variable],
         may_flatten: bool = False,
     ) -> None:
@@ -243,7 +245,7 @@ class Minimize:
         if not defer(update, found := [gradients[index] for index in used]):
             update(found)
 
-    def _apply(self, gradients: list[Any], variables: list[Variable]) -> None:
+    def _apply(self, gradients: list[tf.Tensor], variables: list[Variable]) -> None:
         optimizer = self.optimizer
         replica = tf.distribute.get_replica_context()
         clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
@@ -262,7 +264,7 @@ class Minimize:
 
 
 def minimize(
-    optimizer: OptimizerLike, loss: Callable[[], Any], var_list: Sequence[Variable]
+    optimizer: OptimizerLike, loss: Callable[[], tf.Tensor], var_list: Sequence[Variable]
 ) -> Minimize | None:
     """Makes the train op that lowers `loss()` by one optimizer step, and applies constraints.
 
@@ -284,7 +286,9 @@ def minimize(
     return Minimize(made, loss, list(var_list), may_flatten=True) if len(var_list) else None
 
 
-def as_spec(returned: Any, loss: Loss, var_list: Sequence[Variable], owner: str) -> TrainOpSpec:
+def as_spec(
+    returned: TrainOp | TrainOpSpec, loss: Loss, var_list: Sequence[Variable], owner: str
+) -> TrainOpSpec:
     """Returns what a builder or ensembler gave as a spec. An optimizer means `minimize`."""
     spec = returned if isinstance(returned, TrainOpSpec) else TrainOpSpec(returned)
     if isinstance(spec.train_op, str | keras.optimizers.Optimizer):

@@ -6,19 +6,19 @@ import contextlib
 import inspect
 import random
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
 
 
-def declares(function: Callable[..., Any], name: str) -> bool:
+def declares(function: Callable[..., object], name: str) -> bool:
     """Whether `function` has a parameter called `name`."""
     return name in inspect.signature(function).parameters
 
 
-def call_with_declared(function: Callable[..., T], **offered: Any) -> T:
+def call_with_declared(function: Callable[..., T], **offered: object) -> T:
     """Calls `function` with those of the keyword arguments that it can take."""
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):

@@ -17,11 +17,13 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
+from tf_energy._runtime.compiler import Nested, NestedTensors
 from tf_energy._tables import Table, select
 from tf_energy.adanet import subnetwork
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureWeightType
-from tf_energy.estimator import minimize
-from tf_energy.estimator.train_ops import OptimizerLike
+from tf_energy.estimator import Loss, minimize
+from tf_energy.estimator.inputs import Symbolic, Variable
+from tf_energy.estimator.train_ops import OptimizerLike, TrainOp
 from tf_energy.lattice.certificate import Facts, facts_of, signals
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
 from tf_energy.lattice.premade import CalibratedLatticeEnsemble, from_data
@@ -107,7 +109,7 @@ class _Builder(subnetwork.Builder):
     def __post_init__(self) -> None:
         self.name = f"rank_{self.described['model_config']['lattice_rank']}_lattices"
 
-    def build_subnetwork(self, features: Any, **unused: Any) -> subnetwork.Subnetwork:  # type: ignore[override]
+    def build_subnetwork(self, features: Symbolic, **unused: object) -> subnetwork.Subnetwork:  # type: ignore[override]
         model = CalibratedLatticeEnsemble.from_config({**self.described, "name": None})
         if isinstance(features, Mapping):
             features = select(features, model.encoder.names)
@@ -117,7 +119,9 @@ class _Builder(subnetwork.Builder):
         logits, rank = model({ENCODED: encoding(features)}), model.model_config.lattice_rank
         return subnetwork.Subnetwork(logits, logits, math.sqrt(rank), shared={"rank": rank})
 
-    def build_subnetwork_train_op(self, loss: Any, var_list: Any, **unused: Any) -> Any:  # type: ignore[override]
+    def build_subnetwork_train_op(  # type: ignore[override]
+        self, loss: Loss, var_list: Sequence[Variable], **unused: object
+    ) -> TrainOp:
         return minimize(self.optimizer, loss, var_list)
 
 
@@ -135,16 +139,18 @@ class TableEncoding(keras.Layer):
         self._config = CalibratedLatticeEnsembleConfig(configs)
         self._encoder = Encoder(parse_features("TableEncoding", configs), self.dtype)
 
-    def call(self, inputs: Any) -> tf.Tensor:
+    def call(self, inputs: NestedTensors) -> tf.Tensor:
         """Maps a list of columns, or a matrix, to the packed `(batch, features)` matrix."""
         return self._encoder.pack(inputs)[ENCODED]
 
-    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: NestedTensors) -> keras.KerasTensor:
         """Returns the symbolic output."""
         dtype = "int64" if self._encoder.dtype == "float64" else self._encoder.dtype
         return keras.KerasTensor((None, len(self._encoder.names)), dtype)
 
-    def shape_flow(self, inputs: Any, through: Callable[..., Any]) -> signals.Signal:
+    def shape_flow(
+        self, inputs: Nested[signals.Signal], through: Callable[..., object]
+    ) -> signals.Signal:
         """Tells `lattice.certify` that the columns pass unchanged."""
         return signals.join(keras.tree.flatten(inputs))
 
@@ -155,7 +161,7 @@ class TableEncoding(keras.Layer):
 
 
 @facts_of.register(Mixture)
-def _mixture_facts(mixture: Mixture, inputs: Any) -> Facts:
+def _mixture_facts(mixture: Mixture, inputs: object) -> Facts:
     """A mixture is linear, so it passes on each direction with the sign of its weight."""
     blocks = [weight.numpy() for weight in mixture.mixture_weights]
     if mixture.mixture_weight_type != MixtureWeightType.MATRIX:

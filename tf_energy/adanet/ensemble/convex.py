@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from scipy import optimize
 
+from tf_energy._runtime.compiler import Nested
 from tf_energy.adanet.ensemble.interfaces import Ensemble
 from tf_energy.adanet.ensemble.weighted import ComplexityRegularized, ComplexityRegularizedEnsembler
+from tf_energy.estimator.inputs import Logits
 
 # A smaller weight is not worth running its member.
 _SMALLEST_WEIGHT = 0.01
@@ -33,8 +34,8 @@ class ConvexEnsembler(ComplexityRegularizedEnsembler):
     def fit_ensemble(
         self,
         ensemble: ComplexityRegularized,
-        logits: Sequence[Any],
-        loss: Callable[[Any], tf.Tensor],
+        logits: Sequence[Nested[np.ndarray]],
+        loss: Callable[[Logits], tf.Tensor],
         previous_ensemble: Ensemble | None,
     ) -> None:
         """Sets the weights, given each member's logits and the head's loss of any such logits."""

@@ -10,9 +10,11 @@ import keras
 import tensorflow as tf
 
 from tf_energy._checks import invalid
+from tf_energy._runtime.compiler import Nested
 from tf_energy.adanet.subnetwork import RequiredName, Subnetwork
-from tf_energy.estimator import Loss, Summary
+from tf_energy.estimator import Loss, Summary, TrainOpSpec
 from tf_energy.estimator.inputs import Symbolic
+from tf_energy.estimator.train_ops import TrainOp
 
 
 class Ensemble:
@@ -27,9 +29,9 @@ class Ensemble:
     one. It is added to the loss, once, in training and in selection.
     """
 
-    logits: Any
+    logits: Symbolic
     subnetworks: Sequence[Subnetwork]
-    predictions: Mapping[str, Any] | None = None
+    predictions: Mapping[str, keras.KerasTensor] | None = None
 
 
 class Ensembler(abc.ABC):
@@ -82,11 +84,11 @@ class Ensembler(abc.ABC):
         ensemble: Any,
         loss: Loss,
         var_list: list[keras.Variable],
-        labels: Callable[[], Any],
+        labels: Callable[[], Nested[tf.Tensor]],
         iteration_step: tf.Variable,
         summary: Summary,
         previous_ensemble: Ensemble | None,
-    ) -> Any:
+    ) -> TrainOp | TrainOpSpec:
         """Says how the ensemble's own variables train.
 
         Args:

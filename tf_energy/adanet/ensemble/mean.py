@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
@@ -28,9 +28,9 @@ class MeanEnsemble(Ensemble):
 
     MEAN_LAST_LAYER: ClassVar[str] = "mean_last_layer"
 
-    logits: Any
+    logits: Symbolic
     subnetworks: Sequence[Subnetwork] = ()
-    predictions: Mapping[str, Any] | None = None
+    predictions: Mapping[str, keras.KerasTensor] | None = None
 
 
 class MeanEnsembler(Ensembler):
@@ -80,7 +80,7 @@ class MeanEnsembler(Ensembler):
 
     def build_train_op(
         self,
-        ensemble: Any,
+        ensemble: Ensemble,
         loss: object = None,
         var_list: Sequence[Variable] = (),
         labels: object = None,
@@ -92,7 +92,7 @@ class MeanEnsembler(Ensembler):
         return TrainOpSpec(None)
 
 
-def _mean(field: str, members: Sequence[Subnetwork], head: str | None) -> Any:
+def _mean(field: str, members: Sequence[Subnetwork], head: str | None) -> keras.KerasTensor:
     tensors = [of_head(getattr(member, field), head) for member in members]
     shapes = [tuple(tensor.shape) for tensor in tensors]
     if len({shape[1:] for shape in shapes}) > 1:

@@ -88,11 +88,13 @@ class Mixture(keras.Layer):
         weights = map(keras.ops.convert_to_tensor, self.mixture_weights)
         return [weigh(*pair) for pair in zip(inputs, weights, strict=True)]
 
-    def call(self, inputs: Sequence[tf.Tensor]) -> Any:
+    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns the `(batch, ..., logits_dimension)` logits."""
         return functools.reduce(operator.add, self.terms(inputs)) + self.bias
 
-    def compute_output_shape(self, input_shape: Sequence[Sequence[int | None]]) -> Any:
+    def compute_output_shape(
+        self, input_shape: Sequence[Sequence[int | None]]
+    ) -> tuple[int | None, ...]:
         """Returns the shape of the logits."""
         return (*input_shape[0][:-1], self.logits_dimension)
 
@@ -123,7 +125,9 @@ class MixtureTerms(keras.Layer):
         """Returns the terms."""
         return self.mixture.terms(inputs)
 
-    def compute_output_shape(self, input_shape: Sequence[Sequence[int | None]]) -> Any:
+    def compute_output_shape(
+        self, input_shape: Sequence[Sequence[int | None]]
+    ) -> list[tuple[int | None, ...]]:
         """Returns their shapes."""
         return [self.mixture.compute_output_shape(input_shape)] * len(input_shape)
 

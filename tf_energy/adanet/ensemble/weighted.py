@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_number, invalid
+from tf_energy._runtime.compiler import Nested
 from tf_energy._runtime.distribution import end_to_end
 from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler, all_members, by_head, of_head
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureTerms, MixtureWeightType
@@ -37,8 +39,8 @@ class WeightedSubnetwork:
 
     name: str = ""
     iteration_number: int = 0
-    weight: Any = None
-    logits: Any = None
+    weight: Nested[keras.Variable] = None
+    logits: Symbolic = None
     subnetwork: Subnetwork | None = None
 
 
@@ -56,10 +58,10 @@ class ComplexityRegularized(Ensemble):
     def __init__(
         self,
         weighted_subnetworks: Sequence[WeightedSubnetwork],
-        bias: Any,
-        logits: Any,
+        bias: Nested[keras.Variable],
+        logits: Symbolic,
         subnetworks: Sequence[Subnetwork] | None = None,
-        complexity_regularization: Any = None,
+        complexity_regularization: tf.Tensor | float | Callable[[], tf.Tensor] | None = None,
     ) -> None:
         self.weighted_subnetworks = list(weighted_subnetworks)
         self.bias, self.logits = bias, logits
@@ -68,7 +70,7 @@ class ComplexityRegularized(Ensemble):
         self._penalty = complexity_regularization
 
     @property
-    def complexity_regularization(self) -> Any:
+    def complexity_regularization(self) -> tf.Tensor:
         """The scalar `sum_j (lambda r_j + beta) |w_j|`, at the weights as they are now."""
         return self._penalty() if callable(self._penalty) else self._penalty
 
@@ -107,7 +109,7 @@ class ComplexityRegularizedEnsembler(Ensembler):
         self,
         optimizer: OptimizerLike | None = None,
         mixture_weight_type: str = MixtureWeightType.SCALAR,
-        mixture_weight_initializer: Any = None,
+        mixture_weight_initializer: keras.Initializer | str | None = None,
         warm_start_mixture_weights: bool = False,
         model_dir: object = None,
         adanet_lambda: float = 0.0,
@@ -169,13 +171,15 @@ class ComplexityRegularizedEnsembler(Ensembler):
             summary.scalar("complexity_regularization", penalty)
             for each in weighted:
                 tag = f"t{each.iteration_number}_{each.name}"
-                summary.scalar(tag, lambda w=each.weight: _l1_norm(w), "mixture_weight_norms")
+                summary.scalar(
+                    tag, functools.partial(_l1_norm, each.weight), "mixture_weight_norms"
+                )
         return ComplexityRegularized(weighted, bias, by_head(logits), members, penalty)
 
     def build_train_op(
         self,
         ensemble: ComplexityRegularized,
-        loss: Callable[[], Any] | None = None,
+        loss: Callable[[], tf.Tensor] | None = None,
         var_list: Sequence[Variable] = (),
         labels: object = None,
         iteration_step: tf.Variable | None = None,
@@ -198,7 +202,9 @@ class ComplexityRegularizedEnsembler(Ensembler):
         objective = loss if isinstance(loss, Loss) else penalized
         return TrainOpSpec(minimize(self.optimizer, objective, var_list))
 
-    def _mixture(self, members: Sequence[Subnetwork], head: str | None) -> tuple[Mixture, Any]:
+    def _mixture(
+        self, members: Sequence[Subnetwork], head: str | None
+    ) -> tuple[Mixture, list[keras.KerasTensor]]:
         """One head's layer with its first weights, and the tensors that it mixes."""
         logits = [as_rows(of_head(member.logits, head)) for member in members]
         if len(widths := {tensor.shape[-1] for tensor in logits}) > 1:
@@ -240,7 +246,7 @@ class ComplexityRegularizedEnsembler(Ensembler):
         return penalty
 
 
-def _l1_norm(weight: Any) -> tf.Tensor:
+def _l1_norm(weight: Nested[keras.Variable]) -> tf.Tensor:
     return tf.add_n([tf.reduce_sum(tf.abs(own)) for own in tf.nest.flatten(weight)])
 
 

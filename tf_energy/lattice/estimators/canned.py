@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from tf_energy import estimator
 from tf_energy._checks import check_choice, check_integer, check_list, invalid
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.records import State
+from tf_energy._tables import Table
 from tf_energy.estimator import inputs
 from tf_energy.estimator.features import without
-from tf_energy.estimator.heads import LossFunction
+from tf_energy.estimator.heads import Label, LossFunction
 from tf_energy.estimator.inputs import Examples, Input
 from tf_energy.estimator.streams import Stream
 from tf_energy.estimator.train_ops import OptimizerLike
@@ -61,9 +64,9 @@ class CannedEstimator(estimator.Estimator):
         self,
         head: estimator.Head,
         model_config: ModelConfig,
-        feature_columns: Iterable[Any] | None = None,
+        feature_columns: Iterable[object] | None = None,
         feature_analysis_input_fn: Input | None = None,
-        feature_analysis_weight_column: Any = None,
+        feature_analysis_weight_column: object = None,
         feature_analysis_weight_reduction: str = "mean",
         prefitting_input_fn: Input | None = None,
         model_dir: str | os.PathLike[str] | None = None,
@@ -72,7 +75,7 @@ class CannedEstimator(estimator.Estimator):
         prefitting_optimizer: OptimizerLike | None = None,
         prefitting_steps: int | None = None,
         config: estimator.RunConfig | None = None,
-        dtype: Any = tf.float32,
+        dtype: tf.DType | DTypeLike = tf.float32,
     ) -> None:
         owner = type(self).__name__
         if type(model_config) not in MODELS or isinstance(model_config, AggregateFunctionConfig):
@@ -93,7 +96,7 @@ class CannedEstimator(estimator.Estimator):
         )
         self._prefitting_steps, self._prefitting_optimizer = prefitting_steps, prefitting_optimizer
         weight_column = feature_analysis_weight_column
-        self._analysis_weight = getattr(weight_column, "key", weight_column)
+        self._analysis_weight: Any = getattr(weight_column, "key", weight_column)
         self._reduction = check_choice(
             "feature_analysis_weight_reduction",
             owner,
@@ -172,14 +175,16 @@ class CannedEstimator(estimator.Estimator):
         tables = inputs.read_blocks(data, owner, steps)
         return representative_rows(self._with_progress("analysis", tables))
 
-    def _design(self, stream: Stream) -> Any:
+    def _design(self, stream: Stream) -> State:
         (analysis, prefitting), self._samples = self._samples, []
         first_rows = representative_rows(stream.sample)
         return self._distribution.on_chief(
             lambda: self._resolve(analysis or first_rows, prefitting, first_rows)
         )
 
-    def _resolve(self, analysis: Examples, prefitting: Examples | None, training: Examples) -> Any:
+    def _resolve(
+        self, analysis: Examples, prefitting: Examples | None, training: Examples
+    ) -> State:
         """Returns the config of the model that suits the data."""
         if isinstance(analysis.features, Mapping):
             # `feature_columns` may leave a configured feature out, but not a misspelled one.
@@ -221,13 +226,14 @@ class CannedEstimator(estimator.Estimator):
         named = {name for feature in configs for name in (feature.name, feature.is_missing_name)}
         return {name: column for name, column in columns.items() if name in named}
 
-    def _examples(self, table: Examples) -> tuple[Any, Any, Any]:
-        return self._columns(table), *self.head.targets(table)
+    def _examples(self, table: Examples) -> tuple[Table, np.ndarray, np.ndarray]:
+        labels, weights = self.head.targets(table)
+        return self._columns(table), labels, weights
 
     def _build(self, blueprint: Any) -> keras.Model:
         return MODELS[type(self._model_config)].from_config(blueprint)
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self) -> State:
         config = self._model_config
         own = {"kind": type(config).__name__, "config": config.get_config(), "dtype": self._dtype}
         return super()._describe() | own
@@ -263,25 +269,28 @@ class CannedClassifier(CannedEstimator):
     def __init__(
         self,
         model_config: ModelConfig,
-        feature_columns: Iterable[Any] | None = None,
+        feature_columns: Iterable[object] | None = None,
         feature_analysis_input_fn: Input | None = None,
-        feature_analysis_weight_column: Any = None,
+        feature_analysis_weight_column: object = None,
         feature_analysis_weight_reduction: str = "mean",
         prefitting_input_fn: Input | None = None,
         model_dir: str | os.PathLike[str] | None = None,
         n_classes: int = 2,
-        weight_column: Any = None,
-        label_vocabulary: Any = None,
+        weight_column: str | None = None,
+        label_vocabulary: Sequence[Label] | None = None,
         *,
         loss_fn: LossFunction | None = None,
         **options: Any,
     ) -> None:
-        shared = {"label_vocabulary": label_vocabulary, "loss_fn": loss_fn}
         head: estimator.Head
         if check_integer("n_classes", "CannedClassifier", n_classes, 2) == 2:
-            head = estimator.BinaryClassHead(weight_column, **shared)
+            head = estimator.BinaryClassHead(
+                weight_column, label_vocabulary=label_vocabulary, loss_fn=loss_fn
+            )
         else:
-            head = estimator.MultiClassHead(n_classes, weight_column, **shared)
+            head = estimator.MultiClassHead(
+                n_classes, weight_column, label_vocabulary, loss_fn=loss_fn
+            )
         super().__init__(
             head,
             model_config,
@@ -322,14 +331,14 @@ class CannedRegressor(CannedEstimator):
     def __init__(
         self,
         model_config: ModelConfig,
-        feature_columns: Iterable[Any] | None = None,
+        feature_columns: Iterable[object] | None = None,
         feature_analysis_input_fn: Input | None = None,
-        feature_analysis_weight_column: Any = None,
+        feature_analysis_weight_column: object = None,
         feature_analysis_weight_reduction: str = "mean",
         prefitting_input_fn: Input | None = None,
         model_dir: str | os.PathLike[str] | None = None,
         label_dimension: int = 1,
-        weight_column: Any = None,
+        weight_column: str | None = None,
         *,
         loss: str = "squared_error",
         power: float = 1.5,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
 from tf_energy.estimator.inputs import Examples
@@ -55,7 +55,7 @@ def _sift(tables: list[Examples], keys: list[np.ndarray], size: int) -> tuple[Ex
     return table.take(kept), order[kept]
 
 
-def _join(*columns: Any) -> np.ndarray | None:
+def _join(*columns: ArrayLike | None) -> np.ndarray | None:
     return None if columns[0] is None else np.concatenate(list(map(np.asarray, columns)))
 
 

@@ -1,7 +1,6 @@
 """Ready-made Keras models that obey shape rules."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from tf_energy.lattice.premade.from_data import from_data
 from tf_energy.lattice.premade.from_tfl import from_tfl
@@ -29,7 +28,7 @@ __all__ = [
 ]
 
 
-def get_custom_objects(custom_objects: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def get_custom_objects(custom_objects: Mapping[str, object] | None = None) -> dict[str, object]:
     """Lists the premade classes for `keras.saving.load_model`. Only legacy `.h5` files need that.
 
     Args:

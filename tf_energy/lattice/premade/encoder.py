@@ -96,15 +96,15 @@ class Encoder:
             example[feature.name] = values[np.linspace(0, len(values) - 1, rows).astype(int)]
         return example
 
-    def from_served(self, columns: dict[str, tf.Tensor]) -> Any:
+    def from_served(self, columns: dict[str, tf.Tensor]) -> Table:
         """Returns the table that the inputs of an exported model stand for."""
         return columns
 
-    def pack(self, table: Any) -> dict[str, Any]:
+    def pack(self, table: Any) -> dict[str, Tensor]:
         """Returns the encoded table in a form that Keras can batch and `encode` recognizes."""
         return table if is_packed(table) else self.wrap(self.encode(table))
 
-    def wrap(self, matrix: Any) -> dict[str, Any]:
+    def wrap(self, matrix: Tensor) -> dict[str, Tensor]:
         """Packs a matrix that is encoded already."""
         if self.dtype != "float64":
             return {ENCODED: matrix}
@@ -117,7 +117,7 @@ class Encoder:
         # Keras casts float arrays to float32, and JAX narrows 64-bit integers too.
         return {ENCODED: _viewed(matrix, "int64" if _ON_TENSORFLOW else "int32")}
 
-    def encode(self, table: Any) -> Any:
+    def encode(self, table: Any) -> Tensor:
         """Returns the `(rows, features)` matrix: a tensor if the table holds any, else an array."""
         if is_packed(table):
             matrix = table[ENCODED]
@@ -149,7 +149,7 @@ class Encoder:
             columns.append(keras.ops.reshape(keras.ops.convert_to_tensor(column, self.dtype), [-1]))
         return keras.ops.stack(columns, axis=1)
 
-    def _encode_tensors(self, columns: Sequence[Any]) -> tf.Tensor:
+    def _encode_tensors(self, columns: Sequence[Tensor]) -> tf.Tensor:
         # Columns of one kind are stacked first, so the graph has a few ops for each kind.
         groups: dict[tuple[tf.DType, bool], dict[int, tf.Tensor]] = {}
         for index, (feature, column) in enumerate(zip(self.features, columns, strict=True)):
@@ -180,7 +180,7 @@ class Encoder:
         )
 
 
-def is_packed(table: Any) -> bool:
+def is_packed(table: object) -> bool:
     """Whether `table` came from `pack`."""
     return isinstance(table, Mapping) and len(table) == 1 and ENCODED in table
 
@@ -271,13 +271,13 @@ class SetEncoder(Encoder):
         }
         return {**items, SET_SIZE: 1 + np.arange(rows) % 2}
 
-    def from_served(self, columns: dict[str, tf.Tensor]) -> Any:
+    def from_served(self, columns: dict[str, tf.Tensor]) -> Table:
         """Cuts off the padding."""
         return [
             tf.RaggedTensor.from_tensor(columns[name], columns[SET_SIZE]) for name in self.names
         ]
 
-    def pack(self, table: Any) -> dict[str, Any]:
+    def pack(self, table: Any) -> dict[str, Tensor]:
         """Returns the encoded table in a form that Keras can batch and `encode` recognizes."""
         if is_packed(table):
             return table
@@ -293,7 +293,7 @@ class SetEncoder(Encoder):
         stored = tf.bitcast(items, tf.int64) if self.dtype == "float64" else items
         return {ENCODED: tf.RaggedTensor.from_row_lengths(stored, sizes, validate=False)}
 
-    def encode(self, table: Any) -> Any:
+    def encode(self, table: Any) -> Tensor:
         """Returns the ragged `(batch, items, features)`."""
         sets = self.pack(table)[ENCODED]
         return sets.with_values(tf.bitcast(sets.values, self.dtype))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from tf_energy._checks import invalid
 from tf_energy._losses import Tweedie
@@ -39,7 +39,7 @@ def from_data(
     link: str = "identity",
     prefitting_data: tuple[Any, ...] | None = None,
     prefitting_optimizer: OptimizerLike | None = None,
-    dtype: Any = tf.float32,
+    dtype: tf.DType | DTypeLike = tf.float32,
 ) -> PremadeModel:
     """Returns an untrained model whose keypoints, vocabularies and structure suit the data.
 
@@ -95,7 +95,12 @@ def from_data(
     if isinstance(resolved.output_initialization, str):
         resolved.output_initialization = initial_outputs(config, targets, logits_output).tolist()
     width = 1 if num_classes else targets.size // len(targets)
-    options = {"dtype": dtype, "units": units or width, "num_classes": num_classes, "link": link}
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "units": units or width,
+        "num_classes": num_classes,
+        "link": link,
+    }
     if getattr(config, "lattices", None) == "crystals":
         names = [feature.name for feature in resolved.feature_configs]
         trial = MODELS[type(config)](structure.prefitting_config(resolved, names), **options)
@@ -166,12 +171,12 @@ def _prefit(
     model: PremadeModel,
     logits: bool,
     optimizer: OptimizerLike | None,
-    features: Any,
-    labels: Any,
-    weights: Any = None,
+    features: Table,
+    labels: np.ndarray,
+    weights: ArrayLike | None = None,
 ) -> None:
     """Trains the throwaway ensemble of Crystals for a fixed number of steps."""
-    loss: Any = "poisson" if model.link == "log" else "mse"
+    loss: keras.Loss | str = "poisson" if model.link == "log" else "mse"
     if logits and (model.num_classes or model.units > np.size(labels) // len(labels)):
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     elif logits:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, TypeAlias
 
+import keras
 import numpy as np
 
 from tf_energy._checks import invalid
@@ -17,17 +18,19 @@ from tf_energy.lattice.spec.terms import Curve
 
 _NO_GAP = np.array([np.nan])
 
+_Layers: TypeAlias = dict[str, keras.Layer]  # Those of `tf_keras`, by name.
+
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
     """One of the peer's lattices: a unit of a layer, and the `(name, unit)` of its calibrators."""
 
-    layer: Any
+    layer: keras.Layer
     unit: int
     inputs: list[tuple[str, int]]
 
 
-def from_tfl(trained_model: Any) -> PremadeModel:
+def from_tfl(trained_model: keras.Layer) -> PremadeModel:
     """Returns a model with the predictions of a premade TensorFlow Lattice model.
 
     The weights are copied as they are. Where they break a rule, `lattice.certify` says so, and the
@@ -89,15 +92,15 @@ def _convert_config(value: Any) -> Any:
     return [_convert_config(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _lattice_layer(layers: dict[str, Any], index: int) -> Any:
+def _lattice_layer(layers: _Layers, index: int) -> keras.Layer:
     return layers.get(f"tfl_lattice_{index}") or layers[f"tfl_kronecker_factored_lattice_{index}"]
 
 
-def _only_lattice(config: Any, layers: dict[str, Any]) -> _Source:
+def _only_lattice(config: Any, layers: _Layers) -> _Source:
     return _Source(_lattice_layer(layers, 0), 0, [(f.name, 0) for f in config.feature_configs])
 
 
-def _ensemble_sources(config: Any, layers: dict[str, Any]) -> list[_Source]:
+def _ensemble_sources(config: Any, layers: _Layers) -> list[_Source]:
     """The peer's lattices, in the order of their weights in its linear combination."""
     if config.lattices != "rtl_layer":
         counters = {feature.name: itertools.count() for feature in config.feature_configs}
@@ -123,7 +126,7 @@ def _ensemble_sources(config: Any, layers: dict[str, Any]) -> list[_Source]:
     ]
 
 
-def _curve(layer: Any, unit: int) -> Curve:
+def _curve(layer: keras.Layer, unit: int) -> Curve:
     if hasattr(layer, "num_buckets"):
         return Curve(0, np.arange(layer.num_buckets), layer.kernel.numpy()[:, unit], _NO_GAP)
     missing = np.ravel(layer.missing_output)[[unit]] if layer.impute_missing else _NO_GAP
@@ -133,9 +136,7 @@ def _curve(layer: Any, unit: int) -> Curve:
     return Curve(0, keypoints, layer.keypoints_outputs().numpy()[:, unit], missing)
 
 
-def _copy_combination(
-    body: LatticeBody, layers: dict[str, Any], center: float, scale: float
-) -> float:
+def _copy_combination(body: LatticeBody, layers: _Layers, center: float, scale: float) -> float:
     """Copies the linear combination. Returns what to add to each vertex to keep its offset."""
     if (source := layers.get("tfl_output_linear_combination")) is None:
         return 0.0
@@ -151,7 +152,7 @@ def _copy_combination(
 
 def _copy_lattices(
     body: LatticeBody,
-    units: list[tuple[list[_Source], dict[str, Any]]],
+    units: list[tuple[list[_Source], _Layers]],
     center: float,
     scale: float,
 ) -> None:
@@ -181,7 +182,7 @@ def _copy_lattices(
     body.calibrators.write(curves)
 
 
-def _copy_linear(body: LinearBody, layers: dict[str, Any], center: float, scale: float) -> None:
+def _copy_linear(body: LinearBody, layers: _Layers, center: float, scale: float) -> None:
     source = layers["tfl_linear_0"]
     weights = source.kernel.numpy().astype(float)
     offset = center * (weights.sum() - 1) + (float(source.bias) if source.use_bias else 0.0)
@@ -199,9 +200,7 @@ def _copy_linear(body: LinearBody, layers: dict[str, Any], center: float, scale:
     body.kernel.assign(weights)
 
 
-def _copy_sets(
-    body: SetBody, layers: dict[str, Any], config: Any, center: float, scale: float
-) -> None:
+def _copy_sets(body: SetBody, layers: _Layers, config: Any, center: float, scale: float) -> None:
     if not config.middle_calibration:
         allowed = "True: without it the peer reads its middle lattice outside the grid"
         raise invalid("middle_calibration", "the model given to from_tfl", allowed, False)

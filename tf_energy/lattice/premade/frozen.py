@@ -5,16 +5,17 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
 from tf_energy._checks import check_format_version, invalid
 from tf_energy._losses import Link
 from tf_energy._runtime import require_tensorflow
-from tf_energy._tables import is_table
+from tf_energy._tables import Table, is_table
 from tf_energy.lattice.ops.backend import Tensor, untraced
 from tf_energy.lattice.premade.calibrators import GRAPH
 from tf_energy.lattice.premade.encoder import Encoder
@@ -23,6 +24,8 @@ from tf_energy.lattice.spec.feature_config import ColumnSummary, plain
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term
 from tf_energy.lattice.spec.relations import Relations
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 # A graph has one block of terms for so many rows: fewer operations, against less memory.
@@ -84,7 +87,7 @@ class FrozenModel(LatticeModel):
             self._latest = _Unpacked(_unflatten(self._latest.fitted, *arrays), stored)
         return self._latest.fitted
 
-    def call(self, inputs: Any) -> Tensor:
+    def call(self, inputs: Table) -> Tensor:
         """Returns the `(batch, units)` outputs for a table."""
         return self.compute_outputs(self.encoder.encode(inputs))
 
@@ -95,7 +98,7 @@ class FrozenModel(LatticeModel):
         scores = ops.transpose(latest.score(ops.transpose(encoded)))
         return ops.cast(ops.exp(scores) if fitted.link is Link.LOG else scores, self.dtype)
 
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> np.ndarray:
+    def predict(self, x: Table | tf.data.Dataset, *args: Any, **kwargs: Any) -> np.ndarray:
         """As `keras.Model.predict`. A table is scored in NumPy, so nothing is compiled."""
         if not is_table(x) or len(args) > 2 or kwargs.get("steps") or kwargs.get("callbacks"):
             return super().predict(x, *args, **kwargs)
@@ -129,7 +132,7 @@ class FrozenModel(LatticeModel):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+    def from_config(cls, config: dict[str, Any], custom_objects: object = None) -> Self:
         """Returns a model that is ready for the weights of the one that gave this config."""
         check_format_version(cls.__name__, config.get("format_version"), FORMAT_VERSION)
         low, high = config["bounds"]
@@ -201,7 +204,7 @@ def _unflatten(outline: FittedModel, layout: np.ndarray, numbers: np.ndarray) ->
     """The inverse of `_flatten`."""
     integers: Iterator[int] = iter(layout.tolist())
 
-    def counted(read: Callable[[], Any]) -> tuple[Any, ...]:
+    def counted(read: Callable[[], T]) -> tuple[T, ...]:
         return tuple([read() for _ in range(next(integers))])
 
     def array() -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 from keras import ops
+from numpy.typing import DTypeLike
 
 from tf_energy._checks import check_choice, check_format_version, check_integer, invalid
 from tf_energy._losses import Link
@@ -167,8 +168,8 @@ class PremadeModel(LatticeModel):
 
     def __init__(
         self,
-        model_config: Any = None,
-        dtype: Any = tf.float32,
+        model_config: configs.ModelConfig | None = None,
+        dtype: tf.DType | DTypeLike = tf.float32,
         *,
         units: int = 1,
         num_classes: int | None = None,
@@ -262,7 +263,9 @@ class PremadeModel(LatticeModel):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: Mapping[str, type] | None = None
+    ) -> Self:
         """Returns an untrained model with the arguments that `get_config` gave."""
         arguments = dict(config)
         version = arguments.pop("format_version", FORMAT_VERSION)
@@ -270,7 +273,7 @@ class PremadeModel(LatticeModel):
         described = arguments.pop("model_config")
         return cls(cls.config_class.from_config(described, custom_objects), **arguments)
 
-    def _make_body(self, design: Design, random: np.random.Generator) -> Any:
+    def _make_body(self, design: Design, random: np.random.Generator) -> keras.Layer:
         """Builds the body, given the design of one lattice on all features."""
         return LatticeBody(design, random, dtype=self.dtype)
 

@@ -22,7 +22,7 @@ from tf_energy._files import atomic_path
 from tf_energy._progress import progress_bar
 from tf_energy._runtime import Function, check_process, jit, map_blocks
 from tf_energy._runtime.batches import DatasetReader
-from tf_energy._runtime.compiler import Trace
+from tf_energy._runtime.compiler import Nested, NestedTensors, Trace
 from tf_energy._tables import Table, check_finite, is_table
 from tf_energy._weights import apply_constraints
 from tf_energy.lattice.premade import trainer
@@ -78,7 +78,7 @@ class TableModel(keras.Model):
             return self.compute_outputs(encoded)
         return self._graphs.eager(*tf.nest.flatten(encoded, expand_composites=True))
 
-    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: Nested[keras.KerasTensor]) -> keras.KerasTensor:
         """Returns the symbolic output."""
         rows = keras.tree.flatten(inputs)[0].shape[0]
         return keras.KerasTensor((rows, self.units), self.compute_dtype)
@@ -192,7 +192,7 @@ class TableModel(keras.Model):
         batch_size: int | None = None,
         verbose: int | str = "auto",
         steps: int | None = None,
-        callbacks: Any = None,
+        callbacks: trainer.Callbacks = None,
     ) -> np.ndarray:
         """As `keras.Model.predict`. For a table, the model picks the batch size that is fastest."""
         check_process()
@@ -222,12 +222,12 @@ class TableModel(keras.Model):
         self._write(super().save_weights, filepath, *args, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
-    def train_step(self, *arguments: Any) -> Any:
+    def train_step(self, *arguments: NestedTensors) -> Logs:
         """Encodes and checks a batch, then runs the Keras step."""
         return super().train_step(*arguments[:-1], self._checked(arguments[-1]))
 
     @tf.autograph.experimental.do_not_convert
-    def test_step(self, *arguments: Any) -> Any:
+    def test_step(self, *arguments: NestedTensors) -> Logs:
         """Encodes and checks a batch, then runs the Keras step."""
         return super().test_step(*arguments[:-1], self._checked(arguments[-1]))
 
@@ -255,9 +255,7 @@ class TableModel(keras.Model):
                 return map_blocks(run, matrix, block, block)
             matrices = iter(np.split(matrix, range(16 * block, rows, 16 * block)))
         else:
-            tables = (
-                each.table for each in self._graphs.reader(x, 4 * block) if not each.indices[0, 0]
-            )
+            tables = (each.table for each in self._graphs.reader(x, 4 * block) if each.starts_table)
             matrices = map(np.asarray, tables)
         outputs = [np.zeros((0, self.units), self.dtype)]
         with progress_bar("predict", rows, progress, "row") as bar:
@@ -290,13 +288,13 @@ class TableModel(keras.Model):
         trainer.count_rows(owner, arrays)
         return arrays
 
-    def _for_keras(self, x: Any) -> Any:
+    def _for_keras(self, x: object) -> object:
         """Other back ends have no text, so a dataset is encoded before it reaches them."""
         if _ON_TENSORFLOW or not isinstance(x, tf.data.Dataset):
             return x
         return x.map(lambda *batch: self._checked(batch, is_tensorflow=True))
 
-    def _checked(self, batch: Any, is_tensorflow: bool = _ON_TENSORFLOW) -> Any:
+    def _checked(self, batch: NestedTensors, is_tensorflow: bool = _ON_TENSORFLOW) -> NestedTensors:
         x, *targets = keras.utils.unpack_x_y_sample_weight(batch)
         if is_packed(x) or not is_tensorflow:  # Whatever packed it has checked its labels.
             return batch

@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import keras
@@ -28,9 +28,11 @@ from tf_energy._runtime.batches import (
     array_batches,
     row_order,
 )
-from tf_energy._runtime.steps import Steps, most_steps
+from tf_energy._runtime.compiler import NestedTensors
+from tf_energy._runtime.steps import ReplicaBatch, Steps, most_steps
 
 Phase: TypeAlias = Literal["train", "test"]
+Callbacks: TypeAlias = Sequence[keras.callbacks.Callback] | keras.callbacks.CallbackList | None
 Logs: TypeAlias = dict[str, Any]
 # The packed features, the labels and perhaps the weights.
 EncodedRows: TypeAlias = tuple[Any, ...]
@@ -83,12 +85,14 @@ class CompiledLoop:
         return BatchSource(read, math.ceil(rows / size))
 
     def stream(
-        self, x: tf.data.Dataset | Iterator[Any], class_weight: Mapping[int, float] | None = None
+        self,
+        x: tf.data.Dataset | Iterator[NestedTensors],
+        class_weight: Mapping[int, float] | None = None,
     ) -> BatchSource:
         """Returns the batches of a dataset or generator, encoded and checked."""
 
         def checked(batches: Batches) -> Batches:
-            if batches.indices[0, 0]:  # A later part of the same table.
+            if not batches.starts_table:
                 return batches._replace(table=latest[0])
             table = tf.nest.map_structure(np.asarray, batches.table)
             if not all(np.isfinite(target).all() for target in tf.nest.flatten(table[1:])):
@@ -111,36 +115,36 @@ class CompiledLoop:
         *,
         epochs: int = 1,
         verbose: int | str = "auto",
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
         validation_freq: int | Collection[int] = 1,
     ) -> keras.callbacks.History:
         """Trains, with the arguments of `keras.Model.fit`."""
         model, logs = self._model, None
-        callbacks = self._list(callbacks, verbose, epochs, steps_per_epoch or source.steps, True)
+        listed = self._list(callbacks, verbose, epochs, steps_per_epoch or source.steps, True)
         feeder = Feeder(())
         model.stop_training = False
-        callbacks.on_train_begin()
+        listed.on_train_begin()
         for epoch in range(internals.first_epoch(model) or initial_epoch, epochs):
             model.reset_metrics()
-            callbacks.on_epoch_begin(epoch)
+            listed.on_epoch_begin(epoch)
             if not steps_per_epoch or not feeder.peek(1):
                 feeder = Feeder(source.read())
-            logs = self._run_epoch("train", feeder, steps_per_epoch, callbacks)
+            logs = self._run_epoch("train", feeder, steps_per_epoch, listed)
             if isinstance(validation_freq, Collection):
                 is_due = epoch + 1 in validation_freq
             else:
                 is_due = (epoch + 1) % validation_freq == 0
             if validate and is_due:
-                results = validate(callbacks=callbacks, return_dict=True)
+                results = validate(callbacks=listed, return_dict=True)
                 logs |= {f"val_{name}": value for name, value in results.items()}
-            callbacks.on_epoch_end(epoch, logs)
+            listed.on_epoch_end(epoch, logs)
             if model.stop_training:
                 break
         if logs is not None:
             model.optimizer.finalize_variable_values(model.trainable_weights)
-        callbacks.on_train_end(logs)
+        listed.on_train_end(logs)
         return model.history
 
     def evaluate(
@@ -149,16 +153,16 @@ class CompiledLoop:
         *,
         verbose: int | str = "auto",
         steps: int | None = None,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
     ) -> Logs:
         """Returns the metrics, with the arguments of `keras.Model.evaluate`."""
         steps = min(filter(None, [steps, source.steps]), default=None)
-        callbacks = self._list(callbacks, verbose, 1, steps, False)
+        listed = self._list(callbacks, verbose, 1, steps, False)
         self._model.stop_evaluating = False
-        callbacks.on_test_begin()
+        listed.on_test_begin()
         self._model.reset_metrics()
-        logs = self._run_epoch("test", Feeder(source.read()), steps, callbacks)
-        callbacks.on_test_end(logs)
+        logs = self._run_epoch("test", Feeder(source.read()), steps, listed)
+        listed.on_test_end(logs)
         return logs
 
     def run(self, phase: Phase, batches: Batches) -> Logs:
@@ -174,7 +178,7 @@ class CompiledLoop:
             if phase == "train" and not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
 
-            def step(rows: Any) -> list[tf.Tensor]:
+            def step(rows: Mapping[str, ReplicaBatch]) -> list[tf.Tensor]:
                 take_step(rows[""].columns)
                 return []
 
@@ -182,7 +186,13 @@ class CompiledLoop:
         results = self._steps[key](tables, {"": batches.indices})[1]
         return tf.nest.map_structure(lambda x: x.numpy() if x.shape else float(x), results)
 
-    def _run_epoch(self, phase: Phase, feeder: Feeder, limit: int | None, callbacks: Any) -> Logs:
+    def _run_epoch(
+        self,
+        phase: Phase,
+        feeder: Feeder,
+        limit: int | None,
+        callbacks: keras.callbacks.CallbackList,
+    ) -> Logs:
         model, done, logs = self._model, 0, None
         per_call = model.steps_per_execution
         per_call = per_call if per_call > 1 else steps_per_call(callbacks.callbacks)
@@ -205,7 +215,12 @@ class CompiledLoop:
         return dict(logs)
 
     def _list(
-        self, callbacks: Any, verbose: int | str, epochs: int, steps: int | None, history: bool
+        self,
+        callbacks: Callbacks,
+        verbose: int | str,
+        epochs: int,
+        steps: int | None,
+        history: bool,
     ) -> keras.callbacks.CallbackList:
         if isinstance(callbacks, keras.callbacks.CallbackList):
             return callbacks
@@ -219,7 +234,7 @@ class CompiledLoop:
             steps=steps,
         )
 
-    def _encode(self, batch: Any) -> EncodedRows:
+    def _encode(self, batch: NestedTensors) -> EncodedRows:
         x, *targets = keras.utils.unpack_x_y_sample_weight(batch)
         given = [t for t in targets if not isinstance(t, tf.experimental.Optional | None)]
         dtypes = [tf.convert_to_tensor(each).dtype.name for each in tf.nest.flatten(given)]

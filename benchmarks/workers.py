@@ -42,7 +42,7 @@ def search(stamp: Callable[[], None]) -> None:
         depth=2,
     )
     rows = estimator.Arrays({"x": x}, x[:, 0] * x[:, 1] > 0, batch_size=4096)
-    config = estimator.RunConfig(progress=False)
+    config = estimator.RunConfig(jit_compile=True, progress=False)  # As a longer iteration is.
     fitted = adanet.Estimator(estimator.BinaryClassHead(), space, STEPS, config=config)
     fitted.train(rows, [hook(stamp)], max_steps=STEPS)
 

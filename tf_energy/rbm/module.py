@@ -7,7 +7,7 @@ views inside compiled loops, and one compiled function serves every model of the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
@@ -17,10 +17,10 @@ class ModuleSpec(NamedTuple):
     """All of a module but its numbers. Hashable."""
 
     kind: type[Parametrized]
-    constants: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[str, Hashable], ...]
     fields: tuple[tuple[str, ModuleSpec | None], ...]
 
-    def view(self, tensors: Iterable[Any]) -> Any:
+    def view(self, tensors: Iterable[tf.Tensor]) -> Any:
         """Returns the view that holds `tensors`, given in the order of `Parametrized.leaves`."""
         remaining = iter(tensors)
         fields = {
@@ -36,7 +36,7 @@ class Parametrized(tf.Module):
         """The attributes that hold variables or other such modules."""
         raise NotImplementedError
 
-    def _constants(self) -> dict[str, Any]:
+    def _constants(self) -> dict[str, Hashable]:
         """Further attributes that the maths reads. They must be hashable."""
         return {}
 
@@ -44,13 +44,13 @@ class Parametrized(tf.Module):
         return tf.Variable(value, name=name)
 
     @classmethod
-    def view(cls, **attributes: Any) -> Self:
+    def view(cls, **attributes: object) -> Self:
         """Returns an instance that holds the given tensors, unchecked and untracked."""
         view = object.__new__(cls)
         view.__dict__.update(attributes)
         return view
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """Returns a view with some fields changed."""
         return self.view(**self._constants(), **{**dict(self._fields()), **changes})
 
@@ -62,7 +62,7 @@ class Parametrized(tf.Module):
         )
         return ModuleSpec(type(self), tuple(self._constants().items()), fields)
 
-    def leaves(self) -> list[Any]:
+    def leaves(self) -> list[tf.Variable | tf.Tensor]:
         """Returns every variable, or every tensor of a view, in a fixed order."""
         return [
             leaf
@@ -70,7 +70,7 @@ class Parametrized(tf.Module):
             for leaf in (value.leaves() if isinstance(value, Parametrized) else [value])
         ]
 
-    def map(self, function: Callable[[Any], Any]) -> Self:
+    def map(self, function: Callable[[tf.Variable | tf.Tensor], tf.Tensor]) -> Self:
         """Returns a view with `function` applied to every leaf."""
         return self.structure().view([function(leaf) for leaf in self.leaves()])
 
@@ -97,13 +97,13 @@ class Parametrized(tf.Module):
             variable.assign(value, read_value=False)
         return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if isinstance(vars(self).get(name), tf.Variable) and not isinstance(value, tf.Variable):
             raise TypeError(f"`{name}` of {self!r} is a variable: use `.{name}.assign(values)`.")
         super().__setattr__(name, value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self.copy()
 
-    def _fields(self) -> Iterator[tuple[str, Any]]:
+    def _fields(self) -> Iterator[tuple[str, Parametrized | tf.Variable | tf.Tensor]]:
         return ((name, getattr(self, name)) for name in self._field_names())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -391,7 +391,7 @@ class Layer(Parametrized):
     def _field_names(self) -> tuple[str, ...]:
         return tuple(self.parameters)
 
-    def _constants(self) -> dict[str, Any]:
+    def _constants(self) -> dict[str, Hashable]:
         public = (item for item in vars(self).items() if not item[0].startswith("_"))
         return {name: value for name, value in public if name not in self.parameters}
 

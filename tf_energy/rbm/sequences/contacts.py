@@ -25,10 +25,8 @@ _logger = logging.getLogger(__name__)
 MIN_SEPARATION = 5
 
 _RARE = 1e-3  # Added to frequencies, so that a letter that was never seen still counts a little.
-# A letter counts as this power of its frequency. Regressions shrink rare letters by themselves.
-_POWER_IN_REGRESSIONS, _POWER_IN_RBMS = 0.05, 0.5
 _PENALTY = 0.01  # For each input of a site's regression, as in plmc.
-_SUPPORT, _MOST_SUPPORT = 1.25, 8.0  # Neighbours' share in a score, and the most that one counts.
+_SUPPORT, _MOST_SUPPORT = 1.25, 16.0  # Neighbours' share in a score, and the most that one counts.
 
 
 def predict_contacts(
@@ -75,14 +73,11 @@ def predict_contacts(
         message = "Contacts from %.0f effective sequences for %d sites are mostly noise."
         _logger.warning(message, weights.sum(), length)
     couplings = fit_couplings(alignment.codes, weights, colors, gap, penalty, progress)
-    frequencies = alignment.frequencies(weights)[:, np.arange(colors) != gap]
-    shares = _shares(frequencies, _POWER_IN_REGRESSIONS).astype(np.float32)
 
     def norms(site: int) -> np.ndarray:
         both = couplings[site] + couplings[:, :, site].transpose(2, 0, 1)
-        both -= np.tensordot(shares[site], both, 1)
-        both -= (both * shares).sum(2, keepdims=True)
-        return np.sqrt((np.tensordot(shares[site], both**2, 1) * shares).sum(1))
+        both -= both.mean(0)
+        return np.linalg.norm(both - both.mean(2, keepdims=True), axis=(0, 2))
 
     scores = _less_average_product(np.array([norms(site) for site in range(length)], float))
     pairs = scores[np.triu_indices(length, 1)]
@@ -153,7 +148,8 @@ def contact_scores(
     """
     factors, weights = _factors(model, alignment, sample_weight, "contact_scores")
     frequencies = for_model(model, alignment, "contact_scores").frequencies(weights)
-    shares = _shares(frequencies, _POWER_IN_RBMS)[..., None].astype(factors.dtype)
+    shares = np.sqrt(frequencies + _RARE)[..., None].astype(factors.dtype)
+    shares /= shares.sum(1, keepdims=True)
     factors = np.sqrt(shares) * (factors - (shares * factors).sum(1, keepdims=True))
     # One site at a time, so that the table of all couplings is never held.
     sizes = [abs(np.tensordot(factors, site, (2, 1))).sum((1, 2)) for site in factors]
@@ -244,11 +240,6 @@ def contact_pairs(contacts: Contacts | ArrayLike, length: int, owner: str) -> np
     if pairs.shape[1:] != (2,) or not np.isin(pairs, range(length)).all():
         raise invalid("contacts", owner, f"pairs of sites from 0 to {length - 1}, (k, 2)", contacts)
     return np.sort(pairs.astype(int), 1)
-
-
-def _shares(frequencies: np.ndarray, power: float) -> np.ndarray:
-    shares = (frequencies + _RARE) ** power
-    return shares / shares.sum(1, keepdims=True)
 
 
 def _less_average_product(scores: np.ndarray) -> np.ndarray:

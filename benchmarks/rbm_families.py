@@ -82,7 +82,7 @@ def plmdca(alignment: rbm.Alignment) -> tuple[np.ndarray, np.ndarray]:
     rows = csr_array(alignment.one_hot().reshape(count, -1))
     upper = np.less.outer(*[np.arange(size) // colors] * 2)
     penalties = np.repeat(
-        np.float32([0.01, 0.01 * (colors - 1) * (sites - 1)]), [size, upper.sum()]
+        np.array([0.01, 0.01 * (colors - 1) * (sites - 1)], np.float32), [size, upper.sum()]
     )
 
     def unpacked(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.cluster.vq import kmeans, vq
 from scipy.linalg import svd
 
@@ -58,7 +59,7 @@ class SampleCheck:
 def check_samples(
     model: RBM,
     data: Source,
-    sample_weight: np.ndarray | None = None,
+    sample_weight: ArrayLike | None = None,
     *,
     samples: Source | None = None,
     count: int = 512,
@@ -79,6 +80,12 @@ def check_samples(
 
     Returns:
         The comparison, which `rbm.plots.plot_samples` draws.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> data = [[1, 1, 1], [0, 0, 0]]
+        >>> rbm.check_samples(rbm.BinaryRBM(3, 2), data, samples=[[1, 1, 1]] * 100).passed
+        False
     """
     check_model(model, owner := "check_samples")
     layer, streams = model.visible, Streams.from_seed(seed)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
 from scipy.special import logsumexp, softmax
 
 from tf_energy._checks import check_choice, check_integer
 from tf_energy.rbm import annealing, likelihood
-from tf_energy.rbm.data import Data, unpack
+from tf_energy.rbm.data import Data, Source, unpack
 from tf_energy.rbm.initialization import draw_rows, independent_units
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Seed, Streams
@@ -124,8 +127,8 @@ class Evidence:
 
 def evidence(
     model: RBM,
-    data: Any,
-    sample_weight: Any = None,
+    data: Source,
+    sample_weight: ArrayLike | None = None,
     *,
     method: str = "auto",
     nbetas: int | None = None,
@@ -133,7 +136,7 @@ def evidence(
     seed: Seed = None,
     progress: bool = True,
 ) -> Evidence:
-    """Returns `log Z` and the log-likelihood of `data`, with error bars.
+    """Computes or estimates `log Z` and the log-likelihood of `data`, with error bars.
 
     The estimate is forward AIS, from independent units that are fitted to the data. Reverse AIS
     checks it. Its chains start from the data, so they find modes that the forward ones miss.
@@ -148,6 +151,15 @@ def evidence(
         chains: The chains in each direction.
         seed: The same seed gives the same result.
         progress: Whether a long run shows progress bars.
+
+    Returns:
+        The likelihood of each row and their mean, `log Z`, and whether to trust it.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> print(rbm.evidence(rbm.BinaryRBM(3, 2), [[1, 1, 0], [0, 0, 1]]))
+        Mean log-likelihood of 2 rows: -2.079 ± 0.000 (choice of rows)
+        log Z = 3.4657, exact.
     """
     check_model(model, "evidence")
     check_choice("method", "evidence", method, ("auto", "exact", "ais"))
@@ -157,7 +169,7 @@ def evidence(
     rows = Data(model.visible, data, sample_weight, "evidence")
     count = rows.summary.rows
 
-    annealed: tuple[Any, ...] = ()
+    annealed: tuple[Estimate, Estimate, int] | tuple[()] = ()
     if method == "exact" or (method == "auto" and likelihood.exact_terms(model) <= _CHEAP_STATES):
         log_z = float(model.log_partition())
     else:
@@ -174,21 +186,26 @@ def evidence(
 
 
 def _anneal(
-    model: RBM, rows: Data, schedule: Any, chains: int, streams: Streams, progress: bool
+    model: RBM, rows: Data, schedule: Sequence[int], chains: int, streams: Streams, progress: bool
 ) -> tuple[Estimate, Estimate, int]:
     v = draw_rows(rows, chains, streams.fold(0))
-    options: dict[str, Any] = {"init": independent_units(rows), "progress": progress}
+    init = independent_units(rows)
     for nbetas in schedule:
-        seeds, options["nbetas"] = streams.fold(nbetas), nbetas
+        seeds = streams.fold(nbetas)
         v = model.sample_v_from_v(v, nbetas // 2, seeds.fold(0))
-        forward = _pooled(annealing.aise(model, nsamples=chains, seed=seeds.fold(1), **options), 1)
-        reverse = _pooled(annealing.raise_(model, v, seed=seeds.fold(2), **options), -1)
+        lows = annealing.aise(
+            model, nbetas=nbetas, nsamples=chains, init=init, seed=seeds.fold(1), progress=progress
+        )
+        highs = annealing.raise_(
+            model, v, nbetas=nbetas, init=init, seed=seeds.fold(2), progress=progress
+        )
+        forward, reverse = _pooled(lows, 1), _pooled(highs, -1)
         if not _doubt(forward, reverse):
             break
     return forward, reverse, nbetas
 
 
-def _pooled(estimates: Any, sign: int) -> Estimate:
+def _pooled(estimates: tf.Tensor, sign: int) -> Estimate:
     """Forward chains are unbiased for `Z`, and reverse ones, of `sign` -1, for `1 / Z`."""
     logs, count = sign * np.asarray(estimates, float), len(estimates)
     if not np.isfinite(logs).all():

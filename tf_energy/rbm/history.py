@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import tensorflow as tf
 
 from tf_energy._checks import check_number, invalid
-from tf_energy.rbm.data import Data, unpack
+from tf_energy.rbm.data import Data, Source, unpack
 from tf_energy.rbm.layers import Discrete
 from tf_energy.rbm.model import RBM
 
@@ -31,25 +31,37 @@ class History:
         models: The copies, oldest first.
         metric: What `curves` holds: the log pseudolikelihood of a site, at the same random site of
             each row every time, or for continuous units the reconstruction error.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> history = rbm.History({"held out": [[1, 1, 0], [0, 0, 1]]})
+        >>> history.record(rbm.BinaryRBM(3, 2), iteration=10)  # Or pcd(..., callback=history).
+        >>> round(float(history.curves.loc[10, "held out"]), 2)
+        -0.69
     """
 
-    def __init__(self, data: Mapping[str, Any] | None = None, growth: float = 1.25) -> None:
+    def __init__(self, data: Mapping[str, Source] | None = None, growth: float = 1.25) -> None:
         if data is not None and not isinstance(data, Mapping):
             raise invalid("data", "History", "a dict such as {'held out': rows}", data)
         self.models: list[RBM] = []
         self.metric = "log pseudolikelihood"
         self._data, self._growth = dict(data or {}), check_number("growth", "History", growth, 1)
-        self._rows: dict[str, Any] = {}
+        self._rows: dict[str, tuple[tf.Tensor, np.ndarray]] = {}
         self._updates: list[int] = []
         self._scores: list[list[float]] = []
 
-    def __call__(self, model: RBM, iteration: int, **_: Any) -> None:
+    def __call__(self, model: RBM, iteration: int, **_: object) -> None:
         # A count that falls is that of a new run.
         if not self._updates or not 0 <= iteration - self._updates[-1] < self._wait:
             self.record(model, iteration)
 
     def record(self, model: RBM, iteration: int) -> None:
-        """Keeps and scores the model now, unless that update is the last one kept."""
+        """Keeps and scores a copy of the model now, unless that update is the last one kept.
+
+        Args:
+            model: The model in training.
+            iteration: The number of updates that it has had, such as `state.iteration`.
+        """
         if self._updates[-1:] != [iteration]:
             self._scores.append([self._score(model, name) for name in self._data])
             self._updates.append(iteration)

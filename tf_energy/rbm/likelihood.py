@@ -33,7 +33,7 @@ def log_partition(model: Energy, max_states: int) -> tf.Tensor:
     if terms == math.inf:
         raise ValueError(
             f"The exact log Z needs a discrete layer or two Gaussian ones; got {model!r}. "
-            "Estimate it with rbm.aise and rbm.raise_."
+            "Estimate it with rbm.evidence, or with rbm.aise and rbm.raise_."
         )
     if terms > max_states:
         raise ValueError(
@@ -183,7 +183,7 @@ def _rows_for_one_site(model: Any) -> int:
     return block_rows(model.visible.size + model.visible.colors * model.hidden.size)
 
 
-def _count(layer: Any) -> int:
+def _count(layer: Layer) -> int:
     return math.prod(layer.site_shape)
 
 

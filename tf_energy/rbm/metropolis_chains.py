@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import arrays, sampling
+from tf_energy.rbm.energy import States
 from tf_energy.rbm.layers import Layer, Potts, nsReLU
 from tf_energy.rbm.likelihood import checked_states
 from tf_energy.rbm.model import RBM, check_model
-from tf_energy.rbm.sampling import finish_sweep, run_chains
+from tf_energy.rbm.sampling import choose, finish_sweep, run_chains
 from tf_energy.rbm.streams import Seed, Streams
 
 
-def metropolis(model: RBM, v: Any, beta: Any = 1.0, steps: int = 1, seed: Seed = None) -> tf.Tensor:
+def metropolis(
+    model: RBM, v: States, beta: float | tf.Tensor = 1.0, steps: int = 1, seed: Seed = None
+) -> tf.Tensor:
     """Samples the law proportional to `exp(-beta F(v))`, with Gibbs sweeps as proposals.
 
     Args:
@@ -31,6 +34,12 @@ def metropolis(model: RBM, v: Any, beta: Any = 1.0, steps: int = 1, seed: Seed =
 
     Returns:
         Where the chains end, shaped like `v`.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> model = rbm.BinaryRBM([0, 0, 0], [-3, 0], [[2, 0], [2, 0], [2, 0]])
+        >>> rbm.metropolis(model, [[0, 0, 0]], beta=10.0, steps=100, seed=0).numpy()
+        array([[1., 1., 1.]], dtype=float32)
     """
     check_model(model, "metropolis")
     if not tf.is_tensor(beta):
@@ -64,11 +73,30 @@ def sample_at_temperature(
 
 
 def metropolis_trajectory(
-    model: RBM, v: Any, length: int, beta: Any = 1.0, steps: int = 1, seed: Seed = None
+    model: RBM,
+    v: States,
+    length: int,
+    beta: float | tf.Tensor = 1.0,
+    steps: int = 1,
+    seed: Seed = None,
 ) -> tf.Tensor:
-    """Returns `length` states of `metropolis` chains, `steps` apart: `(length, *v.shape)`.
+    """Runs `metropolis`, and keeps states along the way.
 
-    The first is `v` itself.
+    Args:
+        model: The model.
+        v: Where the chains start, `(*batch, *visible.shape)`.
+        length: The number of states to keep, the first of which is `v`.
+        beta: The inverse temperature, at least 0.
+        steps: The proposals between two kept states.
+        seed: The same seed gives the same result.
+
+    Returns:
+        The states, `(length, *v.shape)`.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> rbm.metropolis_trajectory(rbm.BinaryRBM(3, 2), [[0, 0, 0]], length=5).shape
+        TensorShape([5, 1, 3])
     """
     check_model(model, "metropolis_trajectory")
     streams = Streams.from_seed(seed)
@@ -78,10 +106,24 @@ def metropolis_trajectory(
     return tf.stack(states)
 
 
-def cold_metropolis(model: RBM, v: Any, steps: int = 1) -> tf.Tensor:
-    """Moves `v` `steps` times to its mode given the mean of `h`, which never raises `F(v)`.
+def cold_metropolis(model: RBM, v: States, steps: int = 1) -> tf.Tensor:
+    """Descends to a local minimum of the free energy, without any randomness.
 
-    This is deterministic, and ends in a local minimum of the free energy.
+    Each step moves `v` to its mode given the mean of `h`, which never raises `F(v)`.
+
+    Args:
+        model: The model.
+        v: Where to start, `(*batch, *visible.shape)`.
+        steps: The number of steps.
+
+    Returns:
+        Where the descent ends, shaped like `v`.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> model = rbm.BinaryRBM([0, 0, 0], [-3, 0], [[2, 0], [2, 0], [2, 0]])
+        >>> rbm.cold_metropolis(model, [[1, 1, 0]]).numpy()
+        array([[1., 1., 1.]], dtype=float32)
     """
     check_model(model, "cold_metropolis")
     return run_chains(_descend, model, model.visible.check_shape(v, "v"), steps, 0)
@@ -110,10 +152,7 @@ def _metropolis(
         luck = streams.fold(index).fold(1).uniform((), model.dtype)
         # Written as a refusal, so that a start with infinite free energy is left at beta = 1.
         refused = tf.math.log(luck) > old[2] - new[2]
-        return tuple(
-            tf.where(refused[(..., *[None] * (len(kept.shape) - 1))], kept, proposed)
-            for kept, proposed in zip(old, new, strict=True)
-        )
+        return tuple(choose(refused, *pair) for pair in zip(old, new, strict=True))
 
     return repeat(steps, step, evaluated(v))[0]
 
@@ -124,9 +163,9 @@ def _descend(model: RBM, v: tf.Tensor, steps: tf.Tensor, streams: Streams) -> tf
 
 def sample_clamped(
     model: RBM,
-    v: Any,
+    v: States,
     *,
-    sites: Any = (),
+    sites: ArrayLike | set[int] = (),
     hidden: Mapping[int, float] | None = None,
     steps: int = 100,
     seed: Seed = None,
@@ -146,6 +185,12 @@ def sample_clamped(
 
     Returns:
         Where the chains end, shaped like `v`.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> model = rbm.BinaryRBM([0, 0, 0], [-3, 0], [[2, 0], [2, 0], [2, 0]])
+        >>> rbm.sample_clamped(model, [[0, 0, 0]], sites=[0], seed=0).numpy()[:, 0]
+        array([0.], dtype=float32)
     """
     check_model(model, "sample_clamped")
     v, hidden = checked_states(model, v, "sample_clamped"), {} if hidden is None else hidden
@@ -155,10 +200,10 @@ def sample_clamped(
         )
     masks = _mask(model.visible, sites, "sites"), _mask(model.hidden, list(hidden), "hidden")
     values = _values(model.hidden, hidden)
-    return sampling.run_chains(_gibbs, model, v, steps, seed, *masks, values)
+    return run_chains(_clamped_sweeps, model, v, steps, seed, *masks, values)
 
 
-def _mask(layer: Layer, sites: Any, argument: str) -> tf.Tensor:
+def _mask(layer: Layer, sites: ArrayLike | set[int], argument: str) -> tf.Tensor:
     """Which sites are chosen, in a shape that broadcasts against states."""
     chosen = np.asarray(sorted(sites) if isinstance(sites, set) else sites)
     count = math.prod(layer.site_shape)
@@ -188,7 +233,7 @@ def _values(layer: Layer, given: Mapping[int, float]) -> tf.Tensor:
     return state
 
 
-def _gibbs(
+def _clamped_sweeps(
     model: RBM,
     v: tf.Tensor,
     steps: tf.Tensor,

@@ -52,6 +52,13 @@ def plot_weight_images(
         model: The model.
         shape: The rows and columns of an image; by default the visible layer's, or a square.
         units: The hidden units; by default the 64 with the largest weights.
+
+    Returns:
+        A figure with one panel for each unit, under its number.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> figure = rbm.plots.plot_weight_images(rbm.BinaryRBM(6, 2), shape=(2, 3))
     """
     owner = "plot_weight_images"
     check_model(model, owner)
@@ -77,7 +84,14 @@ def plot_weight_images(
 
 
 def plot_training(history: History) -> Figure:
-    """Draws the curves of a `History` against the number of updates."""
+    """Draws learning curves against the number of updates.
+
+    Args:
+        history: A `History` that was given data to score, and has been called.
+
+    Returns:
+        A figure with one line for each set of data.
+    """
     if not isinstance(history, History) or history.curves.empty:
         raise invalid("history", "plot_training", "a History that has scored some data", history)
     curves = history.curves
@@ -92,7 +106,20 @@ def plot_training(history: History) -> Figure:
 
 
 def plot_samples(check: SampleCheck) -> Figure:
-    """Draws the data and the samples of `check_samples` on up to four principal components."""
+    """Draws data and samples together on the data's first principal components.
+
+    Args:
+        check: What `check_samples` returned.
+
+    Returns:
+        A figure with a panel for components 1 and 2, and one for 3 and 4 if there are as many.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> data = [[1, 1, 1], [0, 0, 0], [1, 0, 0]]
+        >>> check = rbm.check_samples(rbm.BinaryRBM(3, 2), data, samples=data)
+        >>> figure = rbm.plots.plot_samples(check)
+    """
     if not isinstance(check, SampleCheck):
         raise invalid("check", "plot_samples", "what check_samples returned", check)
     last = check.data.shape[1] - 1

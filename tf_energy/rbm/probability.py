@@ -33,12 +33,18 @@ class RBMDistribution(tfp.distributions.Distribution):
         validate_args: As for any distribution.
         allow_nan_stats: As for any distribution.
         name: As for any distribution.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> law = rbm.RBMDistribution(rbm.BinaryRBM(3, 2))
+        >>> round(float(law.prob([1.0, 0.0, 1.0])), 3)
+        0.125
     """
 
     def __init__(
         self,
         model: RBM,
-        log_partition: Any = None,
+        log_partition: float | tf.Tensor | None = None,
         steps: int = 1000,
         validate_args: bool = False,
         allow_nan_stats: bool = True,
@@ -65,7 +71,9 @@ class RBMDistribution(tfp.distributions.Distribution):
         return self._model
 
     @classmethod
-    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+    def _parameter_properties(
+        cls, dtype: tf.DType, num_classes: int | None = None
+    ) -> dict[str, object]:
         return {}
 
     def _batch_shape(self) -> tf.TensorShape:
@@ -91,7 +99,7 @@ class RBMDistribution(tfp.distributions.Distribution):
         return self._unnormalized_log_prob(value) - arrays.as_float(log_z, self.dtype)
 
     @_untouched
-    def _sample_n(self, n: Any, seed: Seed = None) -> tf.Tensor:
+    def _sample_n(self, n: int | tf.Tensor, seed: Seed = None) -> tf.Tensor:
         model, streams = self._model, Streams.from_seed(seed)
         if _is_listable(model):
             return _draw_from_list(model, n, streams)
@@ -118,6 +126,13 @@ class GibbsKernel(tfp.mcmc.TransitionKernel):
     Args:
         model: The model.
         steps: The sweeps in one step of the kernel.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tf_energy import rbm
+        >>> kernel, v = rbm.GibbsKernel(rbm.BinaryRBM(3, 2), steps=5), tf.zeros((4, 3))
+        >>> kernel.one_step(v, kernel.bootstrap_results(v), seed=0)[0].shape
+        TensorShape([4, 3])
     """
 
     def __init__(self, model: RBM, steps: int = 1) -> None:
@@ -125,7 +140,7 @@ class GibbsKernel(tfp.mcmc.TransitionKernel):
         self._model, self._steps = model, check_integer("steps", "GibbsKernel", steps)
 
     @property
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, object]:
         """The arguments, from which `copy` builds a new kernel."""
         return {"model": self._model, "steps": self._steps}
 
@@ -136,15 +151,31 @@ class GibbsKernel(tfp.mcmc.TransitionKernel):
 
     @_untouched
     def one_step(
-        self, current_state: Any, previous_kernel_results: GibbsResults, seed: Seed = None
+        self, current_state: tf.Tensor, previous_kernel_results: GibbsResults, seed: Seed = None
     ) -> tuple[tf.Tensor, GibbsResults]:
-        """Returns the next state and its results."""
+        """Advances the chains by `steps` sweeps.
+
+        Args:
+            current_state: Visible states, `(*chains, *visible.shape)`.
+            previous_kernel_results: Not needed, since every sweep is accepted.
+            seed: The same seed gives the same result.
+
+        Returns:
+            The next state and its results.
+        """
         state = self._model.sample_v_from_v(current_state, self._steps, seed)
         return state, self.bootstrap_results(state)
 
     @_untouched
-    def bootstrap_results(self, init_state: Any) -> GibbsResults:
-        """Returns the results that go with a state."""
+    def bootstrap_results(self, init_state: tf.Tensor) -> GibbsResults:
+        """Scores a state, as a chain's first results.
+
+        Args:
+            init_state: Visible states, `(*chains, *visible.shape)`.
+
+        Returns:
+            Its unnormalized log-probability.
+        """
         return GibbsResults(-self._model.free_energy(init_state))
 
 
@@ -152,7 +183,7 @@ def _is_listable(model: RBM) -> bool:
     return isinstance(model.visible, Discrete) and model.visible.num_states <= _MOST_LISTED_STATES
 
 
-def _draw_from_list(model: Any, count: Any, streams: Streams) -> tf.Tensor:
+def _draw_from_list(model: Any, count: int | tf.Tensor, streams: Streams) -> tf.Tensor:
     states = model.visible.collect_states()
     cumulative = tf.cumsum(tf.nn.softmax(-tf.cast(model.free_energy(states), tf.float64)))
     luck = streams.fold(0).split(count).uniform((), tf.float64) * cumulative[-1]

@@ -7,7 +7,6 @@ other compiled loops.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -15,18 +14,28 @@ from tf_energy._checks import check_integer
 from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import arrays
 from tf_energy.rbm.compiler import map_rows
-from tf_energy.rbm.energy import Energy
+from tf_energy.rbm.energy import Array, Energy
 from tf_energy.rbm.streams import Seed, Streams
 
 
 def run_chains(
-    kernel: Callable[..., Any], model: Energy, v: Any, steps: Any, seed: Seed, *arguments: Any
-) -> Any:
+    kernel: Callable[..., tf.Tensor],
+    model: Energy,
+    v: Array,
+    steps: int | tf.Tensor,
+    seed: Seed,
+    *arguments: Energy | tf.Tensor,
+) -> tf.Tensor:
     """Applies `kernel(model, v, steps, *arguments, streams=)` to any batch of visible states."""
     if not tf.is_tensor(steps):
         steps = check_integer("steps", "a sampler", steps, 0)
     steps, streams = tf.cast(steps, tf.int32), Streams.from_seed(seed)
     return map_rows(kernel, model, v, model.visible.shape, steps, *arguments, streams=streams)
+
+
+def choose(rows: tf.Tensor, chosen: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
+    """Returns `chosen` where the mask `rows`, which has only the leading axes, is true."""
+    return tf.where(rows[(..., *[None] * (len(chosen.shape) - len(rows.shape)))], chosen, others)
 
 
 def draw_hidden(model: Energy, v: tf.Tensor, streams: Streams) -> tf.Tensor:
@@ -45,7 +54,7 @@ def finish_sweep(model: Energy, inputs: tf.Tensor, streams: Streams) -> tf.Tenso
     return draw_visible(model, h, streams.fold(1))
 
 
-def gibbs(model: Energy, v: tf.Tensor, steps: Any, streams: Streams) -> tf.Tensor:
+def gibbs(model: Energy, v: tf.Tensor, steps: int | tf.Tensor, streams: Streams) -> tf.Tensor:
     """Kernel: `v` after `steps` sweeps."""
 
     def sweep(index: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
@@ -54,7 +63,9 @@ def gibbs(model: Energy, v: tf.Tensor, steps: Any, streams: Streams) -> tf.Tenso
     return repeat(steps, sweep, v)
 
 
-def reconstruction_error(model: Energy, v: tf.Tensor, steps: Any, streams: Streams) -> tf.Tensor:
+def reconstruction_error(
+    model: Energy, v: tf.Tensor, steps: int | tf.Tensor, streams: Streams
+) -> tf.Tensor:
     """Kernel: the mean absolute change of `v` in `steps` sweeps."""
     change = tf.abs(gibbs(model, v, steps, streams) - v)
     return tf.reduce_mean(arrays.to_matrix(change, model.visible.shape), 1)

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-
-Seed = Any  # None, an integer, or an integer tensor of shape () or (2,).
 
 _INCREMENT = 0x9E3779B97F4A7C15
 
@@ -47,7 +47,7 @@ class Streams(NamedTuple):
         words = tf.cast(tf.cast(words, tf.int64), tf.uint64)
         return cls(cls(words[0]).fold(0).keys + words[1] if words.shape.rank else words)
 
-    def fold(self, index: Any) -> Streams:
+    def fold(self, index: int | tf.Tensor) -> Streams:
         """Returns the sub-streams numbered `index`, which broadcasts against the keys."""
         counter = _uint64(index) if isinstance(index, int) else tf.cast(index, tf.uint64)
         bits = self.keys + (counter + _uint64(1)) * _uint64(_INCREMENT)
@@ -55,7 +55,7 @@ class Streams(NamedTuple):
         bits = _xor_shift(bits, 27) * _uint64(0x94D049BB133111EB)
         return Streams(_xor_shift(bits, 31))
 
-    def split(self, count: Any, first: Any = 0) -> Streams:
+    def split(self, count: int | tf.Tensor, first: int | tf.Tensor = 0) -> Streams:
         """Returns `count` sub-streams of each stream, numbered from `first`, on a new last axis."""
         numbered = tf.cast(tf.range(count), tf.int64) + tf.cast(first, tf.int64)
         return Streams(self.keys[..., None]).fold(numbered)
@@ -67,6 +67,10 @@ class Streams(NamedTuple):
         bits = Streams(keys).fold(tf.reshape(tf.range(math.prod(shape)), shape)).keys
         grid = tf.cast(tf.bitwise.right_shift(bits, _uint64(64 - digits)), integer)
         return (tf.cast(grid, dtype) + 0.5) * 2.0**-digits
+
+
+# A tensor or array holds integers, and has shape () or (2,).
+Seed: TypeAlias = int | np.integer | Sequence[int] | np.ndarray | tf.Tensor | Streams | None
 
 
 class Noise:

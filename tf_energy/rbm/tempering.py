@@ -11,10 +11,11 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy._progress import progress_bar
@@ -23,6 +24,7 @@ from tf_energy.rbm import annealing, files
 from tf_energy.rbm.compiler import BLOCK_ENTRIES, run
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.model import RBM
+from tf_energy.rbm.sampling import choose
 from tf_energy.rbm.streams import Seed, Streams
 
 _logger = logging.getLogger(__name__)
@@ -88,6 +90,15 @@ def parallel_tempering(
         init: The visible layer of the first rung, as for `aise`.
         seed: The same seed gives the same result.
         progress: Whether a long run shows a progress bar.
+
+    Returns:
+        The draws, `(draws, chains, *visible.shape)`, with the swap rates and round trips.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> result = rbm.parallel_tempering(rbm.BinaryRBM(3, 2), draws=10, warmup=10, seed=0)
+        >>> result.samples.shape
+        TensorShape([10, 16, 3])
     """
     owner = "parallel_tempering"
     path = _path([model], init, owner)
@@ -114,7 +125,22 @@ def trajectory_tempering(
     Args:
         checkpoints: Models or their files, from the start of training to the model to sample,
             such as `History.models`.
-        draws: See `parallel_tempering`, also for the other arguments.
+        draws: The number of draws from each chain.
+        chains: The number of independent ladders.
+        steps: The sweeps between two draws.
+        warmup: The sweeps before the first draw, the first half of which place the rungs.
+        rungs: The number of models in a ladder, as for `parallel_tempering`.
+        seed: The same seed gives the same result.
+        progress: Whether a long run shows a progress bar.
+
+    Returns:
+        The draws, `(draws, chains, *visible.shape)`, with the swap rates and round trips.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> checkpoints = [rbm.BinaryRBM([0] * 3, [0] * 2, [[w, w]] * 3) for w in (0.5, 1)]
+        >>> rbm.trajectory_tempering(checkpoints, draws=10, warmup=10).samples.shape
+        TensorShape([10, 16, 3])
     """
     owner = "trajectory_tempering"
     if not isinstance(checkpoints, Iterable) or isinstance(checkpoints, str):
@@ -181,7 +207,7 @@ class _Ladder:
     """Replicas on rungs that can be moved along a path."""
 
     def __init__(
-        self, path: list[RBM], count: int, chains: int, streams: Streams, bar: Any
+        self, path: list[RBM], count: int, chains: int, streams: Streams, bar: tqdm
     ) -> None:
         self._path, self._key, self._bar = path, streams.fold(0).keys, bar
         self.positions, self.sweeps = np.linspace(0, 1, count), 0
@@ -274,7 +300,9 @@ def _draw(
     def sweep(index: tf.Tensor, replicas: LadderState) -> LadderState:
         return _swap_and_sweep(ladder, replicas, index, streams.fold(index))
 
-    def record(index: tf.Tensor, both: tuple[LadderState, Any]) -> tuple[LadderState, Any]:
+    def record(
+        index: tf.Tensor, both: tuple[LadderState, tf.TensorArray]
+    ) -> tuple[LadderState, tf.TensorArray]:
         done = first + index * steps
         replicas = repeat(done + steps, sweep, both[0], done)
         return replicas, both[1].write(index, replicas.v[:, -1])
@@ -316,7 +344,7 @@ def _swap_and_sweep(
     # One rung of a pair decides for both, so rounding cannot make them differ.
     swapped = tf.gather(luck < chance, tf.minimum(rungs, partners), axis=1)
 
-    inputs = tf.where(swapped[(..., *[None] * (len(hidden.shape) - 1))], theirs, own)
+    inputs = choose(swapped, theirs, own)
     h = hidden.sample_from_inputs(inputs, streams.fold(0))
     v = visible.sample_from_inputs(through("ckm,knm->ckn", h, visible.shape), streams.fold(1))
 

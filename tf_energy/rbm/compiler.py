@@ -34,7 +34,9 @@ def _run(
         return function(*views, **static)
     structures = tuple([x.structure() if isinstance(x, Parametrized) else None for x in arguments])
     tensors = [
-        leaf for x in arguments for leaf in (x.leaves() if isinstance(x, Parametrized) else [x])
+        leaf.value() if isinstance(leaf, tf.Variable) else leaf  # Faster than a general conversion.
+        for x in arguments
+        for leaf in (x.leaves() if isinstance(x, Parametrized) else [x])
     ]
 
     def flat(*tensors: tf.Tensor) -> Any:

@@ -27,9 +27,33 @@ def clusters(noise: float) -> tuple[np.ndarray, np.ndarray]:
     return data ^ (rng.uniform(size=data.shape) < noise), patterns
 
 
+def nested_sequences() -> tuple[np.ndarray, np.ndarray]:
+    """One-hot DNA of 60 sites from two families, each with three subfamilies, and their centres."""
+    rng = np.random.default_rng(1)
+
+    def mutated(codes: np.ndarray, rate: float) -> np.ndarray:
+        return (
+            codes + (rng.uniform(size=codes.shape) < rate) * rng.integers(1, 4, codes.shape)
+        ) % 4
+
+    centres = mutated(np.repeat(rng.integers(0, 4, (2, 60)), 3, 0), 0.3)
+    data = mutated(centres[rng.choice(6, 2000, p=[0.35, 0.15, 0.1, 0.2, 0.12, 0.08])], 0.08)
+    return np.eye(4)[data], np.eye(4)[centres]
+
+
+def blobs() -> tuple[np.ndarray, np.ndarray]:
+    """Five well-separated normal clusters in 30 dimensions, and their centres."""
+    rng = np.random.default_rng(2)
+    centres = rng.normal(size=(5, 30))
+    chosen = rng.choice(5, 2000, p=[0.4, 0.25, 0.15, 0.12, 0.08])
+    return centres[chosen] + rng.normal(0, 0.6, (2000, 30)), centres
+
+
 def modes(v: Any, patterns: np.ndarray) -> np.ndarray:
     """Which pattern is nearest, one-hot."""
-    return np.eye(len(patterns))[np.argmax((2 * np.asarray(v) - 1) @ (2 * patterns - 1).T, -1)]
+    flat = patterns.reshape(len(patterns), -1).astype(np.float32)
+    rows = np.reshape(v, (*v.shape[: len(v.shape) - patterns.ndim + 1], -1))
+    return np.eye(len(flat))[np.argmax(2 * rows @ flat.T - np.square(flat).sum(1), -1)]
 
 
 def exact_weights(model: rbm.RBM, patterns: np.ndarray) -> np.ndarray:
@@ -97,25 +121,35 @@ def mixing(model: rbm.RBM, checkpoints: list[rbm.RBM], patterns: np.ndarray) -> 
         )
 
 
-def training(seeds: int) -> None:
-    """Trains with defaults at the highest barrier. Errors of weights are the largest of four."""
-    data, patterns = clusters(NOISES[-1])
-    shares = modes(data, patterns).mean(0)
-    print(f"\nThe clusters have shares {shares.round(3)}.\n")
-    print("| | seed | log-likelihood | weights | against data | samples against model | log Z |")
+def training(seeds: list[int], only: str) -> None:
+    """Trains with defaults. Errors of weights are the largest over the modes."""
+    highest = clusters(NOISES[-1])
+    dna = rbm.RBM(rbm.Potts(shape=(60, 4)), rbm.Spin(shape=12))
+    real = rbm.CenteredRBM(rbm.Gaussian(shape=30), rbm.Binary(shape=10))
+    cases = {
+        "four patterns, centered": (rbm.CenteredBinaryRBM(PIXELS, HIDDEN), *highest),
+        "four patterns, plain": (rbm.BinaryRBM(PIXELS, HIDDEN), *highest),
+        "nested DNA families": (dna, *nested_sequences()),
+        "normal clusters": (real, *blobs()),
+    }
+    print("| | | seed | log-likelihood | model against data | samples against model | log Z |")
     print("|---|---|---|---|---|---|---|")
-    for train in (rbm.ptt, rbm.pcd):
-        for seed in range(seeds):
-            model = rbm.initialize(rbm.CenteredBinaryRBM(PIXELS, HIDDEN), data, seed=seed)
+    for name, (blank, data, patterns) in cases.items():
+        if only not in name:
+            continue
+        shares = modes(data, patterns).mean(0)
+        for train, seed in [*((rbm.ptt, seed) for seed in seeds), (rbm.pcd, seeds[0])]:
+            model = rbm.initialize(blank.copy(), data, seed=seed)
             state = train(model, data, seed=seed, progress=False)
             exact, errors = exact_weights(model, patterns), " | "
             if isinstance(state, rbm.PTTState):
                 drawn = modes(state.sample(CHAINS * DRAWS, seed=seed), patterns).mean(0)
                 error = state.log_partition - float(model.log_partition())
                 errors = f"{abs(drawn - exact).max():.3f} | {abs(error):.3f}"
+            fit = np.mean(model.log_likelihood(data))
             print(
-                f"| `{train.__name__}` | {seed} | {np.mean(model.log_likelihood(data)):.2f} "
-                f"| {exact.round(3)} | {abs(exact - shares).max():.3f} | {errors} |",
+                f"| {name} | `{train.__name__}` | {seed} | {fit:.2f} "
+                f"| {abs(exact - shares).max():.3f} | {errors} |",
                 flush=True,
             )
 
@@ -160,10 +194,13 @@ def coverage(trained: rbm.RBM, runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100, help="for each row of the coverage table")
-    parser.add_argument("--train", type=int, metavar="SEEDS", help="compare ptt and pcd instead")
+    parser.add_argument(
+        "--train", type=int, nargs="+", metavar="SEED", help="compare ptt and pcd instead"
+    )
+    parser.add_argument("--only", default="", help="with --train: cases with this in their name")
     options = parser.parse_args()
     if options.train:
-        training(options.train)
+        training(options.train, options.only)
         return
     for noise in NOISES:
         print(f"\nNoise {noise}\n")

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import harness
 from benchmarks.rbm_data import BINARY, WORKLOADS
-from benchmarks.rbm_speed import new_model
+from benchmarks.rbm_speed import ROUNDS, new_model
 from tf_energy import rbm
 from tf_energy.rbm.training.trainer import PTTTrainer
 
@@ -45,8 +45,11 @@ def main() -> None:
     model = new_model(WORKLOADS[BINARY], rows)
     print("| sweeps | `pcd` | `ptt` | ratio | with its freezes |\n|---|---|---|---|---|")
     for steps in SWEEPS:
-        base = milliseconds(rbm.pcd, model.copy(), rows, steps)[0]
-        own, whole = milliseconds(rbm.ptt, model.copy(), rows, steps)
+        rounds = [
+            [milliseconds(train, model.copy(), rows, steps) for train in (rbm.pcd, rbm.ptt)]
+            for _ in range(ROUNDS)
+        ]
+        (base, _), (own, whole) = np.min(rounds, 0)
         ratios = f"{own / base:.2f}x | {whole / base:.1f}x"
         print(f"| {steps} | {base:.2f} ms | {own:.2f} ms | {ratios} |", flush=True)
 

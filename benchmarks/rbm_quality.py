@@ -1,4 +1,4 @@
-"""Test log-likelihood on binarized MNIST: exact with 16 hidden units, by AIS with 500.
+"""Test log-likelihood on binarized MNIST: exact with 16 hidden units, otherwise by AIS.
 
 Every choice is made on training images. The test images are scored once for each reported model.
 """
@@ -86,15 +86,32 @@ def log_z(model: rbm.RBM, train: np.ndarray, reverse: bool = False) -> float:
     return -logsumexp(-rbm.raise_(model, samples, **options), b=1 / CHAINS)
 
 
-def defaults(images: np.ndarray, test: np.ndarray) -> None:
+def digit_shares(model: rbm.RBM, train: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Long-run samples, each labelled by the nearest of 6,000 training images."""
+    known, counts = train[:6000], np.zeros(10)
+    v = model.sample_v_from_v(train[-2 * CHAINS :], 3000, seed=0)
+    for seed in range(1, 91):
+        v = model.sample_v_from_v(v, 100, seed=seed).numpy()
+        counts += np.bincount(labels[np.argmax(2 * v @ known.T - known.sum(1), 1)], minlength=10)
+    return counts / counts.sum()
+
+
+def defaults(images: np.ndarray, test: np.ndarray, options: argparse.Namespace) -> None:
     train, held_out = images[:-HELD_OUT], images[-HELD_OUT:]
-    model = rbm.initialize(rbm.CenteredBinaryRBM(784, 500), train, seed=0)
-    rbm.pcd(model, train, seed=0, progress=False)
-    print("| 500 hidden units, defaults | held out | test |\n|---|---|---|")
-    for name, reverse in (("AIS", False), ("reverse AIS", True)):
-        z = log_z(model, train, reverse)
+    kind = rbm.BinaryRBM if options.plain else rbm.CenteredBinaryRBM
+    model = rbm.initialize(kind(784, options.hidden), train, seed=options.seed)
+    state = (rbm.ptt if options.ptt else rbm.pcd)(model, train, seed=options.seed, progress=False)
+    estimates = {"AIS": log_z(model, train), "reverse AIS": log_z(model, train, reverse=True)}
+    if isinstance(state, rbm.PTTState):
+        estimates["running log Z"] = state.log_partition
+    print(f"| {options.hidden} hidden units, defaults | held out | test |\n|---|---|---|")
+    for name, z in estimates.items():
         fits = " | ".join(f"{np.mean(model.log_likelihood(v, z)):.2f}" for v in (held_out, test))
         print(f"| {name} | {fits} |", flush=True)
+    with np.load(options.data / "images" / "mnist.npz") as archive:
+        print(
+            "\nShares of the digits:", digit_shares(model, train, archive["train_labels"]).round(3)
+        )
 
 
 def five_hundred_units(images: np.ndarray, test: np.ndarray, seconds: float) -> None:
@@ -125,14 +142,17 @@ def five_hundred_units(images: np.ndarray, test: np.ndarray, seconds: float) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with images/mnist.npz")
-    parser.add_argument("hidden", type=int, choices=(16, 500))
+    parser.add_argument("hidden", type=int, choices=(16, 200, 500))
+    parser.add_argument("--plain", action="store_true", help="a plain model, not a centered one")
+    parser.add_argument("--ptt", action="store_true", help="train by ptt, not by pcd")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, help="with 500 units: race scikit-learn this long")
     options = parser.parse_args()
     train, test = mnist(options.data, "train"), mnist(options.data, "test")
     if options.hidden == 16:
         sixteen_units(train, test)
     elif options.seconds is None:
-        defaults(train, test)
+        defaults(train, test, options)
     else:
         five_hundred_units(train, test, options.seconds)
 

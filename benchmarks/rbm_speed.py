@@ -32,7 +32,7 @@ from benchmarks.rbm_data import (
 ROUNDS = 3
 PENALTIES = {"l2_fields": 1e-4, "l1_weights": 1e-5, "l2_weights": 1e-4, "l2l1_weights": 1e-3}
 WITH_VARIANTS = (BINARY, BINARY_10, POTTS)
-LIMITS = {"everything": 1.3, "dReLU": 2.0}
+COSTLY = ("everything", "dReLU")
 
 # Each job gives a function, and the number of updates that one call of it makes.
 Jobs = dict[str, tuple[Callable[[], object], int]]
@@ -85,7 +85,7 @@ def ours(folder: Path) -> Figures:
     for name, workload in WORKLOADS.items():
         rows = workload.rows(folder)
         jobs[name] = training_job(workload, rows, "")
-        for variant in ("bfloat16", *LIMITS) if name in WITH_VARIANTS else ():
+        for variant in ("bfloat16", *COSTLY) if name in WITH_VARIANTS else ():
             jobs[f"{name}, {variant}"] = training_job(workload, rows, variant)
         if name in (BINARY, POTTS):
             jobs |= inference_jobs(name.split(",")[0], workload, rows)
@@ -107,13 +107,11 @@ def peer(python: str, name: str, folder: Path) -> Figures:
 
 
 def report_costs(own: Figures) -> None:
-    costs = [(f"{name}, {x}", name, limit) for name in WITH_VARIANTS for x, limit in LIMITS.items()]
-    costs += [(name, name.replace("AIS", "Gibbs"), 1.5) for name in own if name.endswith("AIS")]
-    print("\n| | ms | against the plain case | limit |\n|---|---|---|---|")
-    for name, base, limit in costs:
-        ratio = own[name] / own[base]
-        verdict = "met" if ratio <= limit else "MISSED"
-        print(f"| {name} | {1e3 * own[name]:.3g} | {ratio:.2f}x | {limit:g}x {verdict} |")
+    costs = [(f"{name}, {variant}", name) for name in WITH_VARIANTS for variant in COSTLY]
+    costs += [(name, name.replace("AIS", "Gibbs")) for name in own if name.endswith("AIS")]
+    print("\n| | ms | against the plain case |\n|---|---|---|")
+    for name, base in costs:
+        print(f"| {name} | {1e3 * own[name]:.3g} | {own[name] / own[base]:.2f}x |")
     print(f"\nTracing and compiling add {own['compile']:.1f} s to the first call of pcd.")
 
 

@@ -1,5 +1,3 @@
-import itertools
-
 import keras
 import numpy as np
 import pytest
@@ -187,21 +185,24 @@ def test_an_endless_reshuffled_dataset_goes_on_exactly(monkeypatch):
     monkeypatch.setattr(rbm.compiler, "BLOCK_ENTRIES", 192)
 
     def dataset():
-        # Not `shuffle`, whose order depends on how far an earlier iterator happened to read ahead.
-        passes = itertools.count()
-
-        def batches():
-            random = np.random.default_rng(next(passes))
-            while True:
-                yield random.permutation(BITS)[:4]
-
-        spec = tf.TensorSpec([4, BITS.shape[1]], BITS.dtype)
-        return tf.data.Dataset.from_generator(batches, output_signature=spec).repeat()
+        return tf.data.Dataset.from_tensor_slices(BITS).shuffle(30, seed=1).repeat().batch(4)
 
     whole, parts, data = binary(), binary(), dataset()
     train(whole, dataset(), iters=9)
     train(parts, data, iters=6, state=train(parts, data, iters=3))
     assert_same(parts, whole)
+
+
+def test_the_default_optimizer_moves_a_plain_model_like_a_centered_one(eager_updates):
+    plain, v = random_model(rbm.Potts, rbm.dReLU), rbm.onehot_encode(CODES[:8], 3)
+    centered = rbm.center(plain)
+    for model in (plain, centered):
+        state = train(model, v, iters=0, damping=0, rescale=False, average=False, batch_size=8)
+        for _ in range(3):
+            if model is centered:
+                rbm.recenter(model, model.offset_v, model.total_mean_h_from_v(v))
+            train(model, v, iters=1, state=state)
+    assert_allclose(plain.log_likelihood(v), centered.log_likelihood(v), atol=1e-6)
 
 
 def test_sample_weights_count_like_repeats():
@@ -292,7 +293,7 @@ def test_the_progress_bar_shows_the_pseudolikelihood(capsys, monkeypatch):
     import tqdm
 
     monkeypatch.setattr(
-        rbm.training.loop, "progress_bar", lambda _, total, *__: tqdm.tqdm(total=total)
+        rbm.training.methods, "progress_bar", lambda _, total, *__: tqdm.tqdm(total=total)
     )
     train(binary(), BITS, iters=3, progress=True)
     assert "pseudolikelihood=-" in capsys.readouterr().err

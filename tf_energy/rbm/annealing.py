@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,18 +13,35 @@ from tf_energy._progress import progress_bar
 from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import arrays
 from tf_energy.rbm.compiler import map_rows
-from tf_energy.rbm.layers import Layer
+from tf_energy.rbm.energy import States
+from tf_energy.rbm.layers import Discrete, Layer, Potts
 from tf_energy.rbm.likelihood import checked_states
 from tf_energy.rbm.model import RBM, check_model
+from tf_energy.rbm.sampling import choose
 from tf_energy.rbm.streams import Seed, Streams
 
 _SWEEPS_A_CALL = 512
+_SOFTENED_SITES = 2
 
 
 def anneal(model0: RBM, model1: RBM, beta: float) -> RBM:
-    """Returns the plain model whose parameters lie `beta` of the way from `model0` to `model1`.
+    """Interpolates the parameters of two models, as the path of `ais` does.
 
-    Its energy is the same mixture of their energies, unless they differ in `eta` or `xi`.
+    The result's energy is the same mixture of their energies, unless they differ in `eta` or `xi`.
+
+    Args:
+        model0: The model at `beta` = 0.
+        model1: The model at `beta` = 1, with layers of the same types and shapes.
+        beta: How far to go from the first to the second.
+
+    Returns:
+        A new plain model.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> start, end = rbm.BinaryRBM(1, 1), rbm.BinaryRBM([0], [0], [[2]])
+        >>> float(rbm.anneal(start, end, 0.25).w[0, 0])
+        0.5
     """
     start, end = ends(model0, model1, "anneal")
     beta = tf.constant(check_number("beta", "anneal", beta), start.dtype)
@@ -35,14 +51,14 @@ def anneal(model0: RBM, model1: RBM, beta: float) -> RBM:
 def ais(
     model0: RBM,
     model1: RBM,
-    v0: Any,
-    betas: Any = None,
+    v0: States,
+    betas: ArrayLike | None = None,
     *,
     nbetas: int = 10_000,
     seed: Seed = None,
     progress: bool = True,
 ) -> tf.Tensor:
-    """Returns log weights whose exponential is unbiased for `Z1 / Z0`, `(*batch,)`.
+    """Estimates the ratio of two partition functions by annealed importance sampling.
 
     Args:
         model0: Where the path starts.
@@ -52,6 +68,9 @@ def ais(
         nbetas: The number of evenly spaced `betas`, if those are not given.
         seed: The same seed gives the same result.
         progress: Whether a long run shows a progress bar.
+
+    Returns:
+        A log weight for each chain, `(*batch,)`, whose exponential is unbiased for `Z1 / Z0`.
     """
     start, end = ends(model0, model1, "ais")
     v0, path = checked_states(model0, v0, "ais"), _path(betas, nbetas, "ais")
@@ -61,7 +80,7 @@ def ais(
 
 def aise(
     model: RBM,
-    betas: Any = None,
+    betas: ArrayLike | None = None,
     *,
     nbetas: int = 10_000,
     nsamples: int = 1,
@@ -69,9 +88,9 @@ def aise(
     seed: Seed = None,
     progress: bool = True,
 ) -> tf.Tensor:
-    """Returns estimates of `log Z`, `(nsamples,)`, to be pooled by `logmeanexp`.
+    """Estimates `log Z` by annealed importance sampling from independent units.
 
-    Their exponential is unbiased for `Z`, so they are low on average.
+    `evidence` runs this and `raise_`, and adds error bars.
 
     Args:
         model: The model.
@@ -82,6 +101,17 @@ def aise(
             the data, `initialize(model.visible.copy(), data)`, is usually much better.
         seed: The same seed gives the same result.
         progress: Whether a long run shows a progress bar.
+
+    Returns:
+        An estimate for each chain, `(nsamples,)`. Their exponential is unbiased for `Z`, so they
+        are low on average. Pool them by the log of the mean of their exponentials.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> model = rbm.BinaryRBM([0, 0, 0], [-3, 0], [[2, 0], [2, 0], [2, 0]])
+        >>> estimates = rbm.aise(model, nbetas=1000, nsamples=4, seed=0)
+        >>> bool(abs(estimates.numpy() - model.log_partition().numpy()).max() < 0.2)
+        True
     """
     start, end = ends_from_independent(model, init, "aise")
     path, streams = _path(betas, nbetas, "aise"), Streams.from_seed(seed)
@@ -93,19 +123,35 @@ def aise(
 
 def raise_(
     model: RBM,
-    v: Any,
-    betas: Any = None,
+    v: States,
+    betas: ArrayLike | None = None,
     *,
     nbetas: int = 10_000,
     init: Layer | None = None,
     seed: Seed = None,
     progress: bool = True,
 ) -> tf.Tensor:
-    """Returns reverse estimates of `log Z`, `(*batch,)`, to be pooled by `-logmeanexp(-x)`.
+    """Estimates `log Z` by reverse annealed importance sampling: the path of `aise`, backwards.
 
-    This walks the path of `aise` backwards from `v`, `(*batch, *visible.shape)`. If those are
-    samples of the model, `exp(-x)` is unbiased for `1 / Z`, so the estimates are high on average.
-    The other arguments are those of `aise`.
+    Args:
+        model: The model.
+        v: Samples of the model, `(*batch, *visible.shape)`. Each starts one chain.
+        betas: The path from independent units to the model, rising from 0 to 1.
+        nbetas: The number of evenly spaced `betas`, if those are not given.
+        init: The visible layer at the end of the walk, as for `aise`.
+        seed: The same seed gives the same result.
+        progress: Whether a long run shows a progress bar.
+
+    Returns:
+        An estimate `x` for each chain, `(*batch,)`. `exp(-x)` is unbiased for `1 / Z`, so they are
+        high on average. Pool them by minus the log of the mean of `exp(-x)`.
+
+    Example:
+        >>> from tf_energy import rbm
+        >>> model = rbm.BinaryRBM([0, 0, 0], [-3, 0], [[2, 0], [2, 0], [2, 0]])
+        >>> estimates = rbm.raise_(model, [[1, 1, 1]] * 4, nbetas=1000, seed=0)
+        >>> bool(abs(estimates.numpy() - model.log_partition().numpy()).max() < 0.2)
+        True
     """
     start, end = ends_from_independent(model, init, "raise_")
     v, path = checked_states(model, v, "raise_"), _path(betas, nbetas, "raise_")[::-1]
@@ -113,7 +159,7 @@ def raise_(
     return start.log_partition_zero_weight() - weights - model.delta_energy()
 
 
-def _path(betas: Any, nbetas: int, owner: str) -> np.ndarray:
+def _path(betas: ArrayLike | None, nbetas: int, owner: str) -> np.ndarray:
     if betas is None:
         return np.linspace(0, 1, check_integer("nbetas", owner, nbetas, 2))
     path = np.asarray(betas, np.float64)
@@ -153,7 +199,7 @@ def ends_from_independent(model: RBM, init: Layer | None, owner: str) -> tuple[R
     return start, end
 
 
-def _alike(layer: Layer, other: Any) -> bool:
+def _alike(layer: Layer, other: Layer) -> bool:
     return type(other) is type(layer) and (other.shape, other.dtype) == (layer.shape, layer.dtype)
 
 
@@ -171,7 +217,7 @@ def with_positive_precisions(layer: Layer) -> Layer:
     return layer.replace(**{name: tf.abs(getattr(layer, name)) for name in precisions})
 
 
-def between(start: Any, end: Any, beta: tf.Tensor) -> Any:
+def between(start: RBM, end: RBM, beta: tf.Tensor) -> RBM:
     """Returns the view that lies `beta` of the way from one view to another."""
     # In this form a parameter that both ends share stays exact, and cancels in the weights.
     pairs = zip(start.leaves(), end.leaves(), strict=True)
@@ -214,14 +260,17 @@ def hop(model: RBM, h: tf.Tensor, anchors: tf.Tensor, streams: Streams) -> tf.Te
     """
     offered, own_ratio, offered_ratio = propose_hop(model, h, anchors, streams)
     accepted = tf.math.log(streams.fold(2).uniform((), model.dtype)) < offered_ratio - own_ratio
-    return tf.where(accepted[(..., *[None] * len(model.hidden.shape))], offered, h)
+    return choose(accepted, offered, h)
 
 
 def propose_hop(
     model: RBM, h: tf.Tensor, anchors: tf.Tensor, streams: Streams
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Kernel: proposals, and at `h` and at them the log of `Z p` over the proposals' density."""
-    hidden, inputs, count = model.hidden, model.inputs_h_from_v(anchors), anchors.shape[0]
+    hidden, inputs = model.hidden, model.inputs_h_from_v(anchors)
+    if isinstance(hidden, Discrete):
+        inputs = tf.concat([inputs, _softened(hidden, inputs)], 0)
+    count = inputs.shape[0]
     chosen = tf.cast(streams.fold(0).uniform((), tf.float64) * count, tf.int32)
     offered = hidden.sample_from_inputs(tf.gather(inputs, chosen), streams.fold(1))
     both = tf.concat([h, offered], 0)
@@ -234,6 +283,21 @@ def propose_hop(
     mixture = tf.matmul(rows, columns, transpose_b=True) - hidden.cgf(inputs)
     ratios = tf.split(law - tf.reduce_logsumexp(mixture, 1) + math.log(count), 2)
     return offered, ratios[0], ratios[1]
+
+
+def _softened(hidden: Discrete, inputs: tf.Tensor) -> tf.Tensor:
+    """Weakens saturated inputs until a few sites of each row differ from their likeliest state.
+
+    Training also grows spurious modes, a flipped hidden unit or two away from those of the data.
+    Gibbs sweeps do not reach them, since the visible state pins the hidden one.
+    """
+    others = math.prod(hidden.site_shape) * (hidden.colors - 1)
+    gap = math.log(max(others / _SOFTENED_SITES, 2))
+    fields = inputs + sum(getattr(hidden, name) for name in hidden.field_names)
+    if isinstance(hidden, Potts):
+        return inputs + tf.nn.relu(tf.reduce_max(fields, -1, keepdims=True) - gap - fields)
+    limit = gap / (max(hidden.values) - min(hidden.values))
+    return inputs + tf.clip_by_value(fields, -limit, limit) - fields
 
 
 def _sweeps(

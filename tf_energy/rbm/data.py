@@ -24,14 +24,14 @@ WINDOW_ROWS = 2**16
 WINDOW_BYTES = 2**26
 
 
-class Rows(NamedTuple):
+class PackedRows(NamedTuple):
     """Checked rows, as integer codes if the layer is discrete, and their float64 weights."""
 
     packed: np.ndarray
     weights: np.ndarray
 
 
-class Summary(NamedTuple):
+class DataSummary(NamedTuple):
     """Weighted statistics of the data, in float64."""
 
     rows: int
@@ -97,33 +97,36 @@ class Data:
             allowed = "None for a dataset, whose elements can be pairs (rows, weights)"
             raise invalid("sample_weight", owner, allowed, sample_weight)
 
-    def windows(self, multiple: int = 1) -> Iterator[Rows]:
+    def windows(self, multiple: int = 1) -> Iterator[PackedRows]:
         """Yields one pass. All windows but the last have a multiple of `multiple` rows."""
         if self.dataset is None:
             yield self._whole
             return
         size = max(1, min(WINDOW_ROWS, WINDOW_BYTES // self.row_bytes) // multiple) * multiple
-        held: list[Rows] = []
+        held: list[PackedRows] = []
         count = 0
         for rows in self._read():
             held.append(rows)
             count += len(rows.weights)
             while count >= size:
                 packed, weights = map(np.concatenate, zip(*held, strict=True))
-                held, count = [Rows(packed[size:].copy(), weights[size:].copy())], count - size
-                yield Rows(packed[:size], weights[:size])
+                held, count = (
+                    [PackedRows(packed[size:].copy(), weights[size:].copy())],
+                    count - size,
+                )
+                yield PackedRows(packed[:size], weights[:size])
         if count:
-            yield Rows(*map(np.concatenate, zip(*held, strict=True)))
+            yield PackedRows(*map(np.concatenate, zip(*held, strict=True)))
 
-    def blocks(self) -> Iterator[Rows]:
+    def blocks(self) -> Iterator[PackedRows]:
         """Yields the rows that statistics cover, few enough at a time to unpack."""
         for packed, weights in itertools.islice(self.windows(), 1 if self.endless else None):
             for first in range(0, len(weights), self._block):
                 part = slice(first, first + self._block)
-                yield Rows(packed[part], weights[part])
+                yield PackedRows(packed[part], weights[part])
 
     @functools.cached_property
-    def summary(self) -> Summary:
+    def summary(self) -> DataSummary:
         """The statistics, from one pass that also checks every row of a dataset."""
         wide = self.layer.map(lambda leaf: tf.cast(leaf, tf.float64))
         count, total, sums = 0, 0.0, 0.0
@@ -136,9 +139,11 @@ class Data:
         moments = np.asarray(sums / total)
         mean, var = wide.mean_from_moments(moments).numpy(), wide.var_from_moments(moments).numpy()
         # What rounding leaves of a constant unit's variance must not pass for a scale.
-        return Summary(count, total / count, moments, mean, np.where(var > 1e-13 * mean**2, var, 0))
+        return DataSummary(
+            count, total / count, moments, mean, np.where(var > 1e-13 * mean**2, var, 0)
+        )
 
-    def _read(self) -> Iterator[Rows]:
+    def _read(self) -> Iterator[PackedRows]:
         """Packs the dataset, joining small batches first since each packing has a fixed cost."""
         held: list[tuple[np.ndarray, np.ndarray]] = []
         count = 0
@@ -167,9 +172,12 @@ class Data:
         shape, sites = self.layer.shape, self.layer.site_shape
         # A batch of Potts codes has the rank of one one-hot row.
         single = rows.shape.rank == len(sites) or tuple(rows.shape) == shape
-        return dataset.batch(min(self._block, 4096)) if single else dataset
+        # How far an abandoned pass has read ahead would decide the order of a later `shuffle`.
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        return (dataset.batch(min(self._block, 4096)) if single else dataset).with_options(options)
 
-    def _pack(self, source: Source, sample_weight: ArrayLike | None) -> Rows:
+    def _pack(self, source: Source, sample_weight: ArrayLike | None) -> PackedRows:
         layer, codes = self.layer, None
         if isinstance(layer, Potts):
             codes = codes_for(source, layer.labels, layer.shape, self._owner)
@@ -197,7 +205,7 @@ class Data:
                 layer.check_domain(rows, "data", self._owner)
             if isinstance(layer, Discrete):
                 packed[part] = rows if coded else layer.decode(rows)
-        return Rows(packed, weights)
+        return PackedRows(packed, weights)
 
     def _check_codes(self, codes: tf.Tensor) -> None:
         colors = self.layer.shape[-1]

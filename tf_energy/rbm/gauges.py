@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_number
 from tf_energy.rbm import arrays
-from tf_energy.rbm.data import Data, Rows, Source, unpack
+from tf_energy.rbm.data import Data, PackedRows, Source, unpack
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.layers import Layer, Potts
 from tf_energy.rbm.model import RBM, CenteredRBM, Model, StandardizedRBM, check_model
@@ -411,7 +411,7 @@ def fitted_to_visible(model: Model, data: Data, epsilon: float = 0.0) -> Model:
 
 
 def fitted_to_hidden(
-    model: Model, blocks: Iterable[Rows], damping: float = 1.0, epsilon: float = 0.0
+    model: Model, blocks: Iterable[PackedRows], damping: float = 1.0, epsilon: float = 0.0
 ) -> Model:
     """Moves the hidden offsets, and any scales, toward the moments of `h` on some rows."""
     damping = check_number("damping", "standardization", damping, 0, 1)

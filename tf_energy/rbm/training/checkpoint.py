@@ -20,6 +20,7 @@ from tf_energy.rbm import files
 from tf_energy.rbm.data import Data
 from tf_energy.rbm.layers import Discrete
 from tf_energy.rbm.model import RBM
+from tf_energy.rbm.training.optimizers import is_default
 from tf_energy.rbm.training.reservoir import Checkpoint
 from tf_energy.rbm.training.state import PTTState, TrainingState
 
@@ -43,6 +44,8 @@ class CheckpointFile:
         rate = {k: config.pop(k) for k, x in list(config.items()) if isinstance(x, dict)}
         self._rate = rate or config.get("learning_rate")
         config.pop("learning_rate", None)
+        if is_default(state.optimizer):  # The caller did not choose it, and a release may.
+            del config["beta_1"]
         self._iters, self._calls = iters, [[iters, self._rate]]
         moments = state.weighting.moments
         self._options = dataclasses.asdict(state.settings) | {

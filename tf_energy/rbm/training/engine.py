@@ -7,7 +7,7 @@ the same structure, and when an update diverges, the values from before it are s
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -25,7 +25,7 @@ from tf_energy.rbm.training.update import Chains, Hyperparameters, Proposals, St
 
 LOWEST_ACCEPTANCE = 0.3
 _CHAINS_FOR_AN_ACCEPTANCE = 256  # With fewer, the running rate spans several updates.
-_LONGEST_STEP = 0.1  # In nats. At 0.25 and a high rate, modes swung out of the samples' reach.
+_LONGEST_STEP = 0.2  # In nats. Longer steps mostly add freezes.
 _RECOVERY = 2 ** (1 / 50)  # Shortened steps double in 50 updates.
 
 
@@ -77,13 +77,17 @@ class JobResult(NamedTuple):
     finite: tf.Tensor
 
 
-def variables_of(model: RBM, optimizer: keras.optimizers.Optimizer) -> list[Any]:
+def variables_of(model: RBM, optimizer: keras.optimizers.Optimizer) -> list[tf.Variable]:
     """Every TensorFlow variable that an update changes."""
     return [*model.leaves(), *(variable.value for variable in optimizer.variables)]
 
 
 def program_for(
-    job: Job, model: RBM, optimizer: Any, static: StaticOptions, replicas: Distribution
+    job: Job,
+    model: RBM,
+    optimizer: keras.optimizers.Optimizer,
+    static: StaticOptions,
+    replicas: Distribution,
 ) -> Callable[[Job], JobResult]:
     """Returns the function that runs jobs shaped like `job`, compiling it if it is new."""
     recipe = optimizers.recipe(optimizer)
@@ -98,7 +102,7 @@ def program_for(
     layout = tuple(tf.nest.flatten(specs)), tuple(job.hyper.strengths)
     key = model.structure(), model.w.device, owner, layout, static, replicas.strategy
 
-    def trace() -> Callable[..., Any]:
+    def trace() -> Callable[[Job], JobResult]:
         with tf.device(model.w.device):
             work_model = model.copy() if recipe else model
             work_optimizer = optimizers.twin(optimizer, work_model) if recipe else optimizer
@@ -114,7 +118,11 @@ class _Program:
     """The loop, on working variables that each call fills before it reads them."""
 
     def __init__(
-        self, model: RBM, optimizer: Any, static: StaticOptions, replicas: Distribution
+        self,
+        model: RBM,
+        optimizer: keras.optimizers.Optimizer,
+        static: StaticOptions,
+        replicas: Distribution,
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self.static, self.replicas = static, replicas
@@ -143,9 +151,9 @@ class _Program:
                 limit = job.proposals.block(iteration), _LONGEST_STEP * old.step_factor
             gradient, factor, mean = descend(measured, total, job.hyper, limit, mean, count)
             hidden = replicas.run(lambda _, h, factor: h / factor, chains.hidden, factor)
-            for accepted in measured.accepted:
-                size = job.progress.chains.visible.shape[0]
-                acceptance += (accepted - size * acceptance) / max(size, _CHAINS_FOR_AN_ACCEPTANCE)
+            for accepted, offered in map(tf.unstack, measured.offers):
+                span = max(job.progress.chains.visible.shape[0], _CHAINS_FOR_AN_ACCEPTANCE)
+                acceptance += (accepted - offered * acceptance) / span
             chains = Chains(chains.visible, hidden)
             recovered = tf.minimum(old.step_factor * _RECOVERY, 1)
             return Progress(index + 1, chains, mean, count + 1, acceptance, recovered), gradient
@@ -168,7 +176,7 @@ class _Program:
 
     def _measure(
         self,
-        replica: Any,
+        replica: int | tf.Tensor,
         chains: Chains,
         leaves: list[tf.Tensor],
         packed: tf.Tensor,
@@ -177,7 +185,7 @@ class _Program:
         hyper: Hyperparameters,
         proposals: Proposals | None,
         iteration: tf.Tensor,
-    ) -> tuple[Chains, update.Measurement]:
+    ) -> tuple[Chains, update.ReplicaSums]:
         model, replicas, count = (
             self.model.structure().view(leaves),
             self.replicas,
@@ -199,7 +207,7 @@ class _Program:
 
     def _descend(
         self,
-        measured: update.Measurement,
+        measured: update.ReplicaSums,
         total: tf.Tensor,
         hyper: Hyperparameters,
         limit: tuple[tf.Tensor, tf.Tensor] | None,
@@ -207,12 +215,21 @@ class _Program:
         count: tf.Tensor,
     ) -> tuple[Gradient, tf.Tensor, list[tf.Tensor]]:
         before = self.model.snapshot()
-        gradient = update.completed(measured.gradient, before, hyper, self.static)
+        offsets = update.implied_offsets(measured.hidden_sums, total, hyper)
+        gradient = update.completed(measured.gradient, before, offsets, hyper, self.static)
         scaled = [self.optimizer.scale_loss(leaf) for leaf in gradient.leaves(before)]
         self.optimizer.apply(scaled, optimizers.trainable(self.model))
         moved = self.model.snapshot()
         if hyper.data_scale is not None:
             moved = update.in_data_units(before, moved, hyper.data_scale, self.static)
+        if hyper.first_updates is not None:
+            started = hyper.first_updates < tf.cast(self.optimizer.iterations, tf.int64)
+            moved = moved.replace(w=tf.where(started, moved.w, before.w))
+        if hyper.field_rate is not None:
+            rate = tf.cast(self.optimizer.learning_rate, moved.dtype)
+            moved = update.with_faster_fields(before, moved, tf.maximum(hyper.field_rate / rate, 1))
+        if offsets is not None:
+            moved = update.centered(before, moved, *offsets)
         if limit is not None:
             moved = update.shortened(before, moved, *limit)
         moved = update.following_hidden(moved, measured.hidden_sums, total, hyper)

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+import math
+from collections.abc import Hashable
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
 from tf_energy._runtime.distribution import in_scope_of, outside_strategy
 from tf_energy.rbm.data import Data
+from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.model import RBM
 
 _DEFAULT_NAME = "pcd_default"
+_LAST_START = 300
 
 
-def default_optimizer(first_rate: float = 5e-3) -> keras.optimizers.Optimizer:
-    """Adam, at a rate that falls from `first_rate` to 0.00005 in 8,000 updates.
+def default_optimizer(method: str = "pcd") -> keras.optimizers.Optimizer:
+    """Adam, at a rate that falls to 0.00005 in 8,000 updates.
 
     At a higher rate, updates drive the chains out of narrow modes, which then get too much weight
     once training stops. Averaging does not remove that bias, only the noise.
+
+    `ptt` limits each step, so it can afford the higher rates that deep modes need to converge.
+    More momentum would make the weights of its modes swing, which uses up that limit.
     """
-    rate = keras.optimizers.schedules.PolynomialDecay(first_rate, 8000, 5e-5, power=2)
-    return keras.optimizers.Adam(rate, name=_DEFAULT_NAME)
+    first, power, momentum = (0.04, 1, 0.5) if method == "ptt" else (5e-3, 2, 0.9)
+    rate = keras.optimizers.schedules.PolynomialDecay(first, 8000, 5e-5, power=power)
+    return keras.optimizers.Adam(rate, beta_1=momentum, name=_DEFAULT_NAME)
 
 
 def is_default(optimizer: keras.optimizers.Optimizer) -> bool:
@@ -32,14 +40,29 @@ def is_default(optimizer: keras.optimizers.Optimizer) -> bool:
     return bool(optimizer.name == _DEFAULT_NAME)
 
 
-def data_scale(optimizer: keras.optimizers.Optimizer, data: Data) -> np.ndarray | None:
-    """The size of each visible unit, where the default optimizer must shorten its steps by it."""
-    if not is_default(optimizer) or not data.layer.scale_powers:
-        return None
-    return np.sqrt(np.maximum(data.summary.var + data.summary.mean**2, 1))
+def scale_and_mean(
+    optimizer: keras.optimizers.Optimizer, model: RBM, data: Data
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The size and the mean of each visible unit, where the default optimizer adapts to them."""
+    if not is_default(optimizer):
+        return None, None
+    mean, var = data.summary.mean, data.summary.var
+    scale = np.sqrt(np.maximum(var + mean**2, 1)) if model.visible.scale_powers else None
+    return scale, mean if model.offset_v is None else None
 
 
-def trainable(model: RBM) -> list[Any]:
+def first_updates(hidden: Layer) -> tf.Tensor:
+    """When the default optimizer of `ptt` starts each hidden unit, broadcastable to `hidden.shape`.
+
+    Units that start together all saturate on the data's main split, and none is left to tell the
+    smaller clusters apart. One that starts later learns what the earlier ones have left.
+    """
+    count = math.prod(hidden.site_shape)
+    shape = hidden.site_shape + (1,) * (len(hidden.shape) - len(hidden.site_shape))
+    return tf.constant(np.arange(count).reshape(shape) * _LAST_START // count, tf.int64)
+
+
+def trainable(model: RBM) -> list[tf.Variable]:
     """The variables that the optimizer moves, in the order of `Gradient.leaves`."""
     variables = [*model.visible.leaves(), *model.hidden.leaves(), model.w]
     for variable in variables:
@@ -47,7 +70,9 @@ def trainable(model: RBM) -> list[Any]:
     return variables
 
 
-def built(optimizer: Any, model: RBM) -> keras.optimizers.Optimizer:
+def built(
+    optimizer: keras.optimizers.Optimizer | str | None, model: RBM
+) -> keras.optimizers.Optimizer:
     """Returns the optimizer, given itself, its name or None, with its variables made."""
     if optimizer is None or isinstance(optimizer, str):
         name = optimizer
@@ -65,7 +90,7 @@ def built(optimizer: Any, model: RBM) -> keras.optimizers.Optimizer:
     return optimizer
 
 
-def recipe(optimizer: keras.optimizers.Optimizer) -> tuple[Any, ...] | None:
+def recipe(optimizer: keras.optimizers.Optimizer) -> Hashable | None:
     """Returns what optimizers with the same program share, or None if that cannot be told.
 
     A constant learning rate is a variable, and so no part of it.

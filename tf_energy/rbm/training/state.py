@@ -114,10 +114,15 @@ class TrainingState(tf.Module):
 
     `tf.train.Checkpoint(model=model, state=state)` saves all of it but the call's arguments.
 
-    Attributes:
+    Args:
+        model: The model in training. A later call must bring one with the same layers.
+        chains: The first visible and hidden states of the persistent chains.
         optimizer: The Keras optimizer.
-        given_rate: Its constant learning rate before any callback changed it; 0 for a schedule.
+        seed: The seed of every random number of the run.
         settings: The options of the last call, which are the defaults of the next.
+
+    Attributes:
+        given_rate: The constant learning rate before any callback changed it; 0 for a schedule.
     """
 
     method: ClassVar[str] = "pcd"
@@ -196,6 +201,9 @@ class PTTState(TrainingState):
     """What `ptt` returns: a `TrainingState` that also knows `log Z` and equilibrium samples.
 
     Both belong to the model as training left it. Asking for them does not change the run.
+
+    Args:
+        model, chains, optimizer, seed, settings: As for `TrainingState`.
     """
 
     method = "ptt"
@@ -203,7 +211,10 @@ class PTTState(TrainingState):
 
     @property
     def log_partition(self) -> float:
-        """The `log Z` of the model, from a few sweeps of the reservoir."""
+        """The `log Z` of the model, from a few sweeps of the reservoir.
+
+        With hundreds of hidden units it can be several nats too low: check it with `evidence`.
+        """
         return float(self._population(COARSE_STEP, self.streams()).log_partition)
 
     @property

@@ -14,8 +14,9 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy._runtime.distribution import Distribution, outside_strategy
+from tf_energy._runtime.steps import uninterrupted
 from tf_energy.rbm import arrays, gauges, sampling
-from tf_energy.rbm.data import Data, Rows
+from tf_energy.rbm.data import Data, PackedRows
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.initialization import draw_rows, independent_units, with_random_weights
 from tf_energy.rbm.layers import ExponentialFamily
@@ -32,14 +33,17 @@ _MULTIPLICATIONS_A_CALL = 1e11
 # The first hidden offsets need only be near, since every update moves them.
 _ROWS_FOR_OFFSETS = 4096
 
-# How `ptt` responds to the number of updates that a frozen model lasted.
-_REJECT_WITHIN, _SLOW_DOWN_WITHIN = 3, 40
+_FIELD_RATE = 0.003  # Where the default rate of `ptt` stops falling for the hidden fields.
+# How `ptt` responds when the model outruns a frozen one soon after the freeze.
+_REJECT_WITHIN = 3  # Rounds of swaps.
+_SLOW_DOWN_WITHIN = 40  # Updates.
 _FARTHEST_FREEZE = 8.0  # An acceptance of 0.3 means a distance near 1.5.
 _NEAR_ENOUGH = 1.0
 # A model that trains against the same samples for long learns their errors.
 _UPDATES_BETWEEN_FREEZES = 250
-# Shortening the average at each freeze keeps it within a few sweeps of the reservoir.
-_AVERAGE_KEPT = 0.9
+# An average of distant models has other weights of modes than any of them. So a freeze shortens
+# the average, unless the model has hardly moved.
+_AVERAGE_KEPT, _HARDLY_MOVED = 0.9, 0.2
 # Streams apart from those of the updates and of the annealing.
 _FIRST, _CHOICE, _HIDDEN, _ANCHORS = range(2**61, 2**61 + 4)
 
@@ -82,7 +86,7 @@ def begin(
         packed, weights = next(data.windows())
         stride = math.ceil(len(weights) / _ROWS_FOR_OFFSETS)
         first = gauges.fitted_to_visible(first, data, settings.epsilon_v)
-        sample = Rows(packed[::stride], weights[::stride])
+        sample = PackedRows(packed[::stride], weights[::stride])
         first = gauges.fitted_to_hidden(first, [sample], 1.0, settings.epsilon_h)
     first = update.in_gauge(first, settings.static())[0]
     states = _first_chains(first, chains, streams, kind.method)
@@ -122,7 +126,7 @@ def _first_chains(model: RBM, chains: int | ArrayLike, streams: Streams, owner: 
     return Chains(v, sampling.draw_hidden(model, v, streams.fold(1).split(len(v))))
 
 
-class Trainer:
+class PCDTrainer:
     """Advances a model and its state together, for one call of `pcd`."""
 
     def __init__(
@@ -139,7 +143,10 @@ class Trainer:
         if feed is None or (feed.data, feed.batch_size, feed.seed, feed.position) != wanted:
             feed = Feed(*wanted)
         self.feed, state.feed = feed, None if data.dataset is None else feed
-        scale = workers.on_chief(lambda: optimizers.data_scale(state.optimizer, data))
+        statistics = workers.on_chief(
+            lambda: optimizers.scale_and_mean(state.optimizer, model, data)
+        )
+        paced = isinstance(state, PTTState) and optimizers.is_default(state.optimizer)
         self.hyper = Hyperparameters(
             tf.constant(state.seed, tf.uint64),
             tf.constant(settings.steps, tf.int32),
@@ -147,7 +154,9 @@ class Trainer:
             arrays.as_float(settings.epsilon_h, dtype),
             {name: tf.constant(value, dtype) for name, value in settings.strengths().items()},
             self._visible_moments(),
-            None if scale is None else arrays.as_float(scale, dtype),
+            *(x if x is None else arrays.as_float(x, dtype) for x in statistics),
+            tf.constant(_FIELD_RATE, dtype) if paced else None,
+            optimizers.first_updates(model.hidden) if paced else None,
         )
         rows = 2 * (settings.steps + 1) * max(batch_size, len(state.chains))
         work = rows * model.visible.size * model.hidden.size
@@ -232,18 +241,10 @@ class Trainer:
     def _keep(
         self, values: list[tf.Tensor], progress: engine.Progress, done: int, position: Position
     ) -> None:
-        pairs = self._assignments(values, progress)
-
-        def assign() -> None:
-            for variable, value in pairs:
+        with uninterrupted():
+            for variable, value in self._assignments(values, progress):
                 variable.assign(value, read_value=False)
             self.state.advance(progress.chains, done + int(progress.index), position)
-
-        try:
-            assign()
-        except KeyboardInterrupt:
-            assign()  # Never half a model.
-            raise
 
     def _assignments(
         self, values: list[tf.Tensor], progress: engine.Progress
@@ -256,7 +257,7 @@ class Trainer:
         return pairs
 
 
-class PTTTrainer(Trainer):
+class PTTTrainer(PCDTrainer):
     """Also keeps the frozen model near the one in training."""
 
     state: PTTState
@@ -288,7 +289,7 @@ class PTTTrainer(Trainer):
         return changed
 
     def _after_updates(self) -> None:
-        """On schedule or if few jumps succeed, freezes the model or goes back to the frozen one."""
+        """On schedule or if few swaps succeed, freezes the model or goes back to the frozen one."""
         state, reservoir, average = self.state, self.state.reservoir, self.state.average
         lasted = state.iteration - int(reservoir.frozen_at.numpy())
         outrun = reservoir.acceptance.numpy() < engine.LOWEST_ACCEPTANCE
@@ -296,16 +297,20 @@ class PTTTrainer(Trainer):
             return
         assert average is not None
         frozen, latest = reservoir.population(), reservoir.trajectory.view(average.latest)
-        streams, sudden = state.streams(), outrun and lasted <= _REJECT_WITHIN
-        near = not sudden and frozen.distance(latest) < _FARTHEST_FREEZE
+        swaps = lasted / update.updates_between_swaps(state.settings.steps)
+        streams, sudden = state.streams(), outrun and swaps <= _REJECT_WITHIN
+        distance = math.inf if sudden else frozen.distance(latest)
+        near = distance < _FARTHEST_FREEZE
         population = frozen.annealed(latest, reservoir.anchors, STEP, streams) if near else None
-        if population is None:
-            self._go_back(frozen, streams)
-        else:
-            reservoir.freeze(population, state.iteration, streams.fold(_CHOICE))
-            average.count.assign(average.count * (_AVERAGE_KEPT if outrun else 1))
-        if population is None or (outrun and lasted < _SLOW_DOWN_WITHIN):
-            reservoir.step_factor.assign(reservoir.step_factor / 2)
+        with uninterrupted():
+            if population is None:
+                self._go_back(frozen, streams)
+            else:
+                reservoir.freeze(population, state.iteration, streams.fold(_CHOICE))
+                if distance > _HARDLY_MOVED:
+                    average.count.assign(average.count * _AVERAGE_KEPT)
+            if population is None or (outrun and lasted < _SLOW_DOWN_WITHIN):
+                reservoir.step_factor.assign(reservoir.step_factor / 2)
 
     def _go_back(self, frozen: Population, streams: Streams) -> None:
         state, count = self.state, len(self.state.chains)

@@ -5,19 +5,21 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import annealing, arrays, gauges, sampling
 from tf_energy.rbm.gradients import Gradient, add_penalties, summed_free_energy_gradient
 from tf_energy.rbm.model import RBM
+from tf_energy.rbm.sampling import choose
 from tf_energy.rbm.streams import Streams
 
 # The average weighs update `t` by `t` to this power: its centre lies a tenth of the run back.
 _AVERAGE_POWER = 9
-_UPDATES_BETWEEN_HOPS = 8
+_SWEEPS_A_SWAP, _SWAPS_A_HOP = 6, 8
+
+Offsets: TypeAlias = tuple[tf.Tensor, tf.Tensor] | None
 
 
 class StaticOptions(NamedTuple):
@@ -36,6 +38,9 @@ class Hyperparameters(NamedTuple):
         strengths: The penalties that are on.
         moments: The visible moments of all data, `(slots, *shape)`. If None, each batch's serve.
         data_scale: If not None, see `in_data_units`.
+        data_mean: If not None, a plain model steps as a centered one with this mean would.
+        field_rate: If not None, the lowest learning rate of the hidden fields.
+        first_updates: If not None, the update in which each hidden unit's weights start to move.
     """
 
     key: tf.Tensor
@@ -45,6 +50,9 @@ class Hyperparameters(NamedTuple):
     strengths: dict[str, tf.Tensor]
     moments: tf.Tensor | None
     data_scale: tf.Tensor | None
+    data_mean: tf.Tensor | None
+    field_rate: tf.Tensor | None
+    first_updates: tf.Tensor | None
 
 
 class Chains(NamedTuple):
@@ -77,17 +85,17 @@ class Proposals(NamedTuple):
         return tf.gather(self.anchors, number % self.anchors.shape[0])
 
 
-class Measurement(NamedTuple):
+class ReplicaSums(NamedTuple):
     """What adds up over replicas.
 
     Attributes:
         hidden_sums: As far as needed, the weighted sums of `h - offset_h` and its square.
-        accepted: With proposals, the summed probability of accepting them.
+        offers: With proposals, one pair: the summed chance of accepting them, and their number.
     """
 
     gradient: Gradient
     hidden_sums: list[tf.Tensor]
-    accepted: list[tf.Tensor]
+    offers: list[tf.Tensor]
 
 
 def measure(
@@ -101,7 +109,7 @@ def measure(
     static: StaticOptions,
     proposals: Proposals | None,
     iteration: tf.Tensor,
-) -> tuple[Chains, Measurement]:
+) -> tuple[Chains, ReplicaSums]:
     """Advances the chains, and contrasts them with a batch.
 
     Args:
@@ -113,33 +121,17 @@ def measure(
         streams: One stream for each chain.
         hyper: Numeric options.
         static: Other options.
-        proposals: For `ptt`, the states that the chains may jump to.
+        proposals: For `ptt`, the states that the chains may take over.
         iteration: The number of updates before this one.
     """
     if static.bfloat16:
         model = model.replace(w=tf.cast(model.w, tf.bfloat16))
     # The first half-sweep was taken along with the last gradient, which saves one product in six.
     v = sampling.draw_visible(model, chains.hidden, streams.fold(0))
-    accepted = []
-    if proposals is None:
-        v = sampling.gibbs(model, v, hyper.steps - 1, streams.fold(1))
-        v = tf.where(hyper.steps > 0, v, chains.visible)
-        both = tf.concat([batch, v], 0)
-        inputs = model.inputs_h_from_v(both)
-    else:
-
-        def sweep(index: tf.Tensor, old: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
-            v = sampling.finish_sweep(model, old[1], streams.fold(1).fold(index))
-            return v, model.inputs_h_from_v(v)
-
-        # Jumping within the first sweep reuses its inputs.
-        v, inputs, chance = _jump(model, v, proposals, streams.fold(3))
-        v, inputs = repeat(hyper.steps - 1, sweep, (v, inputs))
-        both, inputs = (
-            tf.concat([batch, v], 0),
-            tf.concat([model.inputs_h_from_v(batch), inputs], 0),
-        )
-        accepted.append(tf.reduce_sum(chance))
+    v = sampling.gibbs(model, v, hyper.steps - 1, streams.fold(1))
+    v = tf.where(hyper.steps > 0, v, chains.visible)
+    both = tf.concat([batch, v], 0)
+    inputs = model.inputs_h_from_v(both)
 
     against = tf.fill([v.shape[0]], -chain_weight)
     gradient = summed_free_energy_gradient(model, both, inputs, tf.concat([weights, against], 0))
@@ -147,52 +139,94 @@ def measure(
         of_data = model.visible.energy_gradient_from_moments(hyper.moments * tf.reduce_sum(weights))
         of_chains = model.visible.summed_energy_gradient(v, against)
         gradient = gradient._replace(visible=tf.nest.map_structure(tf.add, of_data, of_chains))
-    h = model.hidden.sample_from_inputs(inputs[batch.shape[0] :], streams.fold(2))
-    if proposals is not None:
-        anchors, drawn = proposals.block(iteration // _UPDATES_BETWEEN_HOPS), h
-        h = tf.cond(
-            iteration % _UPDATES_BETWEEN_HOPS == 0,
-            lambda: annealing.hop(model, drawn, anchors, streams.fold(4)),
-            lambda: drawn,
-        )
+    own, offers = inputs[batch.shape[0] :], []
+    if proposals is None:
+        chains = Chains(v, model.hidden.sample_from_inputs(own, streams.fold(2)))
+    else:
+        chains, offers = _across_modes(model, v, own, proposals, iteration, hyper.steps, streams)
 
     terms = []
     if model.offset_h is not None:
         terms.append(model.hidden.mean_from_inputs(inputs) - model.offset_h)
+    elif hyper.data_mean is not None:
+        terms.append(model.hidden.mean_from_inputs(inputs))
     if model.scale_h is not None:
         terms.append(model.hidden.var_from_inputs(inputs) + tf.square(terms[0]))
     data_only = tf.pad(weights, [(0, v.shape[0])])
     sums = [arrays.weighted_sum(term, data_only, model.hidden.shape) for term in terms]
-    return Chains(v, h), Measurement(gradient, sums, accepted)
+    return chains, ReplicaSums(gradient, sums, offers)
 
 
-def _jump(
-    model: RBM, v: tf.Tensor, proposals: Proposals, streams: Streams
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Offers each chain a sample of the frozen model, by the Metropolis rule for an exchange.
+def _across_modes(
+    model: RBM,
+    v: tf.Tensor,
+    inputs: tf.Tensor,
+    proposals: Proposals,
+    iteration: tf.Tensor,
+    steps: tf.Tensor,
+    streams: Streams,
+) -> tuple[Chains, list[tf.Tensor]]:
+    """Draws `h` from the `inputs` of `v`, with the swaps and hops that are due in this update.
 
     Returns:
-        The states, their inputs to the hidden layer, and each chain's chance of accepting.
+        The chains, and the `offers` of `ReplicaSums`.
     """
+    period = tf.cast(updates_between_swaps(steps), tf.int64)
+    v, inputs, offers = tf.cond(
+        iteration % period == 0,
+        lambda: _swap(model, v, inputs, proposals, streams.fold(3)),
+        lambda: (v, inputs, tf.zeros(2, model.dtype)),
+    )
+    h, period = model.hidden.sample_from_inputs(inputs, streams.fold(2)), period * _SWAPS_A_HOP
+    hopped = tf.cond(
+        iteration % period == 0,
+        lambda: annealing.hop(model, h, proposals.block(iteration // period), streams.fold(4)),
+        lambda: h,
+    )
+    return Chains(v, hopped), [offers]
+
+
+def updates_between_swaps(steps: int | tf.Tensor) -> int | tf.Tensor:
+    """A swap costs about as much as a sweep, so updates of few sweeps share one."""
+    return (_SWEEPS_A_SWAP + steps - 1) // steps
+
+
+def _swap(
+    model: RBM, v: tf.Tensor, inputs: tf.Tensor, proposals: Proposals, streams: Streams
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Offers each chain a sample of the frozen model, by the Metropolis rule for an exchange."""
     places = streams.fold(0).uniform((), tf.float64) * proposals.offered.shape[0]
     chosen = tf.gather(proposals.offered, tf.cast(places, tf.int32))
-    both = tf.concat([v, tf.gather(proposals.samples, chosen)], 0)
-    inputs = model.inputs_h_from_v(both)
-    own, offered = tf.split(model.free_energy_from_inputs(both, inputs), 2)
-    frozen = model.structure().view(proposals.frozen)
-    earlier = frozen.free_energy_from_inputs(v, frozen.inputs_h_from_v(v))
-    gain = (own - earlier) - (offered - tf.gather(proposals.energies, chosen))
-    chance = tf.exp(tf.minimum(gain, 0))
-    jumped = streams.fold(1).uniform((), model.dtype) < chance
-    kept = tf.range(v.shape[0]) + v.shape[0] * tf.cast(jumped, tf.int32)
-    return tf.gather(both, kept), tf.gather(inputs, kept), chance
+    other = tf.gather(proposals.samples, chosen)
+    other_inputs, frozen = model.inputs_h_from_v(other), model.structure().view(proposals.frozen)
+    gain = model.free_energy_from_inputs(v, inputs)
+    gain -= frozen.free_energy_from_inputs(v, frozen.inputs_h_from_v(v))
+    gain -= model.free_energy_from_inputs(other, other_inputs)
+    chance = tf.exp(tf.minimum(gain + tf.gather(proposals.energies, chosen), 0))
+    swapped = streams.fold(1).uniform((), model.dtype) < chance
+    offers = tf.stack([tf.reduce_sum(chance), v.shape[0]])
+    return choose(swapped, other, v), choose(swapped, other_inputs, inputs), offers
+
+
+def implied_offsets(sums: list[tf.Tensor], total: tf.Tensor, hyper: Hyperparameters) -> Offsets:
+    """The means of both layers, if a plain model is to step as a centered one would."""
+    if hyper.data_mean is None:
+        return None
+    # Without `moments` the visible gradient comes from this batch too, and the product is biased.
+    hidden = tf.math.divide_no_nan(sums[0], total) * float(hyper.moments is not None)
+    return hyper.data_mean, hidden
 
 
 def completed(
-    gradient: Gradient, model: RBM, hyper: Hyperparameters, static: StaticOptions
+    gradient: Gradient, model: RBM, offsets: Offsets, hyper: Hyperparameters, static: StaticOptions
 ) -> Gradient:
     """Returns what the optimizer descends: the gradient with penalties, within the gauge."""
     gradient = add_penalties(gradient, model, hyper.strengths, static.regularize_unstandardized)
+    if offsets is not None:
+        of_visible = sum(gradient.visible[name] for name in model.visible.field_names)
+        of_hidden = sum(gradient.hidden[name] for name in model.hidden.field_names)
+        w = gradient.w - model.along_visible(offsets[0]) * of_hidden
+        gradient = gradient._replace(w=w - model.along_visible(of_visible) * offsets[1])
     return gauges.zerosum_gradient(gradient, model) if static.zerosum else gradient
 
 
@@ -216,6 +250,32 @@ def in_data_units(before: RBM, after: RBM, scale: tf.Tensor, static: StaticOptio
     if static.rescale and after.hidden.scale_powers:  # Unit norms absorb the common scale.
         scale = tf.maximum(scale / tf.reduce_mean(scale), 1)
     return after.replace(visible=visible, w=divided(before.w, after.w, after.along_visible(scale)))
+
+
+def with_faster_fields(before: RBM, after: RBM, factor: tf.Tensor) -> RBM:
+    """Multiplies the step of the hidden fields by `factor`.
+
+    While the weights still sharpen some modes, those stay too heavy, however low the rate that all
+    parameters share. The fields move probability between modes without changing their shapes.
+    """
+    old, new = before.hidden, after.hidden
+    fields = {
+        name: getattr(old, name) + factor * (getattr(new, name) - getattr(old, name))
+        for name in new.field_names
+    }
+    return after.replace(hidden=new.replace(**fields))
+
+
+def centered(before: RBM, after: RBM, mean_v: tf.Tensor, mean_h: tf.Tensor) -> RBM:
+    """Moves the fields so that a step of the weights keeps the inputs from the layers' means.
+
+    Otherwise the fields have to catch up with a sum over all weights, at the rate of one.
+    """
+    back = after.replace(w=before.w - after.w)
+    return after.replace(
+        visible=after.visible.shifted(back.inputs_v_from_h(mean_h)),
+        hidden=after.hidden.shifted(back.inputs_h_from_v(mean_v)),
+    )
 
 
 def shortened(before: RBM, after: RBM, rows: tf.Tensor, radius: tf.Tensor) -> RBM:
@@ -243,7 +303,7 @@ def following_hidden(
     model: RBM, sums: list[tf.Tensor], total: tf.Tensor, hyper: Hyperparameters
 ) -> RBM:
     """Moves any hidden offsets and scales toward the statistics of a batch of weight `total`."""
-    if not sums:
+    if model.offset_h is None:
         return model
     shift, *square = (tf.math.divide_no_nan(each, total) for each in sums)
     var = square[0] - tf.square(shift) if square else None

@@ -28,13 +28,12 @@ from tf_energy.rbm.training import optimizers, trainer
 from tf_energy.rbm.training.checkpoint import CheckpointFile
 from tf_energy.rbm.training.reservoir import Reservoir, default_size
 from tf_energy.rbm.training.state import PTTState, Settings, State, TrainingState, Weighting
-from tf_energy.rbm.training.trainer import LastUpdate, PTTTrainer, Trainer
+from tf_energy.rbm.training.trainer import LastUpdate, PCDTrainer, PTTTrainer
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer | str | None
 Callback = Callable[..., object] | None
 
 _ITERS, _CHECKPOINT_EVERY = 10_000, 1000
-_PTT_RATE = 0.04
 _SECONDS_BETWEEN_SCORES = 0.5
 
 
@@ -84,7 +83,7 @@ def pcd(
         batch_size: Rows for each update over all replicas, at most all rows [128].
         steps: Gibbs sweeps for each update [5].
         optimizer: A Keras optimizer or its name [Adam, from 0.005 down to 0.00005 at update
-            8,000, with shorter steps for continuous visible units that are larger than 1].
+            8,000, with steps that adapt to the mean and the size of the data].
         average: Whether the model holds a running average over about the last fifth of the
             updates, which evens out the weights of its modes [only with the default optimizer].
         sample_weight: For an array, `(n,)` finite and positive weights. Only ratios matter.
@@ -164,17 +163,19 @@ def pcd(
 def ptt(model: RBM, data: Source, *, reservoir: int | None = None, **options: Any) -> PTTState:
     """Trains a model in place by parallel trajectory tempering, which keeps it at equilibrium.
 
-    The update is that of `pcd`, but the chains may also jump to samples of a copy of the model
-    that was frozen a little earlier, and so cross any barrier. When few jumps succeed, the model
+    The update is that of `pcd`, but the chains may also swap to samples of a copy of the model
+    that was frozen a little earlier, and so cross any barrier. When few swaps succeed, the model
     is frozen anew, and the samples and `log Z` are carried along (Béreux, Decelle, Furtlehner and
-    Seoane). Steps that outrun the samples are shortened.
+    Seoane). Steps that would outrun the samples are shortened.
 
     Args:
         model: The model, best after `initialize`.
         data: As for `pcd`.
         reservoir: The number of samples. Errors in `log Z` and in the weights of modes fall with
             its square root [10 for each chain, and up to 4,096 for a small model].
-        **options: Every option of `pcd`, with the same defaults, but the rate starts at 0.04.
+        **options: Every option of `pcd`, with the same defaults, except that the default optimizer
+            has a momentum of 0.5 and a rate that falls linearly from 0.04, and starts the hidden
+            units one after another over the first 300 updates.
 
     Returns:
         The state, which also has `log_partition`, `checkpoints`, `likelihood_curve` and `sample`.
@@ -187,8 +188,7 @@ def ptt(model: RBM, data: Source, *, reservoir: int | None = None, **options: An
         True
     """
     if options.get("optimizer") is None and options.get("state") is None:
-        # The limit on each step makes a rate safe that reaches the large weights of deep modes.
-        options["optimizer"] = outside_strategy(lambda: optimizers.default_optimizer(_PTT_RATE))
+        options["optimizer"] = outside_strategy(lambda: optimizers.default_optimizer("ptt"))
     return _train(PTTState, model, data, reservoir=reservoir, **options)
 
 
@@ -252,7 +252,9 @@ def _train(
 
     until = iters if file else state.iteration + iters
     periods = [callback_every] * (callback is not None) + [checkpoint_every] * bool(file)
-    run = (PTTTrainer if kind is PTTState else Trainer)(model, state, rows, batch_size, workers).run
+    run = (PTTTrainer if kind is PTTState else PCDTrainer)(
+        model, state, rows, batch_size, workers
+    ).run
     remaining, shown = max(until - state.iteration, 0), progress and workers.is_chief
     with progress_bar(owner.upper(), remaining, shown, "update") as bar:
         reported, scored_at = state.iteration, -math.inf

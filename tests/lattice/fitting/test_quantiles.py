@@ -120,6 +120,19 @@ def test_one_mistyped_label_does_not_widen_the_intervals():
     assert model.predict_cdf(x, labels).mean() == pytest.approx(0.5, abs=0.02)
 
 
+@pytest.mark.parametrize("law", ["hills", "copy"])
+def test_intervals_hold_where_there_is_hardly_any_noise(law):
+    x = np.random.default_rng(0).random((3000, 3))
+    labels = np.sin(9 * x[:, 0] * x[:, 1]) * np.cos(5 * x[:, 1])
+    if law == "copy":
+        x = np.exp(4 * x[:, :1] + 0.01 * x)
+        labels = x[:, 1]
+    model = lattice.LatticeQuantileRegressor(random_state=0).fit(x[:600], labels[:600])
+    low, median, high = model.predict_quantiles(x[600:], [0.05, 0.5, 0.95]).T
+    assert np.mean((low <= labels[600:]) & (labels[600:] <= high)) > 0.87
+    assert abs(median - labels[600:]).mean() < {"hills": 0.07, "copy": 5e-4}[law] * labels.std()
+
+
 def test_validation_rows_calibrate_the_intervals():
     (x, labels, _), (held, truth, _) = rain(800, 4), rain(3000, 5)
     noisier = truth + 20 + np.random.default_rng(0).normal(0, 2, 3000)

@@ -24,7 +24,8 @@ class Huber(PointwiseLoss):
 
     def derivatives(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         shares = self.width / np.hypot(errors := scores - labels, self.width)
-        return errors * shares, shares**3
+        # The true curvature, the cube, vanishes so fast that Newton's steps would not converge.
+        return errors * shares, np.maximum(shares**3, shares / 2)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

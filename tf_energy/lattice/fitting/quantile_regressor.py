@@ -179,10 +179,12 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
                 prepared, self.interactions, self.max_steps, task.seed, report
             )
         labels, weights, splits = held.labels[0], held.weights, prepared.splits
+        # Where there is hardly any noise, the final model's errors can exceed those of its folds.
+        scorings = [parts, model.parts.scores(held.encoded)]
         if rows := task.validation:
             parts = model.parts.scores(encode(model.parts.features, rows.columns))
-            labels, weights = rows.labels, rows.weights
-        model, levels = calibrated(model, parts, labels, weights), np.array(LEVELS)
+            scorings, labels, weights = [parts], rows.labels, rows.weights
+        model, levels = calibrated(model, scorings, labels, weights), np.array(LEVELS)
         quantiles = model.quantiles(parts, levels)
         losses = pinball_losses(np.maximum(labels, model.floor), quantiles, levels).mean(axis=1)
         return {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import optimize, special
@@ -22,6 +22,8 @@ from tf_energy.lattice.spec.quantiles import QuantileModel, in_order, polyline
 ANCHORS = np.array([0.04, 0.22, 0.5, 0.78, 0.96])
 # The centre's loss turns from squared to absolute at this many median errors of a first fit.
 HUBER = 1.5
+# Its least width, in the labels' spread. A sharper corner takes too many Newton steps.
+_NARROWEST = 0.02
 # The corner of the pinball loss is rounded by this many mean errors, for a thousand rows.
 SMOOTHING = 0.25
 # How much the anchors are expected to differ from the centre, in mean errors.
@@ -168,30 +170,25 @@ class _Anchors:
 
 
 def calibrated(
-    model: QuantileModel, parts: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    model: QuantileModel, scorings: Sequence[np.ndarray], labels: np.ndarray, weights: np.ndarray
 ) -> QuantileModel:
-    """Returns the model with each level moved to where that share of held-out labels lies below.
+    """Returns the model with each level moved to where that share of the labels lies below.
 
-    Only the blends change, and they are the same for all rows, so every proof stands. A label on
-    the floor says only that its row's position is at most there, as in a Kaplan-Meier estimate.
+    Only the blends change, and they are the same for all rows, so every proof stands.
+
+    Args:
+        model: As `fit_quantiles` gives it.
+        scorings: `(rows, parts)` scores. Intervals hold at least their share under each.
+        labels: `(rows,)`.
+        weights: `(rows,)`.
     """
     middle, last = len(model.slopes) // 2, len(model.slopes) - 1
-    anchors = model.anchors(parts) + model.shifts[:, None]
-    points = np.r_[anchors[:1] - model.tails[0], anchors, anchors[-1:] + model.tails[1]]
-    places = polyline(labels, points, np.arange(-1.0, last + 2))
-    order = np.argsort(-places, kind="stable")
-    is_exact, shares = labels[order] != model.floor, weights[order] / weights.mean()
-    # One more row is counted, so that the extreme labels are not taken for the limits.
-    below = np.cumprod(1 - is_exact * shares / (1 + np.cumsum(shares[::-1])[::-1]))[is_exact]
     reach = np.log(max(len(labels), 20) / 2)
-    logits = np.linspace(-reach, reach, 2 * int(min(2 * reach, 12)) + 1)
-    positions = polyline(logits, model.logits, model.positions)
-    if len(below) >= 10:
-        known = special.logit(np.clip(below[::-1], 1e-12, 1 - 1e-12))
-        found = np.interp(logits, known, places[order][is_exact][::-1])
-        positions = np.where(logits < known[0], np.minimum(positions, found), found)
+    logits = np.linspace(-reach, reach, 2 * (half := int(min(2 * reach, 12))) + 1)
+    found = np.array([_positions(model, parts, labels, weights, logits) for parts in scorings])
+    positions = np.r_[found.min(axis=0)[:half], found[0, half], found.max(axis=0)[half + 1 :]]
     # The median stays on the middle anchor, and positions rise from there at some least rate.
-    positions += (middle - positions[len(logits) // 2]) * np.maximum(0, 1 - abs(logits) / 2.5)
+    positions += (middle - positions[half]) * np.maximum(0, 1 - abs(logits) / 2.5)
     positions = 0.05 * logits + np.array(in_order(positions - 0.05 * logits, min, max))
     # Each anchor gets a knot too, so that quantiles are linear between knots and beyond them.
     knots = np.r_[logits, polyline(np.arange(last + 1.0), positions, logits)]
@@ -199,12 +196,38 @@ def calibrated(
     return dataclasses.replace(model, logits=knots, positions=polyline(knots, logits, positions))
 
 
+def _positions(
+    model: QuantileModel,
+    parts: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    logits: np.ndarray,
+) -> np.ndarray:
+    """Where among the anchors the labels have their quantiles, for some log-odds of levels.
+
+    A label on the floor gives only an upper limit, as in a Kaplan-Meier estimate.
+    """
+    anchors = model.anchors(parts) + model.shifts[:, None]
+    points = np.r_[anchors[:1] - model.tails[0], anchors, anchors[-1:] + model.tails[1]]
+    places = polyline(labels, points, np.arange(-1.0, len(anchors) + 1))
+    order = np.argsort(-places, kind="stable")
+    is_exact, shares = labels[order] != model.floor, weights[order] / weights.mean()
+    # One more row is counted, so that the extreme labels are not taken for the limits.
+    below = np.cumprod(1 - is_exact * shares / (1 + np.cumsum(shares[::-1])[::-1]))[is_exact]
+    positions = polyline(logits, model.logits, model.positions)
+    if len(below) >= 10:
+        known = special.logit(np.clip(below[::-1], 1e-12, 1 - 1e-12))
+        found = np.interp(logits, known, places[order][is_exact][::-1])
+        positions = np.where(logits < known[0], np.minimum(positions, found), found)
+    return positions
+
+
 def _center(problem: Problem, fit: Fit, interactions: str) -> tuple[FittedModel, np.ndarray]:
     """The search under a loss between squared and absolute error, which long tails do not sway."""
     _, scale = tables.location_and_scale(problem.labels[0], problem.weights, Huber(1))
     scores = fit(dataclasses.replace(problem, loss=Huber(0.5)), "none")[1].mean(axis=0)
     errors = _without_extremes(abs(scores - problem.labels[:, : scores.shape[1]]) / scale)
-    width = max(HUBER * np.median(errors), 0.3 * errors.mean(), 1e-3)
+    width = max(HUBER * np.median(errors), 0.3 * errors.mean(), _NARROWEST)
     return fit(dataclasses.replace(problem, loss=Huber(width)), interactions, is_strict=True)
 
 

@@ -13,7 +13,7 @@ import numbers
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import narwhals as nw
 import numpy as np
@@ -23,6 +23,9 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import brief, check_columns, invalid
 from tf_energy._tables.columns import FEW_ROWS, Column, ColumnLike, Kind
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Table: TypeAlias = IntoFrame | Mapping[str, ColumnLike] | Sequence[ColumnLike] | ArrayLike
 
@@ -41,6 +44,8 @@ _SCALARS = (
     *(datetime.date, datetime.timedelta, np.datetime64, pd.Period, pd.Interval),
 )
 _LARGEST_EXACT_FLOAT = 2**53
+# With so many more categories than rows, it pays to drop the unused ones.
+_SPARE_CATEGORIES = 256
 
 
 def read(table: Table, names: Sequence[str] | None = None) -> dict[str, Column]:
@@ -193,15 +198,17 @@ def _opened(table: Any) -> Any:
     return frame
 
 
-def _from_arrow(name: str, array: Any) -> Column:
-    """Goes through pandas directly, as Narwhals would fill the gaps among categories."""
-    values = getattr(array.type, "value_type", array.type)
-    if hasattr(values, "extension_name") and hasattr(array.type, "index_type"):
-        array = array.combine_chunks() if hasattr(array, "combine_chunks") else array
-        codes = array.indices.fill_null(-1).to_numpy()
-        levels = array.dictionary.to_pandas()
-        return read_column(name, pd.Categorical.from_codes(codes, levels, array.type.ordered))
-    return read_column(name, array.to_pandas(integer_object_nulls=True))
+def _from_arrow(name: str, array: pa.Array | pa.ChunkedArray) -> Column:
+    """Reads Arrow directly, as Narwhals would fill the gaps among categories."""
+    if not hasattr(array.type, "index_type"):
+        return read_column(name, array.to_pandas(integer_object_nulls=True))
+    array = array.combine_chunks() if hasattr(array, "combine_chunks") else array
+    codes, levels = array.indices.cast("int32").fill_null(-1).to_numpy(), array.dictionary
+    if str(levels.type).endswith("string") and len(levels) <= _SPARE_CATEGORIES + len(codes):
+        words = levels.to_numpy(zero_copy_only=False)
+        return Column(name, "text", words, codes, True, array.type.ordered)
+    categories = pd.Categorical.from_codes(codes, levels.to_pandas(), array.type.ordered)
+    return read_column(name, categories)
 
 
 def _from_numpy(name: str, values: np.ndarray) -> Column:
@@ -261,7 +268,7 @@ def _from_pandas(name: str, array: pd.api.extensions.ExtensionArray) -> Column:
         codes, words = array.factorize()
         return Column(name, "text", np.asarray(words, object), codes)
     if isinstance(array, pd.Categorical):
-        if not array.ordered and len(array.categories) > 256 + len(array):
+        if not array.ordered and len(array.categories) > _SPARE_CATEGORIES + len(array):
             array = array.remove_unused_categories()
         categories = array.categories
         if categories.dtype == object and categories.inferred_type in ("time", "mixed"):
@@ -312,8 +319,9 @@ def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
     words, is_ordered = list(levels), kind is nw.Enum
     codes = np.full(len(series), -1)
     if words:
-        places = text.fill_null(words[0]).replace_strict(
-            words, list(range(len(words))), return_dtype=nw.Int32
+        present = ~text.is_null().to_numpy() if text.null_count() else slice(None)
+        places = list(range(len(words)))
+        codes[present] = (
+            text.drop_nulls().replace_strict(words, places, return_dtype=nw.Int32).to_numpy()
         )
-        codes = np.where(text.is_null().to_numpy(), -1, places.to_numpy())
     return Column(name, "text", np.array(words, object), codes, is_declared, is_ordered)

@@ -35,9 +35,8 @@ def serving_spec(model: keras.Model) -> ServingSpec:
         return _by_name(outputs, ["output"] if count == 1 else getattr(model, "output_names", []))
 
     def check() -> None:
-        for part in parts:
-            is_unaudited = isinstance(part, Servable) and not hasattr(part, "export_audit")
-            if is_unaudited and (nested_check := part.serving_spec().check):
+        for part in (part for part in parts if isinstance(part, Servable)):
+            if not hasattr(part, "export_audit") and (nested_check := part.serving_spec().check):
                 nested_check()
 
     # A layer's `export_audit(model)` checks the whole model, and returns files to publish. It

@@ -133,6 +133,16 @@ def test_many_rows_a_person_give_the_loss_of_new_people_and_predict_known_ones(m
     assert metrics.mean_squared_error(labels[1::2], model.predict(table[1::2])) < 0.3
 
 
+def test_a_new_id_does_not_get_the_effect_of_ids_too_rare_to_keep():
+    group = np.arange(200) // 5
+    ids = np.where(group < 3, np.nan, group)[:, None]
+    labels, zeros = np.where(group < 3, 9.0, group % 2)[:, None], np.zeros((200, 1))
+    rows = groups.Leftovers(ids, zeros, labels, zeros, np.ones(200), group)
+    effects = rows.fit_effects(PointwiseLoss(), "float32")
+    asked = np.float32([[np.nan], [-1], [40], [5], [39]])
+    np.testing.assert_allclose(effects(asked, zeros[:5])[:, 0], [0, 0, 0, 1, 1], atol=0.02)
+
+
 def test_a_groups_line_and_its_leave_one_out_loss_match_a_ridge_regression():
     random = np.random.default_rng(0)
     x, y, group = np.tile([-1.0, -1, 1, 1], 3), random.normal(size=12), np.arange(12) // 4

@@ -127,8 +127,12 @@ class Leftovers:
         if not len(columns):
             return None
         keys, groups = np.unique(_keys_of(tf.constant(self.encoded), columns), return_inverse=True)
-        if len(keys) < _NEARLY_ALL * by_group.ngroups:  # New groups would pass for known ones.
-            return None
+        # An id that was too rare to keep reads as a gap, as every new one will.
+        names = pd.DataFrame(self.encoded[:, columns])
+        is_named = names[names.nunique().idxmax()].notna().to_numpy()
+        named, expected = (np.unique(each[is_named]) for each in (groups, self.groups))
+        if len(named) < max(2, _NEARLY_ALL * len(expected)):
+            return None  # New groups would pass for known ones.
         rows = dataclasses.replace(self, groups=groups)
         some = groups < len(keys) * _CHOOSING_ROWS / len(groups)
         sample = Leftovers(*(each[some] for each in vars(rows).values()))
@@ -142,10 +146,9 @@ class Leftovers:
             for each in _SLOPE_RIDGES
         )
         _, trend, slope_ridge = min([(lowest, 0, np.inf), *tried])
-        layer = GroupEffects(
-            columns.tolist(), trend, (len(keys), self.scores.shape[1]), dtype=dtype
-        )
-        layer.set_weights([keys, rows.lines(loss, ridge, trend, slope_ridge).values])
+        values = rows.lines(loss, ridge, trend, slope_ridge).values[named]
+        layer = GroupEffects(columns.tolist(), trend, values.shape[::2], dtype=dtype)
+        layer.set_weights([keys[named], values])
         return layer
 
     def _loss(self, loss: PointwiseLoss, scores: np.ndarray) -> float:

@@ -25,8 +25,8 @@ from tf_energy.automl.lattices import fit_lattices
 from tf_energy.automl.model import BoundedCodes, TableEnsemble
 from tf_energy.automl.networks import Recipe, fit_networks
 from tf_energy.lattice.fitting import tables
+from tf_energy.lattice.fitting.configured import dtype_for
 from tf_energy.lattice.fitting.search import SEARCH_ROWS
-from tf_energy.lattice.fitting.splits import Splits, find_groups
 from tf_energy.lattice.premade import from_fitted
 from tf_energy.lattice.premade.frozen import FrozenModel
 
@@ -125,11 +125,11 @@ class TableSearch:
 
     def __init__(self, task: tables.Task, deadline: Deadline) -> None:
         self._deadline, self._seed = deadline, task.seed
-        self._columns, self._prepared = task.rows.columns, (prepared := _prepare(task))
+        # Trees and networks learn a group by heart sooner than lattices do.
+        self._prepared = prepared = tables.prepare(task, eager=True)
         self.splits = prepared.splits
         problem, self._center, self._scale = tables.standardized(prepared.problem)
-        # float32 would lose the spread of labels that lie far from 0.
-        self._dtype = "float32" if abs(self._center) < 1e3 * self._scale < 1e15 else "float64"
+        self._dtype = dtype_for(abs(self._center), self._scale)
         self._lattices: FrozenModel | None = None
         self._lattice_scores: np.ndarray | None = None
         trains = problem.weights > 0
@@ -263,28 +263,14 @@ class TableSearch:
         mixture.bias.assign(np.full(lattices.units, self._center * share))
         floor = 0.0 if tables.floor_of(problem) == 0 else None
         parts = lattices, self._codes, list(others), mixture
-        has_groups = self.splits.groups is not None
-        effects = self._effects(TableEnsemble(*parts)) if has_groups else None
+        groups = self.splits.groups
+        effects = None if groups is None else self._effects(TableEnsemble(*parts), groups)
         return TableEnsemble(*parts, problem.loss.link, floor, effects)
 
-    def _effects(self, scorer: TableEnsemble) -> GroupEffects | None:
-        problem, folds, groups = self._prepared.problem, self._folds, self.splits.groups
-        originals = np.unique(self._prepared.positions, return_index=True)[1]
-        encoded = scorer.encoder.encode(self._columns)[originals]
-        scores = scorer.predict(self._columns, verbose=0)[originals].astype(float)
+    def _effects(self, scorer: TableEnsemble, groups: np.ndarray) -> GroupEffects | None:
+        problem, folds = self._prepared.problem, self._folds
+        encoded = np.ascontiguousarray(problem.encoded, scorer.encoder.dtype)
+        scores = scorer.predict(scorer.encoder.wrap(encoded), verbose=0).astype(float)
         codes = np.nan_to_num(folds.codes) * [not each.codes for each in folds.encodings]
         rows = Leftovers(encoded, codes, problem.labels.T, scores, problem.weights, groups)
         return rows.fit_effects(problem.loss, self._dtype)
-
-
-def _prepare(task: tables.Task) -> tables.Prepared:
-    """Looks harder for groups than lattices do, since trees and networks learn them by heart."""
-    prepared = tables.prepare(task)
-    problem = prepared.problem
-    if task.folds or task.validation or prepared.splits.groups is not None:
-        return prepared
-    if (groups := find_groups(problem.encoded, problem.labels, eager=True)) is None:
-        return prepared
-    labels = np.arange(1, len(problem.labels) + 1) @ problem.labels
-    splits = Splits.drawn(labels, problem.weights, groups, problem.units)
-    return dataclasses.replace(prepared, splits=splits)

@@ -130,8 +130,11 @@ class Prepared:
         return Prepared(problem.take(rows), splits.take(rows), rows, self.fixed, False)
 
 
-def prepare(task: Task) -> Prepared:
-    """Chooses keypoints and categories, merges copies of rows, and draws the folds."""
+def prepare(task: Task, eager: bool = False) -> Prepared:
+    """Chooses keypoints and categories, merges copies of rows, and draws the folds.
+
+    `eager` is that of `find_groups`.
+    """
     configs = resolve_configs(task.configs, task.rows.columns, task.rows.weights)
     features = _outline(task, configs).features
     rows, encoded = _merged(task, encode(features, task.rows.columns))
@@ -155,7 +158,7 @@ def prepare(task: Task) -> Prepared:
             raise invalid("cv", "the estimator", "splits whose sides are not copies", "copies")
     else:
         if groups is None and not rows.are_dealt:
-            groups = splitting.find_groups(encoded, rows.labels)
+            groups = splitting.find_groups(encoded, rows.labels, eager)
         strata = np.arange(1, len(rows.labels) + 1) @ rows.labels
         splits = Splits.drawn(strata, weights, groups, problem.units)
     return Prepared(problem, splits, positions, fixed, task.is_time_ordered)

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # More would only wait for the interpreter's lock.
 _MOST_THREADS = 4

@@ -143,6 +143,22 @@ def test_a_table_of_counts_keeps_an_interaction_that_few_cells_show(scale):
     np.testing.assert_allclose(model.predict_proba(cells)[:, 1], chances, atol=0.03)
 
 
+def test_a_case_with_an_uncertain_label_is_not_taken_for_many():
+    table, _ = people(300, 0)
+    chances = np.random.default_rng(0).choice([0.02, 0.97], 300)
+    model = lattice.LatticeClassifier(random_state=0)
+    model.fit(pd.concat([table, table]), np.repeat([1, 0], 300), np.r_[chances, 1 - chances])
+    assert model.validation_loss_ > 0.65
+
+
+def test_late_folds_that_only_repeat_earlier_rows_do_not_judge():
+    table, labels = people(200, 0)
+    model = classifier(cv=model_selection.TimeSeriesSplit(5), interactions="none")
+    assert model.fit(pd.concat([table, table]), np.r_[labels, labels]).validation_loss_ > 0.5
+    with pytest.raises(ValueError, match=r"`cv`.*at most 200 splits"):
+        classifier(cv=model_selection.LeaveOneOut()).fit(*people(201, 0))
+
+
 def test_folds_in_time_order_need_no_sorted_rows():
     table, _ = people(600, 8)
     labels = (table.a * table.b).to_numpy() + np.random.default_rng(0).normal(0, 0.3, 600)
@@ -178,6 +194,17 @@ def panel(count, seed):
     table = pd.DataFrame(own).loc[np.arange(30 * count) % count]
     table["dose"], noise = random.normal(size=(2, len(table)))
     return table, (table.age / 30 + table.dose / 2 + table.pop("effect") + noise / 2).to_numpy()
+
+
+def test_long_ids_keep_their_effects_in_float32():
+    ids = 5_000_000 + np.arange(3000) % 300
+    random = np.random.default_rng(0)
+    effects, noise = random.normal(size=300)[ids % 300], random.normal(size=3000)
+    table = pd.DataFrame({"id": ids, "x": random.normal(size=3000)})
+    model = lattice.LatticeRegressor(random_state=0).fit(table, effects + noise)
+    assert metrics.mean_squared_error(effects, model.predict(table)) < 0.15
+    served = model.model_(dict(table[:300].astype("float32").items()))
+    np.testing.assert_allclose(np.ravel(served), model.predict(table[:300]), atol=1e-4)
 
 
 def test_a_number_that_names_a_person_serves_known_and_new_people():

@@ -88,6 +88,7 @@ class Booster:
         problem, count = self._problem, len(self.scores[folds])
         starts, weights = np.tile(start, (count, 1, 1)), np.tile(problem.weights, (count, 1))
         other = Booster(problem, self._ramps, starts, weights, self._random)
+        other._corners = self._corners[:, : count * problem.units]  # They can take gigabytes.
         for chosen, _ in self._rounds[:rounds]:
             other.step(chosen.reshape(len(self.scores), -1)[folds].reshape(-1, self._rank))
         return other

@@ -11,7 +11,7 @@ import pandas as pd
 _DESIGN_LEVELS = 30
 # A cell's cases are dealt into at most so many rows, and those of all cells into so many.
 _PARTS, _ALL_PARTS = 10, 20_000
-_CASES_A_PART = 4
+_CASES_A_PART, _LEVELS = 4, 100
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,7 +96,10 @@ def merge_cells(rows: Merged, encoded: np.ndarray, classes: int, seed: int) -> M
     if sizes.max() > classes or weights @ (sizes[cells] > 1) <= weights.sum() / 2:
         return rows
     counts, parts, random = _whole_counts(weights), 1, np.random.default_rng(seed)
-    if counts is not None:
+    # The rows of a fine table are single cases with uncertain labels, which must not be dealt.
+    levels = np.array([len(np.unique(column)) for column in encoded.T], float)
+    is_coarse = levels.max() <= _LEVELS and np.log(len(first) / 0.02) > np.log(levels).sum()
+    if counts is not None and is_coarse:
         parts = min(_PARTS, _ALL_PARTS // len(first), counts.sum() // len(first) // _CASES_A_PART)
     if counts is None or parts < 2:
         parts, dealt = 1, weights[:, None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,6 +32,7 @@ Splitter: TypeAlias = (
 
 _logger = logging.getLogger(__name__)
 
+MAX_SPLITS = 200
 # A label that lies beyond the others by this many times their range is capped, or refused.
 _FAR, _ABSURD = 5, 100
 # Exposures would differ by a factor of ten million million.
@@ -255,7 +257,9 @@ def check_folds(
         )
     splitter = model_selection.check_cv(cv, labels, classifier=has_classes)
     rows = np.arange(len(labels))
-    folds = [(rows[a], rows[b]) for a, b in splitter.split(rows[:, None], labels, groups)]
+    drawn = itertools.islice(splitter.split(rows[:, None], labels, groups), MAX_SPLITS + 1)
+    if len(folds := [(rows[a], rows[b]) for a, b in drawn]) > MAX_SPLITS:
+        raise invalid("cv", owner, f"at most {MAX_SPLITS} splits", cv)
     positions = np.cumsum(kept) - 1
     folds = [(positions[a[kept[a]]], positions[b[kept[b]]]) for a, b in folds]
     if not folds or any(not len(a) or not len(b) or np.isin(a, b).any() for a, b in folds):

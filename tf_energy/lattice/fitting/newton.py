@@ -14,6 +14,7 @@ from tf_energy.lattice.fitting.bases import INTERCEPT, Basis, design_matrix
 from tf_energy.lattice.fitting.blocks import DiagonalQuadratic, Quadratic, Variances, consecutive
 from tf_energy.lattice.fitting.problem import Problem
 from tf_energy.lattice.fitting.rules import Structure
+from tf_energy.lattice.fitting.splits import SMALL_FOLD
 
 # A step costs the cube of its vertices, so a wider model is fitted one block at a time.
 BLOCK_VERTICES = 2200
@@ -98,7 +99,7 @@ class LinearFit:
         if np.array_equal(weights, self._weights):
             return self
         is_flattered = is_strict and self._degrees > self.problem.rows / 25
-        if is_flattered or weights.sum() < 0.6 * self._weights.sum():
+        if is_flattered or weights.sum() < SMALL_FOLD * self._weights.sum():
             problem = dataclasses.replace(self.problem, weights=weights)
             return LinearFit(problem, self.structure, self.inflation, mean=self._mean).fit()
         other = copy.copy(self)

@@ -16,6 +16,7 @@ import pandas as pd
 
 from tf_energy.lattice.fitting.newton import LinearFit
 from tf_energy.lattice.fitting.problem import Problem
+from tf_energy.lattice.fitting.splits import names_things, repeating_columns
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Curve, Term
 
@@ -24,6 +25,7 @@ MOST_COLUMNS, FEWEST_VALUES, MOST_GROUPS = 3, 12, 2000
 EVIDENCE = 4.0
 # Half the width of a step, as a share of the distance to the nearest other value.
 _STEP = 1e-3
+_ID_ROWS = 10_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +45,8 @@ class Repeats:
         gaps = np.diff(values, prepend=-np.inf, append=np.inf)
         nearest = np.minimum(gaps[1:], gaps[:-1])
         # A value that was rounded to float32 on its way to the model must stay on its step.
-        margins = np.maximum(_STEP * nearest, 2.0**-21 * abs(values))
+        is_exact = np.array_equal(values, values.astype(np.float32))
+        margins = np.maximum(_STEP * nearest, 0 if is_exact else 2.0**-21 * abs(values))
         counts[5 * margins >= nearest] = 0
         kept = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_GROUPS, (counts > 1).sum())])
         return cls(column, values[kept], margins[kept])
@@ -53,12 +56,10 @@ class Repeats:
         return pd.Index(self.values).get_indexer(problem.encoded[:, self.column])
 
     def is_id(self, problem: Problem) -> bool:
-        """Whether rows that share a value share two other features too, as one person's do."""
-        order = np.argsort(values := problem.encoded[:, self.column], kind="stable")
-        places = problem.places[:, order]
-        differs, is_same = np.diff(places) != 0, np.diff(values[order]) == 0
-        within, overall = differs[:, is_same].mean(axis=1), (places != places[:, ::-1]).mean(axis=1)
-        return bool((within < 0.2 * overall).sum() > 2)
+        """Whether rows that share a value share other features too, as one person's do."""
+        codes = self.codes(problem)
+        known = np.flatnonzero(codes >= 0)[:_ID_ROWS]
+        return names_things(codes[known], repeating_columns(problem.encoded[known]))
 
     def as_steps(self, curve: Curve, feature: Feature) -> Curve:
         """Returns the curve on the number that equals one on the category."""
@@ -80,7 +81,7 @@ def find_repeats(fit: LinearFit, columns: Collection[int]) -> list[Repeats]:
     gradient, curvature = (each * problem.weights for each in problem.derivatives(fit.scores))
     each = (Repeats.of(problem, column) for column in columns)
     candidates = {one: one.codes(problem) for one in each if len(one.values) >= FEWEST_VALUES}
-    finest = sorted(candidates, key=lambda one: -len(one.values))[:MOST_COLUMNS]
+    most_valued = sorted(candidates, key=lambda one: -len(one.values))[:MOST_COLUMNS]
     while candidates and len(found) < MOST_COLUMNS:
         tests = {one: _likeness(gradient, codes) for one, codes in candidates.items()}
         if tests[best := max(tests, key=tests.__getitem__)] < EVIDENCE:
@@ -91,7 +92,7 @@ def find_repeats(fit: LinearFit, columns: Collection[int]) -> list[Repeats]:
             means = np.bincount(codes, own) / (np.bincount(codes, bend) + 1e-12)
             own -= bend * means[codes] * (codes > 0)
         candidates = {one: codes for one, codes in candidates.items() if tests[one] > EVIDENCE}
-    return found or [one for one in finest if one.is_id(problem)][:1]
+    return found or [one for one in most_valued if one.is_id(problem)][:1]
 
 
 def with_categories(problem: Problem, repeats: Sequence[Repeats]) -> Problem:

@@ -92,7 +92,8 @@ class Search:
         if best.loss >= needed * plain.loss and len(wider._ids) <= len(self._ids):
             return None
         result = wider._finish(best, its_own, "auto", rounds)
-        fold_scores = result.fold_scores - effects  # As grouped folds do, they speak of new people.
+        # Like grouped folds, drawn ones should speak of new people.
+        fold_scores = result.fold_scores - effects * self._splits.is_drawn
         terms = repeats.on_numbers(result.terms, features, found)
         return dataclasses.replace(result, terms=terms, fold_scores=fold_scores)
 

@@ -14,6 +14,8 @@ from scipy import sparse, stats
 from tf_energy.lattice.fitting.copies import row_keys
 
 FOLDS = 5
+# A fold that trains on less than this share of the rows says little about a fit on all of them.
+SMALL_FOLD = 0.6
 # Groups are larger than this on average only if they are kinds of row, not one person's rows.
 _LARGEST_GROUP = 40
 _FEWEST_GROUPS = 30
@@ -35,6 +37,7 @@ class Splits:
         group_size: The size of the average row's group.
         is_strict: Whether the size of the held-out errors matters, not only which model has less.
         groups: Each row's group, if drawn folds keep some rows together.
+        is_drawn: Whether the folds are random, not the user's.
     """
 
     left_out: np.ndarray
@@ -42,15 +45,18 @@ class Splits:
     group_size: float = 1.0
     is_strict: bool = False
     groups: np.ndarray | None = None
+    is_drawn: bool = False
 
     @classmethod
     def drawn(
         cls, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray | None, units: int
     ) -> Self:
-        """Returns folds with like shares of each class or range of `(rows,)` shuffled labels.
+        """Returns folds with like shares of each class or range of `(outputs, rows)` labels.
 
-        The larger the job, the fewer folds are trained, and the less each leaves out.
+        The rows are shuffled. The larger the job, the fewer folds are trained, and the less each
+        leaves out.
         """
+        labels = np.arange(1, len(labels) + 1) @ labels
         groups = np.arange(len(labels)) if groups is None else pd.factorize(groups)[0]
         sizes = np.bincount(groups)
         means = np.bincount(groups, labels) / sizes
@@ -59,7 +65,7 @@ class Splits:
         folds = (np.argsort(np.argsort(means, kind="stable")) % count)[groups]
         held_out = folds == np.arange(min(kept, len(sizes)))[:, None]
         left_out, shared = held_out & (len(sizes) > 1), groups if sizes.max() > 1 else None
-        return cls(left_out, held_out * weights, group_size(groups), groups=shared)
+        return cls(left_out, held_out * weights, group_size(groups), groups=shared, is_drawn=True)
 
     @classmethod
     def given(cls, folds: Sequence[tuple[np.ndarray, np.ndarray]], rows: int) -> Self:
@@ -94,13 +100,12 @@ def find_groups(encoded: np.ndarray, labels: np.ndarray, eager: bool = False) ->
         eager: Whether less evidence is enough for a value that fixes several columns.
     """
     rows = len(encoded)
-    codes = [pd.factorize(column, True, use_na_sentinel=False)[0] for column in encoded.T]
-    codes = sorted((c for c in codes if 1 <= c.max() < 0.8 * rows), key=lambda c: -c.max())[:24]
+    codes = repeating_columns(encoded)
     if rows < 2 * _FEWEST_GROUPS:
         return None
     ranks, best, lowest = stats.rankdata(labels, axis=1), None, 1.0
     for key in itertools.chain(_near_copies(encoded), _id_like(codes) if codes else ()):
-        is_thing = eager and key.max() >= _FEWEST_THINGS and _names_things(key, codes)
+        is_thing = eager and key.max() >= _FEWEST_THINGS and names_things(key, codes)
         if is_thing or (key.max() >= _FEWEST_GROUPS and group_size(key) <= _LARGEST_GROUP):
             order = np.argsort(key, kind="stable")
             differences = (np.diff(ranks[:, order]) ** 2).sum(axis=0)
@@ -113,7 +118,15 @@ def find_groups(encoded: np.ndarray, labels: np.ndarray, eager: bool = False) ->
     return best
 
 
-def _names_things(key: np.ndarray, codes: Sequence[np.ndarray]) -> bool:
+def repeating_columns(encoded: np.ndarray) -> list[np.ndarray]:
+    """Returns the codes of the columns whose values repeat, those with most values first."""
+    codes = [pd.factorize(column, True, use_na_sentinel=False)[0] for column in encoded.T]
+    repeating = (each for each in codes if 1 <= each.max() < 0.8 * len(encoded))
+    return sorted(repeating, key=lambda each: -each.max())[:24]
+
+
+def names_things(key: np.ndarray, codes: Sequence[np.ndarray]) -> bool:
+    """Whether rows that share a key agree on `repeating_columns` as one person's rows would."""
     order, rows = np.argsort(key, kind="stable"), len(key)
     same = np.flatnonzero(np.diff(key[order]) == 0)[:20_000]
     coarse: list[np.ndarray] = []

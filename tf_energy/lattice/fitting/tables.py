@@ -153,14 +153,15 @@ def prepare(task: Task, eager: bool = False) -> Prepared:
         positions = np.argsort(order)[positions]
     elif task.folds:
         given = Splits.given(task.folds, len(positions)).take(rows.origins)
-        splits = Splits(given.left_out, given.judging * weights, splitting.group_size(groups))
-        if given.left_out.all(axis=1).any() or not splits.judging.any():
+        judged = given.judging.any(axis=1)  # Not if its rows are all copies of training rows.
+        judging = given.judging[judged] * weights
+        splits = Splits(given.left_out[judged], judging, splitting.group_size(groups))
+        if given.left_out.all(axis=1).any() or not judged.any():
             raise invalid("cv", "the estimator", "splits whose sides are not copies", "copies")
     else:
         if groups is None and not rows.are_dealt:
             groups = splitting.find_groups(encoded, rows.labels, eager)
-        strata = np.arange(1, len(rows.labels) + 1) @ rows.labels
-        splits = Splits.drawn(strata, weights, groups, problem.units)
+        splits = Splits.drawn(rows.labels, weights, groups, problem.units)
     return Prepared(problem, splits, positions, fixed, task.is_time_ordered)
 
 

@@ -1,4 +1,5 @@
 import ast
+import collections
 import graphlib
 import re
 import subprocess
@@ -92,6 +93,12 @@ def test_plain_data_needs_no_tensorflow(package):
     for module in reached:
         assert not [m for m in IMPORTS[module] if m.startswith(("tensorflow", "keras"))], module
         reached += IMPORTS[module] & IMPORTS.keys() - set(reached)
+
+
+def test_no_class_name_is_used_twice_but_those_of_the_original_libraries():
+    nodes = (node for tree in TREES.values() for node in ast.walk(tree))
+    names = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert {name for name, count in names.items() if count > 1} == {"Estimator", "Generator"}
 
 
 def test_nothing_deprecated_or_unsafe_is_imported():

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import keras
 import numpy as np
@@ -54,6 +54,7 @@ from tf_energy.estimator.inputs import Features, Symbolic
 from tf_energy.estimator.loop import MAIN_STREAM, Ending, Loop, Run
 from tf_energy.estimator.streams import Stream
 from tf_energy.serving import keras_models
+from tf_energy.serving.spec import NamedArrays
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -463,7 +464,7 @@ def _spec_of_ensemble(
         own = _spec_of_tensors(
             inputs, {m.name: getattr(m.subnetwork, field) for m in entry.members}
         )
-        signature = serving.Signature(own.inputs, own.predict, own.example)
+        signature = serving.Signature(own.inputs, own.predict, cast(NamedArrays, own.example))
         spec = dataclasses.replace(
             spec,
             signatures={**spec.signatures, f"subnetwork_{field}": signature},

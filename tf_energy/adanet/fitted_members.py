@@ -177,8 +177,9 @@ class FittedBuilder(Builder):
         count = int(learner["learner_model_param"]["num_feature"])
         names = learner["feature_names"]
         if not isinstance(features, Mapping):
-            if features.shape[1:] != (count,):
-                raise invalid("features", self._owner, f"of shape (rows, {count})", features.shape)
+            shape = getattr(features, "shape", ())
+            if shape[1:] != (count,):
+                raise invalid("features", self._owner, f"of shape (rows, {count})", shape)
             return [], [Encoding(count, [0.0] * count, [1.0] * count)]
         if not names:
             raise invalid(

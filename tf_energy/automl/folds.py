@@ -19,6 +19,7 @@ import tensorflow as tf
 from tf_energy import estimator
 from tf_energy._losses import PointwiseLoss
 from tf_energy.adanet.column_layers import Encoding
+from tf_energy.estimator.heads import PredictionKey
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,7 +78,7 @@ class LossHead(estimator.Head):
         super().__init__(width)
         self.loss = loss
 
-    def predictions(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+    def predictions(self, logits: tf.Tensor) -> dict[PredictionKey, tf.Tensor]:
         """Returns the scores as they are."""
         return {"logits": logits}
 

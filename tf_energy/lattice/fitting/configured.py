@@ -12,6 +12,7 @@ from tf_energy import estimator
 from tf_energy._checks import invalid
 from tf_energy._losses import Link, Tweedie
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._tables import Table
 from tf_energy.lattice.fitting.tables import Rows, Task, location_and_scale, prepare
 from tf_energy.lattice.premade import PremadeModel, from_data
 from tf_energy.lattice.spec.model_configs import ModelConfig
@@ -49,7 +50,7 @@ def fit_config(
     rate = keras.optimizers.schedules.CosineDecay(learning_rate, steps)
     optimizer = keras.optimizers.Adam(rate, epsilon=1e-9 * scale**2)
 
-    def arrays(part: Rows) -> tuple[object, np.ndarray, np.ndarray]:
+    def arrays(part: Rows) -> tuple[Table, np.ndarray, np.ndarray]:
         part = _without_offset(task, part)
         return model.encoder.pack(part.columns), part.labels, part.weights / part.weights.mean()
 

@@ -20,6 +20,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/doctests.py]
             show_source: false
             show_root_heading: true
             show_root_full_path: false

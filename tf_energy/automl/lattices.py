@@ -13,7 +13,7 @@ import numpy as np
 from tf_energy._losses import Link
 from tf_energy._threads import thread_map
 from tf_energy.automl.folds import Deadline, Folds
-from tf_energy.lattice.fitting import tables
+from tf_energy.lattice.fitting import scaling, tables
 from tf_energy.lattice.premade import from_fitted
 from tf_energy.lattice.premade.frozen import FrozenModel
 from tf_energy.lattice.spec.fitted import FittedModel
@@ -41,7 +41,7 @@ def fit_lattices(
 
     def search(interactions: str, fold: int) -> FittedModel:
         task = prepared.fold(fold) if fold in owners else whole
-        return tables.search(task, interactions, None, seed + fold, deadline.check)[0]
+        return scaling.search(task, interactions, None, seed + fold, deadline.check)[0]
 
     def search_all(interactions: str) -> list[FittedModel]:
         return thread_map(functools.partial(search, interactions), used)
@@ -61,5 +61,5 @@ def fit_lattices(
         terms += [term.scaled(share) for term in model.terms if share]
         intercept += share * model.intercept
     mean = dataclasses.replace(outline, terms=tuple(terms), intercept=intercept, link=Link.IDENTITY)
-    mean = dataclasses.replace(mean, bounds=(tables.floor_of(prepared.problem), np.inf))
+    mean = dataclasses.replace(mean, bounds=(scaling.floor_of(prepared.problem), np.inf))
     return from_fitted(mean, dtype=dtype), scores

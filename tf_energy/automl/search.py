@@ -24,9 +24,10 @@ from tf_energy.automl.kernels import fit_kernels, suits_kernels
 from tf_energy.automl.lattices import fit_lattices
 from tf_energy.automl.model import BoundedCodes, TableEnsemble
 from tf_energy.automl.networks import Recipe, fit_networks
-from tf_energy.lattice.fitting import tables
+from tf_energy.lattice.fitting import scaling, tables
 from tf_energy.lattice.fitting.configured import dtype_for
 from tf_energy.lattice.fitting.search import SEARCH_ROWS
+from tf_energy.lattice.fitting.splits import SMALL_FOLD
 from tf_energy.lattice.premade import from_fitted
 from tf_energy.lattice.premade.frozen import FrozenModel
 
@@ -128,7 +129,7 @@ class TableSearch:
         # Trees and networks learn a group by heart sooner than lattices do.
         self._prepared = prepared = tables.prepare(task, eager=True)
         self.splits = prepared.splits
-        problem, self._center, self._scale = tables.standardized(prepared.problem)
+        problem, self._center, self._scale = scaling.standardized(prepared.problem)
         self._dtype = dtype_for(abs(self._center), self._scale)
         self._lattices: FrozenModel | None = None
         self._lattice_scores: np.ndarray | None = None
@@ -146,7 +147,7 @@ class TableSearch:
         self._codes = BoundedCodes.learned(encodings, problem.encoded[trains])
         training = problem.weights * ~prepared.splits.left_out
         shares = np.full(len(training), 1 / len(training))
-        if training.sum(axis=1).min() < 0.6 * problem.weights.sum():
+        if training.sum(axis=1).min() < SMALL_FOLD * problem.weights.sum():
             # Folds this small, as in a time-ordered split, only judge. One more has all rows.
             training, shares = np.r_[training, problem.weights[None]], np.r_[0 * shares, 1]
         folds, rows = np.nonzero(prepared.splits.judging[:, :SEARCH_ROWS])
@@ -261,7 +262,7 @@ class TableSearch:
         for variable, factor in zip(mixture.mixture_weights, factors, strict=True):
             variable.assign(factor)
         mixture.bias.assign(np.full(lattices.units, self._center * share))
-        floor = 0.0 if tables.floor_of(problem) == 0 else None
+        floor = 0.0 if scaling.floor_of(problem) == 0 else None
         parts = lattices, self._codes, list(others), mixture
         groups = self.splits.groups
         effects = None if groups is None else self._effects(TableEnsemble(*parts), groups)

@@ -23,7 +23,7 @@ from tf_energy._progress import progress_bar
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import Column, Table, column_names, read
 from tf_energy._threads import one_blas_thread
-from tf_energy.lattice.fitting import inputs, storage, tables
+from tf_energy.lattice.fitting import inputs, scaling, storage, tables
 from tf_energy.lattice.fitting.configured import dtype_for, fit_config
 from tf_energy.lattice.fitting.search import INTERACTIONS
 from tf_energy.lattice.fitting.tables import Rows, Task
@@ -234,7 +234,7 @@ class LatticeEstimator(base.BaseEstimator):
     def _search(self, task: Task) -> Learned:
         with self._searching() as report:
             prepared = tables.prepare(task)
-            fitted, scores = tables.search(
+            fitted, scores = scaling.search(
                 prepared, self.interactions, self.max_steps, task.seed, report
             )
         first, scores = slice(scores.shape[2]), np.clip(scores, *fitted.bounds)

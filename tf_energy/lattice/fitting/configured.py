@@ -13,7 +13,8 @@ from tf_energy._checks import invalid
 from tf_energy._losses import Link, Tweedie
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import Table
-from tf_energy.lattice.fitting.tables import Rows, Task, location_and_scale, prepare
+from tf_energy.lattice.fitting.scaling import location_and_scale
+from tf_energy.lattice.fitting.tables import Rows, Task, prepare
 from tf_energy.lattice.premade import PremadeModel, from_data
 from tf_energy.lattice.spec.model_configs import ModelConfig
 from tf_energy.lattice.spec.shapes import parse_bounds

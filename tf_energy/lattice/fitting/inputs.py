@@ -64,7 +64,7 @@ def refuse_infinities(columns: Mapping[str, Column]) -> None:
 
 def column_name(argument: str, owner: str, key: object, names: Sequence[str]) -> str:
     """Returns the name of the column that a name or a position stands for."""
-    if np.ndim(key):
+    if pd.api.types.is_list_like(key):
         raise invalid(argument, owner, "the name or position of a column of `X`", key)
     # Where the columns are labelled by numbers, a number is a label and not a position.
     if key in names or (all(name.isdecimal() for name in names) and str(key) in names):

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import optimize, special
 
 from tf_energy._losses import Tweedie
-from tf_energy.lattice.fitting import bases, tables
+from tf_energy.lattice.fitting import bases, scaling
 from tf_energy.lattice.fitting.newton import LinearFit
 from tf_energy.lattice.fitting.problem import Problem
 from tf_energy.lattice.fitting.quantile_losses import Censored, Huber, Pinball
@@ -50,7 +50,7 @@ def fit_quantiles(
 
     def fit(problem: Problem, kind: str, is_strict: bool = False) -> tuple[FittedModel, np.ndarray]:
         splits = dataclasses.replace(prepared.splits, is_strict=is_strict)
-        return tables.search(
+        return scaling.search(
             dataclasses.replace(prepared, problem=problem, splits=splits),
             kind,
             rounds,
@@ -58,7 +58,7 @@ def fit_quantiles(
             report,
         )
 
-    problem, floor = prepared.problem, tables.floor_of(prepared.problem)
+    problem, floor = prepared.problem, scaling.floor_of(prepared.problem)
     typical = drawn = problem.labels
     if _MASS <= np.mean(problem.labels == floor) < 1:
         typical, drawn = _below_floor(problem, fit, np.random.default_rng(seed))
@@ -224,7 +224,7 @@ def _positions(
 
 def _center(problem: Problem, fit: Fit, interactions: str) -> tuple[FittedModel, np.ndarray]:
     """The search under a loss between squared and absolute error, which long tails do not sway."""
-    _, scale = tables.location_and_scale(problem.labels[0], problem.weights, Huber(1))
+    _, scale = scaling.location_and_scale(problem.labels[0], problem.weights, Huber(1))
     scores = fit(dataclasses.replace(problem, loss=Huber(0.5)), "none")[1].mean(axis=0)
     errors = _without_extremes(abs(scores - problem.labels[:, : scores.shape[1]]) / scale)
     width = max(HUBER * np.median(errors), 0.3 * errors.mean(), _NARROWEST)
@@ -245,7 +245,7 @@ def _below_floor(
     it, and would say nothing of how likely a 0 is.
     """
     labels = problem.labels
-    center, unit = tables.location_and_scale(labels[0], problem.weights, Censored(1))
+    center, unit = scaling.location_and_scale(labels[0], problem.weights, Censored(1))
     scale = _without_extremes(labels[labels > 0]).mean() / unit
     for _ in range(2):
         model = fit(dataclasses.replace(problem, loss=Censored(scale)), "none")[0]

@@ -77,7 +77,8 @@ def find_repeats(fit: LinearFit, columns: Collection[int]) -> list[Repeats]:
 
     Failing that, it returns an id, since the fit may have learned a few people by heart already.
     """
-    problem, found = fit.problem, []
+    problem = fit.problem
+    found: list[Repeats] = []
     gradient, curvature = (each * problem.weights for each in problem.derivatives(fit.scores))
     each = (Repeats.of(problem, column) for column in columns)
     candidates = {one: one.codes(problem) for one in each if len(one.values) >= FEWEST_VALUES}
@@ -133,6 +134,6 @@ def _likeness(gradient: np.ndarray, codes: np.ndarray) -> float:
     for own in gradient:
         sums, squares, fourths = (np.bincount(codes + 1, own**power)[1:] for power in (1, 2, 4))
         # Unweighted, the largest group would be all that counts.
-        products += (sums**2 - squares) @ sizes**-0.5
-        variance += 2 * (squares**2 - fourths) @ (1 / sizes)
+        products += float((sums**2 - squares) @ sizes**-0.5)
+        variance += 2 * float((squares**2 - fourths) @ (1 / sizes))
     return products / np.sqrt(abs(variance))

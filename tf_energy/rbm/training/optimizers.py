@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Hashable
 
 import keras
 import numpy as np
@@ -90,7 +89,7 @@ def built(
     return optimizer
 
 
-def recipe(optimizer: keras.optimizers.Optimizer) -> Hashable | None:
+def recipe(optimizer: keras.optimizers.Optimizer) -> tuple[object, ...] | None:
     """Returns what optimizers with the same program share, or None if that cannot be told.
 
     A constant learning rate is a variable, and so no part of it.

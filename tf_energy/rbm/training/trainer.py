@@ -143,7 +143,7 @@ class PCDTrainer:
         if feed is None or (feed.data, feed.batch_size, feed.seed, feed.position) != wanted:
             feed = Feed(*wanted)
         self.feed, state.feed = feed, None if data.dataset is None else feed
-        statistics = workers.on_chief(
+        scale, mean = workers.on_chief(
             lambda: optimizers.scale_and_mean(state.optimizer, model, data)
         )
         paced = isinstance(state, PTTState) and optimizers.is_default(state.optimizer)
@@ -154,7 +154,8 @@ class PCDTrainer:
             arrays.as_float(settings.epsilon_h, dtype),
             {name: tf.constant(value, dtype) for name, value in settings.strengths().items()},
             self._visible_moments(),
-            *(x if x is None else arrays.as_float(x, dtype) for x in statistics),
+            None if scale is None else arrays.as_float(scale, dtype),
+            None if mean is None else arrays.as_float(mean, dtype),
             tf.constant(_FIELD_RATE, dtype) if paced else None,
             optimizers.first_updates(model.hidden) if paced else None,
         )

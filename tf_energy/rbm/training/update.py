@@ -139,7 +139,8 @@ def measure(
         of_data = model.visible.energy_gradient_from_moments(hyper.moments * tf.reduce_sum(weights))
         of_chains = model.visible.summed_energy_gradient(v, against)
         gradient = gradient._replace(visible=tf.nest.map_structure(tf.add, of_data, of_chains))
-    own, offers = inputs[batch.shape[0] :], []
+    own = inputs[batch.shape[0] :]
+    offers: list[tf.Tensor] = []
     if proposals is None:
         chains = Chains(v, model.hidden.sample_from_inputs(own, streams.fold(2)))
     else:

@@ -15,7 +15,7 @@ from tf_energy.lattice.ops.backend import as_tensor, compiled
 from tf_energy.lattice.ops.curve_projections import curve_projection, heights_projection
 from tf_energy.lattice.ops.lattice_projections import lattice_projection
 from tf_energy.lattice.ops.linear_projections import linear_projection
-from tf_energy.lattice.ops.monotone import order_pooling, pool_grid
+from tf_energy.lattice.ops.monotone import order_pooling, pool_grid, simplex_threshold
 from tf_energy.lattice.ops.products import multiplier, on_diagonals
 from tf_energy.lattice.spec.calibrator_rules import CurveRules
 from tf_energy.lattice.spec.inequalities import as_matrix
@@ -247,6 +247,16 @@ def test_linear_weights_hold(seed, scale, order):
     assert -w[2] * 1e-3 >= -w[3] * 1e3 * (1 - 1e-12) >= 0
     if order:
         np.testing.assert_allclose(np.linalg.norm([w, other], order, axis=1), 1)
+
+
+@in_float64
+@given(seeds, st.sampled_from([1, 20, 33, 70, 129, 300]), st.integers(0, 1))
+def test_the_simplex_threshold_leaves_the_total(seed, rows, unlimited):
+    random = np.random.default_rng(seed)
+    values, total = random.normal(size=(rows, 2)).round(1), random.uniform(-unlimited, 3)
+    found = keras.ops.convert_to_numpy(simplex_threshold(as_tensor(values), total, unlimited))
+    left = np.maximum(values - found, 0).sum(axis=0) - unlimited * found
+    np.testing.assert_allclose(left, total, atol=1e-6)
 
 
 @in_float64

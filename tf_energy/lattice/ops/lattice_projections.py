@@ -21,7 +21,13 @@ from tf_energy.lattice.ops.backend import (
     widened,
 )
 from tf_energy.lattice.ops.monotone import pool_grid
-from tf_energy.lattice.ops.products import column_peaks, column_sums, multiplier, on_diagonals
+from tf_energy.lattice.ops.products import (
+    column_maxima,
+    column_peaks,
+    column_sums,
+    multiplier,
+    on_diagonals,
+)
 from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, Solver, on_columns, side_by_side
 from tf_energy.lattice.spec.inequalities import as_matrix
 from tf_energy.lattice.spec.interior import TIGHT, interior_point, nearest_solution
@@ -124,10 +130,10 @@ class _MixedProjection:
         dtype, broken = kernel.dtype, -self.approach.apply(self.approach.clip(kernel))
         harmless = _HARMLESS * column_peaks(broken)
         # What rounding leaves is not worth an iteration.
-        harmless = harmless + 1e-7 * ops.max(ops.abs(kernel), axis=0) + 1e-30
+        harmless = harmless + 1e-7 * column_maxima(ops.abs(kernel)) + 1e-30
         # No rule sees the level, and without it rounding is a share of the range.
         kernel, unit = widened(self.approach(kernel)), widened(harmless)
-        level = ops.mean(kernel, axis=0)
+        level = column_sums(kernel) / kernel.shape[0]
         kernel = self._tie(kernel - level)
         change = self._enter(ops.cast(self.approach.apply(kernel) / unit, dtype))
         kernel = self._tie(kernel + unit * widened(change))
@@ -135,10 +141,8 @@ class _MixedProjection:
             self._inwards, kernel
         )
         # An increasing affine map keeps every rule. This one restores the range, within bounds.
-        least, most = ops.min(moved, axis=0), ops.max(moved, axis=0)
-        bottom, top = (
-            self.approach.clip(level + end(kernel, axis=0)) for end in (ops.min, ops.max)
-        )
+        least, most = -column_maxima(-moved), column_maxima(moved)
+        bottom, top = (self.approach.clip(level + s * column_maxima(s * kernel)) for s in (-1, 1))
         stretch = ops.divide_no_nan(top - bottom, most - least)
         return ops.cast(bottom + (moved - least) * stretch, dtype)
 

@@ -16,6 +16,7 @@ from tf_energy.lattice.ops.backend import (
     widened,
 )
 from tf_energy.lattice.ops.monotone import monotone_pairs, order_pooling, simplex_threshold
+from tf_energy.lattice.ops.products import column_maxima
 from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, Solver, approach_on_members
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules
 from tf_energy.lattice.spec.inequalities import (
@@ -66,6 +67,7 @@ def linear_projection(
     approach, is_ordered = _approach(rules, signs, effort)
     if not exact and (not order or (order == 1 and not any(r.range_dominances for r in rules))):
         return approach
+    even = abs(scales).min(axis=0) / scales
     ranks = [r.monotonic_dominances + r.range_dominances for r in rules]
     pairs = np.concatenate(
         [close_order("", "", ranked)[:, ::-1] * len(rules) + i for i, ranked in enumerate(ranks)]
@@ -79,10 +81,10 @@ def linear_projection(
             weights = ops.reshape(monotone_pairs(effects, pairs), weights.shape) / scale
         if order:
             # Weights that their signs clip away entirely become even ones.
-            weights = ops.where(ops.all(weights == 0, axis=0), 1 / scale, weights)
-            weights = weights / ops.max(ops.abs(weights), axis=0)
+            peak = column_maxima(ops.abs(weights))
+            weights = ops.where(peak == 0, constant(even, weights), weights / peak)
             weights = weights / ops.norm(weights, order, axis=0)
-            weights = ops.where(ops.all(stored == 0, axis=0), 0.0, weights)  # No direction yet.
+            weights = ops.where(column_maxima(ops.abs(stored)) == 0, 0.0, weights)  # No direction.
         return ops.cast(weights, stored.dtype)
 
     return project

@@ -30,6 +30,7 @@ from tf_energy.lattice.ops.backend import (
     model_constant,
     widened,
 )
+from tf_energy.lattice.ops.products import column_sums
 
 # Pooling a line takes time for the square of its length. Past this, an envelope stands in.
 _MAX_MEANS = 2**24
@@ -206,7 +207,7 @@ _MAX_PAIRED = 128
 def simplex_threshold(values: Tensor, total: float | Tensor, unlimited: int = 0) -> Tensor:
     """Returns each column's `t` with `sum(relu(values - t)) - unlimited * t == total`.
 
-    It is the largest amount that any set of the tallest values would have to give up by itself.
+    The values that give up `t` are those at which that sum is still within `total`.
 
     Args:
         values: `(rows, columns)`.
@@ -215,10 +216,9 @@ def simplex_threshold(values: Tensor, total: float | Tensor, unlimited: int = 0)
     """
     rows = values.shape[0]
     if rows > _MAX_PAIRED:
-        sums = -ops.cumsum(ops.sort(-values, axis=0), 0)
-        counts = constant(np.arange(1, rows + 1)[:, None], values)
+        values = -ops.sort(-values, axis=0)
+        above = ops.cumsum(values, 0) - values * constant(np.arange(1, rows + 1)[:, None], values)
     else:
-        giving = ops.cast(values[:, None] >= values, values.dtype)
-        sums, counts = ops.sum(giving * values[:, None], 0), ops.sum(giving, 0)
-    amount = ops.max((sums - total) / (counts + unlimited), axis=0)
-    return ops.maximum(amount, -total / unlimited) if unlimited else amount
+        above = column_sums(ops.relu(values[:, None] - values))
+    giving = ops.cast((above - unlimited * values if unlimited else above) <= total, values.dtype)
+    return (column_sums(giving * values) - total) / (column_sums(giving) + unlimited)

@@ -21,6 +21,11 @@ from tf_energy.lattice.ops.backend import (
 )
 
 _MAX_UNROLLED, _MAX_REDUCED = 48, 2048
+# Up to this many values, starting a kernel costs XLA more than its work, so fewer are better.
+_FEW_VALUES, _FEW_ROWS, _MAX_AXIS = 4096, 256, 32
+# A dense product wins if it takes under this many times the multiplications: for a few columns,
+# and for many.
+_DENSE_WASTE, _MANY_COLUMNS = (4, 32), 64
 # From this many weights on, a diagonal that is this full is worth slicing: faster than a gather,
 # but slower to compile.
 _MIN_SLICED, _MIN_FILL = 1024, 0.25
@@ -65,12 +70,17 @@ def on_diagonals(matrix: sparse.csr_array) -> sparse.csr_array:
 
 def column_sums(values: Tensor) -> Tensor:
     """Returns the sum of each column."""
-    return ops.sum(folded(values, ops.add), axis=0)
+    return _reduced(values, ops.sum, ops.add, 0)
+
+
+def column_maxima(values: Tensor) -> Tensor:
+    """Returns the greatest value of each column."""
+    return _reduced(values, ops.max, ops.maximum, -np.inf)
 
 
 def column_peaks(values: Tensor) -> Tensor:
     """Returns the greatest value of each column, or 0 if that is more."""
-    return ops.relu(ops.max(folded(values, ops.maximum), axis=0))
+    return ops.relu(column_maxima(values))
 
 
 def taller(matrix: sparse.sparray, rows: int) -> sparse.csr_array:
@@ -87,8 +97,9 @@ def _interleaved(matrices: Sequence[sparse.csr_array]) -> sparse.csr_array:
     return sparse.block_diag(matrices, format="csr")[down][:, across]
 
 
-def _is_dense(matrix: sparse.csr_array) -> bool:
-    return 4 * np.diff(matrix.indptr).max(initial=1) > matrix.shape[1]
+def _is_dense(matrix: sparse.csr_array, columns: int = 1) -> bool:
+    waste = _DENSE_WASTE[columns >= _MANY_COLUMNS]
+    return waste * np.diff(matrix.indptr).max(initial=1) > matrix.shape[1]
 
 
 def _padded(matrix: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
@@ -101,18 +112,17 @@ def _padded(matrix: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _by_gathers(matrix: sparse.csr_array) -> Transform:
-    if _is_dense(matrix):
-        dense = matrix.toarray()
-        return lambda x: matmul(constant(dense, x), x)
     index, values = _padded(matrix)
-    if index.shape[1] > _MAX_UNROLLED:
-        return lambda x: ops.sum(gather(x, index) * constant(values[..., None], x), axis=1)
-    return lambda x: add_all(
-        [
-            gather(x, at) * constant(value[:, None], x)
-            for at, value in zip(index.T, values.T, strict=True)
-        ]
-    )
+
+    def multiply(x: Tensor) -> Tensor:
+        if _is_dense(matrix, x.shape[1]):
+            return matmul(constant(matrix.toarray(), x), x)
+        if index.shape[1] > _MAX_UNROLLED or index.size * x.shape[1] <= _FEW_VALUES:
+            return ops.sum(gather(x, index) * constant(values[..., None], x), axis=1)
+        terms = zip(index.T, values.T, strict=True)
+        return add_all([gather(x, at) * constant(value[:, None], x) for at, value in terms])
+
+    return multiply
 
 
 def _by_diagonals(matrix: sparse.csr_array) -> Transform:
@@ -142,10 +152,20 @@ def _by_diagonals(matrix: sparse.csr_array) -> Transform:
     return multiply
 
 
-def folded(values: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Combines blocks of rows. XLA wakes other threads for a long reduction, which costs more."""
-    blocks = math.ceil(math.prod(values.shape) / _MAX_REDUCED)
-    if not 1 < blocks <= _MAX_UNROLLED:
-        return values
-    padded = ops.pad(values, [[0, -values.shape[0] % blocks], [0, 0]])
-    return functools.reduce(combine, ops.split(padded, blocks))
+def _reduced(
+    values: Tensor, reduce: Callable[..., Tensor], combine: Callable[..., Tensor], fill: float
+) -> Tensor:
+    """Reduces axis 0 in blocks of rows.
+
+    XLA splits the reduction of an axis over `_MAX_AXIS` into several kernels, and wakes other
+    threads for more than `_MAX_REDUCED` values. For few values, both cost more than the work.
+    """
+    rows, *rest = values.shape
+    size = math.prod(values.shape)
+    is_small = rows <= _FEW_ROWS and size <= _FEW_VALUES
+    blocks = math.ceil(rows / _MAX_AXIS if is_small else size / _MAX_REDUCED)
+    if 1 < blocks <= min(rows, _MAX_UNROLLED):
+        if rows % blocks:
+            values = ops.pad(values, [[0, -rows % blocks]] + [[0, 0]] * len(rest), "constant", fill)
+        values = functools.reduce(combine, ops.split(values, blocks))
+    return reduce(values, axis=0)

@@ -21,7 +21,7 @@ from tf_energy.lattice.ops.backend import (
     gather,
     matmul,
 )
-from tf_energy.lattice.ops.products import column_peaks, column_sums, folded, multiplier, taller
+from tf_energy.lattice.ops.products import column_peaks, column_sums, multiplier, taller
 from tf_energy.lattice.spec.inequalities import Inequalities, as_matrix
 
 DEFAULT_EFFORT = 10
@@ -88,16 +88,16 @@ class Solver:
             return ops.minimum(change, most) if np.isfinite(self._high).any() else change
 
         # As a loop variable the change is stored. Otherwise XLA computes it anew for each reader.
-        def iterate(count, current, ahead, change, age, going):  # type: ignore[no-untyped-def]
-            following = ops.relu(ahead + steps * (deficit - self.apply(change)))
-            move, travel = following - ahead, following - current
-            ahead = following + (age + 0.5) / (age + 3.5) * travel
+        def iterate(count, momentum, ahead, change, age, going):  # type: ignore[no-untyped-def]
+            move = ops.maximum(steps * (deficit - self.apply(change)), -ahead)
+            momentum = (age + 0.5) / (age + 3.5) * (momentum + move)
+            ahead = ahead + move + momentum
             age = age + 1
             if self._iterations > _MAX_UNWATCHED:
                 # Momentum starts anew when it has carried the multipliers uphill.
-                age = age * ops.cast(column_sums(move * travel) >= 0, age.dtype)
-                going = ops.any(folded(ops.abs(move), ops.maximum) > enough)
-            return count + 1, following, ahead, change_for(ahead), age, going
+                age = age * ops.cast(column_sums(move * momentum) >= 0, age.dtype)
+                going = ops.any(column_sums(ops.relu(ops.abs(move) - enough)) > 0)
+            return count + 1, momentum, ahead, change_for(ahead), age, going
 
         enough, zeros = accuracy * column_peaks(steps * deficit), ops.zeros_like(deficit)
         first = zeros, zeros, ops.zeros_like(start), ops.zeros_like(enough), ops.any(enough > 0)

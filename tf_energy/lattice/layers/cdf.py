@@ -11,7 +11,7 @@ from keras import ops
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.conditional_cdf import check_inputs, check_options
-from tf_energy.lattice.layers import constraints, wiring
+from tf_energy.lattice.layers import constraints, points, wiring
 from tf_energy.lattice.layers.base import ConstrainedLayer, Identifier
 from tf_energy.lattice.ops.backend import (
     Tensor,
@@ -115,11 +115,10 @@ class CDF(ConstrainedLayer):
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         """Returns the means."""
-        scales = ops.reshape(as_tensor(self.input_scaling), [1, -1, 1, 1])
         return self._evaluate(
-            cdf,
-            ops.cast(inputs, self.compute_dtype),
-            [as_tensor(self.kernel), scales],
+            _outputs,
+            points.joined(inputs, self.compute_dtype),
+            [as_tensor(self.kernel), as_tensor(self.input_scaling)],
             training,
             activation=self.activation,
             reduction=self.reduction,
@@ -167,3 +166,7 @@ def create_kernel_initializer(kernel_initializer_id: Identifier) -> keras.Initia
     if kernel_initializer_id in ("random_uniform", "RandomUniform"):
         return keras.initializers.RandomUniform(0.0, 1.0)
     return keras.initializers.get(kernel_initializer_id)
+
+
+def _outputs(x: Tensor, locations: Tensor, scaling: Tensor, **options: Any) -> Tensor:
+    return cdf(x, locations, ops.reshape(scaling, [1, -1, 1, 1]), **options)

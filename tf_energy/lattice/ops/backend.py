@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 _NAME = keras.backend.backend()
 _IS_TF = _NAME == "tensorflow"
+_FEW_ROWS = 256
 
 if _NAME == "jax":
     import jax
@@ -55,7 +56,9 @@ without_autograph = tf.autograph.experimental.do_not_convert
 
 def as_tensor(values: Tensor | keras.Variable) -> Tensor:
     """Returns a dense tensor, and for a variable its present value."""
-    return tf.convert_to_tensor(values) if _IS_TF else ops.convert_to_tensor(values)
+    if not _IS_TF:
+        return ops.convert_to_tensor(values)
+    return tf.convert_to_tensor(values.value if isinstance(values, keras.Variable) else values)
 
 
 def constant(values: ArrayLike, like: Tensor) -> Tensor:
@@ -238,6 +241,11 @@ def shared(make: Callable[..., T]) -> Callable[..., T]:
     return functools.wraps(make)(get)
 
 
+@functools.cache
+def _has_one_device() -> bool:
+    return len(tf.config.list_logical_devices()) == 1
+
+
 @shared
 def in_one_call(
     function: Callable[..., Tensor], by_row: bool = False, **options: Hashable
@@ -261,7 +269,12 @@ def in_one_call(
         specs = [(tuple(other.shape), other.dtype) for other in others]
         if by_row:
             specs = [((1 if rows == 1 else None, *rest), dtype) for (rows, *rest), dtype in specs]
-        return graph(((None, *x.shape[1:]), x.dtype), *specs)([x, *others])
+        run = graph(((None, *x.shape[1:]), x.dtype), *specs)
+        if x.shape[0] > _FEW_ROWS or not _has_one_device():
+            return run([x, *others])
+        # Handing the graph to another thread would take longer than running it.
+        with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+            return run([x, *others])
 
     return call
 

@@ -118,9 +118,7 @@ def linear(dtype):
 
 @case(layers.KroneckerFactoredLattice)
 def kronecker(dtype):
-    return layers.KroneckerFactoredLattice(3, 2, 2, [1, 0], 0, 1, dtype=dtype), uniform(
-        2, 2, high=2
-    )
+    return layers.KroneckerFactoredLattice(3, 2, 2, [1, 0], 0, dtype=dtype), uniform(2, 2, high=2)
 
 
 @case(layers.RTL)

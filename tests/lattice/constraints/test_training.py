@@ -133,6 +133,30 @@ def test_adam_reaches_the_optimum_of_a_long_penalized_curve(rules):
     assert np.mean((design @ outputs - y) ** 2) < 1.01 * best
 
 
+def test_long_steps_reach_the_optimum_under_a_joint_unimodality():
+    keras.utils.set_random_seed(0)
+    rules = {"joint_unimodalities": [((0, 1), "valley")], "output_min": 0.0, "output_max": 3.0}
+    x = np.random.default_rng(0).uniform(0, 6, (400, 2))
+    y = 1.5 + 1.5 * np.cos(1.8 * np.linalg.norm(x - 3, axis=1))
+    design = np.transpose([oracles.hypercube(one.reshape(7, 7), x) for one in np.eye(49)])
+    kernels = train(layers.Lattice([7, 7], **rules), keras.optimizers.Adagrad(8.0), x, y, 25)
+    best = oracles.least_loss(design, y, *oracles.lattice_rows([7, 7], **rules))
+    assert np.mean((design @ kernels[-1] - y) ** 2) < 1.01 * best
+
+
+def test_adam_reaches_the_optimum_of_a_kronecker_lattice_of_one_input():
+    keras.utils.set_random_seed(0)
+    _, x, y, _, _ = problem("monotone")
+    x, rules = x[:, :1], {"monotonicities": [1], "output_min": 0.0}
+    design = np.transpose([oracles.hypercube(one, x) for one in np.eye(5)])
+    layer = layers.KroneckerFactoredLattice(5, num_terms=1, **rules)
+    train(
+        layer, keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 400)), x, y, 400
+    )
+    best = oracles.least_loss(design, y, *oracles.lattice_rows([5], **rules))
+    assert np.mean((layer(x)[:, 0] - y) ** 2) < 1.002 * best
+
+
 def test_a_large_lattice_with_every_rule_holds_after_each_large_step_and_still_learns():
     sizes, u = [6, 6, 5, 7], np.random.default_rng(0).random((512, 4))
     y = np.sin(6 * u[:, 0]) + 2 * u[:, 0] + u[:, 1] * (1 - u[:, 2]) - (u[:, 3] - 0.5) ** 2

@@ -90,7 +90,8 @@ def for_lattices(rules: tuple[LatticeRules, ...], effort: int) -> Projection:
     """Returns the projection of a kernel with one of `rules` a unit, or one for all."""
     coupled = any(any(rule.monotonicities) or not rule.only_monotone for rule in rules)
     project, approach = (lattice_projection(rules, effort, e) for e in (True, False))
-    return Projection(project, normal=normal_component(approach) if coupled else None)
+    normal = normal_component(approach, crowded=any(rule.joint_unimodalities for rule in rules))
+    return Projection(project, normal=normal if coupled else None)
 
 
 def for_curve(rules: CurveRules, effort: int) -> Projection:
@@ -138,6 +139,24 @@ def project_kernel(rules: KroneckerRules, kernel: Tensor, scale: Tensor) -> Tens
 @shared
 def _for_factors(rules: KroneckerRules) -> Callable[..., Tensor]:
     return compiled(functools.partial(project_kernel, rules))
+
+
+@shared
+def factors_normal(rules: KroneckerRules) -> Callable[..., Tensor] | None:
+    """Returns the normal component of a gradient, given the stored kernel, it and the scale."""
+    # Rescaling into two bounds is no Euclidean projection, and trains better on plain gradients.
+    if not any(rules.monotonicities) or np.isfinite(rules.bounds).all():
+        return None
+
+    def normal(kernel: Tensor, gradient: Tensor, scale: Tensor) -> Tensor:
+        def project(factors: Tensor) -> Tensor:
+            projected = project_kernel(rules, ops.reshape(factors, kernel.shape), scale)
+            return ops.reshape(projected, factors.shape)
+
+        columns = (ops.reshape(each, [kernel.shape[1], -1]) for each in (kernel, gradient))
+        return ops.reshape(normal_component(project)(*columns), kernel.shape)
+
+    return compiled(normal)
 
 
 class BoundConstraintsType(enum.Enum):

@@ -25,6 +25,7 @@ from tf_energy.lattice.ops.backend import (
     transposed,
     untraced,
 )
+from tf_energy.lattice.ops.gradients import with_projected_gradient
 from tf_energy.lattice.ops.interpolation import Edge, within_grid
 from tf_energy.lattice.ops.kronecker import kronecker
 from tf_energy.lattice.serialization import register
@@ -109,15 +110,17 @@ class KroneckerFactoredLattice(ConstrainedLayer):
             self.scale_initializer,
         )
         self.scale, self.bias, self.kernel = made.scale, made.bias, made.kernel
+        self._normal = constraints.factors_normal(self.rules)
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         """Returns the interpolated outputs."""
         layout = self._layout(points.shapes_of(inputs))
         x = points.joined(inputs, self.compute_dtype)
+        scale, normal = as_tensor(self.scale), self._normal if training else None
         outputs = self._evaluate(
             _outputs,
             layout.flatten(x),
-            [as_tensor(weight) for weight in (self.scale, self.bias, self.kernel)],
+            [scale, as_tensor(self.bias), with_projected_gradient(self.kernel, normal, scale)],
             training,
             fuse=self.lattice_sizes > 2,
             edge=points.edge_of(self.clip_inputs, [self.lattice_sizes]),

@@ -23,16 +23,17 @@ from tf_energy.lattice.ops.backend import (
     custom_gradient,
     summed_over_replicas,
 )
+from tf_energy.lattice.ops.products import column_maxima, column_sums
 
 # Maps `(weights, columns)` and their gradient to its part that points out of the feasible set.
 NormalComponent = Callable[[Tensor, Tensor], Tensor]
 
 # A rule is active if it lies within a step of this share of the weights' spread.
-_REACH = 3e-3
+_REACH, _CROWDED_REACH = 3e-3, 0.1
 
 
 def normal_component(
-    project: Transform, offset_rows: int = 0, least_spread: float = 1e-12
+    project: Transform, offset_rows: int = 0, least_spread: float = 1e-12, crowded: bool = False
 ) -> NormalComponent:
     """Returns the function that finds how much of a small step `project` would undo.
 
@@ -40,36 +41,51 @@ def normal_component(
         project: A projection, which need not be exact.
         offset_rows: Leading rows that hold a level, not a shape, and so say nothing of the spread.
         least_spread: Added to the spread. Weights of a known scale can say what counts as flat.
+        crowded: Whether many more rules meet at a point than it has weights. Long steps then bounce
+            from one to another, unless the gradient keeps pressing on them. So it keeps as much of
+            its normal component as it has of the rest, which still vanishes at the optimum.
     """
+    reach = _CROWDED_REACH if crowded else _REACH
 
     def normal(weights: Tensor, gradient: Tensor) -> Tensor:
-        shape = weights[offset_rows:]
-        spread = ops.max(shape, axis=0) - ops.min(shape, axis=0)
-        spread = spread + 0.01 * ops.max(ops.abs(weights), axis=0) + least_spread
-        per_step = ops.max(ops.abs(gradient), axis=0) / (_REACH * spread)
+        # A graph may not know the shape of a gradient.
+        shape, gradient = weights[offset_rows:], ops.reshape(gradient, weights.shape)
+        spread = column_maxima(shape) + column_maxima(-shape)
+        spread = spread + 0.01 * column_maxima(ops.abs(weights)) + least_spread
+        per_step = column_maxima(ops.abs(gradient)) / (reach * spread)
         stepped = weights - ops.divide_no_nan(gradient, per_step)
         # No projection removes more than the whole gradient, unless the weights start infeasible.
-        limit = ops.sqrt(ops.sum(gradient * gradient, axis=0))
-        return ops.clip((project(stepped) - stepped) * per_step, -limit, limit)
+        limit = ops.sqrt(column_sums(gradient * gradient))
+        outwards = ops.clip((project(stepped) - stepped) * per_step, -limit, limit)
+        if not crowded:
+            return outwards
+        rest, whole = (column_sums(part * part) for part in (gradient - outwards, outwards))
+        return outwards * ops.relu(1 - ops.sqrt(ops.divide_no_nan(rest, whole)))
 
     return normal
 
 
-def with_projected_gradient(weights: Tensor, normal: NormalComponent | None) -> Tensor:
-    """Returns the value of `weights`, with a gradient that omits its `normal` component, if any."""
+def with_projected_gradient(
+    weights: Tensor, normal: Callable[..., Tensor] | None, *partners: Tensor
+) -> Tensor:
+    """Returns the value of `weights`, with a gradient that omits its `normal` component, if any.
+
+    `normal` is given the weights, their gradient, and any `partners` on which the rules depend.
+    """
     if normal is None:
         return as_tensor(weights)
 
     @custom_gradient
-    def identity(weights: Tensor) -> tuple[Tensor, Gradient]:
-        def gradient(upstream: Tensor) -> tuple[Tensor]:
+    def identity(weights: Tensor, *others: Tensor) -> tuple[Tensor, Gradient]:
+        def gradient(upstream: Tensor) -> tuple[Tensor, ...]:
             # The normal component is not a sum over rows.
             whole, replicas = summed_over_replicas(ops.stop_gradient(upstream), weights)
-            return (upstream - normal(ops.stop_gradient(weights), whole) / replicas,)
+            outwards = normal(ops.stop_gradient(weights), whole, *others)
+            return upstream - outwards / replicas, *map(ops.zeros_like, others)
 
         return weights, gradient
 
-    return identity(as_tensor(weights))
+    return identity(as_tensor(weights), *map(ops.stop_gradient, partners))
 
 
 @custom_gradient

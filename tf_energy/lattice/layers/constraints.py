@@ -24,6 +24,8 @@ from tf_energy.lattice.ops.backend import (
 )
 from tf_energy.lattice.ops.curve_projections import heights_normal_component, heights_projection
 from tf_energy.lattice.ops.gradients import (
+    LONG_REACH,
+    SHORT_REACH,
     NormalComponent,
     normal_component,
     with_projected_gradient,
@@ -90,7 +92,10 @@ def for_lattices(rules: tuple[LatticeRules, ...], effort: int) -> Projection:
     """Returns the projection of a kernel with one of `rules` a unit, or one for all."""
     coupled = any(any(rule.monotonicities) or not rule.only_monotone for rule in rules)
     project, approach = (lattice_projection(rules, effort, e) for e in (True, False))
-    normal = normal_component(approach, crowded=any(rule.joint_unimodalities for rule in rules))
+    crowded = any(rule.joint_unimodalities for rule in rules)
+    normal = normal_component(
+        approach, reach=LONG_REACH if crowded else SHORT_REACH, crowded=crowded
+    )
     return Projection(project, normal=normal if coupled else None)
 
 

@@ -20,7 +20,12 @@ from tf_energy.lattice.ops.backend import (
     split,
     widened,
 )
-from tf_energy.lattice.ops.gradients import NormalComponent, normal_component
+from tf_energy.lattice.ops.gradients import (
+    LONG_REACH,
+    SHORT_REACH,
+    NormalComponent,
+    normal_component,
+)
 from tf_energy.lattice.ops.monotone import min_max, monotone_grid, pool_grid, simplex_threshold
 from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, DenseSolver, System, on_columns
 from tf_energy.lattice.spec.calibrator_rules import CurveRules
@@ -30,6 +35,8 @@ from tf_energy.lattice.spec.inequalities import as_matrix
 _MAX_DENSE_KEYPOINTS = 1024
 # Up to this many keypoints, running sums are a product, which XLA does faster than a scan.
 _MAX_SUMMED_BY_PRODUCT = 64
+# Neighbouring rows of a convexity nearly oppose each other, and settle sooner with more weight.
+_CONVEX_PENALTY = 3
 
 
 def curve_projection(rules: Sequence[CurveRules], effort: int = DEFAULT_EFFORT) -> Transform:
@@ -113,7 +120,8 @@ def heights_normal_component(
     """Returns the normal component that suits `heights_projection`, unless that is a mere clip."""
     if not _is_coupled(rules):
         return None
-    return normal_component(_approach([rules], effort), offset_rows=1)
+    reach = LONG_REACH if _bends(rules) else SHORT_REACH
+    return normal_component(_approach([rules], effort), offset_rows=1, reach=reach)
 
 
 def _bent(rules: Sequence[CurveRules]) -> tuple[list[bool], list[CurveRules]]:
@@ -142,7 +150,8 @@ def _approach(rules: Sequence[CurveRules], effort: int) -> Transform:
     length = max(len(rule.keypoints) for rule in rules)
     if length > _MAX_DENSE_KEYPOINTS:
         return lambda heights: clip(heights, *_heights_box(rules, length))
-    return DenseSolver([_system(rule, length) for rule in rules], effort)
+    penalty = _CONVEX_PENALTY if _bends(rules[0]) else 1
+    return DenseSolver([_system(rule, length) for rule in rules], effort, penalty)
 
 
 def _within_budget(rules: CurveRules) -> Transform:

@@ -28,12 +28,17 @@ from tf_energy.lattice.ops.products import column_maxima, column_sums
 # Maps `(weights, columns)` and their gradient to its part that points out of the feasible set.
 NormalComponent = Callable[[Tensor, Tensor], Tensor]
 
-# A rule is active if it lies within a step of this share of the weights' spread.
-_REACH, _CROWDED_REACH = 3e-3, 0.1
+# A rule is active if it lies within a step of this share of the weights' spread. The longer one
+# suits rules that overlap, of which a step that leaves one soon meets another.
+SHORT_REACH, LONG_REACH = 3e-3, 0.1
 
 
 def normal_component(
-    project: Transform, offset_rows: int = 0, least_spread: float = 1e-12, crowded: bool = False
+    project: Transform,
+    offset_rows: int = 0,
+    least_spread: float = 1e-12,
+    reach: float = SHORT_REACH,
+    crowded: bool = False,
 ) -> NormalComponent:
     """Returns the function that finds how much of a small step `project` would undo.
 
@@ -41,11 +46,11 @@ def normal_component(
         project: A projection, which need not be exact.
         offset_rows: Leading rows that hold a level, not a shape, and so say nothing of the spread.
         least_spread: Added to the spread. Weights of a known scale can say what counts as flat.
+        reach: The length of that step, as a share of the spread.
         crowded: Whether many more rules meet at a point than it has weights. Long steps then bounce
             from one to another, unless the gradient keeps pressing on them. So it keeps as much of
             its normal component as it has of the rest, which still vanishes at the optimum.
     """
-    reach = _CROWDED_REACH if crowded else _REACH
 
     def normal(weights: Tensor, gradient: Tensor) -> Tensor:
         # A graph may not know the shape of a gradient.

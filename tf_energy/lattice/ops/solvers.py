@@ -168,17 +168,18 @@ class DenseSolver:
     Args:
         systems: One for each column, or one for all. Shorter ones are padded with empty rows.
         effort: Scales the number of iterations.
+        penalty: ADMM's weight on the rows, beside that on the distance.
     """
 
-    def __init__(self, systems: Sequence[System], effort: int) -> None:
+    def __init__(self, systems: Sequence[System], effort: int, penalty: float = 1) -> None:
         rows, size = max(len(low) for _, low, _ in systems), systems[0][0].shape[1]
         self._matrix = np.zeros((len(systems), rows, size))
         self._low, self._high = np.zeros((2, len(systems), rows, 1))
         for at, (matrix, *limits) in enumerate(systems):
             # Rows that compare weights form chains, which settle sooner if they weigh more.
             compares = (matrix > 0).any(axis=1) & (matrix < 0).any(axis=1)
-            penalty = np.where(compares, max(1, compares.sum() / 4), 1)
-            lengths = np.linalg.norm(matrix, axis=1) / np.sqrt(penalty)
+            weights = penalty * np.where(compares, max(1, compares.sum() / 4), 1)
+            lengths = np.linalg.norm(matrix, axis=1) / np.sqrt(weights)
             self._matrix[at, : len(matrix)] = matrix / lengths[:, None]
             self._low[at, : len(matrix), 0], self._high[at, : len(matrix), 0] = limits / lengths
         transposed = self._matrix.swapaxes(1, 2)

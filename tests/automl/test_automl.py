@@ -216,7 +216,7 @@ def test_a_bad_time_limit_is_refused():
 
 # The rest check the reading of tables and labels, which the lattice estimators' tests cover.
 OWN_CHECKS = {
-    automl.AdaNetRegressor: ("fit_idempotent", "sample_weight_equivalence_on_dense_data"),
+    automl.AdaNetRegressor: ("regressors_int", "sample_weight_equivalence_on_dense_data"),
     automl.AdaNetClassifier: ("methods_subset_invariance", "dict_unchanged"),
 }
 CHECKS_WITHOUT_FITS = ("no_attributes_set_in_init", "estimators_unfitted", "set_params")

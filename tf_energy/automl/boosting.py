@@ -34,7 +34,8 @@ def fit_trees(folds: Folds, deadline: Deadline, seed: int, eta: float, **options
     """
     is_small = folds.codes.size < _SMALL_TABLE
     parameters = {"subsample": 0.8, "colsample_bynode": 0.5, **objective_of(folds.loss), **options}
-    parameters["nthread"] = int(is_small)
+    # XGBoost's generator belongs to a thread, and a fold may change threads between rounds.
+    parameters |= {"nthread": int(is_small), "seed_per_iteration": True}
     runs = [_Run(folds, n, parameters | {"seed": seed + n}) for n in range(len(folds.shares))]
     lowest, length, best, start, rounds = np.inf, 0, None, time.monotonic(), 0
     rate, count = eta if deadline.remaining else _TOP_RATE, _ROUNDS_A_CHECK if is_small else 1

@@ -20,6 +20,8 @@ from tf_energy.lattice.spec.fitted import FittedModel
 
 # The whole search seldom takes more than this many times as long as its curves.
 _COST_OF_LATTICES = 15
+# About the seconds that a fold's curves take for each value of the table.
+_COST_OF_CURVES = 5e-7
 
 
 def fit_lattices(
@@ -32,12 +34,14 @@ def fit_lattices(
     kind of model that all folds finish is kept.
 
     Raises:
-        TimeoutError: If the deadline passes before any is.
+        TimeoutError: If there is no time for any.
     """
     # One search for all folds would choose its terms on the rows that then judge them.
     owners, outline = folds.judged[0], prepared.problem.outline
     whole = dataclasses.replace(prepared, is_time_ordered=False)
     used = [fold for fold, share in enumerate(folds.shares) if share or fold in owners]
+    if deadline.remaining < _COST_OF_CURVES * folds.codes.size * len(used):
+        raise TimeoutError  # At once, so that the other candidates get the time.
 
     def search(interactions: str, fold: int) -> FittedModel:
         task = prepared.fold(fold) if fold in owners else whole

@@ -22,7 +22,7 @@ from tests.workers import launch
 if TYPE_CHECKING:  # A worker pins itself to a core before it imports TensorFlow.
     from tf_energy.estimator import Hook
 
-STEPS, PERIOD = 25, 5  # The first period, which compiles, is not counted.
+STEPS, PERIOD = 55, 5  # The first period, which compiles, is not counted.
 
 
 def search(stamp: Callable[[], None]) -> None:

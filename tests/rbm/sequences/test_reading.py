@@ -117,7 +117,7 @@ def test_alphabets_and_ambiguous_letters(
         ("CLUSTAL W\n\na MKV\n", "starts with 'CLUSTAL W'"),
         ("MKV\n>b\nMKV\n", "starts with 'MKV'"),
         (CLEAN.encode("utf-16"), "encoding="),
-        (gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut short"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(read, content, message):

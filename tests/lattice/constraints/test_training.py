@@ -144,14 +144,18 @@ def test_long_steps_come_near_the_optimum_under_a_joint_unimodality():
     assert np.mean((design @ kernels[-1] - y) ** 2) < 1.04 * best  # Bouncing leaves 7%.
 
 
-def test_long_steps_reach_the_optimum_of_a_convex_curve_with_a_bound():
+@pytest.mark.parametrize(
+    ("rules", "excess"),
+    [({"convexity": 1, "output_max": 0.0}, 1.02), ({"output_min": -0.2, "output_max": 0.0}, 1.04)],
+)
+def test_long_steps_reach_the_optimum_of_a_bounded_curve(rules, excess):
     x, keypoints = np.random.default_rng(0).uniform(-1, 1, 100), np.linspace(-1, 1, 21)
-    y, rules = x**2 - 0.5 + 0.1 * np.sin(25 * x), {"convexity": 1, "output_max": 0.0}
+    y = x**2 - 0.5 + 0.1 * np.sin(25 * x)
     hats = np.transpose([np.interp(x, keypoints, one) for one in np.eye(21)])
     layer = layers.PWLCalibration(keypoints, **rules)
     outputs = np.cumsum(train(layer, keras.optimizers.Adagrad(0.5), x[:, None], y, 150)[-1])
     best = oracles.least_loss(hats, y, *oracles.curve_rows(keypoints, **rules))
-    assert np.mean((hats @ outputs - y) ** 2) < 1.02 * best
+    assert np.mean((hats @ outputs - y) ** 2) < excess * best
 
 
 def test_adam_reaches_the_optimum_of_a_kronecker_lattice_of_one_input():

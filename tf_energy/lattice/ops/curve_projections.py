@@ -120,8 +120,10 @@ def heights_normal_component(
     """Returns the normal component that suits `heights_projection`, unless that is a mere clip."""
     if not _is_coupled(rules):
         return None
-    reach = LONG_REACH if _bends(rules) else SHORT_REACH
-    return normal_component(_approach([rules], effort), offset_rows=1, reach=reach)
+    # A free curve has a bound at every keypoint, and each height moves all the later ones.
+    crowded = not (rules.monotonicity or _bends(rules))
+    reach = LONG_REACH if crowded or _bends(rules) else SHORT_REACH
+    return normal_component(_approach([rules], effort), 1, reach=reach, crowded=crowded)
 
 
 def _bent(rules: Sequence[CurveRules]) -> tuple[list[bool], list[CurveRules]]:

@@ -17,8 +17,8 @@ CATBOOST_LOSSES = {SQUARED: "RMSE", "poisson": "Poisson", "tweedie": "Tweedie:va
 
 
 def ours(table: Table, x: pd.DataFrame, y: np.ndarray) -> list[accuracy.Predict]:
-    kind = functools.partial(automl.AdaNetRegressor, loss=table.loss)
-    kind = automl.AdaNetClassifier if table.loss == CLASSES else kind
+    regressor = functools.partial(automl.AdaNetRegressor, loss=table.loss)
+    kind = automl.AdaNetClassifier if table.loss == CLASSES else regressor
     model = kind(random_state=0, verbose=False).fit(x, y)
     return [getattr(model, "predict_proba", model.predict)]
 

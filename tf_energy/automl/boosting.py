@@ -84,7 +84,8 @@ class _Run:
             feature_types=kinds,
             enable_categorical=True,
         )
-        matrices, self._judged = [self._training], None
+        matrices: list[xgboost.DMatrix] = [self._training]
+        self._judged = None
         if len(judged := folds.judged[1][folds.judged[0] == fold]):
             codes, margins = folds.codes[judged], folds.start + base[judged]
             self._judged = xgboost.DMatrix(
@@ -96,7 +97,7 @@ class _Run:
     def advance(self, rounds: range, rate: float) -> np.ndarray:
         """Adds some rounds, and returns the `(judged, units)` held-out scores."""
         if rate != self._rate:
-            self.booster.set_param("eta", rate)
+            self.booster.set_param({"eta": rate})
             self._rate = rate
         for number in rounds:
             self.booster.update(self._training, number)

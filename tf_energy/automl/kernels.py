@@ -144,7 +144,7 @@ def fit_kernels(folds: Folds, deadline: Deadline, seed: int) -> Fitted:
 
     for number in range(_METRICS):
         fits, solutions, by_fold = zip(*thread_map(attempt, numbers), strict=True)
-        choice = (errors := sum(by_fold)).argmin()
+        choice = (errors := np.sum(by_fold, axis=0)).argmin()
         ridge, chosen = (
             ridges[choice],
             [(f, s[choice]) for f, s in zip(fits, solutions, strict=True)],

@@ -8,14 +8,17 @@ BACKEND_TESTS := $(addprefix tests/lattice/, test_backends.py test_conformance.p
 	layers/test_fit.py constraints/test_projections.py)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-backends lint docs benchmark constraints
+.PHONY: demo test test-tutorials test-backends lint docs benchmark constraints
 
 # The two settings spare the demo TensorFlow's notices about hardware.
 demo: $(VENV)/.base
 	@TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m tf_energy.demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not tutorial"
+
+test-tutorials: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 -m tutorial tests/test_manual.py
 
 test-backends: $(VENV)/jax $(VENV)/torch | $(VENV)/.dev
 	for backend in jax torch; do \

@@ -13,7 +13,7 @@ import tf_energy
 ROOT = Path(tf_energy.__file__).parent
 # A package imports only those before it.
 PACKAGES = ["_runtime", "_tables", "serving", "estimator", "adanet", "rbm", "lattice", "automl"]
-FOLDERS = "spec certificate ops layers premade estimators fitting exports review"
+FOLDERS = "spec ops certificate layers premade estimators fitting exports review"
 IN_LATTICE = [f"lattice.{name}" for name in FOLDERS.split()]
 PRIVATE_MODULES = ("keras.src", "tensorflow.python", "tensorflow.compat")
 # Private, though their names do not say so.

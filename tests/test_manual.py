@@ -40,6 +40,7 @@ def test_the_examples_of_a_page_run_from_top_to_bottom(page, tmp_path, monkeypat
     assert "AutoGraph could not transform" not in caplog.text
 
 
+@pytest.mark.tutorial
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.ipynb")), ids=lambda path: path.stem)
 def test_a_tutorial_runs_quietly_and_draws_something(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)

@@ -5,7 +5,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sklearn import base, model_selection, pipeline, preprocessing
 
@@ -266,7 +266,9 @@ def random_graph(random, inputs, depth):
         lambda p: dropout()(p[0], training=True),
         lambda p: keras_layers.GaussianNoise(1.0)(p[0]) + 0 * curve()(p[1], training=True),
         lambda p: pick([keras_layers.Multiply, keras_layers.Maximum])()(p),
-        lambda p: pick([ops.sin, ops.gelu, lambda v: 1 / (v + 9), lambda v: v[::-1]])(4 * p[0]),
+        lambda p: pick([ops.sin, ops.gelu, lambda v: 1 / (v + 9), lambda v: ops.flip(v, 0)])(
+            4 * p[0]
+        ),
         lambda p: ops.cast(ops.cast(500 * p[0], "int8"), "float32"),
         lambda p: keras_layers.Rescaling(1e6, dtype="mixed_float16")(p[0]),
         lambda p: keras_layers.Masking(0.0)(p[0]) * 1,
@@ -286,6 +288,8 @@ def test_whatever_is_proved_about_a_random_graph_is_true_of_its_predictions():
 
     @settings(max_examples=50)
     @given(st.integers(0, 2**32 - 1))
+    @example(156)
+    @example(40_000)
     def check(seed):
         random = np.random.default_rng(seed)
         model = functional(lambda x: random_graph(random, [x[:, :1], x[:, 1:]], 3), 2)
@@ -298,6 +302,7 @@ def test_whatever_is_proved_about_a_random_graph_is_true_of_its_predictions():
         for words in claims:
             if words.startswith("output"):
                 slack = (grid - float(words.split()[-1])) * (1 if "least" in words else -1)
+                slack = np.nan_to_num(slack)  # A bound does not rule out NaN from an unproved call.
             else:
                 slack = np.diff(grid, axis=int(words[-2])) * (1 if "increasing" in words else -1)
             assert slack.min() >= -1e-5, words

@@ -21,8 +21,9 @@ def measure(rows: int, columns: int, classes: int) -> harness.Figures:
 
 
 def main() -> None:
-    figures = {size: harness.in_fresh_process(measure, *size) for size in SIZES}
-    print(pd.DataFrame(figures).T.rename_axis(["rows", "columns", "classes"]).round(2))
+    for size in SIZES:
+        figures = harness.in_fresh_process(measure, *size)
+        print("{:,} rows, {} columns, {} classes:".format(*size), figures, flush=True)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,9 @@ from tf_energy.lattice.fitting.problem import Problem
 from tf_energy.lattice.fitting.rules import Structure
 from tf_energy.lattice.fitting.splits import SMALL_FOLD
 
-# A step costs the cube of its vertices, so a wider model is fitted one block at a time.
-BLOCK_VERTICES = 2200
+# A step costs the cube of its vertices, so a wider model is fitted one block at a time. One that
+# would need more than two such blocks gets smaller ones, which cost far less for each vertex.
+BLOCK_VERTICES, SMALL_BLOCK_VERTICES = 2200, 800
 # Stopping the variances short of their optimum keeps weak effects that it would drop.
 UPDATES = 2
 # A classifier's variances are final once a step saves less than this share of its loss.
@@ -86,7 +87,8 @@ class LinearFit:
             if gain < SETTLED * self.problem.losses(self.scores) @ self._weights:
                 break
             gain = self._sweep(UPDATES)
-        self._converge(0.05, 0 if self._is_exact else 8)
+        # Blocks with correlated features take more turns to agree.
+        self._converge(0.05, 0 if self._is_exact else max(8, 4 * len(self._blocks)))
         return self
 
     def without(self, left_out: np.ndarray, is_strict: bool = False) -> LinearFit:
@@ -231,9 +233,10 @@ def _initial_variances(basis: Basis, structure: Structure) -> np.ndarray:
 
 
 def _blocks(bases: Sequence[Basis]) -> list[list[Basis]]:
-    blocks, size = [[bases[0]]], 1
+    is_wide = sum(basis.size for basis in bases if not basis.is_diagonal) > 2 * BLOCK_VERTICES
+    blocks, size, most = [[bases[0]]], 1, SMALL_BLOCK_VERTICES if is_wide else BLOCK_VERTICES
     for basis in bases[1:]:
-        is_full = size + basis.size > BLOCK_VERTICES and basis.axes
+        is_full = size + basis.size > most and basis.axes
         if is_full or basis.is_diagonal or blocks[-1][0].is_diagonal:
             blocks.append([])
             size = 0

@@ -230,6 +230,7 @@ def test_blocks_and_a_sample_of_rows_give_the_fit_on_all_at_once(random, monkeyp
     whole = fit()
     with monkeypatch.context() as patch:
         patch.setattr(newton, "BLOCK_VERTICES", 50)
+        patch.setattr(newton, "SMALL_BLOCK_VERTICES", 50)
         assert abs(fit() - whole).mean() < 0.03
     monkeypatch.setattr(search, "SEARCH_ROWS", 1500)
     assert abs(fit() - whole).mean() < 0.04

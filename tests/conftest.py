@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,14 @@ def _same_weights_in_every_run():
     # A global seed left by another test would make this process shuffle unlike a fresh one.
     if tf.compat.v1.get_seed(None) != (None, None):
         tf.random.set_seed(None)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Lets SIGINT interrupt, which it does not in a process that a shell runs in the background."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
 
 
 @pytest.fixture

@@ -160,7 +160,7 @@ def test_a_groups_line_and_its_leave_one_out_loss_match_a_ridge_regression():
     assert lines.loss == pytest.approx(np.average((y - left_out) ** 2, weights=weights))
 
 
-def test_ctrl_c_leaves_a_model_of_the_candidates_so_far(monkeypatch):
+def test_ctrl_c_leaves_a_model_of_the_candidates_so_far(monkeypatch, ctrl_c):
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGINT)
         return kind.fit(*arguments)
@@ -171,13 +171,9 @@ def test_ctrl_c_leaves_a_model_of_the_candidates_so_far(monkeypatch):
     x = np.random.default_rng(0).normal(size=(400, 2))
     order = ["low", "mid", "high"]
     labels = pd.Categorical.from_codes(np.digitize(x.sum(axis=1), [-1, 1]), order, ordered=True)
-    model, usual = automl.AdaNetClassifier(random_state=0), signal.getsignal(signal.SIGINT)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        model.fit(x[:300], labels[:300], X_val=x[300:], y_val=labels[300:])
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    model = automl.AdaNetClassifier(random_state=0)
+    model.fit(x[:300], labels[:300], X_val=x[300:], y_val=labels[300:])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert set(model.leaderboard_.index) == {"deep_trees", "kernels", "networks"}
     assert model.predict([[-2, -2], [0, 0], [2, 2]]).tolist() == order
     loss = metrics.log_loss(np.asarray(labels[300:]), model.predict_proba(x[300:]))

@@ -119,7 +119,7 @@ def test_of_two_saves_at_once_one_is_whole_and_the_other_is_refused(tmp_path, mo
 
 
 @pytest.mark.parametrize("place", ["in a hook", "in the steps"])
-def test_ctrl_c_keeps_the_steps_so_far(tmp_path, monkeypatch, place):
+def test_ctrl_c_keeps_the_steps_so_far(tmp_path, monkeypatch, place, ctrl_c):
     class Interrupt(estimator.Hook):
         def after_run(self, run_context, run_values):
             if place == "in a hook" and run_context.step == 3:

@@ -27,7 +27,6 @@ from tf_energy.automl.networks import Recipe, fit_networks
 from tf_energy.lattice.fitting import scaling, tables
 from tf_energy.lattice.fitting.configured import dtype_for
 from tf_energy.lattice.fitting.search import SEARCH_ROWS
-from tf_energy.lattice.fitting.splits import SMALL_FOLD
 from tf_energy.lattice.premade import from_fitted
 from tf_energy.lattice.premade.frozen import FrozenModel
 
@@ -147,7 +146,7 @@ class TableSearch:
         self._codes = BoundedCodes.learned(encodings, problem.encoded[trains])
         training = problem.weights * ~prepared.splits.left_out
         shares = np.full(len(training), 1 / len(training))
-        if training.sum(axis=1).min() < SMALL_FOLD * problem.weights.sum():
+        if prepared.splits.are_small(problem.weights):
             # Folds this small, as in a time-ordered split, only judge. One more has all rows.
             training, shares = np.r_[training, problem.weights[None]], np.r_[0 * shares, 1]
         folds, rows = np.nonzero(prepared.splits.judging[:, :SEARCH_ROWS])

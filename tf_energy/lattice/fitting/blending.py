@@ -13,7 +13,7 @@ from tf_energy.lattice.fitting.newton import LinearFit
 from tf_energy.lattice.fitting.problem import Problem
 from tf_energy.lattice.fitting.ramps import Ramps, common_categories
 from tf_energy.lattice.fitting.results import Judged, Result, terms_of
-from tf_energy.lattice.fitting.splits import SMALL_FOLD, Splits
+from tf_energy.lattice.fitting.splits import Splits
 
 # The share of the held-out loss that the lattices must save.
 LATTICE_GAIN = 0.002
@@ -54,7 +54,7 @@ def blend_with_lattices(
     if len(set(ramps.columns)) < 2 or problem.rows < BOOSTING_ROWS:
         return None
     left_out, values, kept = splits.left_out, base.values, slice(None)
-    if (~left_out @ problem.weights).min() < SMALL_FOLD * problem.weights.sum():
+    if splits.are_small(problem.weights):
         # Folds this small, as in a time-ordered split, only judge. One more has all rows.
         left_out, kept = np.r_[left_out, left_out[:1] & False], slice(-1, None)
         values = np.r_[values, fit.values[None]]

@@ -8,7 +8,6 @@ nothing from the groups whose values happen to lie beside it.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -112,20 +111,14 @@ def on_numbers(
     terms: Sequence[Term], features: Sequence[Feature], repeats: Sequence[Repeats]
 ) -> list[Term]:
     """Returns the terms of that problem as terms on the first one's features."""
-
-    @functools.cache
-    def moved(curve: Curve) -> Curve:
-        if curve.feature < len(features):
-            return curve
-        own = repeats[curve.feature - len(features)]
-        return own.as_steps(curve, features[own.column])
-
-    return [
-        term
-        if max(term.features) < len(features)
-        else Term(term.unit, tuple(map(moved, term.curves)), term.values)
-        for term in terms
-    ]
+    moved = []
+    for term in terms:
+        # The added features join no lattice, so each is a term's only one.
+        if (added := term.features[0] - len(features)) >= 0:
+            own = repeats[added]
+            term = Term(term.unit, (own.as_steps(term.curves[0], features[own.column]),))
+        moved.append(term)
+    return moved
 
 
 def _likeness(gradient: np.ndarray, codes: np.ndarray) -> float:

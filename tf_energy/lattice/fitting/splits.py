@@ -75,6 +75,10 @@ class Splits:
             left_out[fold, train], judging[fold, test] = False, 1
         return cls(left_out, judging)
 
+    def are_small(self, weights: np.ndarray) -> bool:
+        """Whether some fold trains on too little of the `(rows,)` weights to stand for them all."""
+        return bool((~self.left_out @ weights).min() < SMALL_FOLD * weights.sum())
+
     def take(self, rows: np.ndarray | slice) -> Self:
         """Returns the folds of some rows."""
         groups = None if self.groups is None else self.groups[rows]

@@ -114,7 +114,7 @@ def test_statistics_from_many_blocks_of_a_dataset_are_those_of_the_array(monkeyp
     model = random_model(rbm.Gaussian, rbm.ReLU, rbm.StandardizedRBM)
     v, weights = some_states(model.visible, 50), np.arange(1.0, 51)
     expected = oracles.values(rbm.standardize_from_data(model.copy(), v, weights))
-    monkeypatch.setattr(rbm.compiler, "BLOCK_ENTRIES", 96)
+    monkeypatch.setattr(rbm.arrays, "BLOCK_ENTRIES", 96)
     monkeypatch.setattr(rbm.data, "WINDOW_ROWS", 20)
     rbm.standardize_from_data(model, tf.data.Dataset.from_tensor_slices((v, weights)).batch(7))
     for got, wanted in zip(oracles.values(model), expected, strict=True):

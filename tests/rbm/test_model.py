@@ -139,14 +139,14 @@ def test_results_do_not_depend_on_the_blocks(monkeypatch):
     model = random_model(rbm.Binary, rbm.Spin, sites=((9,), (8,)))
     v = some_states(model.visible, 300)
     whole = model.sample_v_from_v(v, 2, seed=0), model.free_energy(v), model.log_partition()
-    monkeypatch.setattr(rbm.compiler, "BLOCK_ENTRIES", 1)
+    monkeypatch.setattr(rbm.arrays, "BLOCK_ENTRIES", 1)
     parts = model.sample_v_from_v(v, 2, seed=0), model.free_energy(v), model.log_partition()
     for got, expected in zip(parts, whole, strict=True):
         assert_allclose(got, expected)
 
 
 def test_log_partition_sums_the_smaller_layer_and_masks_the_last_block(monkeypatch):
-    monkeypatch.setattr(rbm.compiler, "BLOCK_ENTRIES", 1)
+    monkeypatch.setattr(rbm.arrays, "BLOCK_ENTRIES", 1)
     model = random_model(rbm.Binary, rbm.Potts, sites=((100,), (5,)))
     assert_allclose(model.log_partition(), log_z_of_binary_visible(model))
 

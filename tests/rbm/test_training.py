@@ -182,7 +182,7 @@ def test_a_long_dataset_is_streamed_and_each_epoch_uses_each_row_once(monkeypatc
 
 def test_an_endless_reshuffled_dataset_goes_on_exactly(monkeypatch):
     monkeypatch.setattr(rbm.data, "WINDOW_ROWS", 16)
-    monkeypatch.setattr(rbm.compiler, "BLOCK_ENTRIES", 192)
+    monkeypatch.setattr(rbm.arrays, "BLOCK_ENTRIES", 192)
 
     def dataset():
         return tf.data.Dataset.from_tensor_slices(BITS).shuffle(30, seed=1).repeat().batch(4)

@@ -16,7 +16,7 @@ from tf_energy.rbm.constructors import (
     gumbel_to_potts,
     potts_to_gumbel,
 )
-from tf_energy.rbm.diagnostics import SampleCheck, check_samples
+from tf_energy.rbm.diagnostics import History, SampleCheck, check_samples
 from tf_energy.rbm.estimation import Estimate, Evidence, evidence
 from tf_energy.rbm.files import load, save
 from tf_energy.rbm.gauges import (
@@ -40,7 +40,6 @@ from tf_energy.rbm.gauges import (
     zerosum_gradient,
 )
 from tf_energy.rbm.gradients import Gradient, regularize
-from tf_energy.rbm.history import History
 from tf_energy.rbm.initialization import initialize, initialize_w
 from tf_energy.rbm.keras_layer import KerasLayer
 from tf_energy.rbm.layers import (

@@ -12,8 +12,7 @@ from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._progress import progress_bar
 from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import arrays
-from tf_energy.rbm.compiler import map_rows
-from tf_energy.rbm.energy import States
+from tf_energy.rbm.energy import States, map_rows
 from tf_energy.rbm.layers import Discrete, Layer, Potts
 from tf_energy.rbm.likelihood import checked_states
 from tf_energy.rbm.model import RBM, check_model

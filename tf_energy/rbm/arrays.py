@@ -17,6 +17,14 @@ Shape = tuple[int, ...]
 Array: TypeAlias = np.ndarray | tf.Tensor
 DType: TypeAlias = tf.DType | DTypeLike | None
 
+BLOCK_ENTRIES = 2**22
+"""How many numbers the largest array of one compiled call should hold."""
+
+
+def block_rows(width: int, minimum: int = 128) -> int:
+    """The number of rows, a power of two, to process at once if each takes `width` numbers."""
+    return max(minimum, 1 << (max(1, BLOCK_ENTRIES // width).bit_length() - 1))
+
 
 def float_dtype(
     values: Sequence[object], requested: DType = None, owner: str = "a model"

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import Self
 
+import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from tf_energy._runtime import map_blocks, require_tensorflow
 from tf_energy.rbm import arrays
-from tf_energy.rbm.arrays import Array
-from tf_energy.rbm.compiler import map_rows
+from tf_energy.rbm.arrays import Array, Shape
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.layers.base import States
-from tf_energy.rbm.module import Parametrized
+from tf_energy.rbm.streams import Streams
+from tf_energy.rbm.views import Parametrized, T, run
 
 MeanVar = tuple[tf.Tensor, tf.Tensor]
+
+_PAIRS = {"visible": "hidden", "w": "w", "offset_v": "offset_h", "scale_v": "scale_h"}
+_OPPOSITE = _PAIRS | {right: left for left, right in _PAIRS.items()}
 
 
 class Energy(Parametrized):
@@ -207,8 +213,62 @@ class Energy(Parametrized):
         return arrays.from_rows(rows, arrays.batch_shape(x, source.shape), target.shape)
 
 
-_PAIRS = {"visible": "hidden", "w": "w", "offset_v": "offset_h", "scale_v": "scale_h"}
-_OPPOSITE = _PAIRS | {right: left for left, right in _PAIRS.items()}
+@tf.autograph.experimental.do_not_convert
+def map_rows(
+    function: Callable[..., T],
+    model: Energy,
+    x: Array,
+    shape: Shape,
+    *arguments: Parametrized | tf.Tensor,
+    streams: Streams | None = None,
+    block: int | None = None,
+    **static: Hashable,
+) -> T:
+    """Applies a row-wise function to any batch, compiled and a block of rows at a time.
+
+    Args:
+        function: Takes `(model, rows, *arguments, **static)`, with `rows` of shape `(n, *shape)`,
+            and `streams=` if those are given. Returns one or more `(n, ...)` tensors.
+        model: The model, which sets the dtype.
+        x: An array or tensor, `(*batch, *shape)`.
+        shape: The shape of one row.
+        *arguments: Layers, models and tensors that all rows share.
+        streams: One stream, of which row `i` gets sub-stream `i`. No gradient flows if given.
+        block: The most rows in one call.
+        **static: Without `streams`, hashable options; each value compiles anew.
+
+    Returns:
+        What `function` returns, with the axes `batch` in front.
+    """
+    require_tensorflow("An RBM")
+    batch = arrays.batch_shape(x, shape)
+    flat = len(x.shape) == len(shape) + 1
+    if not flat:
+        x = (tf if tf.is_tensor(x) else np).reshape(x, (-1, *shape))
+
+    def call(rows: Array, first: int) -> T:
+        rows = arrays.as_float(rows, model.dtype)
+        if streams is None:
+            return run(function, model, rows, *arguments, differentiable=True, **static)
+        given = streams.keys, tf.constant(first, tf.int64), model, rows, *arguments
+        return run(_with_streams, *given, differentiable=False, kernel=function)
+
+    if tf.executing_eagerly():
+        block = block or arrays.block_rows(model.visible.size + model.hidden.size)
+        result = map_blocks(call, x, block)
+    else:
+        result = call(x, 0)
+    if flat:
+        return result
+    return tf.nest.map_structure(lambda y: arrays.from_rows(y, batch, tuple(y.shape[1:])), result)
+
+
+def _with_streams(
+    key: tf.Tensor, first: tf.Tensor, model: Energy, *given: tf.Tensor, kernel: Callable[..., T]
+) -> T:
+    rows = given[0]
+    streams = Streams(key).split(arrays.batch_shape(rows, tuple(rows.shape[1:]))[0], first)
+    return kernel(model, *given, streams=streams)
 
 
 def _standardized(x: tf.Tensor, offset: tf.Tensor | None, scale: tf.Tensor | None) -> tf.Tensor:

@@ -11,10 +11,11 @@ import tensorflow as tf
 from tf_energy._checks import check_integer, invalid
 from tf_energy._progress import progress_bar
 from tf_energy.rbm import arrays
-from tf_energy.rbm.compiler import block_rows, map_rows, run
-from tf_energy.rbm.energy import Array, Energy, States
+from tf_energy.rbm.arrays import block_rows
+from tf_energy.rbm.energy import Array, Energy, States, map_rows
 from tf_energy.rbm.layers import Discrete, Gaussian, Layer, Potts
 from tf_energy.rbm.streams import Seed, Streams
+from tf_energy.rbm.views import run
 
 MAX_STATES = 2**26
 

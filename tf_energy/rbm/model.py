@@ -11,14 +11,14 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
-from tf_energy._runtime import require_tensorflow
+from tf_energy._runtime import padded_size, require_tensorflow
 from tf_energy.rbm import arrays, likelihood, sampling, serving
 from tf_energy.rbm.alphabets import Labels
-from tf_energy.rbm.compiler import map_rows, sum_rows
-from tf_energy.rbm.energy import Energy, States
+from tf_energy.rbm.energy import Energy, States, map_rows
 from tf_energy.rbm.gradients import Gradient, summed_free_energy_gradient
 from tf_energy.rbm.layers import Layer, Potts
 from tf_energy.rbm.streams import Seed, Streams
+from tf_energy.rbm.views import run
 from tf_energy.serving import ServingSpec
 
 
@@ -113,7 +113,11 @@ class RBM(Energy):
         v = arrays.as_float(self._v(v), self.dtype)
         weights = self.visible.batch_weights(v, sample_weight)
         v = tf.reshape(v, (-1, *self.visible.shape))
-        return sum_rows(_free_energy_gradient, self, v, weights)
+        if tf.executing_eagerly() and len(v) and (missing := padded_size(len(v)) - len(v)):
+            # Repeated rows of no weight, since zeros may not be states.
+            v = tf.gather(v, np.arange(len(v) + missing, dtype=np.int32) % len(v))
+            weights = tf.pad(weights, [(0, missing)])
+        return run(_free_energy_gradient, self, v, weights)
 
     # Sampling. Each row is its own chain, and the same seed gives the same result.
 

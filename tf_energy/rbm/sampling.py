@@ -13,8 +13,7 @@ import tensorflow as tf
 from tf_energy._checks import check_integer
 from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import arrays
-from tf_energy.rbm.compiler import map_rows
-from tf_energy.rbm.energy import Array, Energy
+from tf_energy.rbm.energy import Array, Energy, map_rows
 from tf_energy.rbm.streams import Seed, Streams
 
 

@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.rbm import files
-from tf_energy.rbm.compiler import block_rows
+from tf_energy.rbm.arrays import block_rows
 from tf_energy.rbm.data import Data, unpack
 from tf_energy.rbm.initialization import initialize
 from tf_energy.rbm.layers import Binary, Discrete, Layer, Potts

@@ -21,11 +21,12 @@ from tf_energy._checks import check_integer, invalid
 from tf_energy._progress import progress_bar
 from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import annealing, files
-from tf_energy.rbm.compiler import BLOCK_ENTRIES, run
+from tf_energy.rbm.arrays import BLOCK_ENTRIES
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.sampling import choose
 from tf_energy.rbm.streams import Seed, Streams
+from tf_energy.rbm.views import run
 
 _logger = logging.getLogger(__name__)
 

@@ -1,9 +1,8 @@
 """Unit types."""
 
 from tf_energy.rbm.layers.base import ExponentialFamily, Layer
+from tf_energy.rbm.layers.continuous import Gaussian, ReLU, dReLU, nsReLU, pReLU, xReLU
 from tf_energy.rbm.layers.discrete import Binary, Discrete, Potts, PottsGumbel, Spin
-from tf_energy.rbm.layers.double_relu import dReLU, nsReLU, pReLU, xReLU
-from tf_energy.rbm.layers.gaussian import Gaussian, ReLU
 
 __all__ = [
     "Binary",

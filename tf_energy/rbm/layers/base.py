@@ -15,8 +15,8 @@ from tf_energy._checks import check_integer, invalid
 from tf_energy.rbm import arrays
 from tf_energy.rbm.alphabets import Labels, Sequences
 from tf_energy.rbm.arrays import Array, DType, Shape
-from tf_energy.rbm.module import Parametrized
 from tf_energy.rbm.streams import Noise, Seed, Streams
+from tf_energy.rbm.views import Parametrized
 
 Parameters = dict[str, tf.Tensor]
 Moments = Sequence[tf.Tensor]

@@ -14,9 +14,9 @@ from scipy.special import logsumexp
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._progress import progress_bar
 from tf_energy.rbm.alphabets import GAP, codes_for
-from tf_energy.rbm.compiler import block_rows
+from tf_energy.rbm.arrays import block_rows
 from tf_energy.rbm.data import Data, unpack
-from tf_energy.rbm.history import History
+from tf_energy.rbm.diagnostics import History
 from tf_energy.rbm.initialization import initialize
 from tf_energy.rbm.layers import Potts, dReLU
 from tf_energy.rbm.metropolis_chains import sample_at_temperature

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_energy._progress import progress_bar
 from tf_energy._runtime.steps import repeat
-from tf_energy.rbm.compiler import run
+from tf_energy.rbm.views import run
 
 _BLOCK = 1024
 _FUSED_WORDS = 16  # These take one pass over a block. A loop keeps the rest quick to compile.

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from tf_energy._checks import brief, check_choice, invalid
 from tf_energy.rbm import alphabets
-from tf_energy.rbm.compiler import block_rows, map_rows
-from tf_energy.rbm.energy import States
+from tf_energy.rbm.arrays import block_rows
+from tf_energy.rbm.energy import States, map_rows
 from tf_energy.rbm.likelihood import checked_states
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.sequences.alignment import Alignment, one_sequence

@@ -14,7 +14,7 @@ from scipy.special import expit, logsumexp
 
 from tf_energy._runtime.distribution import outside_strategy
 from tf_energy.rbm import annealing, sampling
-from tf_energy.rbm.compiler import map_rows
+from tf_energy.rbm.energy import map_rows
 from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Streams

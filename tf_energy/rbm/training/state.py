@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_choice, check_integer, check_number
 from tf_energy.rbm import annealing
-from tf_energy.rbm.data import Data, Source, unpack
+from tf_energy.rbm.data import Data, Feed, Position, Source, unpack
 from tf_energy.rbm.gradients import Penalties
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Seed, Streams
-from tf_energy.rbm.training.feed import Feed, Position
 from tf_energy.rbm.training.reservoir import COARSE_STEP, STEP, Population, Reservoir
 from tf_energy.rbm.training.update import Chains, StaticOptions
 

@@ -16,14 +16,13 @@ from tf_energy._checks import check_integer, invalid
 from tf_energy._runtime.distribution import Distribution, outside_strategy
 from tf_energy._runtime.steps import uninterrupted
 from tf_energy.rbm import arrays, gauges, sampling
-from tf_energy.rbm.data import Data, PackedRows
+from tf_energy.rbm.data import Data, Feed, PackedRows, Position
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.initialization import draw_rows, independent_units, with_random_weights
 from tf_energy.rbm.layers import ExponentialFamily
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Seed, Streams
 from tf_energy.rbm.training import engine, optimizers, update
-from tf_energy.rbm.training.feed import Feed, Position
 from tf_energy.rbm.training.reservoir import FINE_STEP, STEP, Population
 from tf_energy.rbm.training.state import Average, PTTState, Settings, State, TrainingState
 from tf_energy.rbm.training.update import Chains, Hyperparameters

@@ -1,7 +1,12 @@
-"""The dReLU family: one law, a ReLU on each side of zero, in four sets of coordinates."""
+"""Real units with quadratic energies.
+
+A Gaussian has one on the line, and a ReLU on the half-line. The dReLU family has one on each side
+of zero: a single law, in four sets of coordinates.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple, Self
 
@@ -11,12 +16,122 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 from tf_energy.rbm.arrays import require
 from tf_energy.rbm.layers.base import ExponentialFamily, Layer, Moments, Parameters, Values
-from tf_energy.rbm.layers.gaussian import Gaussian, half_line, sample_half_line
 from tf_energy.rbm.streams import Noise
-from tf_energy.rbm.truncated_normal import Excess
+from tf_energy.rbm.truncated_normal import Excess, excess, excess_quantile
 
-ETA_LIMIT = 0.9999
-"""Training keeps the `eta` of a pReLU layer within this of zero."""
+_ETA_LIMIT = 0.9999  # Training keeps the `eta` of a pReLU layer within this of zero.
+
+
+def _half_line(field: tf.Tensor, precision: tf.Tensor) -> Excess:
+    """The law with weight `exp(field x - precision x^2 / 2)` on `x >= 0`."""
+    width = tf.math.rsqrt(precision)
+    law = excess(-field * width)
+    return Excess(law.log_mass + tf.math.log(width), law.mean * width, law.var * (width * width))
+
+
+def _sample_half_line(field: tf.Tensor, width: tf.Tensor, noise: Noise) -> tf.Tensor:
+    """Draws from `_half_line(field, 1 / width^2)`."""
+    return width * excess_quantile(-field * width, noise.uniform())
+
+
+class _Quadratic(ExponentialFamily):
+    parameters: ClassVar[Mapping[str, float]] = {"theta": 0.0, "gamma": 1.0}
+    scale_powers: ClassVar[Mapping[str, int]] = {"theta": 1, "gamma": 2}
+
+    gamma: tf.Variable
+
+    def _coefficients(self) -> Moments:
+        return -self.theta, tf.abs(self.gamma) / 2
+
+
+class Gaussian(_Quadratic):
+    """Real units with energy `|gamma| x^2 / 2 - theta x`. Moment slots: `<x>`, `<x^2>`.
+
+    >>> from tf_energy import rbm
+    >>> mean, var = rbm.Gaussian(theta=[1.0], gamma=4.0).meanvar_from_inputs([1.0])
+    >>> mean.numpy().tolist(), var.numpy().tolist()
+    ([0.5], [0.25])
+
+    Args:
+        theta: The fields: a number, or an array of the layer's shape; zero by default.
+        gamma: The precisions, likewise; 1 by default, and never zero.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
+
+    def _cgfs(self, inputs: tf.Tensor) -> tf.Tensor:
+        spread = tf.math.log(2 * math.pi / tf.abs(self.gamma))
+        return ((self.theta + inputs) * self._mean(inputs) + spread) / 2
+
+    def _mean(self, inputs: tf.Tensor) -> tf.Tensor:
+        return (self.theta + inputs) / tf.abs(self.gamma)
+
+    def _var(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.ones_like(inputs) / tf.abs(self.gamma)
+
+    def _mode(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self._mean(inputs)
+
+    def _sample(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
+        return self._mean(inputs) + noise.normal() * tf.math.rsqrt(tf.abs(self.gamma))
+
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
+        return {"theta": mean / (var + epsilon), "gamma": 1 / (var + epsilon)}
+
+
+class ReLU(_Quadratic):
+    """Units `x >= 0` with energy `|gamma| x^2 / 2 - theta x`. Moment slots: `<x>`, `<x^2>`.
+
+    >>> from tf_energy import rbm
+    >>> rbm.ReLU(shape=(2,)).mode_from_inputs([-3.0, 3.0]).numpy().tolist()
+    [0.0, 3.0]
+
+    Args:
+        theta: The fields: a number, or an array of the layer's shape; zero by default.
+        gamma: The precisions, likewise; 1 by default, and never zero.
+        shape: The shape of one state; by default that of the parameters.
+        dtype: float32 or float64; by default float64 if any parameter array is.
+    """
+
+    domain = "finite and at least 0"
+
+    def _law(self, inputs: tf.Tensor) -> Excess:
+        return _half_line(self.theta + inputs, tf.abs(self.gamma))
+
+    def _energies(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.where(x < 0, tf.constant(math.inf, x.dtype), super()._energies(x))
+
+    def _contains(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.math.is_finite(x) & (x >= 0)
+
+    def _cgfs(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self._law(inputs).log_mass
+
+    def _mean(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self._law(inputs).mean
+
+    def _var(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self._law(inputs).var
+
+    def _moments(self, inputs: tf.Tensor) -> Moments:
+        law = self._law(inputs)
+        return law.mean, law.var + law.mean * law.mean
+
+    def _mode(self, inputs: tf.Tensor) -> tf.Tensor:
+        return tf.nn.relu(self.theta + inputs) / tf.abs(self.gamma)
+
+    def _sample(self, inputs: tf.Tensor, noise: Noise) -> tf.Tensor:
+        return _sample_half_line(self.theta + inputs, tf.math.rsqrt(tf.abs(self.gamma)), noise)
+
+    def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
+        # The precision of a Gaussian, and the field that gives the mean, by Newton's method.
+        width = np.sqrt(var + epsilon)
+        target = np.maximum(mean, epsilon) / width
+        a = tf.constant(1 / target - target, tf.float64)
+        for _ in range(6):
+            law = excess(a)
+            a += (law.mean - target) / law.var
+        return {"theta": -a / width, "gamma": 1 / width**2}
 
 
 class Sides(NamedTuple):
@@ -69,8 +184,8 @@ class DoubleReLU(ExponentialFamily):
     def _halves(self, inputs: tf.Tensor) -> tuple[Excess, Excess, tf.Tensor]:
         """The laws of `x` given `x > 0` and of `-x` given `x < 0`, and the log odds of `x > 0`."""
         sides = self._sides()
-        up = half_line(sides.theta_p + inputs, sides.gamma_p)
-        down = half_line(-(sides.theta_n + inputs), sides.gamma_n)
+        up = _half_line(sides.theta_p + inputs, sides.gamma_p)
+        down = _half_line(-(sides.theta_n + inputs), sides.gamma_n)
         return up, down, up.log_mass - down.log_mass
 
     def _cgfs(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -104,7 +219,7 @@ class DoubleReLU(ExponentialFamily):
         positive = noise.uniform() < tf.sigmoid(self._halves(inputs)[2])
         field = tf.where(positive, sides.theta_p + inputs, -(sides.theta_n + inputs))
         width = tf.where(positive, tf.math.rsqrt(sides.gamma_p), tf.math.rsqrt(sides.gamma_n))
-        size = sample_half_line(field, width, noise)
+        size = _sample_half_line(field, width, noise)
         return tf.where(positive, size, -size)
 
     def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
@@ -298,4 +413,4 @@ def _unbounded_stiffness(xi: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _clip_eta(eta: tf.Tensor) -> tf.Tensor:
-    return tf.clip_by_value(eta, -ETA_LIMIT, ETA_LIMIT)
+    return tf.clip_by_value(eta, -_ETA_LIMIT, _ETA_LIMIT)

@@ -8,19 +8,24 @@ views inside compiled loops, and one compiled function serves every model of the
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import tensorflow as tf
 
+from tf_energy._runtime import cached, jit
 
-class ModuleSpec(NamedTuple):
+T = TypeVar("T")
+Module = TypeVar("Module", bound="Parametrized")
+
+
+class ModuleSpec(NamedTuple, Generic[Module]):
     """All of a module but its numbers. Hashable."""
 
-    kind: type[Parametrized]
+    kind: type[Module]
     constants: tuple[tuple[str, Hashable], ...]
-    fields: tuple[tuple[str, ModuleSpec | None], ...]
+    fields: tuple[tuple[str, ModuleSpec[Parametrized] | None], ...]
 
-    def view(self, tensors: Iterable[tf.Tensor]) -> Any:
+    def view(self, tensors: Iterable[tf.Tensor]) -> Module:
         """Returns the view that holds `tensors`, given in the order of `Parametrized.leaves`."""
         remaining = iter(tensors)
         fields = {
@@ -54,7 +59,7 @@ class Parametrized(tf.Module):
         """Returns a view with some fields changed."""
         return self.view(**self._constants(), **{**dict(self._fields()), **changes})
 
-    def structure(self) -> ModuleSpec:
+    def structure(self) -> ModuleSpec[Self]:
         """Returns what `leaves` leaves out."""
         fields = tuple(
             (name, value.structure() if isinstance(value, Parametrized) else None)
@@ -107,3 +112,33 @@ class Parametrized(tf.Module):
 
     def _fields(self) -> Iterator[tuple[str, Parametrized | tf.Variable | tf.Tensor]]:
         return ((name, getattr(self, name)) for name in self._field_names())
+
+
+def run(
+    function: Callable[..., T],
+    *arguments: Parametrized | tf.Tensor,
+    differentiable: bool = True,
+    **static: Hashable,
+) -> T:
+    """Returns `function(*arguments, **static)`, compiled unless a graph is being built already.
+
+    Layers and models arrive as views.
+    """
+    if not tf.executing_eagerly() or tf.config.functions_run_eagerly():
+        read = tf.convert_to_tensor if differentiable else tf.stop_gradient
+        views = [x.map(read) if isinstance(x, Parametrized) else read(x) for x in arguments]
+        return function(*views, **static)
+    structures = tuple([x.structure() if isinstance(x, Parametrized) else None for x in arguments])
+    tensors = [
+        leaf.value() if isinstance(leaf, tf.Variable) else leaf  # Faster than a general conversion.
+        for x in arguments
+        for leaf in (x.leaves() if isinstance(x, Parametrized) else [x])
+    ]
+
+    def flat(*tensors: tf.Tensor) -> T:
+        remaining = iter(tensors)
+        arguments = [each.view(remaining) if each else next(remaining) for each in structures]
+        return function(*arguments, **static)
+
+    key = function, structures, differentiable, *static.items()
+    return cached(key, lambda: jit(flat, differentiable=differentiable))(*tensors)

@@ -1,7 +1,7 @@
 """Restricted Boltzmann machines: units, models, gauges, training, sampling and likelihood."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tf_energy.rbm.annealing import ais, aise, anneal, raise_
 from tf_energy.rbm.arrays import onehot_decode, onehot_encode
@@ -197,7 +197,7 @@ __all__ = [
 _LAZY = {"GibbsKernel": "probability", "RBMDistribution": "probability", "RBMTransformer": "scikit"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Loads what needs TensorFlow Probability, scikit-learn or Matplotlib on first use."""
     if name in _LAZY:
         return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

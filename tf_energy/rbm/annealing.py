@@ -16,7 +16,7 @@ from tf_energy.rbm.energy import States, map_rows
 from tf_energy.rbm.layers import Discrete, Layer, Potts
 from tf_energy.rbm.likelihood import checked_states
 from tf_energy.rbm.model import RBM, check_model
-from tf_energy.rbm.sampling import choose
+from tf_energy.rbm.sampling import choose, draw_independent
 from tf_energy.rbm.streams import Seed, Streams
 
 _SWEEPS_A_CALL = 512
@@ -42,9 +42,9 @@ def anneal(model0: RBM, model1: RBM, beta: float) -> RBM:
         >>> float(rbm.anneal(start, end, 0.25).w[0, 0])
         0.5
     """
-    start, end = ends(model0, model1, "anneal")
+    start, end = path_ends(model0, model1, "anneal")
     beta = tf.constant(check_number("beta", "anneal", beta), start.dtype)
-    return between(start, end, beta).copy()
+    return interpolate(start, end, beta).copy()
 
 
 def ais(
@@ -71,7 +71,7 @@ def ais(
     Returns:
         A log weight for each chain, `(*batch,)`, whose exponential is unbiased for `Z1 / Z0`.
     """
-    start, end = ends(model0, model1, "ais")
+    start, end = path_ends(model0, model1, "ais")
     v0, path = checked_states(model0, v0, "ais"), _path(betas, nbetas, "ais")
     weights = walk(start, end, v0, path, Streams.from_seed(seed), progress)[1]
     return weights + model0.delta_energy() - model1.delta_energy()
@@ -112,10 +112,10 @@ def aise(
         >>> bool(abs(estimates.numpy() - model.log_partition().numpy()).max() < 0.2)
         True
     """
-    start, end = ends_from_independent(model, init, "aise")
+    start, end = path_from_independent(model, init, "aise")
     path, streams = _path(betas, nbetas, "aise"), Streams.from_seed(seed)
-    chains = streams.fold(0).split(check_integer("nsamples", "aise", nsamples))
-    v0 = start.visible.sample_from_inputs(tf.zeros((nsamples, *start.visible.shape)), chains)
+    nsamples = check_integer("nsamples", "aise", nsamples)
+    v0 = draw_independent(start.visible, nsamples, streams.fold(0))
     weights = walk(start, end, v0, path, streams.fold(1), progress)[1]
     return start.log_partition_zero_weight() + weights - model.delta_energy()
 
@@ -152,7 +152,7 @@ def raise_(
         >>> bool(abs(estimates.numpy() - model.log_partition().numpy()).max() < 0.2)
         True
     """
-    start, end = ends_from_independent(model, init, "raise_")
+    start, end = path_from_independent(model, init, "raise_")
     v, path = checked_states(model, v, "raise_"), _path(betas, nbetas, "raise_")[::-1]
     weights = walk(start, end, v, path, Streams.from_seed(seed), progress)[1]
     return start.log_partition_zero_weight() - weights - model.delta_energy()
@@ -162,18 +162,13 @@ def _path(betas: ArrayLike | None, nbetas: int, owner: str) -> np.ndarray:
     if betas is None:
         return np.linspace(0, 1, check_integer("nbetas", owner, nbetas, 2))
     path = np.asarray(betas, np.float64)
-    if (
-        path.ndim != 1
-        or len(path) < 2
-        or path[0] != 0
-        or path[-1] != 1
-        or not all(np.diff(path) >= 0)
-    ):
+    has_ends = path.ndim == 1 and len(path) > 1 and (path[0], path[-1]) == (0, 1)
+    if not (has_ends and all(np.diff(path) >= 0)):
         raise invalid("betas", owner, "a sequence that rises from 0 to 1", path.tolist())
     return path
 
 
-def ends(model0: RBM, model1: RBM, owner: str, argument: str = "model1") -> tuple[RBM, RBM]:
+def path_ends(model0: RBM, model1: RBM, owner: str, argument: str = "model1") -> tuple[RBM, RBM]:
     """Returns plain views of two models that a straight path can join."""
     check_model(model0, owner)
     check_model(model1, owner)
@@ -183,7 +178,7 @@ def ends(model0: RBM, model1: RBM, owner: str, argument: str = "model1") -> tupl
     return _canonical(model0), _canonical(model1)
 
 
-def ends_from_independent(model: RBM, init: Layer | None, owner: str) -> tuple[RBM, RBM]:
+def path_from_independent(model: RBM, init: Layer | None, owner: str) -> tuple[RBM, RBM]:
     """The start has a scalar for weights, which spares `_sweeps` one product in three."""
     check_model(model, owner)
     init = model.visible if init is None else init
@@ -192,10 +187,8 @@ def ends_from_independent(model: RBM, init: Layer | None, owner: str) -> tuple[R
     end = _canonical(model)
     locations = {*end.hidden.field_names, "delta"} & set(end.hidden.parameters)
     hidden = end.hidden.replace(**dict.fromkeys(locations, tf.zeros(end.hidden.shape, end.dtype)))
-    start = RBM.view(
-        visible=with_positive_precisions(init.snapshot()), hidden=hidden, w=tf.zeros((), end.dtype)
-    )
-    return start, end
+    start = end.replace(visible=init.snapshot(), hidden=hidden, w=tf.zeros((), end.dtype))
+    return with_positive_precisions(start), end
 
 
 def _alike(layer: Layer, other: Layer) -> bool:
@@ -203,20 +196,20 @@ def _alike(layer: Layer, other: Layer) -> bool:
 
 
 def _canonical(model: RBM) -> RBM:
-    plain = model.snapshot().plain()
-    return plain.replace(
-        visible=with_positive_precisions(plain.visible),
-        hidden=with_positive_precisions(plain.hidden),
-    )
+    return with_positive_precisions(model.snapshot().plain())
 
 
-def with_positive_precisions(layer: Layer) -> Layer:
+def with_positive_precisions(model: RBM) -> RBM:
     """Only the size of a precision matters, and a path between two signs would cross zero."""
-    precisions = (name for name, power in layer.scale_powers.items() if power == 2)
-    return layer.replace(**{name: tf.abs(getattr(layer, name)) for name in precisions})
+
+    def positive(layer: Layer) -> Layer:
+        precisions = (name for name, power in layer.scale_powers.items() if power == 2)
+        return layer.replace(**{name: tf.abs(getattr(layer, name)) for name in precisions})
+
+    return model.replace(visible=positive(model.visible), hidden=positive(model.hidden))
 
 
-def between(start: RBM, end: RBM, beta: tf.Tensor) -> RBM:
+def interpolate(start: RBM, end: RBM, beta: tf.Tensor) -> RBM:
     """Returns the view that lies `beta` of the way from one view to another."""
     # In this form a parameter that both ends share stays exact, and cancels in the weights.
     pairs = zip(start.leaves(), end.leaves(), strict=True)
@@ -290,7 +283,7 @@ def _softened(hidden: Discrete, inputs: tf.Tensor) -> tf.Tensor:
     Training also grows spurious modes, a flipped hidden unit or two away from those of the data.
     Gibbs sweeps do not reach them, since the visible state pins the hidden one.
     """
-    others = math.prod(hidden.site_shape) * (hidden.colors - 1)
+    others = hidden.num_sites * (hidden.colors - 1)
     gap = math.log(max(others / _SOFTENED_SITES, 2))
     fields = inputs + sum(getattr(hidden, name) for name in hidden.field_names)
     if isinstance(hidden, Potts):
@@ -314,7 +307,7 @@ def _sweeps(
     def step(index: tf.Tensor, state: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         v, total = state
         before, after = betas[index], betas[index + 1]
-        old, new = between(start, end, before), between(start, end, after)
+        old, new = interpolate(start, end, before), interpolate(start, end, after)
         base = start.inputs_h_from_v(v) if coupled else 0.0
         slope = end.inputs_h_from_v(v) - base
         inputs = base + after * slope

@@ -143,12 +143,7 @@ def onehot_encode(
     if isinstance(colors, numbers.Integral):
         colors = range(check_integer("colors", "onehot_encode", colors))
     x, alphabet = np.asarray(x), np.array(list(colors))  # type: ignore[arg-type]
-    if (
-        x.dtype.kind in "OS"
-        and alphabet.dtype.kind == "U"
-        and x.size
-        and isinstance(x.flat[0], bytes)
-    ):
+    if alphabet.dtype.kind == "U" and x.size and isinstance(x.flat[0], bytes):
         x = np.char.decode(x.astype(bytes))
     if len(np.unique(alphabet)) != len(alphabet):
         raise invalid("colors", "onehot_encode", "distinct", alphabet.tolist())

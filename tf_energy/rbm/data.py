@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,10 +16,11 @@ from tf_energy._checks import invalid
 from tf_energy._runtime.batches import Batches, Feeder, row_order
 from tf_energy.rbm import arrays
 from tf_energy.rbm.alphabets import Labels, Sequences, codes_for, is_alignment
-from tf_energy.rbm.arrays import block_rows
 from tf_energy.rbm.layers import Discrete, Layer, Potts
+from tf_energy.rbm.streams import Streams
 
 Source: TypeAlias = ArrayLike | Sequences | tf.data.Dataset
+WeightedStates = tuple[tf.Tensor, np.ndarray]
 Position = tuple[int, int]  # The epoch, and how many of its rows have been used.
 
 WINDOW_ROWS = 2**16
@@ -88,7 +89,8 @@ class Data:
         if isinstance(layer, Discrete):
             self.row_shape, self.dtype = layer.site_shape, np.min_scalar_type(layer.colors - 1)
         self.row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
-        self._block = block_rows(4 * layer.size, minimum=1)  # Leaves room for the moment slots.
+        # Leaves room for the moment slots.
+        self._block = arrays.block_rows(4 * layer.size, minimum=1)
         self.dataset = source if isinstance(source, tf.data.Dataset) else None
         self.endless = False
         if self.dataset is None:
@@ -107,20 +109,10 @@ class Data:
             yield self._whole
             return
         size = max(1, min(WINDOW_ROWS, WINDOW_BYTES // self.row_bytes) // multiple) * multiple
-        held: list[PackedRows] = []
-        count = 0
-        for rows in self._read():
-            held.append(rows)
-            count += len(rows.weights)
-            while count >= size:
-                packed, weights = map(np.concatenate, zip(*held, strict=True))
-                held, count = (
-                    [PackedRows(packed[size:].copy(), weights[size:].copy())],
-                    count - size,
-                )
-                yield PackedRows(packed[:size], weights[:size])
-        if count:
-            yield PackedRows(*map(np.concatenate, zip(*held, strict=True)))
+        # Small batches are joined first, since each packing has a fixed cost.
+        parts = _regrouped(self._elements(), min(self._block, WINDOW_ROWS))
+        for packed, weights in _regrouped(itertools.starmap(self._pack, parts), size):
+            yield PackedRows(packed, weights)
 
     def blocks(self) -> Iterator[PackedRows]:
         """Yields the rows that statistics cover, few enough at a time to unpack."""
@@ -129,10 +121,26 @@ class Data:
                 part = slice(first, first + self._block)
                 yield PackedRows(packed[part], weights[part])
 
+    def states(self) -> Iterator[WeightedStates]:
+        """Yields the `blocks` as states of the layer."""
+        return ((unpack(self.layer, packed), weights) for packed, weights in self.blocks())
+
+    def draw(self, count: int, streams: Streams) -> tf.Tensor:
+        """Returns states from the first window, drawn by their weights."""
+        packed, weights = next(self.windows())
+        uniform = streams.uniform((count,), self.layer.dtype).numpy()
+        chosen = np.searchsorted(weights.cumsum() / weights.sum(), uniform)
+        return unpack(self.layer, packed[chosen])
+
+    def canonical(self, packed: np.ndarray) -> np.ndarray:
+        """Returns packed rows as a matrix whose bytes do not depend on the form of the data."""
+        dtype = self.dtype if isinstance(self.layer, Discrete) else np.float32
+        return np.ascontiguousarray(packed.reshape(-1, math.prod(self.row_shape)), dtype)
+
     @functools.cached_property
     def summary(self) -> DataSummary:
         """The statistics, from one pass that also checks every row of a dataset."""
-        wide = self.layer.map(lambda leaf: tf.cast(leaf, tf.float64))
+        wide = self.layer.astype(tf.float64)
         count, total, sums = 0, 0.0, 0.0
         for packed, weights in self.blocks():
             moments = wide.moments_from_samples(unpack(wide, packed), weights).numpy()
@@ -143,25 +151,16 @@ class Data:
         moments = np.asarray(sums / total)
         mean, var = wide.mean_from_moments(moments).numpy(), wide.var_from_moments(moments).numpy()
         # What rounding leaves of a constant unit's variance must not pass for a scale.
-        return DataSummary(
-            count, total / count, moments, mean, np.where(var > 1e-13 * mean**2, var, 0)
-        )
+        var = np.where(var > 1e-13 * mean**2, var, 0)
+        return DataSummary(count, total / count, moments, mean, var)
 
-    def _read(self) -> Iterator[PackedRows]:
-        """Packs the dataset, joining small batches first since each packing has a fixed cost."""
-        held: list[tuple[np.ndarray, np.ndarray]] = []
-        count = 0
+    def _elements(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for element in self._batches.as_numpy_iterator():
-            rows, weights = element if isinstance(element, tuple) else (element, None)
-            if weights is not None and weights.shape != rows.shape[:1]:
+            rows, *given = element if isinstance(element, tuple) else (element,)
+            weights = given[0] if given else np.ones(len(rows))
+            if weights.shape != rows.shape[:1]:
                 raise invalid("data", self._owner, "rows with one weight each", weights.shape)
-            held.append((rows, np.ones(len(rows)) if weights is None else weights))
-            count += len(rows)
-            if count >= min(self._block, WINDOW_ROWS):
-                yield self._pack(*map(np.concatenate, zip(*held, strict=True)))
-                held, count = [], 0
-        if count:
-            yield self._pack(*map(np.concatenate, zip(*held, strict=True)))
+            yield rows, weights
 
     def _batched(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         spec = dataset.element_spec
@@ -218,6 +217,22 @@ class Data:
         arrays.require("data", self._owner, allowed, codes, valid)
 
 
+def _regrouped(
+    parts: Iterable[tuple[np.ndarray, np.ndarray]], size: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Joins and cuts rows and their weights into groups of `size`, and at last a shorter one."""
+    held, count = [], 0
+    for part in parts:
+        held.append(part)
+        if (count := count + len(part[1])) >= size:
+            rows, weights = map(np.concatenate, zip(*held, strict=True))
+            whole = count - count % size
+            held, count = [(rows[whole:].copy(), weights[whole:].copy())], count - whole
+            yield from ((rows[i : i + size], weights[i : i + size]) for i in range(0, whole, size))
+    if count:
+        yield tuple(map(np.concatenate, zip(*held, strict=True)))
+
+
 class Block(NamedTuple):
     """Consecutive batches, padded to a fixed number so that one compiled loop serves them all.
 
@@ -237,9 +252,8 @@ class Feed:
 
     def __init__(self, data: Data, batch_size: int, seed: int | None, position: Position) -> None:
         self.data, self.batch_size, self.seed, self.position = data, batch_size, seed, position
-        self.capacity = int(
-            np.clip(_BLOCK_BYTES // (batch_size * data.row_bytes), 1, _BLOCK_BATCHES)
-        )
+        fitting = _BLOCK_BYTES // (batch_size * data.row_bytes)
+        self.capacity = int(np.clip(fitting, 1, _BLOCK_BATCHES))
         self._feeder = Feeder(self._read(*position))
 
     def take(self, count: int) -> Block:
@@ -248,10 +262,11 @@ class Feed:
         block = Block(np.zeros(shape + self.data.row_shape, self.data.dtype), np.ones(shape), [])
         self.position, count = (-1, 0), min(count, self.capacity)  # Unusable, should reading fail.
         while (done := len(block.positions)) < count and (found := self._feeder.peek(count - done)):
-            (packed, weights, epoch, used), rows = found.table, found.indices
+            (packed, weights), order, epoch, start = found.table
+            rows, used = order[found.indices], start + found.indices[:, -1] + 1
             block.packed[done : done + len(rows)] = packed[rows]
             block.weights[done : done + len(rows)] = weights[rows] / self.data.summary.mean_weight
-            block.positions.extend((epoch, end) for end in used[rows[:, -1]].tolist())
+            block.positions.extend((epoch, end) for end in used.tolist())
             self._feeder.advance(len(rows))
         self.position = block.positions[-1]
         return block
@@ -260,15 +275,12 @@ class Feed:
         size = self.batch_size
         for epoch in itertools.count(first_epoch):
             start = 0
-            for packed, weights in self.data.windows(size):
-                order = row_order(
-                    len(weights), None if self.seed is None else [self.seed, epoch, start]
-                )
-                ends = np.empty(len(order), int)  # How many rows are used once each one is.
-                ends[order] = start + 1 + np.arange(len(order))
-                rest = order[max(used - start, 0) :]
-                if len(indices := rest[: len(rest) // size * size].reshape(-1, size)):
-                    yield Batches((packed, weights, epoch, ends), indices, len(order))
+            for window in self.data.windows(size):
+                seed = None if self.seed is None else [self.seed, epoch, start]
+                order = row_order(len(window.weights), seed)
+                rest = np.arange(max(used - start, 0), len(order))  # Places in that order.
+                if len(places := rest[: len(rest) // size * size].reshape(-1, size)):
+                    yield Batches((window, order, epoch, start), places, len(order))
                 start += len(order)
             if start < size:
                 raise ValueError(

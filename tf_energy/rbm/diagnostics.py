@@ -14,9 +14,10 @@ from scipy.linalg import svd
 
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.rbm.data import Data, Source, unpack
-from tf_energy.rbm.initialization import draw_rows, independent_units
+from tf_energy.rbm.initialization import independent_units
 from tf_energy.rbm.layers import Discrete
 from tf_energy.rbm.model import RBM, check_model
+from tf_energy.rbm.sampling import draw_independent
 from tf_energy.rbm.streams import Seed, Streams
 
 _SCORED_ROWS = 2048
@@ -92,10 +93,15 @@ class History:
             chosen = np.arange(_SCORED_ROWS) * len(weights) // _SCORED_ROWS
             self._rows[name] = unpack(model.visible, packed[chosen]), weights[chosen]
         v, weights = self._rows[name]
-        if isinstance(model.visible, Discrete):
-            return float(np.average(model.log_pseudolikelihood(v, seed=0), weights=weights))
-        self.metric = "reconstruction error"
-        return float(np.average(model.reconstruction_error(v, seed=0), weights=weights))
+        self.metric, scores = quick_scores(model, v, seed=0)
+        return float(np.average(scores, weights=weights))
+
+
+def quick_scores(model: RBM, v: tf.Tensor, seed: int) -> tuple[str, tf.Tensor]:
+    """Returns the name of a measure of fit that needs no `log Z`, and its value for each row."""
+    if isinstance(model.visible, Discrete):
+        return "log pseudolikelihood", model.log_pseudolikelihood(v, seed=seed)
+    return "reconstruction error", model.reconstruction_error(v, seed=seed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,11 +177,11 @@ def check_samples(
     rows = Data(layer, data, sample_weight, owner)
     if samples is None:
         count, start = check_integer("count", owner, count), independent_units(rows) or layer
-        v = start.sample_from_inputs(np.zeros((count, *layer.shape)), streams.fold(0).split(count))
+        v = draw_independent(start, count, streams.fold(0))
         samples = model.sample_v_from_v(v, steps, streams.fold(1))
     drawn = Data(layer, samples, None, owner)
-    real = np.reshape(draw_rows(rows, _ROWS, streams.fold(2)), (_ROWS, -1)).astype(float)
-    made = np.concatenate([unpack(layer, x) for x, _ in drawn.blocks()]).reshape(-1, layer.size)
+    real = np.reshape(rows.draw(_ROWS, streams.fold(2)), (_ROWS, -1)).astype(float)
+    made = np.concatenate([v for v, _ in drawn.states()]).reshape(-1, layer.size)
     mean = real.mean(0)
     axes = svd(real - mean, full_matrices=False)[2][:_COMPONENTS].T
     real, made = (real - mean) @ axes, (made - mean) @ axes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ from tf_energy._runtime import map_blocks, require_tensorflow
 from tf_energy.rbm import arrays
 from tf_energy.rbm.arrays import Array, Shape
 from tf_energy.rbm.layers import Layer
-from tf_energy.rbm.layers.base import States
+from tf_energy.rbm.layers.base import States, per_unit
 from tf_energy.rbm.streams import Streams
 from tf_energy.rbm.views import Parametrized, T, run
 
@@ -29,7 +29,8 @@ class Energy(Parametrized):
     visible: Layer
     hidden: Layer
     w: tf.Variable | tf.Tensor
-    # The subclasses that have these hold variables here. None saves the arithmetic.
+    # A subclass holds variables in those that `gauge_names` lists. None saves the arithmetic.
+    gauge_names: ClassVar[tuple[str, ...]] = ()
     offset_v: tf.Variable | tf.Tensor | None = None
     offset_h: tf.Variable | tf.Tensor | None = None
     scale_v: tf.Variable | tf.Tensor | None = None
@@ -44,11 +45,9 @@ class Energy(Parametrized):
         """Raises unless every parameter is finite and within its range."""
         self.visible.check_parameters()
         self.hidden.check_parameters()
-        for name in self._field_names()[2:]:
-            value, owner = tf.convert_to_tensor(getattr(self, name)), type(self).__name__
-            arrays.require(name, owner, "finite", value, tf.math.is_finite(value))
-            if name.startswith("scale"):
-                arrays.require(name, owner, "positive", value, value > 0)
+        owner = type(self).__name__
+        arrays.finite_array("w", owner, self.w, self.w.shape, self.dtype)
+        checked_gauge(self, owner, **{name: getattr(self, name) for name in self.gauge_names})
 
     # Energies.
 
@@ -189,7 +188,7 @@ class Energy(Parametrized):
         return f"{type(self).__name__}({self.visible!r}, {self.hidden!r})"
 
     def _field_names(self) -> tuple[str, ...]:
-        return "visible", "hidden", "w"
+        return "visible", "hidden", "w", *self.gauge_names
 
     def _variable(self, name: str, value: tf.Tensor) -> tf.Variable:
         return tf.Variable(value, name=name, trainable=name == "w")
@@ -211,6 +210,15 @@ class Energy(Parametrized):
         w = tf.reshape(self.w, (self.visible.size, self.hidden.size))
         rows = arrays.product(arrays.to_matrix(x, source.shape), w, w.dtype, flip)
         return arrays.from_rows(rows, arrays.batch_shape(x, source.shape), target.shape)
+
+
+def checked_gauge(model: Energy, owner: str, **gauge: ArrayLike) -> dict[str, tf.Tensor]:
+    """Returns finite offsets and positive scales, by name, as tensors of their layers' shapes."""
+    layers = {"v": model.visible, "h": model.hidden}
+    return {
+        name: per_unit(name, owner, value, layers[name[-1]], positive=name.startswith("scale"))
+        for name, value in gauge.items()
+    }
 
 
 @tf.autograph.experimental.do_not_convert

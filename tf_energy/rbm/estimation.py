@@ -14,8 +14,8 @@ from scipy.special import logsumexp, softmax
 
 from tf_energy._checks import check_choice, check_integer
 from tf_energy.rbm import annealing, likelihood
-from tf_energy.rbm.data import Data, Source, unpack
-from tf_energy.rbm.initialization import draw_rows, independent_units
+from tf_energy.rbm.data import Data, Source
+from tf_energy.rbm.initialization import independent_units
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Seed, Streams
 
@@ -101,10 +101,8 @@ class Evidence:
         return min(ends, default=self.log_partition), max(ends, default=self.log_partition)
 
     def __str__(self) -> str:
-        fit = (
-            f"Mean log-likelihood of {len(self.log_likelihoods):,} rows: {self.log_likelihood:.3f}"
-        )
-        fit += f" ± {self.sampling_error:.3f} (choice of rows)"
+        fit = f"Mean log-likelihood of {len(self.log_likelihoods):,} rows: "
+        fit += f"{self.log_likelihood:.3f} ± {self.sampling_error:.3f} (choice of rows)"
         if not (self.forward and self.reverse):
             return f"{fit}\nlog Z = {self.log_partition:.4f}, exact."
         lines = [f"{fit} ± {self.standard_error:.3f} (log Z)"]
@@ -176,7 +174,7 @@ def evidence(
         annealed = _anneal(model, rows, schedule, chains, Streams.from_seed(seed), progress)
         log_z = annealed[0].log_partition
 
-    scored = [(model.free_energy(unpack(model.visible, x)), u) for x, u in rows.blocks()]
+    scored = [(model.free_energy(v), weights) for v, weights in rows.states()]
     energies, weights = (np.concatenate(each, dtype=float) for each in zip(*scored, strict=True))
     shares = weights / weights.sum()
     mean = float(shares @ energies)
@@ -188,7 +186,7 @@ def evidence(
 def _anneal(
     model: RBM, rows: Data, schedule: Sequence[int], chains: int, streams: Streams, progress: bool
 ) -> tuple[Estimate, Estimate, int]:
-    v = draw_rows(rows, chains, streams.fold(0))
+    v = rows.draw(chains, streams.fold(0))
     init = independent_units(rows)
     for nbetas in schedule:
         seeds = streams.fold(nbetas)

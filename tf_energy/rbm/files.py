@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import h5py
@@ -28,15 +28,14 @@ Path = str | os.PathLike[str]
 
 FORMAT_VERSION = "1.0.0"
 _VERSION_KEY = "rbm_hdf5_file_format_version"
-KINDS: dict[type[RBM], tuple[str, ...]] = {
-    StandardizedRBM: ("offset_v", "offset_h", "scale_v", "scale_h"),
-    CenteredRBM: ("offset_v", "offset_h"),
-    RBM: (),
+KINDS = {kind.__name__: kind for kind in (StandardizedRBM, CenteredRBM, RBM)}
+UNIT_TYPES: dict[str, type[Layer]] = {
+    unit.__name__: unit
+    for unit in (
+        *(units.Binary, units.Spin, units.Potts, units.PottsGumbel, units.Gaussian),
+        *(units.ReLU, units.dReLU, units.pReLU, units.xReLU, units.nsReLU),
+    )
 }
-UNIT_TYPES: tuple[type[Layer], ...] = (
-    *(units.Binary, units.Spin, units.Potts, units.PottsGumbel, units.Gaussian),
-    *(units.ReLU, units.dReLU, units.pReLU, units.xReLU, units.nsReLU),
-)
 
 
 def save(model: RBM, path: Path, overwrite: bool = False) -> None:
@@ -116,8 +115,7 @@ def reading(path: Path) -> Iterator[h5py.File]:
 def write_model(file: h5py.Group, model: RBM) -> None:
     """Writes the datasets of the layout."""
     model.check_parameters()
-    kind = next(kind for kind in KINDS if isinstance(model, kind))
-    file[_VERSION_KEY], file["rbm_type"] = FORMAT_VERSION, kind.__name__
+    file[_VERSION_KEY], file["rbm_type"] = FORMAT_VERSION, kind_name(model)
     for side, layer in (("visible", model.visible), ("hidden", model.hidden)):
         check_storable(layer, side, "save")
         if layer.labels:
@@ -127,8 +125,13 @@ def write_model(file: h5py.Group, model: RBM) -> None:
         file[f"{side}_type"] = type(layer).__name__
         write_array(file, f"{side}_par", np.stack(layer.leaves(), -1))
     write_array(file, "weights", model.mirrored().w)
-    for name in KINDS[kind]:
+    for name in model.gauge_names:
         write_array(file, name, getattr(model, name))
+
+
+def kind_name(model: RBM) -> str:
+    """Returns the one of `KINDS` as which a model is stored, also if it is of a subclass."""
+    return next(name for name, kind in KINDS.items() if isinstance(model, kind))
 
 
 def check_storable(layer: Layer, argument: str, owner: str) -> None:
@@ -141,18 +144,18 @@ def read_model(file: h5py.Group, layer_types: Iterable[type[Layer]]) -> RBM:
     """Reads what `write_model` wrote."""
     check_version(file, _VERSION_KEY, FORMAT_VERSION)
     kind = _named(file, "rbm_type", KINDS)
-    names = ("visible_par", "hidden_par", "weights", *KINDS[kind])
+    names = ("visible_par", "hidden_par", "weights", *kind.gauge_names)
     stored = {name: read_array(file, name) for name in names}
-    dtype, known = float_dtype(list(stored.values())), (*UNIT_TYPES, *layer_types)
+    dtype = float_dtype(list(stored.values()))
+    known = UNIT_TYPES | {unit.__name__: unit for unit in layer_types}
 
     def layer(side: str) -> Layer:
         unit, values = _named(file, f"{side}_type", known), stored[f"{side}_par"]
         if values.shape[-1:] != (len(unit.parameters),):
             allowed = f"of shape (..., {len(unit.parameters)}) for {unit.__name__} units"
             raise invalid(f"{side}_par", "the file", allowed, values.shape)
-        result = unit(
-            **dict(zip(unit.parameters, np.moveaxis(values, -1, 0), strict=True)), dtype=dtype
-        )
+        parameters = zip(unit.parameters, np.moveaxis(values, -1, 0), strict=True)
+        result = unit(**dict(parameters), dtype=dtype)
         if f"{side}_alphabet" in file:
             key, letters = f"{side}_site_numbers", read_text(file, f"{side}_alphabet")
             numbers = read_array(file, key) if key in file else None
@@ -160,12 +163,10 @@ def read_model(file: h5py.Group, layer_types: Iterable[type[Layer]]) -> RBM:
         return result
 
     visible, hidden, weights = layer("visible"), layer("hidden"), stored["weights"]
-    if weights.shape != hidden.shape + visible.shape:
-        raise invalid(
-            "weights", "the file", f"of shape {hidden.shape + visible.shape}", weights.shape
-        )
+    if weights.shape != (shape := hidden.shape + visible.shape):
+        raise invalid("weights", "the file", f"of shape {shape}", weights.shape)
     w = weights.reshape(hidden.size, visible.size).T.reshape(visible.shape + hidden.shape)
-    return kind(visible, hidden, w, *(stored[name] for name in KINDS[kind]))
+    return kind(visible, hidden, w, *(stored[name] for name in kind.gauge_names))
 
 
 def write_array(file: h5py.Group, name: str, values: ArrayLike) -> None:
@@ -207,9 +208,8 @@ def _dataset(file: h5py.Group, name: str) -> h5py.Dataset:
     return dataset
 
 
-def _named(file: h5py.Group, name: str, classes: Iterable[type[T]]) -> type[T]:
-    by_name, text = {each.__name__: each for each in classes}, read_text(file, name)
-    if text not in by_name:
+def _named(file: h5py.Group, name: str, by_name: Mapping[str, T]) -> T:
+    if (text := read_text(file, name)) not in by_name:
         hint = "" if name == "rbm_type" else ", or a class passed in `layer_types`"
         raise invalid(name, "the file", f"one of {', '.join(by_name)}{hint}", text)
     return by_name[text]

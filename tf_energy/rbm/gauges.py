@@ -14,9 +14,11 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_number
 from tf_energy.rbm import arrays
-from tf_energy.rbm.data import Data, PackedRows, Source, unpack
+from tf_energy.rbm.data import Data, Source, WeightedStates
+from tf_energy.rbm.energy import checked_gauge
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.layers import Layer, Potts
+from tf_energy.rbm.layers.base import per_unit
 from tf_energy.rbm.model import RBM, CenteredRBM, Model, StandardizedRBM, check_model
 
 # A saturated hidden unit has no variance, and a scale that followed it would reach zero.
@@ -41,8 +43,7 @@ def center(model: RBM, offset_v: ArrayLike = 0.0, offset_h: ArrayLike = 0.0) -> 
     Returns:
         A new `CenteredRBM` with the distribution of `model`.
     """
-    plain = unstandardize(model)
-    return recenter(CenteredRBM(plain.visible, plain.hidden, plain.w), offset_v, offset_h)
+    return recenter(CenteredRBM(unstandardize(model)), offset_v, offset_h)
 
 
 def standardize(
@@ -67,8 +68,7 @@ def standardize(
     Returns:
         A new `StandardizedRBM` with the distribution of `model`.
     """
-    plain = unstandardize(model)
-    standardized = StandardizedRBM(plain.visible, plain.hidden, plain.w)
+    standardized = StandardizedRBM(unstandardize(model))
     return restandardize(standardized, offset_v, offset_h, scale_v, scale_h)
 
 
@@ -169,7 +169,7 @@ def center_hidden_from_data(
         The same model, changed in place, with its distribution kept.
     """
     rows = _open(model, data, sample_weight, "center_hidden_from_data", CenteredRBM)
-    return model.assign(fitted_to_hidden(model, rows.blocks(), damping))
+    return model.assign(fitted_to_hidden(model, rows.states(), damping))
 
 
 def center_from_data(model: Model, data: Source, sample_weight: ArrayLike | None = None) -> Model:
@@ -189,7 +189,7 @@ def center_from_data(model: Model, data: Source, sample_weight: ArrayLike | None
         The same model, changed in place, with its distribution kept.
     """
     rows = _open(model, data, sample_weight, "center_from_data", CenteredRBM)
-    return model.assign(fitted_to_hidden(fitted_to_visible(model, rows), rows.blocks()))
+    return model.assign(fitted_to_hidden(fitted_to_visible(model, rows), rows.states()))
 
 
 def standardize_visible_from_data(
@@ -232,7 +232,7 @@ def standardize_hidden_from_v(
         The same model, changed in place, with its distribution kept.
     """
     rows = _open(model, v, sample_weight, "standardize_hidden_from_v", StandardizedRBM)
-    return model.assign(fitted_to_hidden(model, rows.blocks(), damping, epsilon))
+    return model.assign(fitted_to_hidden(model, rows.states(), damping, epsilon))
 
 
 def standardize_from_data(
@@ -256,7 +256,7 @@ def standardize_from_data(
     """
     rows = _open(model, data, sample_weight, "standardize_from_data", StandardizedRBM)
     fitted = fitted_to_visible(model, rows, epsilon)
-    return model.assign(fitted_to_hidden(fitted, rows.blocks(), 1.0, epsilon))
+    return model.assign(fitted_to_hidden(fitted, rows.states(), 1.0, epsilon))
 
 
 # Potts colours and the scale of the hidden units, in place.
@@ -317,7 +317,8 @@ def rescale_activations(layer: Layer, factor: ArrayLike) -> Layer:
     Returns:
         The same layer, changed in place.
     """
-    return layer.assign(layer.rescaled(_positive("factor", "rescale_activations", factor, layer)))
+    factor = per_unit("factor", "rescale_activations", factor, layer, positive=True)
+    return layer.assign(layer.rescaled(factor))
 
 
 def rescale_hidden(model: Model, factor: ArrayLike) -> Model:
@@ -331,7 +332,7 @@ def rescale_hidden(model: Model, factor: ArrayLike) -> Model:
         The same model, changed in place, with the distribution of `v` kept.
     """
     check_model(model, "rescale_hidden")
-    factor = _positive("factor", "rescale_hidden", factor, model.hidden)
+    factor = per_unit("factor", "rescale_hidden", factor, model.hidden, positive=True)
     return model.assign(with_hidden_divided(model.snapshot(), factor))
 
 
@@ -411,14 +412,14 @@ def fitted_to_visible(model: Model, data: Data, epsilon: float = 0.0) -> Model:
 
 
 def fitted_to_hidden(
-    model: Model, blocks: Iterable[PackedRows], damping: float = 1.0, epsilon: float = 0.0
+    model: Model, blocks: Iterable[WeightedStates], damping: float = 1.0, epsilon: float = 0.0
 ) -> Model:
     """Moves the hidden offsets, and any scales, toward the moments of `h` on some rows."""
     damping = check_number("damping", "standardization", damping, 0, 1)
     epsilon = check_number("epsilon", "standardization", epsilon, 0)
     total, mean, var = 0.0, 0.0, 0.0
-    for packed, weights in blocks:
-        moments = model.total_meanvar_h_from_v(unpack(model.visible, packed), weights)
+    for v, weights in blocks:
+        moments = model.total_meanvar_h_from_v(v, weights)
         block_mean, block_var = (np.asarray(each, np.float64) for each in moments)
         total += weights.sum()
         share, gap = weights.sum() / total, block_mean - mean
@@ -477,21 +478,9 @@ def _without_color_mean(x: tf.Tensor) -> tf.Tensor:
 
 
 def _regauge(model: Model, owner: str, **gauge: ArrayLike) -> Model:
-    values = {}
-    for name, value in gauge.items():
-        layer = model.visible if name.endswith("_v") else model.hidden
-        if name.startswith("scale"):
-            values[name] = _positive(name, owner, value, layer)
-        else:
-            values[name] = arrays.finite_array(name, owner, value, layer.shape, layer.dtype)
+    values = checked_gauge(model, owner, **gauge)
     moved = with_visible_gauge(model, values["offset_v"], values.get("scale_v"))
     return model.assign(with_hidden_gauge(moved, values["offset_h"], values.get("scale_h")))
-
-
-def _positive(argument: str, owner: str, value: ArrayLike, layer: Layer) -> tf.Tensor:
-    values = arrays.finite_array(argument, owner, value, layer.shape, layer.dtype)
-    arrays.require(argument, owner, "positive", values, values > 0)
-    return values
 
 
 def _open(

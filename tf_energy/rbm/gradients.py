@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -55,30 +55,28 @@ def summed_free_energy_gradient(
 
 @dataclasses.dataclass(frozen=True)
 class Penalties:
-    """The strengths of the four penalties, which act on the equivalent plain model.
+    """The strengths of the four penalties.
 
     With weights `W`, visible fields `theta` and `N` visible entries, the total is
     `l2_fields sum(theta^2) / 2 + l1_weights sum|W| + l2_weights sum(W^2) / 2
     + l2l1_weights sum_hidden (sum_visible |W|)^2 / 2N`.
-
-    Attributes:
-        regularize_unstandardized: If false, penalize `w` and `theta` as the model stores them.
     """
 
     l2_fields: float = 0.0
     l1_weights: float = 0.0
     l2_weights: float = 0.0
     l2l1_weights: float = 0.0
-    regularize_unstandardized: bool = True
 
     def strengths(self, owner: str = "Penalties") -> dict[str, float]:
         """Returns the strengths that are not zero, by name."""
-        names = ("l2_fields", "l1_weights", "l2_weights", "l2l1_weights")
+        names = (field.name for field in dataclasses.fields(Penalties))
         checked = {name: check_number(name, owner, getattr(self, name), 0) for name in names}
         return {name: strength for name, strength in checked.items() if strength}
 
 
-def regularize(gradient: Gradient, model: Energy, **penalties: Any) -> Gradient:
+def regularize(
+    gradient: Gradient, model: Energy, *, regularize_unstandardized: bool = True, **penalties: float
+) -> Gradient:
     """Adds the gradient of the penalties, for a training loop of your own.
 
     >>> from tf_energy import rbm
@@ -90,23 +88,25 @@ def regularize(gradient: Gradient, model: Energy, **penalties: Any) -> Gradient:
     Args:
         gradient: Such as `model.free_energy_gradient` returns.
         model: The model that it belongs to.
-        **penalties: `l2_fields`, `l1_weights`, `l2_weights`, `l2l1_weights` and
-            `regularize_unstandardized`, as for `pcd`.
+        regularize_unstandardized: As for `pcd`.
+        **penalties: `l2_fields`, `l1_weights`, `l2_weights` and `l2l1_weights`, as for `pcd`.
 
     Returns:
         A new gradient of the same shapes.
     """
     if not isinstance(gradient, Gradient):
         raise invalid("gradient", "regularize", "a Gradient", gradient)
-    chosen = Penalties(**penalties)
-    strengths = chosen.strengths("regularize")
-    return add_penalties(gradient, model.snapshot(), strengths, chosen.regularize_unstandardized)
+    strengths = Penalties(**penalties).strengths("regularize")
+    return add_penalties(gradient, model.snapshot(), strengths, regularize_unstandardized)
 
 
 def add_penalties(
     gradient: Gradient, model: Energy, strengths: dict[str, tf.Tensor], on_plain_model: bool
 ) -> Gradient:
-    """As `regularize`, for strengths that may be tensors. An absent name costs nothing."""
+    """As `regularize`, for strengths that may be tensors. An absent name costs nothing.
+
+    Unless `on_plain_model`, they act on `w` and `theta` as the model stores them.
+    """
     target = model.plain() if on_plain_model else model
     visible, w, terms = dict(gradient.visible), target.w, []
     if "l1_weights" in strengths:

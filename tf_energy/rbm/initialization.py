@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_number
 from tf_energy.rbm import gauges
-from tf_energy.rbm.data import Data, Source, take_labels, unpack
+from tf_energy.rbm.data import Data, Source, take_labels
+from tf_energy.rbm.energy import checked_gauge
 from tf_energy.rbm.layers import Discrete, Layer
 from tf_energy.rbm.model import RBM, Model, check_model
 from tf_energy.rbm.streams import Noise, Seed, Streams
@@ -53,24 +53,22 @@ def initialize(
         The same model or layer, changed in place.
     """
     epsilon = check_number("epsilon", "initialize", epsilon, 0, 0.5)
-    target: Any = model
     if not isinstance(model, Layer):
         check_model(model, "initialize")
-    layer = model if isinstance(model, Layer) else target.visible
+    layer = model.visible if isinstance(model, RBM) else model
     take_labels(layer, data, reset=True)
     rows = None if data is None else Data(layer, data, sample_weight, "initialize")
     mean, var = (None, None) if rows is None else (rows.summary.mean, rows.summary.var)
     visible = layer.initialized(mean, var, epsilon)
-    if isinstance(model, Layer):
-        return target.assign(visible)
-    fresh = target.replace(visible=visible, hidden=target.hidden.initialized())
-    for name, value in {"offset_v": 0, "offset_h": 0, "scale_v": 1, "scale_h": 1}.items():
-        if (present := getattr(fresh, name)) is not None:
-            fresh = fresh.replace(**{name: tf.zeros_like(present) + value})
+    if not isinstance(model, RBM):
+        return model.assign(visible)
+    fresh = model.replace(visible=visible, hidden=model.hidden.initialized())
+    neutral = {name: float(name.startswith("scale")) for name in model.gauge_names}
+    fresh = fresh.replace(**checked_gauge(model, "initialize", **neutral))
     fresh = gauges.in_zerosum_gauge(with_random_weights(fresh, rows, seed, epsilon=epsilon))
     if rows is not None and fresh.offset_v is not None:
-        fresh = gauges.fitted_to_hidden(gauges.fitted_to_visible(fresh, rows), rows.blocks())
-    return target.assign(fresh)
+        fresh = gauges.fitted_to_hidden(gauges.fitted_to_visible(fresh, rows), rows.states())
+    return model.assign(fresh)
 
 
 def initialize_w(
@@ -111,13 +109,6 @@ def independent_units(data: Data) -> Layer | None:
     if isinstance(data.layer, Discrete):
         return data.layer.initialized(summary.mean, summary.var, 1 / summary.rows)
     return data.layer.initialized(summary.mean, summary.var) if summary.var.all() else None
-
-
-def draw_rows(data: Data, count: int, streams: Streams) -> tf.Tensor:
-    """Returns states from the first window of the data, drawn by their weights."""
-    packed, weights = next(data.windows())
-    luck = streams.uniform((count,), data.layer.dtype).numpy()
-    return unpack(data.layer, packed[np.searchsorted(weights.cumsum() / weights.sum(), luck)])
 
 
 def with_random_weights(

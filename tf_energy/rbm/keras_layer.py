@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict, cast
 
 import keras
 import tensorflow as tf
@@ -16,6 +16,14 @@ from tf_energy.rbm.layers import Layer, Potts
 from tf_energy.rbm.model import RBM, check_model
 
 FORMAT_VERSION = 1
+_STORED = "a stored KerasLayer"
+
+
+class _LayerConfig(TypedDict):
+    unit: str
+    shape: list[int]
+    alphabet: NotRequired[str]
+    site_numbers: NotRequired[list[int] | None]
 
 
 @keras.saving.register_keras_serializable(package="tf_energy")
@@ -83,24 +91,23 @@ class KerasLayer(keras.layers.Layer):
         shape = (1,) if self._result == "free_energy" else self._model().hidden.shape
         return (input_shape[0], *shape)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         model = self._model()
         return super().get_config() | {
             "format_version": FORMAT_VERSION,
             "output": self._result,
-            "kind": next(kind for kind in files.KINDS if isinstance(model, kind)).__name__,
+            "kind": files.kind_name(model),
             "visible": _describe(model.visible),
             "hidden": _describe(model.hidden),
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        options, owner = dict(config), "a stored KerasLayer"
-        check_format_version(owner, options.pop("format_version", None), FORMAT_VERSION)
-        kinds = {kind.__name__: kind for kind in files.KINDS}
-        kind = kinds[check_choice("kind", owner, options.pop("kind"), kinds)]
-        visible, hidden = (_blank(**options.pop(side)) for side in ("visible", "hidden"))
-        return cls(kind(visible, hidden), **options)
+    def from_config(cls, config: dict[str, object]) -> Self:
+        options = dict(config)
+        check_format_version(_STORED, options.pop("format_version", None), FORMAT_VERSION)
+        kind = files.KINDS[check_choice("kind", _STORED, str(options.pop("kind")), files.KINDS)]
+        layers = (cast(_LayerConfig, options.pop(side)) for side in ("visible", "hidden"))
+        return super().from_config({"model": kind(*map(_blank, layers)), **options})
 
     def _model(self) -> RBM:
         weights = (getattr(self, f"parameter_{index}") for index in range(self._count))
@@ -114,22 +121,19 @@ class KerasLayer(keras.layers.Layer):
         return row != layer.shape
 
 
-def _describe(layer: Layer) -> dict[str, Any]:
+def _describe(layer: Layer) -> dict[str, object]:
     files.check_storable(layer, "model", "KerasLayer")
     labels = dataclasses.asdict(layer.labels) if layer.labels else {}
     name = keras.saving.get_registered_name(type(layer))
     return {"unit": name, "shape": list(layer.shape), **labels}
 
 
-def _blank(
-    unit: str, shape: list[int], alphabet: str | None = None, site_numbers: list[int] | None = None
-) -> Layer:
-    known = {each.__name__: each for each in files.UNIT_TYPES}
-    kind = keras.saving.get_registered_object(unit, module_objects=known)
+def _blank(config: _LayerConfig) -> Layer:
+    kind = keras.saving.get_registered_object(config["unit"], module_objects=files.UNIT_TYPES)
     if not (isinstance(kind, type) and issubclass(kind, Layer)):
-        allowed = f"one of {', '.join(known)}, or a unit type in `custom_objects`"
-        raise invalid("unit", "a stored KerasLayer", allowed, unit)
-    layer = kind(shape=shape)
-    if alphabet:
-        layer.labels = Labels.checked(alphabet, site_numbers, layer.shape, "a stored KerasLayer")
+        allowed = f"one of {', '.join(files.UNIT_TYPES)}, or a unit type in `custom_objects`"
+        raise invalid("unit", _STORED, allowed, config["unit"])
+    layer = kind(shape=config["shape"])
+    if alphabet := config.get("alphabet"):
+        layer.labels = Labels.checked(alphabet, config.get("site_numbers"), layer.shape, _STORED)
     return layer

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -45,9 +44,8 @@ def log_partition(model: Energy, max_states: int) -> tf.Tensor:
     model = model.snapshot()
     if isinstance(model.visible, Gaussian) and isinstance(model.hidden, Gaussian):
         return _gaussian_integral(model.plain()) - model.delta_energy()
-    return _enumerate(
-        model if _num_states(model.visible) == terms else model.mirrored(), int(terms)
-    )
+    fewer = model if _num_states(model.visible) == terms else model.mirrored()
+    return _enumerate(fewer, int(terms))
 
 
 def checked_states(model: Energy, v: States, owner: str) -> Array:
@@ -57,9 +55,8 @@ def checked_states(model: Energy, v: States, owner: str) -> Array:
     if tf.executing_eagerly():
         rows, block = np.reshape(v, (-1, *layer.shape)), block_rows(layer.size)
         for first in range(0, len(rows), block):
-            layer.check_domain(
-                arrays.as_float(rows[first : first + block], layer.dtype), "v", owner
-            )
+            part = arrays.as_float(rows[first : first + block], layer.dtype)
+            layer.check_domain(part, "v", owner)
     return v
 
 
@@ -80,16 +77,16 @@ def _enumerate(model: Energy, count: int) -> tf.Tensor:
     return tf.cast(tf.reduce_logsumexp(sums), model.dtype)
 
 
-def _log_weight_of_block(model: Any, first: tf.Tensor, block: int, count: int) -> tf.Tensor:
+def _log_weight_of_block(model: Energy, first: tf.Tensor, block: int, count: int) -> tf.Tensor:
     numbers = first + tf.range(block, dtype=tf.int64)
-    weights = -tf.cast(model.free_energy(model.visible.numbered_states(numbers)), tf.float64)
+    weights = -tf.cast(model.free_energy(_discrete(model).numbered_states(numbers)), tf.float64)
     return tf.reduce_logsumexp(tf.where(numbers < count, weights, -math.inf))
 
 
-def _gaussian_integral(model: Any) -> tf.Tensor:
+def _gaussian_integral(model: Energy) -> tf.Tensor:
     """Integrates out the larger layer, which leaves a Gaussian over the smaller one."""
     model = model if model.visible.size >= model.hidden.size else model.mirrored()
-    wide = model.map(lambda leaf: tf.cast(leaf, tf.float64))
+    wide = model.astype(tf.float64)
     visible, hidden = wide.visible, wide.hidden
     width_v, width_h = (tf.reshape(layer.std_from_inputs(), (-1, 1)) for layer in (visible, hidden))
     couplings = width_v * tf.reshape(wide.w, (visible.size, hidden.size)) * tf.transpose(width_h)
@@ -107,18 +104,20 @@ def _gaussian_integral(model: Any) -> tf.Tensor:
 
 def log_pseudolikelihood(model: Energy, v: States, exact: bool, seed: Seed) -> tf.Tensor:
     """See `RBM.log_pseudolikelihood`."""
-    v, layer = _checked(model, v), model.visible
+    layer, v = _discrete(model), checked_states(model, v, "log_pseudolikelihood")
     if not exact:
-        streams, block = Streams.from_seed(seed), _rows_for_one_site(model)
-        return map_rows(at_random_sites, model, v, layer.shape, streams=streams, block=block)
+        streams = Streams.from_seed(seed)
+        block = block_rows(layer.size + layer.colors * model.hidden.size)
+        return map_rows(_at_random_sites, model, v, layer.shape, streams=streams, block=block)
     block = block_rows(2 * layer.size * model.hidden.size, minimum=1)
     return map_rows(_at_all_sites, model.plain(), v, layer.shape, block=block)
 
 
 def log_pseudolikelihood_sites(model: Energy, v: States, sites: tf.Tensor) -> tf.Tensor:
     """See `RBM.log_pseudolikelihood_sites`."""
-    v, sites, layer = _checked(model, v), tf.convert_to_tensor(sites), model.visible
-    owner, count, batch = "log_pseudolikelihood_sites", _count(layer), layer.batch_shape(v)
+    owner, layer = "log_pseudolikelihood_sites", _discrete(model)
+    v, sites = checked_states(model, v, owner), tf.convert_to_tensor(sites)
+    count, batch = layer.num_sites, layer.batch_shape(v)
     if not sites.dtype.is_integer or not sites.shape.is_compatible_with(batch):
         raise invalid("sites", owner, f"integers of shape {batch}", sites)
     sites = tf.cast(sites, tf.int64)
@@ -134,9 +133,8 @@ def _at_last_column(model: Energy, rows: tf.Tensor) -> tf.Tensor:
     return _at_sites(model.plain(), v, tf.cast(rows[:, -1:], tf.int32))[:, 0]
 
 
-def at_random_sites(model: Energy, v: tf.Tensor, streams: Streams) -> tf.Tensor:
-    """Kernel: the log conditional probability of one random site in each row."""
-    sites = tf.cast(streams.uniform((1,), tf.float64) * _count(model.visible), tf.int32)
+def _at_random_sites(model: Energy, v: tf.Tensor, streams: Streams) -> tf.Tensor:
+    sites = tf.cast(streams.uniform((1,), tf.float64) * model.visible.num_sites, tf.int32)
     return _at_sites(model.plain(), v, sites)[:, 0]
 
 
@@ -144,14 +142,12 @@ def _at_all_sites(model: Energy, v: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(_at_sites(model, v, None), 1)
 
 
-def _at_sites(model: Any, v: tf.Tensor, sites: tf.Tensor | None) -> tf.Tensor:
+def _at_sites(model: Energy, v: tf.Tensor, sites: tf.Tensor | None) -> tf.Tensor:
     """Log conditionals `(rows, k)` in a plain model, at `sites` `(rows, k)` or at every site."""
-    layer, hidden, count = model.visible, model.hidden, _count(model.visible)
-    potts = isinstance(layer, Potts)
+    layer, hidden, count = _discrete(model), model.hidden, model.visible.num_sites
     every_color = np.arange(layer.colors).reshape(-1, *[1] * len(layer.site_shape))
-    energies = layer.energies(
-        layer.encode(tf.broadcast_to(every_color, (layer.colors, *layer.site_shape)))
-    )
+    every_color = tf.broadcast_to(every_color, (layer.colors, *layer.site_shape))
+    energies = layer.energies(layer.encode(every_color))
     energies = tf.transpose(tf.reduce_sum(tf.reshape(energies, (layer.colors, count, -1)), 2))
     w = tf.reshape(model.w, (count, -1, *hidden.shape))
     codes = tf.reshape(layer.decode(v), (-1, count))
@@ -167,7 +163,7 @@ def _at_sites(model: Any, v: tf.Tensor, sites: tf.Tensor | None) -> tf.Tensor:
     def gain(change: tf.Tensor) -> tf.Tensor:
         return hidden.cgf_above(inputs + change, hidden, inputs)
 
-    if potts:
+    if isinstance(layer, Potts):
         rows = tf.reshape(model.w, (-1, *hidden.shape))
         present = tf.gather(rows, tf.cast(sites, tf.int32) * layer.colors + codes)
         logits = gain(w - present[:, :, None]) - energies
@@ -180,15 +176,7 @@ def _at_sites(model: Any, v: tf.Tensor, sites: tf.Tensor | None) -> tf.Tensor:
     return -tf.nn.softplus(tf.reduce_logsumexp(odds, -1))
 
 
-def _rows_for_one_site(model: Any) -> int:
-    return block_rows(model.visible.size + model.visible.colors * model.hidden.size)
-
-
-def _count(layer: Layer) -> int:
-    return math.prod(layer.site_shape)
-
-
-def _checked(model: Energy, v: States) -> Array:
+def _discrete(model: Energy) -> Discrete:
     if not isinstance(model.visible, Discrete):
         raise invalid("model", "log_pseudolikelihood", "one with a discrete visible layer", model)
-    return checked_states(model, v, "log_pseudolikelihood")
+    return model.visible

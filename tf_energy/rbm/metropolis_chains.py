@@ -149,9 +149,9 @@ def _metropolis(
 
     def step(index: tf.Tensor, old: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
         new = evaluated(finish_sweep(proposal or model, old[1], streams.fold(index).fold(0)))
-        luck = streams.fold(index).fold(1).uniform((), model.dtype)
+        uniform = streams.fold(index).fold(1).uniform((), model.dtype)
         # Written as a refusal, so that a start with infinite free energy is left at beta = 1.
-        refused = tf.math.log(luck) > old[2] - new[2]
+        refused = tf.math.log(uniform) > old[2] - new[2]
         return tuple(choose(refused, *pair) for pair in zip(old, new, strict=True))
 
     return repeat(steps, step, evaluated(v))[0]
@@ -195,9 +195,8 @@ def sample_clamped(
     check_model(model, "sample_clamped")
     v, hidden = checked_states(model, v, "sample_clamped"), {} if hidden is None else hidden
     if not isinstance(hidden, Mapping):
-        raise invalid(
-            "hidden", "sample_clamped", "a dict from the numbers of units to values", hidden
-        )
+        allowed = "a dict from the numbers of units to values"
+        raise invalid("hidden", "sample_clamped", allowed, hidden)
     masks = _mask(model.visible, sites, "sites"), _mask(model.hidden, list(hidden), "hidden")
     values = _values(model.hidden, hidden)
     return run_chains(_clamped_sweeps, model, v, steps, seed, *masks, values)
@@ -206,7 +205,7 @@ def sample_clamped(
 def _mask(layer: Layer, sites: ArrayLike | set[int], argument: str) -> tf.Tensor:
     """Which sites are chosen, in a shape that broadcasts against states."""
     chosen = np.asarray(sorted(sites) if isinstance(sites, set) else sites)
-    count = math.prod(layer.site_shape)
+    count = layer.num_sites
     if chosen.dtype != bool or chosen.shape != layer.site_shape:
         whole = chosen.dtype.kind in "iu" and chosen.ndim <= 1
         if chosen.size and not (whole and chosen.min() >= 0 and chosen.max() < count):
@@ -224,9 +223,8 @@ def _values(layer: Layer, given: Mapping[int, float]) -> tf.Tensor:
         values.flat[unit] = check_number("hidden", "sample_clamped", value)
     if isinstance(layer, Potts):
         if not np.isin(values, range(layer.colors)).all():
-            raise invalid(
-                "hidden", "sample_clamped", f"colours from 0 to {layer.colors - 1}", given
-            )
+            allowed = f"colours from 0 to {layer.colors - 1}"
+            raise invalid("hidden", "sample_clamped", allowed, given)
         return layer.encode(tf.constant(values.astype(np.int32)))
     state = tf.constant(values, layer.dtype)
     layer.check_domain(state, "hidden", "sample_clamped")

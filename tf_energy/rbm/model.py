@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ from tf_energy._checks import invalid
 from tf_energy._runtime import padded_size, require_tensorflow
 from tf_energy.rbm import arrays, likelihood, sampling, serving
 from tf_energy.rbm.alphabets import Labels
-from tf_energy.rbm.energy import Energy, States, map_rows
+from tf_energy.rbm.energy import Energy, States, checked_gauge, map_rows
 from tf_energy.rbm.gradients import Gradient, summed_free_energy_gradient
 from tf_energy.rbm.layers import Layer, Potts
 from tf_energy.rbm.streams import Seed, Streams
@@ -26,7 +26,7 @@ def _or_from_model(initializer: Callable[..., None]) -> Callable[..., None]:
     """Lets a model stand for the first three arguments, `visible`, `hidden` and `w`."""
 
     @functools.wraps(initializer)
-    def initialize(self: RBM, *args: Any, **kwargs: Any) -> None:
+    def initialize(self: RBM, *args: object, **kwargs: object) -> None:
         if args and isinstance(model := args[0], RBM):
             args = model.visible, model.hidden, model.w, *args[1:]
         initializer(self, *args, **kwargs)
@@ -219,9 +219,9 @@ class RBM(Energy):
         """Describes the export. `for_serving` adds log-probabilities and sets the sweeps."""
         return serving.for_serving(self).serving_spec()
 
-    def _add_gauge(self, name: str, value: ArrayLike, layer: Layer) -> None:
-        values = arrays.finite_array(name, type(self).__name__, value, layer.shape, self.dtype)
-        setattr(self, name, self._variable(name, values))
+    def _add_gauge(self, **gauge: ArrayLike) -> None:
+        for name, values in checked_gauge(self, type(self).__name__, **gauge).items():
+            setattr(self, name, self._variable(name, values))
 
 
 Model = TypeVar("Model", bound=RBM)
@@ -243,6 +243,8 @@ class CenteredRBM(RBM):
             units' means.
     """
 
+    gauge_names = ("offset_v", "offset_h")
+
     @_or_from_model
     def __init__(
         self,
@@ -253,11 +255,7 @@ class CenteredRBM(RBM):
         offset_h: ArrayLike = 0.0,
     ) -> None:
         super().__init__(visible, hidden, w)
-        self._add_gauge("offset_v", offset_v, visible)
-        self._add_gauge("offset_h", offset_h, hidden)
-
-    def _field_names(self) -> tuple[str, ...]:
-        return (*super()._field_names(), "offset_v", "offset_h")
+        self._add_gauge(offset_v=offset_v, offset_h=offset_h)
 
 
 class StandardizedRBM(RBM):
@@ -277,6 +275,8 @@ class StandardizedRBM(RBM):
         scale_v, scale_h: Likewise, and positive. Training sets them from the units' variances.
     """
 
+    gauge_names = ("offset_v", "offset_h", "scale_v", "scale_h")
+
     @_or_from_model
     def __init__(
         self,
@@ -289,14 +289,7 @@ class StandardizedRBM(RBM):
         scale_h: ArrayLike = 1.0,
     ) -> None:
         super().__init__(visible, hidden, w)
-        self._add_gauge("offset_v", offset_v, visible)
-        self._add_gauge("offset_h", offset_h, hidden)
-        self._add_gauge("scale_v", scale_v, visible)
-        self._add_gauge("scale_h", scale_h, hidden)
-        self.check_parameters()
-
-    def _field_names(self) -> tuple[str, ...]:
-        return (*super()._field_names(), "offset_v", "offset_h", "scale_v", "scale_h")
+        self._add_gauge(offset_v=offset_v, offset_h=offset_h, scale_v=scale_v, scale_h=scale_h)
 
 
 def mirror(model: RBM) -> RBM:

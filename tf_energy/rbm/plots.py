@@ -316,11 +316,8 @@ def plot_mutations(scores: ArrayLike, alphabet: str | RBM) -> Figure:
     Returns:
         A Matplotlib figure.
     """
-    known, numbers = (
-        (alphabet.alphabet, alphabet.site_numbers)
-        if isinstance(alphabet, RBM)
-        else (alphabet, None)
-    )
+    known = alphabet.alphabet if isinstance(alphabet, RBM) else alphabet
+    numbers = alphabet.site_numbers if isinstance(alphabet, RBM) else None
     scores = np.asarray(scores)
     scores = scores[0] if scores.ndim == 3 and len(scores) == 1 else scores
     if scores.ndim != 2:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 import tensorflow_probability as tfp
@@ -12,10 +12,11 @@ from tf_energy._checks import check_integer
 from tf_energy.rbm import arrays
 from tf_energy.rbm.layers import Discrete
 from tf_energy.rbm.model import RBM, check_model
+from tf_energy.rbm.sampling import draw_independent
 from tf_energy.rbm.streams import Seed, Streams
 
 _MOST_LISTED_STATES = 2**16
-_untouched = tf.autograph.experimental.do_not_convert
+_no_autograph = tf.autograph.experimental.do_not_convert
 
 
 class RBMDistribution(tfp.distributions.Distribution):
@@ -79,34 +80,27 @@ class RBMDistribution(tfp.distributions.Distribution):
     def _batch_shape(self) -> tf.TensorShape:
         return tf.TensorShape([])
 
-    def _batch_shape_tensor(self) -> tf.Tensor:
-        return tf.constant([], tf.int32)
-
     def _event_shape(self) -> tf.TensorShape:
         return tf.TensorShape(self._model.visible.shape)
 
-    def _event_shape_tensor(self) -> tf.Tensor:
-        return tf.constant(self._model.visible.shape, tf.int32)
-
-    @_untouched
+    @_no_autograph
     def _unnormalized_log_prob(self, value: tf.Tensor) -> tf.Tensor:
         log_weight = -self._model.free_energy(value)
         return tf.where(self._model.visible.contains(value), log_weight, -math.inf)
 
-    @_untouched
+    @_no_autograph
     def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
         log_z = self._model.log_partition() if self._log_partition is None else self._log_partition
         return self._unnormalized_log_prob(value) - arrays.as_float(log_z, self.dtype)
 
-    @_untouched
+    @_no_autograph
     def _sample_n(self, n: int | tf.Tensor, seed: Seed = None) -> tf.Tensor:
         model, streams = self._model, Streams.from_seed(seed)
-        if _is_listable(model):
-            return _draw_from_list(model, n, streams)
-        if _is_listable(mirrored := model.mirrored()):
-            return model.sample_v_from_h(_draw_from_list(mirrored, n, streams), streams.fold(1))
-        inputs = tf.zeros((n, *model.visible.shape), self.dtype)
-        v = model.visible.sample_from_inputs(inputs, streams.fold(0).split(n))
+        if (v := _exact_draws(model, n, streams)) is not None:
+            return v
+        if (h := _exact_draws(model.mirrored(), n, streams)) is not None:
+            return model.sample_v_from_h(h, streams.fold(1))
+        v = draw_independent(model.visible, n, streams.fold(0))
         return model.sample_v_from_v(v, self._steps, streams.fold(1))
 
 
@@ -149,7 +143,7 @@ class GibbsKernel(tfp.mcmc.TransitionKernel):
         """True: the sweeps need no Metropolis correction."""
         return True
 
-    @_untouched
+    @_no_autograph
     def one_step(
         self, current_state: tf.Tensor, previous_kernel_results: GibbsResults, seed: Seed = None
     ) -> tuple[tf.Tensor, GibbsResults]:
@@ -166,7 +160,7 @@ class GibbsKernel(tfp.mcmc.TransitionKernel):
         state = self._model.sample_v_from_v(current_state, self._steps, seed)
         return state, self.bootstrap_results(state)
 
-    @_untouched
+    @_no_autograph
     def bootstrap_results(self, init_state: tf.Tensor) -> GibbsResults:
         """Scores a state, as a chain's first results.
 
@@ -179,12 +173,11 @@ class GibbsKernel(tfp.mcmc.TransitionKernel):
         return GibbsResults(-self._model.free_energy(init_state))
 
 
-def _is_listable(model: RBM) -> bool:
-    return isinstance(model.visible, Discrete) and model.visible.num_states <= _MOST_LISTED_STATES
-
-
-def _draw_from_list(model: Any, count: int | tf.Tensor, streams: Streams) -> tf.Tensor:
+def _exact_draws(model: RBM, count: int | tf.Tensor, streams: Streams) -> tf.Tensor | None:
+    """Draws from a list of all visible states, or returns None if there are too many."""
+    if not isinstance(model.visible, Discrete) or model.visible.num_states > _MOST_LISTED_STATES:
+        return None
     states = model.visible.collect_states()
     cumulative = tf.cumsum(tf.nn.softmax(-tf.cast(model.free_energy(states), tf.float64)))
-    luck = streams.fold(0).split(count).uniform((), tf.float64) * cumulative[-1]
-    return tf.gather(states, tf.searchsorted(cumulative, luck))
+    uniform = streams.fold(0).split(count).uniform((), tf.float64) * cumulative[-1]
+    return tf.gather(states, tf.searchsorted(cumulative, uniform))

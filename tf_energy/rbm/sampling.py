@@ -14,6 +14,7 @@ from tf_energy._checks import check_integer
 from tf_energy._runtime.steps import repeat
 from tf_energy.rbm import arrays
 from tf_energy.rbm.energy import Array, Energy, map_rows
+from tf_energy.rbm.layers import Layer
 from tf_energy.rbm.streams import Seed, Streams
 
 
@@ -35,6 +36,11 @@ def run_chains(
 def choose(rows: tf.Tensor, chosen: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
     """Returns `chosen` where the mask `rows`, which has only the leading axes, is true."""
     return tf.where(rows[(..., *[None] * (len(chosen.shape) - len(rows.shape)))], chosen, others)
+
+
+def draw_independent(layer: Layer, count: int | tf.Tensor, streams: Streams) -> tf.Tensor:
+    """Returns `count` states of a layer that gets no input, from one stream."""
+    return layer.sample_from_inputs(tf.zeros((count, *layer.shape)), streams.split(count))
 
 
 def draw_hidden(model: Energy, v: tf.Tensor, streams: Streams) -> tf.Tensor:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import keras
 import numpy as np
@@ -30,6 +31,7 @@ Matrix: TypeAlias = ArrayLike | scipy.sparse.sparray | scipy.sparse.spmatrix
 _OWNER = "RBMTransformer"
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Learns an RBM and gives its hidden means. It stands in for `BernoulliRBM`.
 
@@ -62,28 +64,20 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         h_samples_: The hidden states of the persistent chains.
     """
 
-    def __init__(
-        self,
-        n_components: int = 256,
-        *,
-        visible: str | type[Layer] = "Binary",
-        hidden: str | type[Layer] = "Binary",
-        learning_rate: float | None = None,
-        batch_size: int | None = None,
-        n_iter: int = 10,
-        steps: int = 1,
-        l2_weights: float = 0.0,
-        l2l1_weights: float = 0.0,
-        visible_colors: int | None = None,
-        hidden_colors: int = 3,
-        verbose: int = 0,
-        random_state: int | np.random.RandomState | None = None,
-    ) -> None:
-        self.n_components, self.visible, self.hidden = n_components, visible, hidden
-        self.learning_rate, self.batch_size, self.n_iter = learning_rate, batch_size, n_iter
-        self.steps, self.l2_weights, self.l2l1_weights = steps, l2_weights, l2l1_weights
-        self.visible_colors, self.hidden_colors = visible_colors, hidden_colors
-        self.verbose, self.random_state = verbose, random_state
+    n_components: int = 256
+    _: dataclasses.KW_ONLY
+    visible: str | type[Layer] = "Binary"
+    hidden: str | type[Layer] = "Binary"
+    learning_rate: float | None = None
+    batch_size: int | None = None
+    n_iter: int = 10
+    steps: int = 1
+    l2_weights: float = 0.0
+    l2l1_weights: float = 0.0
+    visible_colors: int | None = None
+    hidden_colors: int = 3
+    verbose: int = 0
+    random_state: int | np.random.RandomState | None = None
 
     def fit(self, X: Matrix, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
         """Trains a new model.
@@ -170,7 +164,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A Keras optimizer does not survive copying. `partial_fit` then starts a new one.
         return {name: value for name, value in super().__getstate__().items() if name != "_state"}
 
@@ -181,9 +175,8 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         rng = check_random_state(self.random_state) if fresh else self.random_state_
         model = self._new_model(x, sample_weight, rng) if fresh else self.model_
         state: TrainingState | None = None if fresh else getattr(self, "_state", None)
-        batch = (
-            int(np.clip(len(x) // 1000, 10, 128)) if self.batch_size is None else self.batch_size
-        )
+        default_batch = int(np.clip(len(x) // 1000, 10, 128))
+        batch = default_batch if self.batch_size is None else self.batch_size
         updates = math.ceil(len(x) / check_integer("batch_size", _OWNER, batch))
         has_greys = isinstance(model.visible, Binary) and bool(((x > 0) & (x < 1)).any())
         for count in [updates] * epochs if has_greys and epochs else [updates * epochs]:
@@ -241,13 +234,13 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def _by_blocks(self, function: Callable[[RBM, np.ndarray], tf.Tensor], X: Matrix) -> np.ndarray:
         check_is_fitted(self)
         x = _validated(self, X, reset=False)
-        model = self.model_.map(lambda leaf: tf.cast(leaf, x.dtype))
+        model = self.model_.astype(x.dtype)
         blocks = gen_batches(x.shape[0], block_rows(model.visible.size + model.hidden.size))
         return np.concatenate([function(model, _dense(x[block])) for block in blocks])
 
 
 def _unit_type(argument: str, value: str | type[Layer]) -> type[Layer]:
-    known = {each.__name__: each for each in files.UNIT_TYPES}
+    known = files.UNIT_TYPES
     kind = known.get(value) if isinstance(value, str) else value
     if not (isinstance(kind, type) and issubclass(kind, Layer)):
         raise invalid(argument, _OWNER, f"a unit type, or one of {', '.join(known)}", value)

@@ -155,8 +155,8 @@ def trajectory_tempering(
 
 def _path(models: Sequence[RBM], init: Layer | None, owner: str) -> list[RBM]:
     """Plain views: independent units, then each of the models."""
-    start, end = annealing.ends_from_independent(models[0], init, owner)
-    later = [annealing.ends(models[0], model, owner, "checkpoints")[1] for model in models[1:]]
+    start, end = annealing.path_from_independent(models[0], init, owner)
+    later = [annealing.path_ends(models[0], model, owner, "checkpoints")[1] for model in models[1:]]
     for model in models:
         model.check_parameters()
     return [start.replace(w=tf.zeros_like(end.w)), end, *later]
@@ -183,7 +183,7 @@ def _temper(
             rates = ladder.swap_rates()
             crowded = rates.mean() < _LOWEST_MEAN_SWAP_RATE and count < _MOST_RUNGS
             count *= 2 if crowded and rungs is None else 1
-            ladder.move(_evened(ladder.positions, rates, count))
+            ladder.move(_equalized(ladder.positions, rates, count))
         ladder.draw(1, warmup - ladder.sweeps)
         ladder.move(ladder.positions)
         samples = ladder.draw(draws, steps)
@@ -198,7 +198,7 @@ def _temper(
     return TemperedSamples(samples, ladder.positions, ladder.swap_rates(), trips)
 
 
-def _evened(positions: np.ndarray, swap_rates: np.ndarray, count: int) -> np.ndarray:
+def _equalized(positions: np.ndarray, swap_rates: np.ndarray, count: int) -> np.ndarray:
     """Returns `count` positions that share the refusals evenly."""
     barrier = np.concatenate([[0], np.cumsum(1.001 - np.nan_to_num(swap_rates))])
     return np.interp(np.linspace(0, barrier[-1], count), barrier, positions)
@@ -250,7 +250,7 @@ class _Ladder:
         if not part:
             return self._path[int(whole)]
         start, end = self._path[int(whole) : int(whole) + 2]
-        return annealing.between(start, end, tf.constant(part, end.dtype))
+        return annealing.interpolate(start, end, tf.constant(part, end.dtype))
 
 
 class LadderState(NamedTuple):
@@ -341,9 +341,9 @@ def _swap_and_sweep(
     gain = by_rung(hidden.cgfs(theirs) - hidden.cgfs(own))
     gain += by_rung(visible.energies(old.v) - visible.energies(offered))
     chance = tf.exp(tf.minimum(gain + of_partner(gain), 0))
-    luck = streams.fold(2).uniform((count,), ladder.dtype)
+    uniform = streams.fold(2).uniform((count,), ladder.dtype)
     # One rung of a pair decides for both, so rounding cannot make them differ.
-    swapped = tf.gather(luck < chance, tf.minimum(rungs, partners), axis=1)
+    swapped = tf.gather(uniform < chance, tf.minimum(rungs, partners), axis=1)
 
     inputs = choose(swapped, theirs, own)
     h = hidden.sample_from_inputs(inputs, streams.fold(0))

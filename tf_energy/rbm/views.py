@@ -83,6 +83,10 @@ class Parametrized(tf.Module):
         """Returns a view of the present values."""
         return self.map(tf.convert_to_tensor)
 
+    def astype(self, dtype: tf.DType) -> Self:
+        """Returns a view of the present values in another float type."""
+        return self.map(lambda leaf: tf.cast(leaf, dtype))
+
     def copy(self) -> Self:
         """Returns an equal module with variables of its own."""
         module = self.view(**self._constants())
@@ -95,11 +99,10 @@ class Parametrized(tf.Module):
 
     def assign(self, source: Self) -> Self:
         """Takes the values of a module of the same structure, and returns itself."""
-        pairs = list(zip(self.leaves(), source.snapshot().leaves(), strict=True))
-        for variable, value in pairs:
+        variables, values = self.leaves(), source.snapshot().leaves()
+        for variable, value in zip(variables, values, strict=True):
             variable.shape.assert_is_compatible_with(value.shape)
-        for variable, value in pairs:
-            variable.assign(value, read_value=False)
+        assign_all(variables, values)
         return self
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -112,6 +115,12 @@ class Parametrized(tf.Module):
 
     def _fields(self) -> Iterator[tuple[str, Parametrized | tf.Variable | tf.Tensor]]:
         return ((name, getattr(self, name)) for name in self._field_names())
+
+
+def assign_all(variables: Iterable[tf.Variable], values: Iterable[tf.Tensor]) -> None:
+    """Gives each variable its value."""
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value, read_value=False)
 
 
 def run(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +16,7 @@ from tf_energy.rbm import arrays
 from tf_energy.rbm.alphabets import Labels, Sequences
 from tf_energy.rbm.arrays import Array, DType, Shape
 from tf_energy.rbm.streams import Noise, Seed, Streams
-from tf_energy.rbm.views import Parametrized
+from tf_energy.rbm.views import Parametrized, T
 
 Parameters = dict[str, tf.Tensor]
 Moments = Sequence[tf.Tensor]
@@ -138,9 +138,9 @@ class Layer(Parametrized):
 
     def check_parameters(self) -> None:
         """Raises unless the parameters describe a distribution."""
+        owner = type(self).__name__
         for name, value in self._fields():
-            value, owner = tf.convert_to_tensor(value), type(self).__name__
-            arrays.require(name, owner, "finite", value, tf.math.is_finite(value))
+            value = per_unit(name, owner, value, self)
             if self.scale_powers.get(name) == 2:
                 arrays.require(name, owner, "nonzero", value, value != 0)
 
@@ -155,6 +155,11 @@ class Layer(Parametrized):
     def site_shape(self) -> Shape:
         """The shape without the colour axis of a Potts layer."""
         return self.shape
+
+    @property
+    def num_sites(self) -> int:
+        """The number of units, counting a Potts site as one."""
+        return math.prod(self.site_shape)
 
     @property
     def size(self) -> int:
@@ -279,9 +284,8 @@ class Layer(Parametrized):
         deviations = self._deviations(x, sample_weight, mean)
         weights = self.batch_weights(deviations, sample_weight)
         rows = arrays.to_matrix(deviations, self.shape)
-        return tf.reshape(
-            tf.matmul(rows, weights[:, None] * rows, transpose_a=True), 2 * self.shape
-        )
+        covariance = tf.matmul(rows, weights[:, None] * rows, transpose_a=True)
+        return tf.reshape(covariance, 2 * self.shape)
 
     def total_mean_from_inputs(
         self, inputs: ArrayLike = 0.0, sample_weight: ArrayLike | None = None
@@ -313,11 +317,9 @@ class Layer(Parametrized):
         self, data: States, sample_weight: ArrayLike | None = None
     ) -> tf.Tensor:
         """Returns the moments of a batch of states, `(slots, *shape)`."""
-        data = self._states(data)
-        weights = self.batch_weights(data, sample_weight)
-        return tf.stack(
-            [arrays.weighted_sum(s, weights, self.shape) for s in self._statistics(data)]
-        )
+        statistics = self._statistics(self._states(data))
+        weights = self.batch_weights(statistics[0], sample_weight)
+        return tf.stack([arrays.weighted_sum(each, weights, self.shape) for each in statistics])
 
     def batch_mean_moments(
         self, moments: ArrayLike, sample_weight: ArrayLike | None = None
@@ -379,11 +381,8 @@ class Layer(Parametrized):
     ) -> Self:
         """Returns a view with default parameters, or ones that imitate data with these moments."""
         matching = {} if mean is None or var is None else self._matching(mean, var, epsilon)
-        values = {**self.parameters, **matching}.items()
-        owner, shape = f"{self!r} fitted to data", self.shape
-        return self.replace(
-            **{k: arrays.finite_array(k, owner, x, shape, self.dtype) for k, x in values}
-        )
+        values, owner = {**self.parameters, **matching}, f"{self!r} fitted to data"
+        return self.replace(**{name: per_unit(name, owner, values[name], self) for name in values})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape})"
@@ -407,9 +406,8 @@ class Layer(Parametrized):
         trailing = tuple(tensor.shape[max(0, len(tensor.shape) - len(shape)) :])
         if trailing == shape:
             return tensor
-        if any(
-            got not in (1, size) for got, size in zip(trailing[::-1], shape[::-1], strict=False)
-        ):
+        sizes = zip(trailing[::-1], shape[::-1], strict=False)
+        if any(got not in (1, wanted) for got, wanted in sizes):
             raise invalid("inputs", repr(self), f"broadcastable to {shape}", tuple(tensor.shape))
         return tensor + tf.zeros(shape, self.dtype)
 
@@ -483,12 +481,22 @@ class ExponentialFamily(Layer):
         return tf.add_n([c * m for c, m in zip(self._coefficients(), moments, strict=True)])
 
 
-def _derivative(function: Callable[[Any], tf.Tensor], at: Any) -> Any:
+def _derivative(function: Callable[[T], tf.Tensor], at: T) -> T:
     """The gradient of the sum of `function`."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(at)
         value = function(at)
     return tape.gradient(value, at, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+
+
+def per_unit(
+    argument: str, owner: str, value: object, layer: Layer, positive: bool = False
+) -> tf.Tensor:
+    """Returns a number, or an array of the layer's shape, as a finite tensor of that shape."""
+    values = arrays.finite_array(argument, owner, value, layer.shape, layer.dtype)
+    if positive:
+        arrays.require(argument, owner, "positive", values, values > 0)
+    return values
 
 
 def looks_like_shape(value: object) -> bool:

@@ -280,10 +280,14 @@ class _SharedScale(DoubleReLU):
 
     gamma: tf.Variable
     delta: tf.Variable
+    xi: tf.Variable
 
     def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """`1 / (1 + eta)` and `1 / (1 - eta)`."""
-        raise NotImplementedError
+        """`1 / (1 + eta)` and `1 / (1 - eta)`, here for `eta = xi / (1 + |xi|)`."""
+        above = tf.nn.relu(self.xi)
+        below = above - self.xi  # Not a second relu: the gradient at zero must come from one side.
+        size = 1 + above + below
+        return size / (1 + 2 * above), size / (1 + 2 * below)
 
     def _sides(self) -> Sides:
         up, down = self._stiffness()
@@ -371,11 +375,6 @@ class xReLU(_SharedScale):
         "xi": 0.0,
     }
 
-    xi: tf.Variable
-
-    def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
-        return _unbounded_stiffness(self.xi)
-
 
 class nsReLU(_SharedScale):
     """An xReLU with `gamma = 1`, which leaves no freedom of scale between units and weights.
@@ -391,25 +390,13 @@ class nsReLU(_SharedScale):
     parameters: ClassVar[Mapping[str, float]] = {"theta": 0.0, "delta": 0.0, "xi": 0.0}
     scale_powers: ClassVar[Mapping[str, int]] = {}
 
-    xi: tf.Variable
-
     @property
     def gamma(self) -> tf.Tensor:
         """Ones."""
         return tf.ones_like(self.theta)
 
-    def _stiffness(self) -> tuple[tf.Tensor, tf.Tensor]:
-        return _unbounded_stiffness(self.xi)
-
     def _matching(self, mean: np.ndarray, var: np.ndarray, epsilon: float) -> Values:
         return {"theta": mean}
-
-
-def _unbounded_stiffness(xi: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    above = tf.nn.relu(xi)
-    below = above - xi  # Not a second relu: the gradient at zero must come from one side.
-    size = 1 + above + below
-    return size / (1 + 2 * above), size / (1 + 2 * below)
 
 
 def _clip_eta(eta: tf.Tensor) -> tf.Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
@@ -39,7 +38,7 @@ class Discrete(Layer):
     @property
     def num_states(self) -> int:
         """The number of states of the layer."""
-        return self.colors ** math.prod(self.site_shape)
+        return self.colors**self.num_sites
 
     def encode(self, codes: tf.Tensor) -> tf.Tensor:
         """From integers in `[0, colors)`, `(*batch, *site_shape)`, to states."""
@@ -57,7 +56,7 @@ class Discrete(Layer):
 
     def numbered_states(self, numbers: tf.Tensor) -> tf.Tensor:
         """Returns the states with int64 `numbers`, `(n,)`. The last site varies fastest."""
-        places = self.colors ** np.arange(math.prod(self.site_shape), dtype=np.int64)[::-1]
+        places = self.colors ** np.arange(self.num_sites, dtype=np.int64)[::-1]
         codes = tf.cast(numbers[:, None] // places % self.colors, tf.int32)
         return self.encode(tf.reshape(codes, (-1, *self.site_shape)))
 
@@ -65,7 +64,7 @@ class Discrete(Layer):
         """Returns every state, `(num_states, *shape)`, if that is at most 2^28 numbers."""
         if self.num_states * self.size > MAX_COLLECTED_ENTRIES:
             raise ValueError(
-                f"{self!r} has {self.colors}^{math.prod(self.site_shape)} states, too many to "
+                f"{self!r} has {self.colors}^{self.num_sites} states, too many to "
                 f"collect: the result may hold at most {MAX_COLLECTED_ENTRIES:,} numbers."
             )
         return self.numbered_states(tf.range(self.num_states, dtype=tf.int64))

@@ -155,9 +155,8 @@ class Alignment:
         """
         identity = check_number("identity", "Alignment.weights", identity, 0, 1)
         if identity not in self._neighbors:
-            self._neighbors[identity] = count_neighbors(
-                self.codes, len(self.alphabet), identity, progress
-            )
+            colors = len(self.alphabet)
+            self._neighbors[identity] = count_neighbors(self.codes, colors, identity, progress)
         return 1 / self._neighbors[identity]
 
     def frequencies(
@@ -180,7 +179,7 @@ class Alignment:
 
     def nearest_identity(self, other: Alignment) -> np.ndarray:
         """Returns the identity of each sequence with the closest one in `other`, `(n,)`."""
-        other = like(self, other, "other", "Alignment.nearest_identity")
+        other = recoded_like(self, other, "other", "Alignment.nearest_identity")
         distances = nearest_distances(self.codes, other.codes, len(self.alphabet))
         return (self.length - distances) / self.length
 
@@ -318,11 +317,7 @@ class Alignment:
         for name, rows in zip(wanted, found, strict=True):
             if not rows:
                 similar = [each for each in self.names if str(name).lower() in each.lower()]
-                hint = (
-                    f"Similar are {brief(similar)}"
-                    if similar
-                    else f"The names are {brief(self.names)}"
-                )
+                hint = f"{'Similar' if similar else 'The names'} are {brief(similar or self.names)}"
                 raise KeyError(f"No sequence is named {brief(name)}. {hint}.")
             if len(rows) > 1:
                 shared = {row: self.names[row] for row in rows}
@@ -351,7 +346,7 @@ def one_sequence(
     return value
 
 
-def like(alignment: Alignment, other: Alignment, argument: str, owner: str) -> Alignment:
+def recoded_like(alignment: Alignment, other: Alignment, argument: str, owner: str) -> Alignment:
     """Returns `other` with the codes of `alignment`, whose sites it must have."""
     check_alignment(other, argument, owner)
     if other.length != alignment.length:

@@ -15,7 +15,7 @@ from tf_energy.rbm.alphabets import GAP
 from tf_energy.rbm.layers import Potts
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, sequence_weights
-from tf_energy.rbm.sequences.family import for_model, unit_inputs
+from tf_energy.rbm.sequences.family import in_model_alphabet, unit_inputs
 from tf_energy.rbm.sequences.potts import fit_couplings
 from tf_energy.rbm.sequences.statistics import check_pair_table
 from tf_energy.rbm.sequences.structures import Contacts
@@ -147,7 +147,7 @@ def contact_scores(
         Symmetric scores `(L, L)` for `top_contacts`, high where two sites likely touch.
     """
     factors, weights = _factors(model, alignment, sample_weight, "contact_scores")
-    frequencies = for_model(model, alignment, "contact_scores").frequencies(weights)
+    frequencies = in_model_alphabet(model, alignment, "contact_scores").frequencies(weights)
     shares = np.sqrt(frequencies + _RARE)[..., None].astype(factors.dtype)
     shares /= shares.sum(1, keepdims=True)
     factors = np.sqrt(shares) * (factors - (shares * factors).sum(1, keepdims=True))

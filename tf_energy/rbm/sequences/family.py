@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
@@ -15,12 +14,13 @@ from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._progress import progress_bar
 from tf_energy.rbm.alphabets import GAP, codes_for
 from tf_energy.rbm.arrays import block_rows
-from tf_energy.rbm.data import Data, unpack
+from tf_energy.rbm.data import Data
 from tf_energy.rbm.diagnostics import History
 from tf_energy.rbm.initialization import initialize
 from tf_energy.rbm.layers import Potts, dReLU
 from tf_energy.rbm.metropolis_chains import sample_at_temperature
 from tf_energy.rbm.model import RBM, StandardizedRBM, check_model
+from tf_energy.rbm.sampling import draw_independent
 from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, sequence_weights
 from tf_energy.rbm.streams import Seed, Streams
 from tf_energy.rbm.training import pcd
@@ -42,7 +42,7 @@ def fit_family(
     sample_weight: ArrayLike | None = None,
     history: History | None = None,
     seed: Seed = None,
-    **options: Any,
+    **options: object,
 ) -> StandardizedRBM:
     """Returns a Potts-dReLU model that is trained on an alignment, with defaults for families.
 
@@ -80,7 +80,7 @@ def fit_family(
     weights = sequence_weights(alignment, sample_weight, owner, options.get("progress", True))
     effective, letters = float(weights.sum() / weights.max()), len(alignment.alphabet) - 1
     schedule = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, iters)
-    defaults: dict[str, Any] = {
+    defaults: dict[str, object] = {
         "optimizer": keras.optimizers.Adam(schedule),
         "steps": _STEPS,
         "epsilon_v": _EPSILON,
@@ -143,7 +143,7 @@ def sample_sequences(
         The sequences `sample_1`, `sample_2`, ..., with the letters and numbers of `alignment`.
     """
     owner = "sample_sequences"
-    family = for_model(model, alignment, owner)
+    family = in_model_alphabet(model, alignment, owner)
     count, steps = check_integer("count", owner, count), check_integer("steps", owner, steps, 0)
     temperature = check_number("temperature", owner, temperature, 0.01, 100)
     layer, streams, parts = model.visible, Streams.from_seed(seed), []
@@ -153,9 +153,7 @@ def sample_sequences(
     with progress_bar("Sampling", count, progress, "sequence") as bar:
         for first in range(0, count, block):
             seeds, size = streams.fold(first), min(block, count - first)
-            v = profile.sample_from_inputs(
-                np.zeros((size, *layer.shape)), seeds.fold(0).split(size)
-            )
+            v = draw_independent(profile, size, seeds.fold(0))
             if temperature == 1:
                 v = model.sample_v_from_v(v, steps, seeds.fold(1))
             else:
@@ -191,7 +189,7 @@ def unit_importance(
         Nats a sequence, at least 0, `hidden.site_shape`.
     """
     inputs, weights = unit_inputs(model, alignment, sample_weight, "unit_importance")
-    hidden = model.plain().hidden.map(lambda leaf: tf.cast(leaf, tf.float64))
+    hidden = model.plain().hidden.astype(tf.float64)
     shares = np.reshape(weights / weights.sum(), (-1, *[1] * len(hidden.site_shape)))
     linear = inputs * np.average(hidden.mean_from_inputs(inputs), 0, weights)
     gains = hidden.cgfs(inputs).numpy() - (linear.sum(-1) if isinstance(hidden, Potts) else linear)
@@ -202,11 +200,10 @@ def unit_inputs(
     model: RBM, alignment: Alignment, sample_weight: ArrayLike | None, owner: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the plain model's hidden inputs `(n, *hidden.shape)`, and the sequences' weights."""
-    alignment, plain = for_model(model, alignment, owner), model.plain()
+    alignment, plain = in_model_alphabet(model, alignment, owner), model.plain()
     weights = sequence_weights(alignment, sample_weight, owner)
-    blocks = Data(model.visible, alignment, None, owner).blocks()
-    inputs = [plain.inputs_h_from_v(unpack(model.visible, rows)) for rows, _ in blocks]
-    return np.concatenate(inputs), weights
+    blocks = Data(model.visible, alignment, None, owner).states()
+    return np.concatenate([plain.inputs_h_from_v(v) for v, _ in blocks]), weights
 
 
 def check_family_model(model: RBM, owner: str) -> None:
@@ -216,7 +213,7 @@ def check_family_model(model: RBM, owner: str) -> None:
         raise invalid("model", owner, "one with a Potts visible layer of shape (L, q)", model)
 
 
-def for_model(model: RBM, alignment: Alignment, owner: str) -> Alignment:
+def in_model_alphabet(model: RBM, alignment: Alignment, owner: str) -> Alignment:
     """Returns an alignment that suits a family's model, with its codes in the model's order."""
     check_alignment(alignment, "alignment", owner)
     check_family_model(model, owner)

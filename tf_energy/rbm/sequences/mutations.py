@@ -18,7 +18,7 @@ from tf_energy.rbm.energy import States, map_rows
 from tf_energy.rbm.likelihood import checked_states
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.sequences.alignment import Alignment, one_sequence
-from tf_energy.rbm.sequences.family import check_family_model, for_model
+from tf_energy.rbm.sequences.family import check_family_model, in_model_alphabet
 
 _logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def score_variants(
         whole = "" if model.site_numbers is None else ", or the whole protein"
         allowed = f"the model's {length} sites, such as alignment[name]{whole}"
         raise invalid("wild_type", owner, allowed, f"{wild.length} letters")
-    wild = for_model(model, wild, owner)
+    wild = in_model_alphabet(model, wild, owner)
     site_of = _sites_by_number(
         wild, model.site_numbers if wild.site_numbers is None else wild.site_numbers
     )
@@ -168,7 +168,7 @@ def _check_placing(model: RBM, protein: Alignment, sites: np.ndarray) -> None:
 
 def _free_energies(model: RBM, codes: np.ndarray) -> np.ndarray:
     # Free energies of hundreds of nats would leave float32 few digits for their differences.
-    wide, block = model.map(lambda leaf: tf.cast(leaf, tf.float64)), block_rows(model.visible.size)
+    wide, block = model.astype(tf.float64), block_rows(model.visible.size)
     one_hot = np.eye(model.visible.shape[1], dtype=np.uint8)
     parts = np.split(codes, range(block, len(codes), block))
     return np.concatenate([wide.free_energy(one_hot[part]) for part in parts])

@@ -57,10 +57,8 @@ def simulate_family(
         The sequences, the planted contacts, and the true log probability of each sequence.
     """
     owner, rng = "simulate_family", np.random.default_rng(seed)
-    count, sites = (
-        check_integer("sequences", owner, sequences),
-        check_integer("sites", owner, sites),
-    )
+    count = check_integer("sequences", owner, sequences)
+    sites = check_integer("sites", owner, sites)
     strength = check_number("strength", owner, strength, 0, 1)
     letters = alphabets.letters_of(alphabet, owner)
     order = rng.permutation(sites)

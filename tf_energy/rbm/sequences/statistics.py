@@ -9,7 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
-from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, like, sequence_weights
+from tf_energy.rbm.sequences.alignment import (
+    Alignment,
+    check_alignment,
+    recoded_like,
+    sequence_weights,
+)
 
 MAX_ENTRIES = 25_000
 """The most sites times letters for which a table of all pairs is made. It then takes 2.5 GB."""
@@ -83,7 +88,7 @@ def compare_statistics(
     check_alignment(real, "real", owner)
     if not isinstance(generated, Alignment):
         generated = Alignment(generated, real.alphabet)
-    generated = like(real, generated, "generated", owner)
+    generated = recoded_like(real, generated, "generated", owner)
     check_pair_table("real", owner, real.length * len(real.alphabet))
     if generated_weight is None:
         generated_weight = np.ones(len(generated))

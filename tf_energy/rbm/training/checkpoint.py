@@ -13,12 +13,10 @@ from collections.abc import Mapping
 import h5py
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tf_energy._checks import brief, invalid
 from tf_energy.rbm import files
 from tf_energy.rbm.data import Data
-from tf_energy.rbm.layers import Discrete
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.training.optimizers import is_default
 from tf_energy.rbm.training.reservoir import Checkpoint
@@ -48,10 +46,9 @@ class CheckpointFile:
             del config["beta_1"]
         self._iters, self._calls = iters, [[iters, self._rate]]
         moments = state.weighting.moments
-        self._options = dataclasses.asdict(state.settings) | {
-            "moments": None if moments is None else zlib.crc32(moments.numpy().tobytes())
-        }
-        self._options, self._optimizer = _as_json(self._options), config
+        checksum = None if moments is None else zlib.crc32(moments.numpy().tobytes())
+        self._options = _as_json(dataclasses.asdict(state.settings) | {"moments": checksum})
+        self._optimizer = config
         summary = data.summary
         self._rows = {
             "rows": summary.rows,
@@ -89,27 +86,28 @@ class CheckpointFile:
                 raise ValueError(
                     "it holds a model but no training state, and will not be overwritten."
                 )
-            if _description(stored) != _description(model):
+            if (state.layers_of(stored), stored.gauge_names) != (state.layers, model.gauge_names):
                 allowed = f"the stored {stored.dtype.name} {stored!r}"
                 raise invalid("model", state.method, allowed, model)
             if stored.alphabet and model.alphabet and stored.alphabet != model.alphabet:
                 raise _another_run(f"its alphabet is {stored.alphabet!r}, not {model.alphabet!r}")
             group, variables = file[_GROUP], state.named_variables()
             kind = files.read_text(group, "optimizer_type")
-            unlike = invalid(
-                "optimizer", state.method, f"set up like the stored {kind}", state.optimizer
-            )
+            allowed = f"set up like the stored {kind}"
+            unlike = invalid("optimizer", state.method, allowed, state.optimizer)
             if kind != type(state.optimizer).__name__:
                 raise unlike
-            if files.read_text(group, "format_version") == "1" and state.method == "pcd":
+            if files.read_text(group, "format_version") != "1":
+                self._check_run(group)
+            elif state.method != "pcd":
+                raise _another_run(f"it was trained by pcd, not {state.method}")
+            else:
                 variables = {k: x for k, x in variables.items() if not k.startswith("average_")}
                 _logger.warning(
                     "%r is from an earlier release, which did not record the data and options of "
                     "a run. Resuming it unchecked.",
                     os.fspath(self.path),
                 )
-            else:
-                self._check_run(group)
             if set(group) - _NOT_VARIABLES != set(variables):
                 raise unlike
             rate_is_new = group.attrs.get("given_rate", state.given_rate) != state.given_rate
@@ -136,13 +134,9 @@ class CheckpointFile:
 
     def _check_run(self, group: h5py.Group) -> None:
         state = self._state
-        if files.read_text(group, "format_version") == "1":
-            raise _another_run(f"it was trained by pcd, not {state.method}")
         files.check_version(group, "format_version", FORMAT_VERSION)
-        run, done = (
-            json.loads(files.read_text(group, "run")),
-            files.read_array(group, "progress")[0],
-        )
+        run = json.loads(files.read_text(group, "run"))
+        done = files.read_array(group, "progress")[0]
         if run["method"] != state.method:
             raise _another_run(f"it was trained by {run['method']}, not {state.method}")
         if not self._has_rows(run["data"]):
@@ -173,9 +167,8 @@ class CheckpointFile:
         # The dataset differs from pass to pass, so only its statistics can be compared.
         count = min(stored["rows"], own["rows"])
         error = np.sqrt(np.add(stored["var"], own["var"]) / count) + 1 / count
-        return bool(
-            (abs(np.subtract(stored["mean"], own["mean"])) <= _STANDARD_ERRORS * error).all()
-        )
+        gap = abs(np.subtract(stored["mean"], own["mean"]))
+        return bool((gap <= _STANDARD_ERRORS * error).all())
 
 
 def _another_run(difference: str) -> ValueError:
@@ -189,9 +182,7 @@ def _checksum(data: Data) -> float:
     """The weighted mean of the rows' checksums, which depends on neither their order nor form."""
     total = weighted = 0.0
     for packed, weights in data.blocks():
-        dtype = packed.dtype if isinstance(data.layer, Discrete) else tf.float32.as_numpy_dtype
-        rows = np.ascontiguousarray(packed.reshape(len(packed), -1), dtype)
-        weighted += float(weights @ np.fromiter(map(zlib.crc32, rows), float))
+        weighted += float(weights @ np.fromiter(map(zlib.crc32, data.canonical(packed)), float))
         total += float(weights.sum())
     return weighted / total
 
@@ -210,8 +201,3 @@ def _as_json(values: Mapping[str, object]) -> dict[str, object]:
     )
     unstable = ("name", "shared_object_id")
     return json.loads(text, object_hook=lambda d: {k: d[k] for k in d if k not in unstable})
-
-
-def _description(model: RBM) -> tuple[object, ...]:
-    layers = type(model.visible), type(model.hidden)
-    return layers, model.dtype, [tuple(leaf.shape) for leaf in model.leaves()]

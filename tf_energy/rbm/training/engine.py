@@ -6,6 +6,7 @@ the same structure, and when an update diverges, the values from before it are s
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,12 +17,10 @@ from tf_energy._checks import invalid
 from tf_energy._runtime import cached, jit
 from tf_energy._runtime.distribution import Distribution, outside_strategy
 from tf_energy._runtime.steps import repeat_while
-from tf_energy.rbm.data import unpack
 from tf_energy.rbm.gradients import Gradient
 from tf_energy.rbm.model import RBM
-from tf_energy.rbm.streams import Streams
 from tf_energy.rbm.training import optimizers, update
-from tf_energy.rbm.training.update import Chains, Hyperparameters, Proposals, StaticOptions
+from tf_energy.rbm.training.update import Chains, Hyperparameters, Proposals, StaticOptions, Update
 
 LOWEST_ACCEPTANCE = 0.3
 _CHAINS_FOR_AN_ACCEPTANCE = 256  # With fewer, the running rate spans several updates.
@@ -92,9 +91,7 @@ def program_for(
     """Returns the function that runs jobs shaped like `job`, compiling it if it is new."""
     recipe = optimizers.recipe(optimizer)
     if recipe is None and replicas.strategy:
-        allowed = (
-            "one of Keras's own, described in full by its config, to train on several replicas"
-        )
+        allowed = "one of Keras's own, described in full by its config, to use several replicas"
         raise invalid("optimizer", "pcd", allowed, optimizer)
     specs = tf.nest.map_structure(lambda x: x if x is None else tf.TensorSpec.from_tensor(x), job)
     # Without a recipe, the program works on this very optimizer and model.
@@ -105,28 +102,24 @@ def program_for(
     def trace() -> Callable[[Job], JobResult]:
         with tf.device(model.w.device):
             work_model = model.copy() if recipe else model
-            work_optimizer = optimizers.twin(optimizer, work_model) if recipe else optimizer
-        program = _Program(work_model, work_optimizer, static, replicas)
-        if [v.shape for v in program.variables] != [value.shape for value in job.values]:
+            work_optimizer = optimizers.clone(optimizer, work_model) if recipe else optimizer
+        shapes = [variable.shape for variable in variables_of(work_model, work_optimizer)]
+        if shapes != [value.shape for value in job.values]:
             raise invalid("optimizer", "pcd", "new, or built for this model", optimizer)
+        program = _Program(work_model, work_optimizer, static, replicas)
         return jit(program.run, xla=not replicas.strategy, differentiable=False).trace(specs)
 
     return cached(key, lambda: outside_strategy(trace))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Program:
     """The loop, on working variables that each call fills before it reads them."""
 
-    def __init__(
-        self,
-        model: RBM,
-        optimizer: keras.optimizers.Optimizer,
-        static: StaticOptions,
-        replicas: Distribution,
-    ) -> None:
-        self.model, self.optimizer = model, optimizer
-        self.static, self.replicas = static, replicas
-        self.variables = variables_of(model, optimizer)
+    model: RBM
+    optimizer: keras.optimizers.Optimizer
+    static: StaticOptions
+    replicas: Distribution
 
     def run(self, job: Job) -> JobResult:
         descend: Callable[..., tuple[Gradient, tf.Tensor, list[tf.Tensor]]]
@@ -134,7 +127,8 @@ class _Program:
         if replicas.strategy:
             # Collectives cannot be compiled, so what lies between them is.
             measure, descend = lambda *given: jit(self._measure)(*given), jit(descend)
-        for variable, value in zip(self.variables, job.values, strict=True):
+        variables = variables_of(self.model, self.optimizer)
+        for variable, value in zip(variables, job.values, strict=True):
             variable.assign(value)
 
         def step(_: tf.Tensor, state: tuple[Progress, Gradient]) -> tuple[Progress, Gradient]:
@@ -142,14 +136,11 @@ class _Program:
             index, mean, count, acceptance = old.index, old.mean, old.count, old.acceptance
             weights = job.weights[index] / job.weights.shape[1]
             iteration = job.done + tf.cast(index, tf.int64)
-            streams = Streams(job.hyper.key).fold(iteration)
-            shared = self.model.snapshot().leaves(), job.packed[index], weights, streams, job.hyper
-            chains, measured = replicas.run(measure, old.chains, *shared, job.proposals, iteration)
+            given = Update(iteration, job.packed[index], weights, job.hyper, job.proposals)
+            leaves = self.model.snapshot().leaves()
+            chains, measured = replicas.run(measure, old.chains, leaves, given)
             measured = replicas.sum(measured)
-            total, limit = tf.reduce_sum(weights), None
-            if job.proposals:
-                limit = job.proposals.block(iteration), _LONGEST_STEP * old.step_factor
-            gradient, factor, mean = descend(measured, total, job.hyper, limit, mean, count)
+            gradient, factor, mean = descend(measured, given, old.step_factor, mean, count)
             hidden = replicas.run(lambda _, h, factor: h / factor, chains.hidden, factor)
             for accepted, offered in map(tf.unstack, measured.offers):
                 span = max(job.progress.chains.visible.shape[0], _CHAINS_FOR_AN_ACCEPTANCE)
@@ -168,55 +159,29 @@ class _Program:
         gradient = Gradient(zeros[0], zeros[1], tf.zeros(self.model.w.shape, self.model.dtype))
         start = job.progress._replace(chains=shares), gradient
         _, (progress, gradient) = repeat_while(goes_on, step, start)
-        values = [variable.read_value() for variable in self.variables]
+        values = [variable.read_value() for variable in variables]
         progress = progress._replace(chains=replicas.join(progress.chains))
         floats = (x for x in tf.nest.flatten((values, progress)) if x.dtype.is_floating)
         finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in floats])
         return JobResult(values, progress, gradient, finite)
 
     def _measure(
-        self,
-        replica: int | tf.Tensor,
-        chains: Chains,
-        leaves: list[tf.Tensor],
-        packed: tf.Tensor,
-        weights: tf.Tensor,
-        streams: Streams,
-        hyper: Hyperparameters,
-        proposals: Proposals | None,
-        iteration: tf.Tensor,
+        self, replica: int | tf.Tensor, chains: Chains, leaves: list[tf.Tensor], given: Update
     ) -> tuple[Chains, update.ReplicaSums]:
-        model, replicas, count = (
-            self.model.structure().view(leaves),
-            self.replicas,
-            chains.visible.shape[0],
-        )
-        return update.measure(
-            model,
-            chains,
-            unpack(model.visible, replicas.share(replica, packed)),
-            replicas.share(replica, weights),
-            tf.reduce_sum(weights) / (count * replicas.replicas),
-            # A chain's stream follows from its number, wherever it runs.
-            streams.split(count, replica * count),
-            hyper,
-            self.static,
-            proposals,
-            iteration,
-        )
+        model = self.model.structure().view(leaves)
+        return update.measure(model, chains, given, self.static, self.replicas, replica)
 
     def _descend(
         self,
         measured: update.ReplicaSums,
-        total: tf.Tensor,
-        hyper: Hyperparameters,
-        limit: tuple[tf.Tensor, tf.Tensor] | None,
+        given: Update,
+        step_factor: tf.Tensor,
         mean: list[tf.Tensor],
         count: tf.Tensor,
     ) -> tuple[Gradient, tf.Tensor, list[tf.Tensor]]:
-        before = self.model.snapshot()
+        before, hyper, total = self.model.snapshot(), given.hyper, tf.reduce_sum(given.weights)
         offsets = update.implied_offsets(measured.hidden_sums, total, hyper)
-        gradient = update.completed(measured.gradient, before, offsets, hyper, self.static)
+        gradient = update.penalized(measured.gradient, before, offsets, hyper, self.static)
         scaled = [self.optimizer.scale_loss(leaf) for leaf in gradient.leaves(before)]
         self.optimizer.apply(scaled, optimizers.trainable(self.model))
         moved = self.model.snapshot()
@@ -230,9 +195,10 @@ class _Program:
             moved = update.with_faster_fields(before, moved, tf.maximum(hyper.field_rate / rate, 1))
         if offsets is not None:
             moved = update.centered(before, moved, *offsets)
-        if limit is not None:
-            moved = update.shortened(before, moved, *limit)
-        moved = update.following_hidden(moved, measured.hidden_sums, total, hyper)
+        if given.proposals is not None:
+            rows = given.proposals.block(given.iteration)
+            moved = update.in_trust_region(before, moved, rows, _LONGEST_STEP * step_factor)
+        moved = update.with_running_gauge(moved, measured.hidden_sums, total, hyper)
         moved, factor = update.in_gauge(moved, self.static)
         self.model.assign(moved)
         if mean:

@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -21,7 +21,8 @@ from tf_energy._progress import progress_bar
 from tf_energy._runtime.distribution import Distribution, outside_strategy
 from tf_energy.rbm import arrays, files
 from tf_energy.rbm.data import Data, Source, take_labels, unpack
-from tf_energy.rbm.layers import Discrete, ExponentialFamily
+from tf_energy.rbm.diagnostics import quick_scores
+from tf_energy.rbm.layers import ExponentialFamily
 from tf_energy.rbm.model import RBM, check_model
 from tf_energy.rbm.streams import Seed
 from tf_energy.rbm.training import optimizers, trainer
@@ -160,7 +161,7 @@ def pcd(
     )
 
 
-def ptt(model: RBM, data: Source, *, reservoir: int | None = None, **options: Any) -> PTTState:
+def ptt(model: RBM, data: Source, *, reservoir: int | None = None, **options: object) -> PTTState:
     """Trains a model in place by parallel trajectory tempering, which keeps it at equilibrium.
 
     The update is that of `pcd`, but the chains may also swap to samples of a copy of the model
@@ -210,7 +211,7 @@ def _train(
     checkpoint: files.Path | None = None,
     checkpoint_every: int = _CHECKPOINT_EVERY,
     progress: bool = True,
-    **options: Any,
+    **options: object,
 ) -> State:
     owner = kind.method
     _check_call(owner, model, callback, checkpoint)
@@ -241,7 +242,7 @@ def _train(
         if learning and not state.iteration:
             first = trainer.with_distinct_units(model.snapshot(), rows, state.seed)
         built = state.optimizer if optimizer is None else optimizers.built(optimizer, model)
-        optimizers.hand_over(state.optimizer, built)
+        optimizers.carry_state_over(state.optimizer, built)
         state.optimizer, state.settings = built, settings
     _check_divisible(owner, "chains", len(state.chains), workers.replicas)
     state.weighting = weighting
@@ -252,19 +253,19 @@ def _train(
 
     until = iters if file else state.iteration + iters
     periods = [callback_every] * (callback is not None) + [checkpoint_every] * bool(file)
-    run = (PTTTrainer if kind is PTTState else PCDTrainer)(
-        model, state, rows, batch_size, workers
-    ).run
+    trainer_type = PTTTrainer if kind is PTTState else PCDTrainer
+    updates = trainer_type(model, state, rows, batch_size, workers).run(until, periods)
     remaining, shown = max(until - state.iteration, 0), progress and workers.is_chief
     with progress_bar(owner.upper(), remaining, shown, "update") as bar:
         reported, scored_at = state.iteration, -math.inf
-        for last in run(until, periods):
+        for last in updates:
             iteration = state.iteration
             stop = not iteration % callback_every and _call_back(callback, model, state, last)
             if file and (stop or iteration == until or not iteration % checkpoint_every):
                 workers.on_chief(lambda: file.write(model))
             if shown and time.monotonic() > scored_at + _SECONDS_BETWEEN_SCORES:
-                bar.set_postfix(_score(model, last.packed, iteration), refresh=False)
+                metric, scores = quick_scores(model, unpack(model.visible, last.packed), iteration)
+                bar.set_postfix({metric: np.mean(scores)}, refresh=False)
                 scored_at = time.monotonic()
             bar.update(iteration - reported)
             reported = iteration
@@ -280,9 +281,8 @@ def _check_call(owner: str, model: RBM, callback: Callback, checkpoint: files.Pa
     model.check_parameters()
     if callback is not None and not callable(callback):
         raise invalid("callback", owner, "a function", callback)
-    if checkpoint is not None and (
-        Path(checkpoint).is_dir() or not Path(checkpoint).parent.is_dir()
-    ):
+    path = None if checkpoint is None else Path(checkpoint)
+    if path and (path.is_dir() or not path.parent.is_dir()):
         raise invalid("checkpoint", owner, "a file in a folder that exists", checkpoint)
 
 
@@ -298,7 +298,7 @@ def _check_state(owner: str, model: RBM, state: TrainingState, **unused: object)
 
 
 def _settings(
-    owner: str, model: RBM, state: TrainingState | None, options: dict[str, Any]
+    owner: str, model: RBM, state: TrainingState | None, options: dict[str, object]
 ) -> Settings:
     if unknown := set(options) - {field.name for field in dataclasses.fields(Settings)}:
         raise TypeError(f"{owner}() got an unexpected keyword argument {min(unknown)!r}")
@@ -326,9 +326,8 @@ def _weighted_data(
     if moments is not None:
         if not isinstance(model.visible, ExponentialFamily):
             raise invalid("moments", owner, f"None for a {model.visible!r}", moments)
-        moments = arrays.finite_array(
-            "moments", owner, moments, rows.summary.moments.shape, model.dtype
-        )
+        shape = rows.summary.moments.shape
+        moments = arrays.finite_array("moments", owner, moments, shape, model.dtype)
     if rows.dataset is not None:
         spec = rows.dataset.element_spec
         has_weights = isinstance(spec, tuple) and len(spec) > 1
@@ -338,8 +337,7 @@ def _weighted_data(
         has_weights, unequal = sample_weight is not None, bool((weights < 1).any())
         checksum = None
         if unequal or earlier.weighted or moments is not None or earlier.moments is not None:
-            dtype = packed.dtype if isinstance(model.visible, Discrete) else np.float32
-            checksum = zlib.crc32(np.ascontiguousarray(packed, dtype).data)
+            checksum = zlib.crc32(rows.canonical(packed).data)
         new = Weighting(checksum, unequal, weights if unequal else None, moments)
     hint = "given for these rows, since `state` has that of others"
     if earlier.weighted and not has_weights:
@@ -391,10 +389,3 @@ def _call_back(callback: Callback, model: RBM, state: TrainingState, last: LastU
     )
     # A comparison of arrays counts; a loss or a list that a lambda happens to return does not.
     return answer is True or (getattr(answer, "dtype", tf.int32) == tf.bool and bool(answer))
-
-
-def _score(model: RBM, packed: np.ndarray, seed: int) -> dict[str, float]:
-    batch = unpack(model.visible, packed)
-    if isinstance(model.visible, Discrete):
-        return {"pseudolikelihood": model.log_pseudolikelihood(batch, seed=seed).numpy().mean()}
-    return {"reconstruction_error": model.reconstruction_error(batch, seed=seed).numpy().mean()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 
 import keras
 import numpy as np
@@ -56,7 +55,7 @@ def first_updates(hidden: Layer) -> tf.Tensor:
     Units that start together all saturate on the data's main split, and none is left to tell the
     smaller clusters apart. One that starts later learns what the earlier ones have left.
     """
-    count = math.prod(hidden.site_shape)
+    count = hidden.num_sites
     shape = hidden.site_shape + (1,) * (len(hidden.shape) - len(hidden.site_shape))
     return tf.constant(np.arange(count).reshape(shape) * _LAST_START // count, tf.int64)
 
@@ -110,7 +109,7 @@ def recipe(optimizer: keras.optimizers.Optimizer) -> tuple[object, ...] | None:
     return type(optimizer), text, None if constant or _stock(schedule) else schedule
 
 
-def twin(optimizer: keras.optimizers.Optimizer, model: RBM) -> keras.optimizers.Optimizer:
+def clone(optimizer: keras.optimizers.Optimizer, model: RBM) -> keras.optimizers.Optimizer:
     """Returns an optimizer with the same recipe, built on another model."""
     config, schedule = optimizer.get_config(), internals.schedule_of(optimizer)
     if schedule is not None:
@@ -120,7 +119,7 @@ def twin(optimizer: keras.optimizers.Optimizer, model: RBM) -> keras.optimizers.
     return built(type(optimizer)(**config), model)
 
 
-def hand_over(old: keras.optimizers.Optimizer, new: keras.optimizers.Optimizer) -> None:
+def carry_state_over(old: keras.optimizers.Optimizer, new: keras.optimizers.Optimizer) -> None:
     """Lets an unused optimizer go on from one with the same recipe, at its own constant rate."""
     if new is not old and not int(new.iterations) and recipe(new) and recipe(new) == recipe(old):
         for source, target in zip(old.variables, new.variables, strict=True):

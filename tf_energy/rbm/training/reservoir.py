@@ -44,10 +44,9 @@ class Population(NamedTuple):
     @classmethod
     def independent(cls, like: RBM, visible: Layer | None, count: int, seed: Streams) -> Population:
         """Exact samples of a model without weights, which has this visible layer or its own."""
-        model = annealing.ends_from_independent(like, visible, "ptt")[0]
+        model = annealing.path_from_independent(like, visible, "ptt")[0]
         model = model.replace(w=tf.zeros_like(like.w))
-        inputs = tf.zeros((count, *model.visible.shape))
-        samples = model.visible.sample_from_inputs(inputs, seed.split(count))
+        samples = sampling.draw_independent(model.visible, count, seed)
         return cls(model, samples, _equal(count), float(model.log_partition_zero_weight()))
 
     def distance(self, model: RBM, rows: tf.Tensor | None = None) -> float:
@@ -77,7 +76,7 @@ class Population(NamedTuple):
         Returns:
             The population of `model`, or None if that is out of reach, as when it has no `Z`.
         """
-        start, end = annealing.ends(self.model, model, "ptt")
+        start, end = annealing.path_ends(self.model, model, "ptt")
         count, log_z = len(self.log_weights), self.log_partition + float(self.model.delta_energy())
         now = self._replace(model=start, log_partition=log_z)
         for segment in range(_MOST_SEGMENTS):
@@ -97,13 +96,12 @@ class Population(NamedTuple):
             if not np.isfinite(log_weights).all():
                 break
             gain = float(logsumexp(log_weights))
-            reached = annealing.between(now.model, end, tf.constant(share, end.dtype))
+            reached = annealing.interpolate(now.model, end, tf.constant(share, end.dtype))
             variance = now.variance + _CAUTION * float(np.var(gains)) / count
-            now = Population(
-                reached, samples, log_weights - gain, now.log_partition + gain, variance
-            )
+            log_z = now.log_partition + gain
+            now = Population(reached, samples, log_weights - gain, log_z, variance)
             if share == 1:
-                log_z = now.log_partition - float(model.delta_energy())
+                log_z -= float(model.delta_energy())
                 return now._replace(model=model, log_partition=log_z)._corrected(anchors, seeds)
         return None
 

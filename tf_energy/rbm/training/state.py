@@ -13,12 +13,13 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_choice, check_integer, check_number
 from tf_energy.rbm import annealing
-from tf_energy.rbm.data import Data, Feed, Position, Source, unpack
+from tf_energy.rbm.data import Data, Feed, Position, Source
 from tf_energy.rbm.gradients import Penalties
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Seed, Streams
 from tf_energy.rbm.training.reservoir import COARSE_STEP, STEP, Population, Reservoir
 from tf_energy.rbm.training.update import Chains, StaticOptions
+from tf_energy.rbm.views import assign_all
 
 State = TypeVar("State", bound="TrainingState")
 
@@ -30,6 +31,7 @@ _ANNEALING_STREAM = 2**62  # Each update has the stream of its own number.
 class Settings(Penalties):
     """The defaults of `pcd`, which describes each field."""
 
+    regularize_unstandardized: bool = True
     batch_size: int = 128
     steps: int = 5
     shuffle: bool = True
@@ -96,9 +98,7 @@ class Average(tf.Module):
 
     def restart(self, model: RBM) -> None:
         """Goes on from `model`, and forgets the updates before."""
-        values = model.snapshot().leaves()
-        for variable, value in zip([*self.latest, *self.mean], 2 * values, strict=True):
-            variable.assign(value, read_value=False)
+        assign_all([*self.latest, *self.mean], 2 * model.snapshot().leaves())
         self.count.assign(0, read_value=False)
 
     def named_variables(self) -> dict[str, tf.Variable]:
@@ -233,12 +233,10 @@ class PTTState(TrainingState):
         """
         models = {each.iteration: each[1:] for each in self.reservoir.trajectory.checkpoints}
         models[self.iteration] = self._model(), self.log_partition
-        like = self.reservoir.trajectory.model
-        rows = Data(like.visible, data, sample_weight, "likelihood_curve")
+        rows = Data(self._model().visible, data, sample_weight, "likelihood_curve")
         total = rows.summary.rows * rows.summary.mean_weight
         curve = -np.array([log_z for _, log_z in models.values()])
-        for packed, weights in rows.blocks():
-            v = unpack(like.visible, packed)
+        for v, weights in rows.states():
             curve -= [weights @ each.free_energy(v).numpy() / total for each, _ in models.values()]
         return pd.Series(curve, pd.Index(list(models), name="updates"), name="log-likelihood")
 

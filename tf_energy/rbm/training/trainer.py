@@ -16,9 +16,9 @@ from tf_energy._checks import check_integer, invalid
 from tf_energy._runtime.distribution import Distribution, outside_strategy
 from tf_energy._runtime.steps import uninterrupted
 from tf_energy.rbm import arrays, gauges, sampling
-from tf_energy.rbm.data import Data, Feed, PackedRows, Position
+from tf_energy.rbm.data import Data, Feed, Position, unpack
 from tf_energy.rbm.gradients import Gradient
-from tf_energy.rbm.initialization import draw_rows, independent_units, with_random_weights
+from tf_energy.rbm.initialization import independent_units, with_random_weights
 from tf_energy.rbm.layers import ExponentialFamily
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.streams import Seed, Streams
@@ -26,6 +26,7 @@ from tf_energy.rbm.training import engine, optimizers, update
 from tf_energy.rbm.training.reservoir import FINE_STEP, STEP, Population
 from tf_energy.rbm.training.state import Average, PTTState, Settings, State, TrainingState
 from tf_energy.rbm.training.update import Chains, Hyperparameters
+from tf_energy.rbm.views import assign_all
 
 # About a second of products on a small machine: the longest that Ctrl-C has to wait.
 _MULTIPLICATIONS_A_CALL = 1e11
@@ -85,7 +86,7 @@ def begin(
         packed, weights = next(data.windows())
         stride = math.ceil(len(weights) / _ROWS_FOR_OFFSETS)
         first = gauges.fitted_to_visible(first, data, settings.epsilon_v)
-        sample = PackedRows(packed[::stride], weights[::stride])
+        sample = unpack(model.visible, packed[::stride]), weights[::stride]
         first = gauges.fitted_to_hidden(first, [sample], 1.0, settings.epsilon_h)
     first = update.in_gauge(first, settings.static())[0]
     states = _first_chains(first, chains, streams, kind.method)
@@ -116,7 +117,7 @@ def _first_chains(model: RBM, chains: int | ArrayLike, streams: Streams, owner: 
     layer = model.visible
     if isinstance(chains, numbers.Integral):
         count = check_integer("chains", owner, chains)
-        v = layer.sample_from_inputs(tf.zeros((count, *layer.shape)), streams.fold(0).split(count))
+        v = sampling.draw_independent(layer, count, streams.fold(0))
     else:
         v = arrays.as_float(chains, model.dtype)
         if v.shape[1:] != layer.shape or not v.shape.rank or not len(v):
@@ -145,18 +146,18 @@ class PCDTrainer:
         scale, mean = workers.on_chief(
             lambda: optimizers.scale_and_mean(state.optimizer, model, data)
         )
-        paced = isinstance(state, PTTState) and optimizers.is_default(state.optimizer)
+        is_default_ptt = isinstance(state, PTTState) and optimizers.is_default(state.optimizer)
         self.hyper = Hyperparameters(
-            tf.constant(state.seed, tf.uint64),
-            tf.constant(settings.steps, tf.int32),
-            arrays.as_float(settings.damping, dtype),
-            arrays.as_float(settings.epsilon_h, dtype),
-            {name: tf.constant(value, dtype) for name, value in settings.strengths().items()},
-            self._visible_moments(),
-            None if scale is None else arrays.as_float(scale, dtype),
-            None if mean is None else arrays.as_float(mean, dtype),
-            tf.constant(_FIELD_RATE, dtype) if paced else None,
-            optimizers.first_updates(model.hidden) if paced else None,
+            key=tf.constant(state.seed, tf.uint64),
+            steps=tf.constant(settings.steps, tf.int32),
+            damping=arrays.as_float(settings.damping, dtype),
+            epsilon=arrays.as_float(settings.epsilon_h, dtype),
+            strengths={name: tf.constant(x, dtype) for name, x in settings.strengths().items()},
+            moments=self._visible_moments(),
+            data_scale=None if scale is None else arrays.as_float(scale, dtype),
+            data_mean=None if mean is None else arrays.as_float(mean, dtype),
+            field_rate=tf.constant(_FIELD_RATE, dtype) if is_default_ptt else None,
+            first_updates=optimizers.first_updates(model.hidden) if is_default_ptt else None,
         )
         rows = 2 * (settings.steps + 1) * max(batch_size, len(state.chains))
         work = rows * model.visible.size * model.hidden.size
@@ -230,31 +231,27 @@ class PCDTrainer:
     def _progress(self, index: int) -> engine.Progress:
         state, average = self.state, self.state.average
         return engine.Progress(
-            tf.constant(index),
-            Chains(state.chains, state.hidden_chains),
-            [x.read_value() for x in average.mean] if average and _averages(state) else [],
-            average.count.read_value() if average else tf.constant(0, tf.float64),
-            tf.constant(1, self.model.dtype),
-            tf.constant(1, self.model.dtype),
+            index=tf.constant(index),
+            chains=Chains(state.chains, state.hidden_chains),
+            mean=[x.read_value() for x in average.mean] if average and _averages(state) else [],
+            count=average.count.read_value() if average else tf.constant(0, tf.float64),
+            acceptance=tf.constant(1, self.model.dtype),
+            step_factor=tf.constant(1, self.model.dtype),
         )
 
     def _keep(
         self, values: list[tf.Tensor], progress: engine.Progress, done: int, position: Position
     ) -> None:
         with uninterrupted():
-            for variable, value in self._assignments(values, progress):
-                variable.assign(value, read_value=False)
+            self._assign(values, progress)
             self.state.advance(progress.chains, done + int(progress.index), position)
 
-    def _assignments(
-        self, values: list[tf.Tensor], progress: engine.Progress
-    ) -> list[tuple[tf.Variable, tf.Tensor]]:
-        pairs = list(zip(self.variables, values, strict=True))
+    def _assign(self, values: list[tf.Tensor], progress: engine.Progress) -> None:
+        assign_all(self.variables, values)
         if average := self.state.average:
             mean = progress.mean or values[: len(average.mean)]
-            pairs += zip([*average.mean, *self.model.leaves()], 2 * mean, strict=True)
-            pairs.append((average.count, progress.count))
-        return pairs
+            variables = *average.mean, *self.model.leaves(), average.count
+            assign_all(variables, [*mean, *mean, progress.count])
 
 
 class PTTTrainer(PCDTrainer):
@@ -268,7 +265,7 @@ class PTTTrainer(PCDTrainer):
         if self.data.dataset is None or reservoir.frozen_at.numpy() < 0:
             shape = reservoir.anchors.shape
             streams = Streams.from_seed(self.state.seed).fold(_ANCHORS)
-            rows = draw_rows(self.data, shape[0] * shape[1], streams)
+            rows = self.data.draw(shape[0] * shape[1], streams)
             reservoir.anchors.assign(tf.reshape(rows, shape), read_value=False)
         return super().run(until, [*periods, _UPDATES_BETWEEN_FREEZES])
 
@@ -332,11 +329,7 @@ class PTTTrainer(PCDTrainer):
         acceptance, factor = reservoir.acceptance.read_value(), reservoir.step_factor.read_value()
         return super()._progress(index)._replace(acceptance=acceptance, step_factor=factor)
 
-    def _assignments(
-        self, values: list[tf.Tensor], progress: engine.Progress
-    ) -> list[tuple[tf.Variable, tf.Tensor]]:
-        return [
-            *super()._assignments(values, progress),
-            (self.state.reservoir.acceptance, progress.acceptance),
-            (self.state.reservoir.step_factor, progress.step_factor),
-        ]
+    def _assign(self, values: list[tf.Tensor], progress: engine.Progress) -> None:
+        super()._assign(values, progress)
+        self.state.reservoir.acceptance.assign(progress.acceptance, read_value=False)
+        self.state.reservoir.step_factor.assign(progress.step_factor, read_value=False)

@@ -9,7 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from tf_energy._runtime.distribution import Distribution
 from tf_energy.rbm import annealing, arrays, gauges, sampling
+from tf_energy.rbm.data import unpack
 from tf_energy.rbm.gradients import Gradient, add_penalties, summed_free_energy_gradient
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.sampling import choose
@@ -85,6 +87,22 @@ class Proposals(NamedTuple):
         return tf.gather(self.anchors, number % self.anchors.shape[0])
 
 
+class Update(NamedTuple):
+    """What one update is given, alike on all replicas.
+
+    Attributes:
+        iteration: The number of updates before it.
+        packed: Its batch, `(batch_size, ...)`.
+        weights: `(batch_size,)`. They add up to the batch's relative weight.
+    """
+
+    iteration: tf.Tensor
+    packed: tf.Tensor
+    weights: tf.Tensor
+    hyper: Hyperparameters
+    proposals: Proposals | None
+
+
 class ReplicaSums(NamedTuple):
     """What adds up over replicas.
 
@@ -101,29 +119,17 @@ class ReplicaSums(NamedTuple):
 def measure(
     model: RBM,
     chains: Chains,
-    batch: tf.Tensor,
-    weights: tf.Tensor,
-    chain_weight: tf.Tensor,
-    streams: Streams,
-    hyper: Hyperparameters,
+    update: Update,
     static: StaticOptions,
-    proposals: Proposals | None,
-    iteration: tf.Tensor,
+    replicas: Distribution,
+    replica: int | tf.Tensor,
 ) -> tuple[Chains, ReplicaSums]:
-    """Advances the chains, and contrasts them with a batch.
-
-    Args:
-        model: A view.
-        chains: This replica's chains.
-        batch: This replica's rows, `(rows, *visible.shape)`.
-        weights: `(rows,)`. Over all replicas they add up to the batch's relative weight.
-        chain_weight: That weight, divided by the number of all chains.
-        streams: One stream for each chain.
-        hyper: Numeric options.
-        static: Other options.
-        proposals: For `ptt`, the states that the chains may take over.
-        iteration: The number of updates before this one.
-    """
+    """Advances one replica's chains, and contrasts them with its share of the batch."""
+    hyper, count = update.hyper, chains.visible.shape[0]
+    batch = unpack(model.visible, replicas.share(replica, update.packed))
+    weights = replicas.share(replica, update.weights)
+    # A chain's stream follows from its number, wherever it runs.
+    streams = Streams(hyper.key).fold(update.iteration).split(count, replica * count)
     if static.bfloat16:
         model = model.replace(w=tf.cast(model.w, tf.bfloat16))
     # The first half-sweep was taken along with the last gradient, which saves one product in six.
@@ -133,18 +139,13 @@ def measure(
     both = tf.concat([batch, v], 0)
     inputs = model.inputs_h_from_v(both)
 
-    against = tf.fill([v.shape[0]], -chain_weight)
+    against = tf.fill([count], -tf.reduce_sum(update.weights) / (count * replicas.replicas))
     gradient = summed_free_energy_gradient(model, both, inputs, tf.concat([weights, against], 0))
     if hyper.moments is not None:
         of_data = model.visible.energy_gradient_from_moments(hyper.moments * tf.reduce_sum(weights))
         of_chains = model.visible.summed_energy_gradient(v, against)
         gradient = gradient._replace(visible=tf.nest.map_structure(tf.add, of_data, of_chains))
-    own = inputs[batch.shape[0] :]
-    offers: list[tf.Tensor] = []
-    if proposals is None:
-        chains = Chains(v, model.hidden.sample_from_inputs(own, streams.fold(2)))
-    else:
-        chains, offers = _across_modes(model, v, own, proposals, iteration, hyper.steps, streams)
+    chains, offers = _with_hidden(model, v, inputs[batch.shape[0] :], update, streams)
 
     terms = []
     if model.offset_h is not None:
@@ -153,26 +154,23 @@ def measure(
         terms.append(model.hidden.mean_from_inputs(inputs))
     if model.scale_h is not None:
         terms.append(model.hidden.var_from_inputs(inputs) + tf.square(terms[0]))
-    data_only = tf.pad(weights, [(0, v.shape[0])])
+    data_only = tf.pad(weights, [(0, count)])
     sums = [arrays.weighted_sum(term, data_only, model.hidden.shape) for term in terms]
     return chains, ReplicaSums(gradient, sums, offers)
 
 
-def _across_modes(
-    model: RBM,
-    v: tf.Tensor,
-    inputs: tf.Tensor,
-    proposals: Proposals,
-    iteration: tf.Tensor,
-    steps: tf.Tensor,
-    streams: Streams,
+def _with_hidden(
+    model: RBM, v: tf.Tensor, inputs: tf.Tensor, update: Update, streams: Streams
 ) -> tuple[Chains, list[tf.Tensor]]:
-    """Draws `h` from the `inputs` of `v`, with the swaps and hops that are due in this update.
+    """Draws `h` from the `inputs` of `v`, with any swaps and hops that are due in this update.
 
     Returns:
         The chains, and the `offers` of `ReplicaSums`.
     """
-    period = tf.cast(updates_between_swaps(steps), tf.int64)
+    iteration, proposals = update.iteration, update.proposals
+    if proposals is None:
+        return Chains(v, model.hidden.sample_from_inputs(inputs, streams.fold(2))), []
+    period = tf.cast(updates_between_swaps(update.hyper.steps), tf.int64)
     v, inputs, offers = tf.cond(
         iteration % period == 0,
         lambda: _swap(model, v, inputs, proposals, streams.fold(3)),
@@ -218,7 +216,7 @@ def implied_offsets(sums: list[tf.Tensor], total: tf.Tensor, hyper: Hyperparamet
     return hyper.data_mean, hidden
 
 
-def completed(
+def penalized(
     gradient: Gradient, model: RBM, offsets: Offsets, hyper: Hyperparameters, static: StaticOptions
 ) -> Gradient:
     """Returns what the optimizer descends: the gradient with penalties, within the gauge."""
@@ -240,12 +238,10 @@ def in_data_units(before: RBM, after: RBM, scale: tf.Tensor, static: StaticOptio
     def divided(old: tf.Tensor, new: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
         return old + (new - old) / divisor
 
-    visible = after.visible.replace(
-        **{
-            name: divided(getattr(before.visible, name), getattr(after.visible, name), scale**power)
-            for name, power in after.visible.scale_powers.items()
-        }
-    )
+    old, new = before.visible, after.visible
+    powers = new.scale_powers.items()
+    moved = {name: divided(getattr(old, name), getattr(new, name), scale**k) for name, k in powers}
+    visible = new.replace(**moved)
     if after.scale_v is not None:
         return after.replace(visible=visible)
     if static.rescale and after.hidden.scale_powers:  # Unit norms absorb the common scale.
@@ -279,28 +275,26 @@ def centered(before: RBM, after: RBM, mean_v: tf.Tensor, mean_h: tf.Tensor) -> R
     )
 
 
-def shortened(before: RBM, after: RBM, rows: tf.Tensor, radius: tf.Tensor) -> RBM:
+def in_trust_region(before: RBM, after: RBM, rows: tf.Tensor, radius: tf.Tensor) -> RBM:
     """Shortens a step until the change in the free energies of `rows` spreads by at most `radius`.
 
     Adam moves all weights at once, which can swing the odds of two modes by several nats.
     """
     old, new = (x.free_energy_from_inputs(rows, x.inputs_h_from_v(rows)) for x in (before, after))
-    return annealing.between(
-        after, before, 1 - radius / tf.maximum(tf.math.reduce_std(new - old), radius)
-    )
+    kept = radius / tf.maximum(tf.math.reduce_std(new - old), radius)
+    return annealing.interpolate(after, before, 1 - kept)
 
 
 def averaged(mean: RBM, latest: RBM, count: tf.Tensor, static: StaticOptions) -> RBM:
     """Adds `latest` to the mean of `count` updates, as if both were plain models."""
     if latest.offset_h is not None:
         mean = gauges.with_hidden_gauge(mean, latest.offset_h, latest.scale_h)
-    visible, hidden = map(annealing.with_positive_precisions, (latest.visible, latest.hidden))
     kept = tf.cast(count / (count + _AVERAGE_POWER + 1), mean.dtype)
-    mean = annealing.between(latest.replace(visible=visible, hidden=hidden), mean, kept)
+    mean = annealing.interpolate(annealing.with_positive_precisions(latest), mean, kept)
     return in_gauge(mean, static._replace(zerosum=False))[0]
 
 
-def following_hidden(
+def with_running_gauge(
     model: RBM, sums: list[tf.Tensor], total: tf.Tensor, hyper: Hyperparameters
 ) -> RBM:
     """Moves any hidden offsets and scales toward the statistics of a batch of weight `total`."""

@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
@@ -166,6 +167,20 @@ def test_every_form_of_the_same_data_gives_the_same_model():
         model = potts()
         train(model, data, sample_weight=weights, **options)
         assert_same(model, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tf.data.Dataset.from_tensor_slices((BITS,)),
+        lambda: pd.DataFrame(BITS).astype({0: bool, 1: float}),
+        lambda: pd.DataFrame(BITS).convert_dtypes(),
+    ],
+    ids=["1-tuples", "mixed columns", "nullable columns"],
+)
+def test_data_in_other_wrappings_is_read_like_the_array(make):
+    layer = rbm.initialize(rbm.Binary(shape=3), make())
+    assert_allclose(layer.mean_from_inputs(), BITS.mean(0), rtol=1e-6)
 
 
 def test_a_long_dataset_is_streamed_and_each_epoch_uses_each_row_once(monkeypatch):
@@ -366,6 +381,7 @@ def test_gaussian_units_train_on_images_with_a_constant_border(white, border):
         (rbm.Binary, BITS.T, {}, r"rows of shape \(3,\)"),
         (rbm.Binary, BITS[:0], {}, "at least one row"),
         (rbm.Binary, BITS.astype(str), {}, "numeric"),
+        (rbm.Binary, pd.DataFrame([[0, 1, None]], dtype="Int64"), {}, "numeric"),
         (rbm.Binary, BITS[:4], {"sample_weight": (0, 0, 1, 1)}, "positive"),
         (rbm.Binary, BITS[:2], {"sample_weight": (np.inf, 1)}, "finite"),
         (rbm.Binary, BITS, {"sample_weight": (1, 1)}, r"shape \(30,\)"),

@@ -185,6 +185,8 @@ class Data:
         if isinstance(layer, Potts):
             codes = codes_for(source, layer.labels, layer.shape, self._owner)
         x = np.asarray(source) if codes is None else np.atleast_2d(codes)
+        if x.dtype == object:  # As a DataFrame of booleans and numbers gives.
+            x = np.array(x.tolist())
         if x.dtype.kind not in "biuf":
             raise invalid("data", self._owner, "a numeric array or a tf.data.Dataset", source)
         coded = isinstance(layer, Potts) and x.ndim > 0 and x.shape[1:] == layer.site_shape

@@ -39,6 +39,11 @@ def test_planted_contacts_are_found_despite_runs_of_gaps(alphabet):
     assert (scores == scores.T).all()
 
 
+def test_top_contacts_ranks_unsigned_counts():
+    counts = np.array([[0, 0, 7], [0, 0, 3], [7, 3, 0]], np.uint8)
+    assert rbm.top_contacts(counts, min_separation=1)["score"].tolist() == [7, 3, 0]
+
+
 def test_top_contacts_gives_residue_numbers():
     best = rbm.top_contacts([[0, 1, 7], [1, 0, 3], [7, 3, 0]], 2, 1, site_numbers=[21, 22, 30])
     assert best[["residue_i", "residue_j"]].to_numpy().tolist() == [[21, 30], [22, 30]]

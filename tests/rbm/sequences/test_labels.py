@@ -231,3 +231,9 @@ def test_without_site_numbers_variants_count_the_wild_types_residues(unlabelled)
 def test_a_bad_variant_is_refused_by_name(model, name, message):
     with pytest.raises(ValueError, match=f"'{name}'.*{message}"):
         rbm.score_variants(model, "ACGG", ["A21C", name])
+
+
+def test_batch_weights_has_one_weight_for_each_sequence():
+    family = rbm.Alignment.from_sequences(["ACGU", "ACGA", "AC-A", "UCGA"])
+    layer = rbm.initialize(rbm.Potts(shape=(4, 5)), family)
+    assert layer.batch_weights(family).numpy().tolist() == [0.25] * 4

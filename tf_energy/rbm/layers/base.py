@@ -254,7 +254,7 @@ class Layer(Parametrized):
     def batch_weights(self, x: States, sample_weight: ArrayLike | None = None) -> tf.Tensor:
         """Returns one weight for each row of `x`, `(rows,)`, summing to one."""
         if sample_weight is None:
-            weights = tf.ones(tf.size(x) // self.size, tf.float64)
+            weights = tf.ones(tf.size(self.check_shape(x)) // self.size, tf.float64)
         else:
             weights = arrays.positive_weights(sample_weight, self.batch_shape(x), repr(self))
             weights /= tf.reduce_max(weights)

@@ -187,7 +187,7 @@ def top_contacts(
         raise invalid("scores", owner, "a square matrix", scores.shape)
     count = len(scores) if count is None else check_integer("count", owner, count)
     i, j = np.triu_indices(len(scores), check_integer("min_separation", owner, min_separation))
-    best = np.argsort(-scores[i, j], kind="stable")[:count]
+    best = np.argsort(-scores[i, j].astype(float), kind="stable")[:count]
     table = pd.DataFrame({"i": i[best], "j": j[best], "score": scores[i, j][best]})
     if site_numbers is None:
         return table

@@ -184,6 +184,11 @@ def _is_ordinary(numbers: np.ndarray, default_value: float | Sequence[float] | N
         return ~np.isnan(numbers) & ~np.isin(numbers, np.r_[codes, codes.astype(np.float32)])
 
 
+def _marks(config: FeatureConfig) -> list[Category | None]:
+    """The values that are no measurement or category: the special codes, or the default value."""
+    return [*special_codes(config)] or [config.default_value]
+
+
 def _find_categories(config: FeatureConfig, column: Column) -> None:
     """Sets the vocabulary, if the column or the config says that there are categories."""
     declared = column.declared or isinstance(config.monotonicity, list)
@@ -195,13 +200,13 @@ def _find_categories(config: FeatureConfig, column: Column) -> None:
         return
     owner, found = f"feature {config.name!r}", list(count_categories(column))
     if config.default_value is not None:  # Special codes join the vocabulary after all others.
-        codes = set(map(Vocabulary(found).code, special_codes(config) or [config.default_value]))
+        codes = set(map(Vocabulary(found).code, _marks(config)))
         found = [category for code, category in enumerate(found) if code not in codes]
     if column.ordered:
         pass
     elif isinstance(config.monotonicity, list):
         named = set(np.ravel(np.array(config.monotonicity, object)))
-        named -= set(special_codes(config) or [config.default_value])
+        named -= set(_marks(config))
         # A category that the order names may be absent from one sample of the data. Beside one
         # that the order leaves out, it is more likely misspelled, and the model refuses it.
         if set(found) <= named:
@@ -217,24 +222,20 @@ def _find_categories(config: FeatureConfig, column: Column) -> None:
 def _holds_words(config: FeatureConfig, column: Column) -> bool:
     """Whether a text column holds words. If it is mostly like numbers, it could be either."""
     counts = count_categories(column)
-    for code in special_codes(config) or [config.default_value]:
+    for code in _marks(config):
         counts.pop(str(code), None)
     distinct = np.array(list(counts), object)
     unread = distinct[parse_numbers(distinct)[1]].tolist()
     words = [entry for entry in unread if not _FORMATTED_NUMBER.fullmatch(entry)]
-    numeric_rows = (sum(counts.values()) - sum(map(counts.__getitem__, words))) / max(
-        1, len(column)
-    )
-    if unread and (2 * len(words) < len(distinct) or numeric_rows > _FEWEST_NUMERIC_ROWS):
+    numeric = sum(counts.values()) - sum(counts[word] for word in words)
+    if unread and (2 * len(words) < len(distinct) or numeric / len(column) > _FEWEST_NUMERIC_ROWS):
         allowed = (
             "numbers, dates or words (convert these entries with `pd.to_datetime` or"
             " `pd.to_numeric`, or replace them with NaN; if they are categories, say so with"
             ' `astype("category")` or a `vocabulary_list`)'
         )
         raise invalid(config.name, "the input", allowed, unread)
-    if not unread and any(
-        isinstance(c, str) for c in special_codes(config) or [config.default_value]
-    ):
+    if not unread and any(isinstance(c, str) for c in _marks(config)):
         allowed = "a number, as its column holds numbers (replace that text with NaN)"
         raise invalid("default_value", f"feature {config.name!r}", allowed, config.default_value)
     return bool(unread)

@@ -157,9 +157,8 @@ class _SameShape:
                 for each in (self.coefficients, self.moments)
             )
             others = moments[tuple(slice(1) if is_fixed else slice(None) for is_fixed in pattern)]
-            reduced = (coefficients * others).sum(tuple(np.flatnonzero(~pattern))) * weights[
-                members
-            ]
+            reduced = (coefficients * others).sum(tuple(np.flatnonzero(~pattern)))
+            reduced *= weights[members]
             products = self._products(outputs, np.flatnonzero(pattern).tolist(), members)
             total += reduced.ravel() @ products.reshape(reduced.size, -1)
         return total

@@ -10,15 +10,15 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.terms import Curve, Factored, Term
 
-# An array of the namespace in use. Operators work on it, with NumPy constants on their right.
-Array: TypeAlias = Any
+# A graph passes tensors instead, whose operators work alike with NumPy constants on their right.
+Array: TypeAlias = np.ndarray
 
 _NUMBERS_PER_BLOCK = 2**16
 # Counting this many keypoints below a value takes as long as three steps of a binary search.

@@ -137,7 +137,7 @@ def test_a_new_id_does_not_get_the_effect_of_ids_too_rare_to_keep():
     group = np.arange(200) // 5
     ids = np.where(group < 3, np.nan, group)[:, None]
     labels, zeros = np.where(group < 3, 9.0, group % 2)[:, None], np.zeros((200, 1))
-    rows = groups.Leftovers(ids, zeros, labels, zeros, np.ones(200), group)
+    rows = groups.Residuals(ids, zeros, labels, zeros, np.ones(200), group)
     effects = rows.fit_effects(PointwiseLoss(), "float32")
     asked = np.float32([[np.nan], [-1], [40], [5], [39]])
     np.testing.assert_allclose(effects(asked, zeros[:5])[:, 0], [0, 0, 0, 1, 1], atol=0.02)
@@ -154,7 +154,7 @@ def test_a_groups_line_and_its_leave_one_out_loss_match_a_ridge_regression():
         return np.linalg.solve(system, design.T * own @ y)
 
     left_out = [design[row] @ solve(weights * (np.arange(12) != row)) for row in range(12)]
-    rows = groups.Leftovers(x[:, None], x[:, None], y[:, None], np.zeros((12, 1)), weights, group)
+    rows = groups.Residuals(x[:, None], x[:, None], y[:, None], np.zeros((12, 1)), weights, group)
     lines = rows.lines(PointwiseLoss(), 0.3, 0, 2)
     np.testing.assert_allclose(lines.values[..., 0].T.ravel(), solve(weights))
     assert lines.loss == pytest.approx(np.average((y - left_out) ** 2, weights=weights))

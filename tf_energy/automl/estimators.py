@@ -11,7 +11,6 @@ from collections.abc import Mapping
 import keras
 import numpy as np
 from sklearn import base
-from sklearn.utils.validation import check_is_fitted
 
 from tf_energy._checks import check_number
 from tf_energy._progress import progress_bar
@@ -19,18 +18,13 @@ from tf_energy._tables import Table
 from tf_energy.automl.folds import Deadline
 from tf_energy.automl.search import CANDIDATES, TableSearch
 from tf_energy.lattice.fitting import inputs, storage
-from tf_energy.lattice.fitting.base import LatticeEstimator, Learned, validation_method
+from tf_energy.lattice.fitting.base import LatticeEstimator
 from tf_energy.lattice.fitting.estimators import LatticeClassifier, LatticeRegressor
-from tf_energy.lattice.fitting.tables import Task
+from tf_energy.lattice.fitting.task import Task
 
 
 class _AdaNetEstimator(LatticeEstimator):
     time_limit: float | None
-    monotonicity = feature_configs = max_steps = None
-    interactions = "auto"
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return "model_" in vars(self)
 
     def __getstate__(self) -> dict[str, object]:
         return base.BaseEstimator.__getstate__(self)
@@ -41,10 +35,10 @@ class _AdaNetEstimator(LatticeEstimator):
     def _restore(self, model: keras.Model) -> None:
         self.model_ = model
 
-    def _search(self, task: Task) -> Learned:
+    def _search(self, task: Task) -> None:
         limit = self.time_limit
         deadline = Deadline(
-            limit if limit is None else check_number("time_limit", type(self).__name__, limit, 0)
+            None if limit is None else check_number("time_limit", self._owner, limit, 0)
         )
         with progress_bar("fit", len(CANDIDATES), bool(self.verbose), "candidate") as bar:
 
@@ -54,15 +48,10 @@ class _AdaNetEstimator(LatticeEstimator):
 
             search = TableSearch(task, deadline)
             with deadline.ended_by_ctrl_c():
-                result = search.run(report)
+                outcome = search.run(report)
             bar.update(len(CANDIDATES) - bar.n)
-        names = "model_", "validation_loss_", "leaderboard_", "history_"
-        splits = search.splits
-        method = validation_method(task, len(splits.judging), splits.group_size > 1)
-        return dict(zip(names, result, strict=True)) | {"validation_method_": method}
-
-    def _keep(self, learned: Learned) -> None:
-        LatticeEstimator._keep(self, learned)
+        self.model_, self.validation_loss_, self.leaderboard_, self.history_ = outcome
+        self.validation_method_ = task.validation_method(search.splits)
 
     def _scores(self, X: Table) -> np.ndarray:
         """The model's `(rows, units)` outputs."""
@@ -127,7 +116,6 @@ class AdaNetRegressor(_AdaNetEstimator, LatticeRegressor):
         Returns:
             `(rows,)` means, or medians for absolute error.
         """
-        check_is_fitted(self)
         return self._scores(X)[:, 0]
 
 

@@ -62,13 +62,20 @@ class Folds:
     def loss_of(self, held_out: np.ndarray) -> float:
         """Returns the mean loss of `(judged, units)` held-out scores."""
         labels, offsets = self._judged_rows
-        with np.errstate(all="ignore"):
-            losses = self.loss(labels, held_out + offsets)[:, 0]
-        return float(np.average(losses, weights=self.weights))
+        return mean_loss(self.loss, labels, held_out + offsets, self.weights)
 
     @functools.cached_property
     def _judged_rows(self) -> tuple[np.ndarray, np.ndarray]:
         return self.labels[self.judged[1]], self.offsets[self.judged[1], None]
+
+
+def mean_loss(
+    loss: PointwiseLoss, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray
+) -> float:
+    """Returns the weighted mean loss of `(rows, units)` scores; infinity if they overflow."""
+    with np.errstate(all="ignore"):
+        mean = np.average(loss(labels, scores)[:, 0], weights=weights)
+    return math.inf if np.isnan(mean) else float(mean)
 
 
 class LossHead(estimator.Head):

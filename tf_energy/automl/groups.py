@@ -7,18 +7,16 @@ the random effects of a mixed model, fitted to what the candidates leave over.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
-import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from tf_energy._checks import check_format_version
 from tf_energy._losses import Link, PointwiseLoss
+from tf_energy.automl.folds import mean_loss
+from tf_energy.automl.model import GroupEffects, group_keys
 
-FORMAT_VERSION = 1
 # Ridges, in rows: of the intercept, then of a slope for each standard deviation.
 _RIDGES, _SLOPE_RIDGES = (0.03, 0.1, 0.3, 1, 3, 10), (0.1, 0.5, 2.5)
 _CHOOSING_ROWS, _MOST_SLOPES, _NEWTON_STEPS = 10_000, 30, 6
@@ -26,70 +24,6 @@ _CHOOSING_ROWS, _MOST_SLOPES, _NEWTON_STEPS = 10_000, 30, 6
 _GAIN = 0.01
 # The share of groups that a column must be constant in, and that such columns must tell apart.
 _NEARLY_ALL = 0.95
-
-
-@keras.saving.register_keras_serializable(package="tf_energy")
-class GroupEffects(keras.Layer):
-    """Maps the encoded table and its codes to `(batch, units)`, which is 0 for a new group.
-
-    Args:
-        columns: Those whose values together name a group.
-        trend: The column of the codes along which each group has a slope.
-        shape: The numbers of groups and of units.
-        **kwargs: For `keras.Layer`.
-    """
-
-    def __init__(
-        self, columns: Sequence[int], trend: int, shape: Sequence[int], **kwargs: object
-    ) -> None:
-        super().__init__(**kwargs | {"autocast": False})
-        self.columns, self.trend = np.array(columns, np.int32), trend
-        self.keys = self.add_weight(shape[:1], "zeros", "int64", trainable=False, name="keys")
-        self.lines = self.add_weight(
-            (shape[0], 2, shape[1]), "zeros", trainable=False, name="lines"
-        )
-        self.built = True
-
-    def call(self, encoded: tf.Tensor, codes: tf.Tensor) -> tf.Tensor:
-        """Returns each row's effect."""
-        wanted, count = _keys_of(encoded, self.columns), self.keys.shape[0]
-        # XLA's own search would compare every row with every key.
-        places = tf.zeros_like(wanted, tf.int32)
-        for power in reversed(range(count.bit_length())):
-            later = tf.minimum(places + 2**power, count - 1)
-            places = tf.where(tf.gather(self.keys, later) <= wanted, later, places)
-        intercepts, slopes = tf.unstack(tf.gather(self.lines, places), axis=1)
-        x = tf.cast(codes[:, self.trend, None], self.dtype)
-        effects = intercepts + slopes * tf.where(tf.math.is_nan(x), tf.zeros_like(x), x)
-        return effects * tf.cast(
-            tf.equal(tf.gather(self.keys, places), wanted)[:, None], self.dtype
-        )
-
-    def get_config(self) -> dict[str, object]:
-        """Returns the arguments of this layer."""
-        return super().get_config() | {
-            "format_version": FORMAT_VERSION,
-            "columns": self.columns.tolist(),
-            "trend": self.trend,
-            "shape": list(self.lines.shape)[::2],
-        }
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """Returns the layer that `get_config` described."""
-        arguments = dict(config)
-        check_format_version(cls.__name__, arguments.pop("format_version"), FORMAT_VERSION)
-        return cls(**arguments)
-
-
-def _keys_of(encoded: tf.Tensor, columns: np.ndarray) -> tf.Tensor:
-    """A `(batch,)` hash of some columns. Stored models depend on it."""
-    values = tf.cast(tf.gather(encoded, columns, axis=1), tf.float32)
-    # A gap has many spellings, among them the code -1 of an unseen category, and 0 has two.
-    values = tf.where(tf.math.is_nan(values), -1.0, values)
-    bits = tf.where(tf.equal(values, 0), 0, tf.bitcast(values, tf.int32))
-    factors = [pow(0x9E3779B97F4A7C15, place + 1, 2**62) for place in range(len(columns))]
-    return tf.reduce_sum(tf.cast(bits, tf.int64) * np.array(factors, np.int64), axis=1)
 
 
 class Lines(NamedTuple):
@@ -100,7 +34,7 @@ class Lines(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Leftovers:
+class Residuals:
     """Training rows with the ensemble's scores.
 
     Attributes:
@@ -126,7 +60,9 @@ class Leftovers:
         columns = np.flatnonzero(is_fixed)
         if not len(columns):
             return None
-        keys, groups = np.unique(_keys_of(tf.constant(self.encoded), columns), return_inverse=True)
+        keys, groups = np.unique(
+            group_keys(tf.constant(self.encoded), columns), return_inverse=True
+        )
         # An id that was too rare to keep reads as a gap, as every new one will.
         names = pd.DataFrame(self.encoded[:, columns])
         is_named = names[names.nunique().idxmax()].notna().to_numpy()
@@ -135,9 +71,9 @@ class Leftovers:
             return None  # New groups would pass for known ones.
         rows = dataclasses.replace(self, groups=groups)
         some = groups < len(keys) * _CHOOSING_ROWS / len(groups)
-        sample = Leftovers(*(each[some] for each in vars(rows).values()))
+        sample = Residuals(*(each[some] for each in vars(rows).values()))
         lowest, ridge = min((sample.lines(loss, each).loss, each) for each in _RIDGES)
-        if not lowest < (1 - _GAIN) * sample._loss(loss, sample.scores):
+        if not lowest < (1 - _GAIN) * mean_loss(loss, sample.labels, sample.scores, sample.weights):
             return None
         trends = np.flatnonzero(~is_fixed & self.codes.any(axis=0))[:_MOST_SLOPES].tolist()
         tried = (
@@ -150,11 +86,6 @@ class Leftovers:
         layer = GroupEffects(columns.tolist(), trend, values.shape[::2], dtype=dtype)
         layer.set_weights([keys[named], values])
         return layer
-
-    def _loss(self, loss: PointwiseLoss, scores: np.ndarray) -> float:
-        with np.errstate(all="ignore"):
-            mean = np.average(loss(self.labels, scores)[:, 0], weights=self.weights)
-        return float(np.nan_to_num(mean, nan=np.inf))
 
     def _sums(self, values: np.ndarray) -> np.ndarray:
         """The weighted `(groups, units)` sums of `(rows, units)` values."""
@@ -186,8 +117,7 @@ class Leftovers:
         # One more Newton step, without a row, gives that row's leave-one-out score.
         a, b, c = a[groups], b[groups], c[groups]
         reach = self.weights[:, None] * (c - 2 * b * x + a * x**2) / (a * c - b * b)
-        left_out = scores + loss.derivatives(self.labels, scores)[0] * reach / (
-            1 - curvature * reach
-        )
+        gradient = loss.derivatives(self.labels, scores)[0]
+        left_out = scores + gradient * reach / (1 - curvature * reach)
         values = np.stack([intercepts - slopes * middles / spread, slopes / spread], axis=1)
-        return Lines(values, self._loss(loss, left_out))
+        return Lines(values, mean_loss(loss, self.labels, left_out, self.weights))

@@ -6,23 +6,22 @@ machines of Radhakrishnan and others. Some training rows are the centres (NystrÃ
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 from scipy import linalg
 
-from tf_energy._checks import check_format_version
 from tf_energy._losses import Array
 from tf_energy._threads import thread_map
 from tf_energy.adanet.column_layers import NetworkInput
 from tf_energy.automl.folds import Deadline, Fitted, Folds
+from tf_energy.automl.model import EncodingLayer
 from tf_energy.lattice.ops.curves import piecewise_linear
+from tf_energy.lattice.serialization import register
 
-FORMAT_VERSION = 1
 # On a larger table this few centres would add nothing to the networks.
 _MOST_ROWS, _MOST_INPUTS = 40_000, 600
 _CENTRES, _METRIC_ROWS, _METRICS, _NEWTON_STEPS = 500, 1500, 3, 4
@@ -32,8 +31,8 @@ _BANDWIDTH = 0.7
 _RIDGES, _RIDGE_STEPS = 0.3 * 4.0 ** np.arange(-3, 3), np.array([0.25, 1, 2.5])
 
 
-@keras.saving.register_keras_serializable(package="tf_energy")
-class Kernels(keras.Layer):
+@register
+class Kernels(EncodingLayer):
     """Maps `(batch, features)` codes to `(batch, units)`: the sum of several kernel models.
 
     Args:
@@ -52,7 +51,8 @@ class Kernels(keras.Layer):
     ) -> None:
         # Large coefficients of both signs cancel, which float32 would not do exactly.
         super().__init__(**kwargs | {"dtype": "float64", "autocast": False})
-        self.encoder, self.keypoints = encoder, np.array(keypoints, np.float32)
+        self.encoder, self.shape = encoder, tuple(shape)
+        self.keypoints = np.array(keypoints, np.float32)
         (models, centres, units), width = shape, encoder.width
 
         def weight(name: str, *shape: int) -> keras.Variable:
@@ -79,22 +79,6 @@ class Kernels(keras.Layer):
         points = tf.matmul(tf.cast(self.inputs_of(codes), tf.float64), self.projections)
         kernel = _matern(points, tf.convert_to_tensor(self.centres), keras.ops)[0]
         return tf.reduce_sum(tf.matmul(kernel, self.coefficients), axis=0) + self.bias
-
-    def get_config(self) -> dict[str, object]:
-        """Returns the arguments of this layer."""
-        return super().get_config() | {
-            "format_version": FORMAT_VERSION,
-            "encoder": self.encoder.get_config(),
-            "keypoints": self.keypoints.tolist(),
-            "shape": list(self.coefficients.shape),
-        }
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """Returns the layer that `get_config` described."""
-        arguments = dict(config)
-        check_format_version(cls.__name__, arguments.pop("format_version"), FORMAT_VERSION)
-        return cls(NetworkInput.from_config(arguments.pop("encoder")), **arguments)
 
 
 def _evened(keypoints: np.ndarray) -> np.ndarray:
@@ -145,10 +129,8 @@ def fit_kernels(folds: Folds, deadline: Deadline, seed: int) -> Fitted:
     for number in range(_METRICS):
         fits, solutions, by_fold = zip(*thread_map(attempt, numbers), strict=True)
         choice = (errors := np.sum(by_fold, axis=0)).argmin()
-        ridge, chosen = (
-            ridges[choice],
-            [(f, s[choice]) for f, s in zip(fits, solutions, strict=True)],
-        )
+        ridge = ridges[choice]
+        chosen = [(fit, each[choice]) for fit, each in zip(fits, solutions, strict=True)]
         if not number or errors[choice] < lowest:
             lowest, best, best_ridge = errors[choice], chosen, ridge
         if number + 1 == _METRICS or deadline.has_passed:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import time
 
@@ -13,7 +12,8 @@ import numpy as np
 from tf_energy._losses import Link
 from tf_energy._threads import thread_map
 from tf_energy.automl.folds import Deadline, Folds
-from tf_energy.lattice.fitting import scaling, tables
+from tf_energy.lattice.fitting.search import SearchSettings, search
+from tf_energy.lattice.fitting.task import Prepared
 from tf_energy.lattice.premade import from_fitted
 from tf_energy.lattice.premade.frozen import FrozenModel
 from tf_energy.lattice.spec.fitted import FittedModel
@@ -25,7 +25,7 @@ _COST_OF_CURVES = 5e-7
 
 
 def fit_lattices(
-    prepared: tables.Prepared, folds: Folds, deadline: Deadline, seed: int, dtype: str
+    prepared: Prepared, folds: Folds, deadline: Deadline, seed: int, dtype: str
 ) -> tuple[FrozenModel, np.ndarray]:
     """Returns the mean of the folds' models, and their `(folds, rows, units)` scores.
 
@@ -43,12 +43,12 @@ def fit_lattices(
     if deadline.remaining < _COST_OF_CURVES * folds.codes.size * len(used):
         raise TimeoutError  # At once, so that the other candidates get the time.
 
-    def search(interactions: str, fold: int) -> FittedModel:
-        task = prepared.fold(fold) if fold in owners else whole
-        return scaling.search(task, interactions, None, seed + fold, deadline.check)[0]
-
     def search_all(interactions: str) -> list[FittedModel]:
-        return thread_map(functools.partial(search, interactions), used)
+        def search_fold(fold: int) -> FittedModel:
+            settings = SearchSettings(interactions, None, seed + fold, deadline.check)
+            return search(prepared.fold(fold) if fold in owners else whole, settings)[0]
+
+        return thread_map(search_fold, used)
 
     start, is_limited = time.monotonic(), deadline.remaining < math.inf
     models = search_all("none" if is_limited else "auto")
@@ -65,5 +65,5 @@ def fit_lattices(
         terms += [term.scaled(share) for term in model.terms if share]
         intercept += share * model.intercept
     mean = dataclasses.replace(outline, terms=tuple(terms), intercept=intercept, link=Link.IDENTITY)
-    mean = dataclasses.replace(mean, bounds=(scaling.floor_of(prepared.problem), np.inf))
+    mean = dataclasses.replace(mean, bounds=(prepared.problem.floor, np.inf))
     return from_fitted(mean, dtype=dtype), scores

@@ -1,11 +1,11 @@
-"""The winning ensemble as one Keras model on raw columns."""
+"""The winning ensemble as one Keras model on raw columns, and the layers around its members."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self, cast
 
 import keras
 import numpy as np
@@ -13,18 +13,18 @@ import tensorflow as tf
 
 from tf_energy._checks import check_format_version
 from tf_energy._losses import Link
-from tf_energy.adanet.column_layers import ColumnCodes, Encoding
+from tf_energy.adanet.column_layers import ColumnCodes, Encoding, NetworkInput
 from tf_energy.adanet.ensemble import Mixture
 from tf_energy.adanet.trees import Trees
-from tf_energy.automl.groups import GroupEffects
 from tf_energy.lattice.premade.frozen import FrozenModel
 from tf_energy.lattice.premade.table_model import TableModel
+from tf_energy.lattice.serialization import Configurable, register
 from tf_energy.serving import ServingSpec
 
 FORMAT_VERSION = 1
 
 
-@keras.saving.register_keras_serializable(package="tf_energy")
+@register
 class BoundedCodes(keras.Layer):
     """Maps an encoded table to the codes that trees and networks read.
 
@@ -64,12 +64,76 @@ class BoundedCodes(keras.Layer):
         return super().get_config() | own
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
+    def from_config(cls, config: Mapping[str, object]) -> Self:
         """Returns the layer that `get_config` described."""
-        return cls(**{**config, "columns": ColumnCodes.from_config(config["columns"])})
+        columns = ColumnCodes.from_config(cast(dict, config["columns"]))
+        return super().from_config({**config, "columns": columns})
 
 
-@keras.saving.register_keras_serializable(package="tf_energy")
+class EncodingLayer(Configurable, keras.Layer):
+    """A member that reads the codes through its `encoder`, which is stored as a bare config."""
+
+    encoder: NetworkInput
+
+    def get_config(self) -> dict[str, object]:
+        """Returns the arguments of this layer."""
+        return super().get_config() | {"encoder": self.encoder.get_config()}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, object]) -> Self:
+        """Returns the layer that `get_config` described."""
+        encoder = NetworkInput.from_config(cast(dict, config["encoder"]))
+        return super().from_config({**config, "encoder": encoder})
+
+
+@register
+class GroupEffects(Configurable, keras.Layer):
+    """Maps the encoded table and its codes to `(batch, units)`, which is 0 for a new group.
+
+    Args:
+        columns: Those whose values together name a group.
+        trend: The column of the codes along which each group has a slope.
+        shape: The numbers of groups and of units.
+        **kwargs: For `keras.Layer`.
+    """
+
+    def __init__(
+        self, columns: Sequence[int], trend: int, shape: Sequence[int], **kwargs: object
+    ) -> None:
+        super().__init__(**kwargs | {"autocast": False})
+        self.columns, self.trend, self.shape = np.array(columns, np.int32), trend, tuple(shape)
+        self.keys = self.add_weight(shape[:1], "zeros", "int64", trainable=False, name="keys")
+        self.lines = self.add_weight(
+            (shape[0], 2, shape[1]), "zeros", trainable=False, name="lines"
+        )
+        self.built = True
+
+    def call(self, encoded: tf.Tensor, codes: tf.Tensor) -> tf.Tensor:
+        """Returns each row's effect."""
+        wanted, count = group_keys(encoded, self.columns), self.keys.shape[0]
+        # XLA's own search would compare every row with every key.
+        places = tf.zeros_like(wanted, tf.int32)
+        for power in reversed(range(count.bit_length())):
+            later = tf.minimum(places + 2**power, count - 1)
+            places = tf.where(tf.gather(self.keys, later) <= wanted, later, places)
+        intercepts, slopes = tf.unstack(tf.gather(self.lines, places), axis=1)
+        x = tf.cast(codes[:, self.trend, None], self.dtype)
+        effects = intercepts + slopes * tf.where(tf.math.is_nan(x), tf.zeros_like(x), x)
+        is_known = tf.equal(tf.gather(self.keys, places), wanted)
+        return effects * tf.cast(is_known[:, None], self.dtype)
+
+
+def group_keys(encoded: tf.Tensor, columns: np.ndarray) -> tf.Tensor:
+    """A `(batch,)` hash of some columns. Stored models depend on it."""
+    values = tf.cast(tf.gather(encoded, columns, axis=1), tf.float32)
+    # A gap has many spellings, among them the code -1 of an unseen category, and 0 has two.
+    values = tf.where(tf.math.is_nan(values), -1.0, values)
+    bits = tf.where(tf.equal(values, 0), 0, tf.bitcast(values, tf.int32))
+    factors = [pow(0x9E3779B97F4A7C15, place + 1, 2**62) for place in range(len(columns))]
+    return tf.reduce_sum(tf.cast(bits, tf.int64) * np.array(factors, np.int64), axis=1)
+
+
+@register
 class TableEnsemble(TableModel):
     """Maps a raw table to `(batch, units)`: logits for classes, and otherwise predictions.
 
@@ -137,8 +201,9 @@ class TableEnsemble(TableModel):
         }
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: object = None) -> Self:
+    def from_config(cls, config: Mapping[str, object], custom_objects: object = None) -> Self:
         """Returns a model that is ready for the weights of the one that gave this config."""
         check_format_version(cls.__name__, config.get("format_version"), FORMAT_VERSION)
-        layers = keras.saving.deserialize_keras_object(config["layers"])
-        return cls(**layers, link=config["link"], floor=config["floor"], name=config["name"])
+        arguments = keras.saving.deserialize_keras_object(dict(config))
+        del arguments["format_version"]
+        return cls(**arguments.pop("layers"), **arguments)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_energy import estimator
-from tf_energy._checks import check_format_version
 from tf_energy._runtime import jit, map_blocks
 from tf_energy.adanet.column_layers import NetworkInput
 from tf_energy.automl.folds import Deadline, Fitted, Folds, LossHead
+from tf_energy.automl.model import EncodingLayer
 from tf_energy.lattice.ops.curves import piecewise_linear
+from tf_energy.lattice.serialization import register
 
-FORMAT_VERSION = 1
 _FEWEST_NETWORKS = 4
 _BLOCK_ROWS = 1024
 _CURVES, _HIDDEN = 3, (96, 64)
@@ -42,8 +42,8 @@ class Recipe(NamedTuple):
     curve_spread: float
 
 
-@keras.saving.register_keras_serializable(package="tf_energy")
-class Networks(keras.Layer):
+@register
+class Networks(EncodingLayer):
     """Maps `(batch, features)` codes to the `(batch, networks * units)` scores of several networks.
 
     Each reads the `NetworkInput` and its own calibrators of the numbers, weighs these inputs, and
@@ -56,7 +56,7 @@ class Networks(keras.Layer):
         networks: How many networks.
         curves: How many calibrators each has for a feature.
         widths: Of the hidden layers, then of the output.
-        recipe: The fields of a `Recipe`.
+        recipe: How they are built and trained. A stored config holds it as a list.
     """
 
     def __init__(
@@ -67,17 +67,13 @@ class Networks(keras.Layer):
         networks: int,
         curves: int,
         widths: Sequence[int],
-        recipe: Sequence[Any],
+        recipe: Recipe,
         **kwargs: object,
     ) -> None:
         super().__init__(**kwargs | {"dtype": "float32"})
         self.recipe = recipe = Recipe(*recipe)
-        self.encoder, self.networks, self.curves, self.widths = (
-            encoder,
-            networks,
-            curves,
-            list(widths),
-        )
+        self.encoder, self.networks, self.curves = encoder, networks, curves
+        self.widths = list(widths)
         self.columns, self.keypoints = np.array(columns, np.int32), np.array(keypoints, np.float32)
         inputs = encoder.width + len(columns) * curves
 
@@ -117,26 +113,6 @@ class Networks(keras.Layer):
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, int]:
         """Returns `(batch, networks * units)`."""
         return input_shape[0], self.networks * self.widths[-1]
-
-    def get_config(self) -> dict[str, object]:
-        """Returns the arguments of this layer."""
-        return super().get_config() | {
-            "format_version": FORMAT_VERSION,
-            "encoder": self.encoder.get_config(),
-            "columns": self.columns.tolist(),
-            "keypoints": self.keypoints.tolist(),
-            "networks": self.networks,
-            "curves": self.curves,
-            "widths": list(self.widths),
-            "recipe": list(self.recipe),
-        }
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
-        """Returns the layer that `get_config` described."""
-        arguments = dict(config)
-        check_format_version(cls.__name__, arguments.pop("format_version"), FORMAT_VERSION)
-        return cls(NetworkInput.from_config(arguments.pop("encoder")), **arguments)
 
 
 def fit_networks(folds: Folds, deadline: Deadline, seed: int, recipe: Recipe) -> Fitted:
@@ -228,9 +204,5 @@ class _BestAverage(estimator.Hook):
         scores = scores.reshape(len(rows), -1, len(folds.training), len(folds.start)).mean(axis=1)
         scores = scores[np.arange(len(rows)), own] + folds.start
         if (loss := folds.loss_of(scores)) < self._lowest * (1 - 2e-4):
-            self._lowest, self._best_step, self.best, self.held_out = (
-                loss,
-                step,
-                self._average,
-                scores,
-            )
+            self._lowest, self._best_step = loss, step
+            self.best, self.held_out = self._average, scores

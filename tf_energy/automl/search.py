@@ -18,15 +18,15 @@ from tf_energy import _tables, adanet, estimator
 from tf_energy._losses import Link
 from tf_energy.adanet.column_layers import MAX_CATEGORIES, Encoding
 from tf_energy.automl.boosting import fit_trees
-from tf_energy.automl.folds import Deadline, Fitted, Folds, LossHead
-from tf_energy.automl.groups import GroupEffects, Leftovers
+from tf_energy.automl.folds import Deadline, Fitted, Folds, LossHead, mean_loss
+from tf_energy.automl.groups import Residuals
 from tf_energy.automl.kernels import fit_kernels, suits_kernels
 from tf_energy.automl.lattices import fit_lattices
-from tf_energy.automl.model import BoundedCodes, TableEnsemble
+from tf_energy.automl.model import BoundedCodes, GroupEffects, TableEnsemble
 from tf_energy.automl.networks import Recipe, fit_networks
-from tf_energy.lattice.fitting import scaling, tables
 from tf_energy.lattice.fitting.configured import dtype_for
 from tf_energy.lattice.fitting.search import SEARCH_ROWS
+from tf_energy.lattice.fitting.task import Task, prepare
 from tf_energy.lattice.premade import from_fitted
 from tf_energy.lattice.premade.frozen import FrozenModel
 
@@ -123,27 +123,24 @@ class TableSearch:
         splits: The folds.
     """
 
-    def __init__(self, task: tables.Task, deadline: Deadline) -> None:
+    def __init__(self, task: Task, deadline: Deadline) -> None:
         self._deadline, self._seed = deadline, task.seed
         # Trees and networks learn a group by heart sooner than lattices do.
-        self._prepared = prepared = tables.prepare(task, eager=True)
+        self._prepared = prepared = prepare(task, eager=True)
         self.splits = prepared.splits
-        problem, self._center, self._scale = scaling.standardized(prepared.problem)
+        problem, self._center, self._scale = prepared.problem.standardized()
         self._dtype = dtype_for(abs(self._center), self._scale)
         self._lattices: FrozenModel | None = None
         self._lattice_scores: np.ndarray | None = None
-        trains = problem.weights > 0
+        trained = problem.encoded[problem.weights > 0]
+        features = problem.outline.features[: problem.outline.offset]
         encodings = [
             Encoding.of_categories(_tables.read_column(feature.name, values))
             if feature.categorical and not np.isnan(values).all()
             else Encoding.of_numbers(values)
-            for feature, values in zip(
-                problem.outline.features[: problem.outline.offset],
-                problem.encoded[trains].T,
-                strict=False,
-            )
+            for feature, values in zip(features, trained.T, strict=False)
         ]
-        self._codes = BoundedCodes.learned(encodings, problem.encoded[trains])
+        self._codes = BoundedCodes.learned(encodings, trained)
         training = problem.weights * ~prepared.splits.left_out
         shares = np.full(len(training), 1 / len(training))
         if prepared.splits.are_small(problem.weights):
@@ -162,9 +159,8 @@ class TableSearch:
             problem.loss,
             problem.constant(),
         )
-        self._head, labels = LossHead(problem.loss, problem.units), prepared.problem.labels.T[rows]
-        weights = self._folds.weights / self._folds.weights.mean()
-        self._rows = estimator.Arrays(np.arange(len(rows)), labels, weights)
+        self._labels, weights = prepared.problem.labels.T[rows], self._folds.weights
+        self._rows = estimator.Arrays(np.arange(len(rows)), self._labels, weights / weights.mean())
 
     def run(self, report: Callable[[str], None]) -> Outcome:
         """Fits what time allows. `report` gets the name of each candidate as it starts."""
@@ -228,9 +224,9 @@ class TableSearch:
         return _Candidate(name, layer, held_out, time.monotonic() - start)
 
     def _search(self, candidates: Sequence[_Candidate]) -> adanet.Estimator:
-        rate = _PENALTY * self._loss(candidates[0].held_out) / math.sqrt(self._rows.table.rows)
+        rate = _PENALTY * self._loss(candidates[0].held_out) / math.sqrt(len(self._labels))
         return adanet.Estimator(
-            self._head,
+            LossHead(self._folds.loss, self._labels.shape[1]),
             _InTurn(candidates),
             max_iteration_steps=1,
             ensemblers=[adanet.ensemble.ConvexEnsembler(max(rate, 0.0))],
@@ -240,11 +236,7 @@ class TableSearch:
         )
 
     def _loss(self, scores: np.ndarray) -> float:
-        return float(
-            np.mean(
-                self._head.row_losses(tf.constant(scores), self._head.targets(self._rows.table))
-            )
-        )
+        return mean_loss(self._folds.loss, self._labels, scores, self._folds.weights)
 
     def _model(self, weights: Mapping[_Candidate, float]) -> TableEnsemble:
         problem = self._prepared.problem
@@ -261,7 +253,7 @@ class TableSearch:
         for variable, factor in zip(mixture.mixture_weights, factors, strict=True):
             variable.assign(factor)
         mixture.bias.assign(np.full(lattices.units, self._center * share))
-        floor = 0.0 if scaling.floor_of(problem) == 0 else None
+        floor = 0.0 if problem.floor == 0 else None
         parts = lattices, self._codes, list(others), mixture
         groups = self.splits.groups
         effects = None if groups is None else self._effects(TableEnsemble(*parts), groups)
@@ -272,5 +264,5 @@ class TableSearch:
         encoded = np.ascontiguousarray(problem.encoded, scorer.encoder.dtype)
         scores = scorer.predict(scorer.encoder.wrap(encoded), verbose=0).astype(float)
         codes = np.nan_to_num(folds.codes) * [not each.codes for each in folds.encodings]
-        rows = Leftovers(encoded, codes, problem.labels.T, scores, problem.weights, groups)
+        rows = Residuals(encoded, codes, problem.labels.T, scores, problem.weights, groups)
         return rows.fit_effects(problem.loss, self._dtype)

@@ -18,7 +18,7 @@ from tf_energy.lattice.configs import (
 )
 from tf_energy.lattice.fitting import newton, search
 from tf_energy.lattice.fitting.bases import Basis
-from tf_energy.lattice.fitting.blocks import Quadratic
+from tf_energy.lattice.fitting.quadratic import Quadratic
 
 
 @pytest.fixture

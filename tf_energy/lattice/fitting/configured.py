@@ -13,8 +13,8 @@ from tf_energy._checks import invalid
 from tf_energy._losses import Link, Tweedie
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import Table
-from tf_energy.lattice.fitting.scaling import location_and_scale
-from tf_energy.lattice.fitting.tables import Rows, Task, prepare
+from tf_energy.lattice.fitting.problem import location_and_scale
+from tf_energy.lattice.fitting.task import Rows, Task, prepare
 from tf_energy.lattice.premade import PremadeModel, from_data
 from tf_energy.lattice.spec.model_configs import ModelConfig
 from tf_energy.lattice.spec.shapes import parse_bounds
@@ -76,16 +76,16 @@ def _split(task: Task) -> tuple[Rows, Rows]:
     """Of a user's folds it takes the last, which in a time-ordered split is the latest."""
     if task.validation:
         return task.rows, task.validation
-    if task.folds:
-        return task.rows.take(task.folds[-1][0]), task.rows.take(task.folds[-1][1])
-    prepared = prepare(task)
-    splits = prepared.splits.take(prepared.positions)
-    return task.rows.take(~splits.left_out[0]), task.rows.take(splits.judging[0] > 0)
+    if not (splits := task.folds):
+        prepared = prepare(task)
+        splits = prepared.splits.take(prepared.positions)
+    fold = -1 if task.folds else 0
+    return task.rows.take(~splits.left_out[fold]), task.rows.take(splits.judging[fold] > 0)
 
 
 def _without_offset(task: Task, rows: Rows) -> Rows:
     """The labels and weights that give the same loss with no offset."""
-    offsets = task.offsets(rows)
+    offsets = rows.offsets(task.offset)
     if isinstance(task.loss, Tweedie):
         weights = rows.weights * np.exp((2 - task.loss.power) * offsets)
         return Rows(rows.columns, rows.labels * np.exp(-offsets), weights)

@@ -47,14 +47,8 @@ class QuantileDistribution(tfp.distributions.Distribution):
     def _batch_shape(self) -> tf.TensorShape:
         return self._knots.shape[1:]
 
-    def _batch_shape_tensor(self) -> tf.Tensor:
-        return tf.shape(self._knots)[1:]
-
     def _event_shape(self) -> tf.TensorShape:
         return tf.TensorShape([])
-
-    def _event_shape_tensor(self) -> tf.Tensor:
-        return tf.constant([], tf.int32)
 
     def _quantile(self, value: tf.Tensor) -> tf.Tensor:
         logits = tf.math.log(value) - tf.math.log1p(-value)

@@ -20,18 +20,18 @@ from tf_energy._losses import Link, LogLoss, PointwiseLoss, SoftmaxLoss, regress
 from tf_energy._tables import Table
 from tf_energy.estimator.heads import with_head
 from tf_energy.lattice.fitting import inputs, storage
-from tf_energy.lattice.fitting.base import LatticeEstimator, Learned
+from tf_energy.lattice.fitting.base import LatticeEstimator
 from tf_energy.lattice.fitting.quantile_regressor import LatticeQuantileRegressor
-from tf_energy.lattice.fitting.tables import Rows
+from tf_energy.lattice.fitting.task import Rows
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.fitted import FittedModel
 from tf_energy.lattice.spec.model_configs import ModelConfig
-from tf_energy.lattice.spec.scorer import Array
 from tf_energy.serving import ServingSpec
 
 MAX_CLASSES = 100
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
     """Predicts a number with a model that provably obeys shape rules.
 
@@ -70,34 +70,19 @@ class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
     [150.0]
     """
 
-    def __init__(
-        self,
-        monotonicity: inputs.Directions = None,
-        loss: str = "squared_error",
-        power: float = 1.5,
-        interactions: str = "auto",
-        cv: inputs.Splitter | None = None,
-        offset: str | int | None = None,
-        *,
-        feature_configs: Sequence[FeatureConfig] | None = None,
-        model_config: ModelConfig | None = None,
-        max_steps: int | None = None,
-        learning_rate: float = 0.04,
-        random_state: int | np.random.RandomState | None = None,
-        verbose: bool = True,
-    ) -> None:
-        self.monotonicity = monotonicity
-        self.loss = loss
-        self.power = power
-        self.interactions = interactions
-        self.cv = cv
-        self.offset = offset
-        self.feature_configs = feature_configs
-        self.model_config = model_config
-        self.max_steps = max_steps
-        self.learning_rate = learning_rate
-        self.random_state = random_state
-        self.verbose = verbose
+    monotonicity: inputs.Directions = None
+    loss: str = "squared_error"
+    power: float = 1.5
+    interactions: str = "auto"
+    cv: inputs.Splitter | None = None
+    offset: str | int | None = None
+    _: dataclasses.KW_ONLY
+    feature_configs: Sequence[FeatureConfig] | None = None
+    model_config: ModelConfig | None = None
+    max_steps: int | None = None
+    learning_rate: float = 0.04
+    random_state: int | np.random.RandomState | None = None
+    verbose: bool = True
 
     def predict(self, X: Table) -> np.ndarray:
         """Returns the `(rows,)` predictions for a table: means, or medians for absolute error."""
@@ -114,28 +99,24 @@ class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
         tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
         return tags
 
-    def _loss(self, classes: int = 0) -> PointwiseLoss:
-        return regression_loss(type(self).__name__, self.loss, self.power)
+    def _loss(self) -> PointwiseLoss:
+        return regression_loss(self._owner, self.loss, self.power)
 
-    def _labels(self, argument: str, y: ArrayLike, learned: Learned) -> np.ndarray:
-        labels = super()._labels(argument, y, learned)
-        self._loss().check_labels(argument, type(self).__name__, labels)
-        return labels
-
-    def _adjusted(self, rows: Rows, learned: Learned, offset: str | None, judges: bool) -> Rows:
-        owner, is_log = type(self).__name__, self._loss().link is Link.LOG
-        offsets = 0.0 if offset is None else rows.columns[offset].numbers().astype(float)
+    def _adjusted(self, rows: Rows, judges: bool) -> Rows:
+        owner, offset, is_log = self._owner, self._offset, self._loss().link is Link.LOG
         if is_log and offset is not None:
             inputs.check_log_offset(owner, rows.columns[offset], rows.labels, rows.weights)
         if judges or self.loss == "absolute_error":
             return rows
         if is_log and not rows.labels @ rows.weights:
             raise invalid("y", owner, "above 0 in some row, under a log link", 0)
+        offsets = rows.offsets(offset)
         expected = 0.0 if is_log else offsets + np.nanmedian(rows.labels - offsets)
         labels = inputs.without_stray_labels(owner, rows.labels, rows.weights, expected)
         return dataclasses.replace(rows, labels=labels)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
     """Classifies with a model that provably obeys shape rules.
 
@@ -177,35 +158,18 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
     ['paid', 'unpaid']
     """
 
-    classes_: np.ndarray
-    _ranks: np.ndarray
-
-    def __init__(
-        self,
-        monotonicity: inputs.Directions = None,
-        interactions: str = "auto",
-        cv: inputs.Splitter | None = None,
-        class_weight: Mapping[object, float] | str | None = None,
-        offset: str | int | None = None,
-        *,
-        feature_configs: Sequence[FeatureConfig] | None = None,
-        model_config: ModelConfig | None = None,
-        max_steps: int | None = None,
-        learning_rate: float = 0.04,
-        random_state: int | np.random.RandomState | None = None,
-        verbose: bool = True,
-    ) -> None:
-        self.monotonicity = monotonicity
-        self.interactions = interactions
-        self.cv = cv
-        self.class_weight = class_weight
-        self.offset = offset
-        self.feature_configs = feature_configs
-        self.model_config = model_config
-        self.max_steps = max_steps
-        self.learning_rate = learning_rate
-        self.random_state = random_state
-        self.verbose = verbose
+    monotonicity: inputs.Directions = None
+    interactions: str = "auto"
+    cv: inputs.Splitter | None = None
+    class_weight: Mapping[object, float] | str | None = None
+    offset: str | int | None = None
+    _: dataclasses.KW_ONLY
+    feature_configs: Sequence[FeatureConfig] | None = None
+    model_config: ModelConfig | None = None
+    max_steps: int | None = None
+    learning_rate: float = 0.04
+    random_state: int | np.random.RandomState | None = None
+    verbose: bool = True
 
     def decision_function(self, X: Table) -> np.ndarray:
         """Returns `(rows,)` log-odds of the second of `classes_`, or `(rows, classes)` logits."""
@@ -224,7 +188,7 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
-    def arrange_outputs(self, outputs: Array) -> Array:
+    def arrange_outputs(self, outputs: np.ndarray) -> np.ndarray:
         """Maps `(rows, outputs)` from the order of `fitted_.classes` to that of `classes_`."""
         if len(self._ranks) == 2:
             return -outputs if self._ranks[0] else outputs
@@ -238,15 +202,13 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
             head = estimator.MultiClassHead(count, label_vocabulary=list(self.classes_))
         return with_head(spec, head, lambda y: head.predictions(self.arrange_outputs(y["output"])))
 
-    def _loss(self, classes: int) -> PointwiseLoss:
-        if classes > 2 and self.offset is not None:
-            raise invalid("offset", type(self).__name__, "None for over two classes", self.offset)
-        return SoftmaxLoss() if classes > 2 else LogLoss()
+    def _loss(self) -> PointwiseLoss:
+        if len(self.classes_) > 2 and self.offset is not None:
+            raise invalid("offset", self._owner, "None for over two classes", self.offset)
+        return SoftmaxLoss() if len(self.classes_) > 2 else LogLoss()
 
-    def _learn_labels(
-        self, y: ArrayLike, sample_weight: ArrayLike | None, features: Sequence[FeatureConfig]
-    ) -> Learned:
-        owner = type(self).__name__
+    def _learn_labels(self, y: ArrayLike, features: Sequence[FeatureConfig]) -> np.ndarray:
+        owner = self._owner
         labels = inputs.check_classes("y", owner, y)
         check_classification_targets(labels)
         classes = np.unique(labels)
@@ -266,43 +228,43 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
                 "order, pass `y` as an ordered Categorical.",
                 stacklevel=3,
             )
-        if self.class_weight is None:
-            return {"classes_": classes, "_ranks": ranks, "_class_weights": np.ones(len(classes))}
-        if self.class_weight != "balanced" and not isinstance(self.class_weight, Mapping):
-            raise invalid("class_weight", owner, "a dict by label or 'balanced'", self.class_weight)
-        if isinstance(self.class_weight, str):
-            weights = inputs.check_weights("sample_weight", owner, sample_weight, len(labels))
-            totals = np.bincount(np.searchsorted(classes, labels), weights)
-            by_class = np.divide(1, totals, np.zeros(len(classes)), where=totals > 0)
-        else:
-            given = dict(self.class_weight)
-            if unknown := [label for label in given if label not in classes.tolist()]:
-                allowed = f"about the labels {classes.tolist()}"
-                raise invalid("class_weight", owner, allowed, unknown[0])
-            each = (given.get(label, 1) for label in classes.tolist())
-            by_class = np.array([check_number("class_weight", owner, one, 0) for one in each])
-        return {"classes_": classes, "_ranks": ranks, "_class_weights": by_class[ranks.argsort()]}
+        self.classes_, self._ranks = classes, ranks
+        return ranks[pd.Index(classes).get_indexer(labels)]
 
-    def _labels(self, argument: str, y: ArrayLike, learned: Learned) -> np.ndarray:
-        owner, classes = type(self).__name__, np.asarray(learned["classes_"])
-        with warnings.catch_warnings(action="ignore"):  # Any about `y` have been given.
-            labels = inputs.check_classes(argument, owner, y)
-        codes = pd.Index(classes).get_indexer(labels)
+    def _labels(self, argument: str, y: ArrayLike) -> np.ndarray:
+        labels = inputs.check_classes(argument, self._owner, y)
+        codes = pd.Index(self.classes_).get_indexer(labels)
         if (codes < 0).any():
-            allowed = f"among the training labels {classes.tolist()}"
-            raise invalid(argument, owner, allowed, labels[codes < 0].tolist()[0])
-        return np.asarray(learned["_ranks"])[codes]
+            allowed = f"among the training labels {self.classes_.tolist()}"
+            raise invalid(argument, self._owner, allowed, labels[codes < 0].tolist()[0])
+        return self._ranks[codes]
 
-    def _adjusted(self, rows: Rows, learned: Learned, offset: str | None, judges: bool) -> Rows:
-        by_rank = np.asarray(learned["_class_weights"])
-        return dataclasses.replace(rows, weights=rows.weights * by_rank[rows.labels])
+    def _adjusted(self, rows: Rows, judges: bool) -> Rows:
+        if not judges:
+            self._class_weights = self._weights_by_rank(rows)
+        return dataclasses.replace(rows, weights=rows.weights * self._class_weights[rows.labels])
 
-    def _keep(self, learned: Learned) -> None:
-        super()._keep(learned)
-        in_order = tuple(self.classes_[self._ranks.argsort()].tolist())
-        self.fitted_: FittedModel = dataclasses.replace(self.fitted_, classes=in_order)
+    def _weights_by_rank(self, rows: Rows) -> np.ndarray:
+        given, labels = {} if self.class_weight is None else self.class_weight, self._ranked()
+        if isinstance(given, str) and given == "balanced":
+            totals = np.bincount(rows.labels, rows.weights)
+            return np.divide(1, totals, np.zeros(len(labels)), where=totals > 0)
+        if not isinstance(given, Mapping):
+            raise invalid("class_weight", self._owner, "a dict by label or 'balanced'", given)
+        if unknown := [label for label in given if label not in labels]:
+            allowed = f"about the labels {self.classes_.tolist()}"
+            raise invalid("class_weight", self._owner, allowed, unknown[0])
+        each = (given.get(label, 1) for label in labels)
+        return np.array([check_number("class_weight", self._owner, one, 0) for one in each])
+
+    def _ranked(self) -> tuple[str | int | float | bool, ...]:
+        """The labels, in the order in which the rules rank them."""
+        return tuple(self.classes_[self._ranks.argsort()].tolist())
+
+    def _keep(self, fitted: FittedModel) -> None:
+        self.fitted_ = dataclasses.replace(fitted, classes=self._ranked())
         if hasattr(self, "held_out_scores_"):
-            self.held_out_scores_: np.ndarray = self.arrange_outputs(self.held_out_scores_)
+            self.held_out_scores_ = self.arrange_outputs(self.held_out_scores_)
 
 
 def load(path: str | os.PathLike[str]) -> LatticeEstimator:

@@ -18,6 +18,7 @@ from sklearn.utils import check_array, column_or_1d
 from tf_energy._checks import brief, invalid
 from tf_energy._tables import Column, Table, check_finite, column_names, read, read_column
 from tf_energy.lattice.fitting.problem import Problem
+from tf_energy.lattice.fitting.splits import Splits
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.fitted import FittedModel
 
@@ -25,7 +26,6 @@ Direction: TypeAlias = str | int | Sequence[object] | None
 Directions: TypeAlias = (
     Mapping[str, Direction] | Mapping[int, Direction] | Sequence[Direction] | None
 )
-Folds: TypeAlias = list[tuple[np.ndarray, np.ndarray]]
 Splitter: TypeAlias = (
     int | model_selection.BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]]
 )
@@ -108,11 +108,6 @@ def feature_configs(
     if others.issuperset(names):
         raise invalid("X", owner, "a table with at least one feature", list(names))
     return [configs.get(name) or FeatureConfig(name) for name in names if name not in others]
-
-
-def check_numbers(argument: str, owner: str, y: ArrayLike) -> np.ndarray:
-    """Returns `(rows,)` finite labels."""
-    return check_finite(argument, owner, column_or_1d(np.asarray(y), warn=True)).astype(float)
 
 
 def check_classes(argument: str, owner: str, y: ArrayLike) -> np.ndarray:
@@ -249,22 +244,23 @@ def check_folds(
     groups: np.ndarray | None,
     has_classes: bool,
     kept: np.ndarray,
-) -> Folds:
-    """Returns, for each fold, the positions among the `kept` rows that train and that judge."""
+) -> Splits:
+    """Returns the user's folds of the `kept` rows, with equal weights."""
     if isinstance(cv, int | np.integer) and groups is not None:
-        cv = (model_selection.StratifiedGroupKFold if has_classes else model_selection.GroupKFold)(
-            cv
-        )
+        kind = model_selection.StratifiedGroupKFold if has_classes else model_selection.GroupKFold
+        cv = kind(cv)
     splitter = model_selection.check_cv(cv, labels, classifier=has_classes)
     rows = np.arange(len(labels))
     drawn = itertools.islice(splitter.split(rows[:, None], labels, groups), MAX_SPLITS + 1)
-    if len(folds := [(rows[a], rows[b]) for a, b in drawn]) > MAX_SPLITS:
+    if len(folds := list(drawn)) > MAX_SPLITS:
         raise invalid("cv", owner, f"at most {MAX_SPLITS} splits", cv)
-    positions = np.cumsum(kept) - 1
-    folds = [(positions[a[kept[a]]], positions[b[kept[b]]]) for a, b in folds]
-    if not folds or any(not len(a) or not len(b) or np.isin(a, b).any() for a, b in folds):
+    marks = np.zeros((2, len(folds), len(rows)), bool)
+    for fold, (train, test) in enumerate(folds):
+        marks[0, fold, train] = marks[1, fold, test] = True
+    trains, judges = marks = marks.compress(kept, axis=2)
+    if not folds or not marks.any(axis=2).all() or (trains & judges).any():
         raise invalid("cv", owner, "splits into two non-empty sets of rows that do not overlap", cv)
-    return folds
+    return Splits(~trains, judges.astype(float))
 
 
 def without_stray_labels(

@@ -5,16 +5,23 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
 import numpy as np
 
-from tf_energy.lattice.fitting.bases import INTERCEPT, Basis, design_matrix
-from tf_energy.lattice.fitting.blocks import DiagonalQuadratic, Quadratic, Variances, consecutive
+from tf_energy.lattice.fitting.bases import (
+    INTERCEPT,
+    Basis,
+    design_matrix,
+    with_outputs,
+    without_unseen,
+)
 from tf_energy.lattice.fitting.problem import Problem
+from tf_energy.lattice.fitting.quadratic import DiagonalQuadratic, Quadratic, Variances, consecutive
 from tf_energy.lattice.fitting.rules import Structure
 from tf_energy.lattice.fitting.splits import SMALL_FOLD
+from tf_energy.lattice.spec.fitted import Term
 
 # A step costs the cube of its vertices, so a wider model is fitted one block at a time. One that
 # would need more than two such blocks gets smaller ones, which cost far less for each vertex.
@@ -23,6 +30,7 @@ BLOCK_VERTICES, SMALL_BLOCK_VERTICES = 2200, 800
 UPDATES = 2
 # A classifier's variances are final once a step saves less than this share of its loss.
 SETTLED, MORE_SWEEPS = 0.01, 6
+_PART_ROWS = 50_000
 
 
 class LinearFit:
@@ -60,13 +68,12 @@ class LinearFit:
         initial = {basis: _initial_variances(basis, structure) for basis in structure.bases}
         self._variances: list[Variances] = [dict(initial) for _ in range(problem.units)]
         self._degrees: float = start._degrees if start else 0.0
-        for basis in [each for each in start.structure.bases if each in initial] if start else ():
-            assert start is not None
-            self.values[:, structure.indices[basis]] = start.values[
-                :, start.structure.indices[basis]
-            ]
-            for own, known in zip(self._variances, start._variances, strict=True):
-                own[basis] = known[basis]
+        if start:
+            for basis in initial.keys() & start.structure.bases:
+                known = start.values[:, start.structure.indices[basis]]
+                self.values[:, structure.indices[basis]] = known
+                for own, learned in zip(self._variances, start._variances, strict=True):
+                    own[basis] = learned[basis]
         self.scores = self.evaluate(self.values)
 
     def evaluate(self, values: np.ndarray) -> np.ndarray:
@@ -76,11 +83,7 @@ class LinearFit:
 
     def fit(self) -> Self:
         """Learns the variances and the values."""
-        if self._is_exact:
-            plan = [UPDATES] * 2
-        else:
-            plan = [UPDATES] * 2 if self._is_warm else [0] + [UPDATES] * 3
-        for updates in plan:
+        for updates in [UPDATES] * 2 if self._is_exact or self._is_warm else [0] + [UPDATES] * 3:
             gain = self._sweep(updates)
         # Where classes barely overlap, each step lets the variances grow, and they the next step.
         for _ in range(MORE_SWEEPS if self.problem.has_classes else 0):
@@ -113,40 +116,57 @@ class LinearFit:
         other._models = {}
         return other
 
-    @property
-    def absorbing_steps(self) -> int:
-        """How often to call `absorb`."""
-        return 1 if self._is_exact else min(1 + self._overlap, 4)
-
-    @property
-    def _overlap(self) -> int:
-        """How many times over steps that are taken at once may do the same work."""
-        return len(self._blocks) * self.problem.coupled_units
-
-    def absorb(self, parts: Iterable[Problem], ratio: float) -> None:
-        """Takes a step on all rows, given in parts, which weigh `ratio` times this fit's own."""
-        gradients, diagonals = np.zeros((2, *self.values.shape))
-        for part in parts:
-            design = design_matrix(self.structure.bases, part.places)
-            gradient, curvature = part.derivatives((design @ self.values.T).T)
-            gradients += gradient * part.weights @ design
-            design.data **= 2
-            diagonals += curvature * part.weights @ design
-        for (unit, block), own in self._models.items():
-            model, span = copy.copy(own), self._spans[block]
-            model.extend(diagonals[unit, span], ratio)
-            step = self._step(model, unit, block, gradients[unit, span])
-            self.values[unit, span] += step / self._overlap
+    def absorb(self, whole: Problem, report: Callable[[str], None]) -> None:
+        """Moves the values toward the fit on all rows, of which its own are a sample."""
+        # Steps that are taken at once may do the same work this many times over.
+        overlap = len(self._blocks) * whole.coupled_units
+        ratio = whole.weights.sum() / self._weights.sum()
+        for _ in range(1 if self._is_exact else min(1 + overlap, 4)):
+            report("all rows")
+            gradients, diagonals = self._derivatives_on(whole)
+            for (unit, block), own in self._models.items():
+                model, span = copy.copy(own), self._spans[block]
+                model.extend(diagonals[unit, span], ratio)
+                step = self._step(model, unit, block, gradients[unit, span])
+                self.values[unit, span] += step / overlap
         self.scores = self.evaluate(self.values)
 
-    def errors(self, unit: int) -> np.ndarray:
-        """Returns the posterior standard deviation at each vertex, rules aside."""
-        return np.concatenate([self._models[unit, b].errors() for b in range(len(self._blocks))])
+    def terms(self, shares: np.ndarray | None = None) -> tuple[list[Term], np.ndarray]:
+        """Returns the curves and pairs, each vertex value times its share, and the intercept."""
+        terms, intercept = [], self.values[:, 0].copy()
+        for unit, values in enumerate(self.values):
+            models = [self._models[unit, block] for block in range(len(self._blocks))]
+            # Beside higher lattices, a term is only a part of its features' effect.
+            errors = np.concatenate([each.errors() for each in models]) if shares is None else None
+            for basis, grid in self.structure.term_values(values).items():
+                index = self.structure.indices[basis].reshape(basis.shape)
+                grid = grid if shares is None else grid * shares[index]
+                own = None if errors is None else errors[index]
+                if len(basis.axes) > 1:
+                    terms.append(Term(unit, tuple(axis.curve for axis in basis.axes), grid, own))
+                    continue
+                (axis,) = basis.axes
+                intercept[unit] += (mean := grid @ axis.mass)
+                curve = with_outputs(axis, without_unseen(axis, grid - mean))
+                terms.append(Term(unit, (curve,), None, own))
+        return terms, intercept
 
     @property
     def _is_exact(self) -> bool:
         """Whether one step reaches the minimum."""
         return self.problem.loss.name == "squared_error" and len(self._blocks) == 1
+
+    def _derivatives_on(self, whole: Problem) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient and the Gram matrix's diagonal on many rows, read a part at a time."""
+        gradients, diagonals = np.zeros((2, *self.values.shape))
+        for start in range(0, whole.rows, _PART_ROWS):
+            part = whole.take(slice(start, start + _PART_ROWS))
+            design = design_matrix(self.structure.bases, part.places)
+            gradient, curvature = part.derivatives((design @ self.values.T).T)
+            gradients += gradient * part.weights @ design
+            design.data **= 2
+            diagonals += curvature * part.weights @ design
+        return gradients, diagonals
 
     def _converge(self, nats: float, sweeps: int) -> None:
         for _ in range(sweeps):
@@ -160,9 +180,8 @@ class LinearFit:
         """
         problem, gain, degrees = self.problem, 0.0, 0.0
         # The steps between ordered classes pull too much alike to be taken at once.
-        batches = np.arange(problem.units).reshape(
-            problem.units if problem.outline.ordered else 1, -1
-        )
+        every = np.arange(problem.units)
+        batches = every[:, None] if problem.outline.ordered else every[None]
         for block, units in itertools.product(range(len(self._blocks)), batches):
             gradient, curvature = problem.derivatives(self.scores)
             if updates is not None:
@@ -222,6 +241,23 @@ class LinearFit:
                 self.values[units, self._spans[block]] += share * steps
                 return share * gain
         return 0.0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CrossValidated:
+    """A fit on all rows, the values and scores of the same on each fold, and the held-out loss."""
+
+    fit: LinearFit
+    values: np.ndarray
+    scores: np.ndarray
+    loss: float
+
+    def fold_effects(self, columns: Collection[int]) -> np.ndarray:
+        """Returns what the curves of some features add to the `(folds, units, rows)` scores."""
+        structure, chosen = self.fit.structure, np.zeros(self.values.shape[2])
+        for column in structure.curves.keys() & columns:
+            chosen[structure.indices[structure.curves[column]]] = 1
+        return np.array([self.fit.evaluate(chosen * each) for each in self.values])
 
 
 def _initial_variances(basis: Basis, structure: Structure) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Self
 
 import numpy as np
@@ -52,6 +53,15 @@ class Problem:
         """Whether the labels are classes, or their shares."""
         return self.loss.link in (Link.LOGIT, Link.SOFTMAX)
 
+    @property
+    def floor(self) -> float:
+        """The least score to allow: 0 if the labels are amounts that are never negative."""
+        outline = self.outline
+        is_amount = self.loss.link is Link.IDENTITY and self.labels.min() >= 0
+        # A floor would break any rule on slopes but convexity.
+        bends = outline.relations.all or any(feature.convexity < 0 for feature in outline.features)
+        return 0.0 if is_amount and outline.offset is None and not bends else -math.inf
+
     @functools.cached_property
     def numberings(self) -> list[Curve]:
         """For each feature, the curve that numbers its keypoints, a gap and its special values."""
@@ -76,6 +86,20 @@ class Problem:
             weights=self.weights[rows].astype(dtype),
             offsets=self.offsets[rows].astype(dtype),
         )
+
+    def standardized(self) -> tuple[Self, float, float]:
+        """Returns the problem with a scale of 1, and the centre and scale that lead back."""
+        if self.has_classes:
+            return self, 0.0, 1.0
+        if self.loss.link is Link.LOG:
+            shift = float(np.average(self.offsets, weights=self.weights))
+            mean = float(np.average(self.labels[0], weights=self.weights)) or 1.0
+            labels, offsets, center = self.labels / mean, self.offsets - shift, math.log(mean)
+            return dataclasses.replace(self, labels=labels, offsets=offsets), center - shift, 1.0
+        labels = self.labels[0] - self.offsets
+        center, scale = location_and_scale(labels, self.weights, self.loss)
+        labels, offsets = (labels[None] - center) / scale, 0 * self.offsets
+        return dataclasses.replace(self, labels=labels, offsets=offsets), center, scale
 
     def losses(self, scores: np.ndarray) -> np.ndarray:
         """Returns the `(..., rows)` unweighted losses."""
@@ -125,3 +149,18 @@ class Problem:
             first = np.zeros_like(outputs[..., :1, :])
             outputs = np.concatenate([first, np.cumsum(outputs, axis=-2)], axis=-2)
         return outputs.swapaxes(-1, -2)
+
+
+def location_and_scale(
+    labels: np.ndarray, weights: np.ndarray, loss: PointwiseLoss
+) -> tuple[float, float]:
+    """Returns the best constant for a loss on the labels' scale, and the usual distance from it."""
+    if loss.name != "squared_error":
+        center = float(np.quantile(labels, 0.5, weights=weights, method="inverted_cdf"))
+        distances = abs(labels - center)[weights > 0]
+        scale = 1.5 * np.median(distances) or distances.mean()
+    else:
+        center = float(np.average(labels, weights=weights))
+        largest = abs(labels - center).max() or 1
+        scale = largest * np.average(((labels - center) / largest) ** 2, weights=weights) ** 0.5
+    return center, float(scale if np.ptp(labels) and scale else 1e-6 * abs(center) or 1e-6)

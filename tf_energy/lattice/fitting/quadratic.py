@@ -167,10 +167,8 @@ class Quadratic:
         return linalg.solve_triangular(self._factor, right, +transposed, True, check_finite=False)
 
     def _values(self, solved: np.ndarray) -> np.ndarray:
-        coordinates, pairs = (
-            self._solve(solved, True),
-            zip(self._roots, self._whitened, strict=True),
-        )
+        coordinates = self._solve(solved, True)
+        pairs = zip(self._roots, self._whitened, strict=True)
         return np.concatenate([root @ coordinates[part] for root, part in pairs])
 
     def _covariances(self) -> list[np.ndarray]:

@@ -19,14 +19,13 @@ from tf_energy._checks import check_number, invalid
 from tf_energy._losses import PointwiseLoss
 from tf_energy._tables import Table
 from tf_energy.lattice.certificate.certify import certificate_assets
-from tf_energy.lattice.fitting import inputs, tables
-from tf_energy.lattice.fitting.base import LatticeEstimator, Learned, keras_model, validation_method
+from tf_energy.lattice.fitting import inputs
+from tf_energy.lattice.fitting.base import LatticeEstimator, keras_model
 from tf_energy.lattice.fitting.quantiles import calibrated, fit_quantiles
-from tf_energy.lattice.fitting.tables import Task
+from tf_energy.lattice.fitting.task import Task, prepare
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.features import encode
 from tf_energy.lattice.spec.quantiles import QuantileModel, check_levels, pinball_losses, polyline
-from tf_energy.lattice.spec.scorer import Array
 from tf_energy.serving import ServingSpec
 from tf_energy.serving.spec import Tensors
 
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
 LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
     """Predicts a whole distribution, whose quantiles never cross and each obey the shape rules.
 
@@ -67,30 +67,17 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
     [[400.0, 600.0]]
     """
 
-    offset = None
-    quantiles_: QuantileModel
-    _arrays: dict[str, Array]
+    monotonicity: inputs.Directions = None
+    interactions: str = "auto"
+    cv: inputs.Splitter | None = None
+    _: dataclasses.KW_ONLY
+    levels: Sequence[float] = LEVELS
+    feature_configs: Sequence[FeatureConfig] | None = None
+    max_steps: int | None = None
+    random_state: int | np.random.RandomState | None = None
+    verbose: bool = True
 
-    def __init__(
-        self,
-        monotonicity: inputs.Directions = None,
-        interactions: str = "auto",
-        cv: inputs.Splitter | None = None,
-        *,
-        levels: Sequence[float] = LEVELS,
-        feature_configs: Sequence[FeatureConfig] | None = None,
-        max_steps: int | None = None,
-        random_state: int | np.random.RandomState | None = None,
-        verbose: bool = True,
-    ) -> None:
-        self.monotonicity = monotonicity
-        self.interactions = interactions
-        self.cv = cv
-        self.levels = levels
-        self.feature_configs = feature_configs
-        self.max_steps = max_steps
-        self.random_state = random_state
-        self.verbose = verbose
+    offset = None
 
     def predict(self, X: Table) -> np.ndarray:
         """Returns the `(rows,)` medians for a table."""
@@ -98,7 +85,7 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
 
     def predict_quantiles(self, X: Table, levels: ArrayLike | None = None) -> np.ndarray:
         """Returns `(rows, levels)` quantiles, at levels between 0 and 1, or at `self.levels`."""
-        checked = check_levels(type(self).__name__, self.levels if levels is None else levels)
+        checked = check_levels(self._owner, self.levels if levels is None else levels)
         parts = self._parts(X)
         return self.quantiles_.quantiles(parts, checked)
 
@@ -139,7 +126,7 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
 
     def serving_spec(self) -> ServingSpec:
         """Tells `tf_energy.export` to serve the median, and the quantiles at `levels`."""
-        levels, model = check_levels(type(self).__name__, self.levels), self._stored_model()
+        levels, model = check_levels(self._owner, self.levels), self._stored_model()
         spec = model.serving_spec()
 
         def through_levels(function: Callable[[Table], Tensors], table: Table) -> Tensors:
@@ -164,21 +151,15 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
         check_is_fitted(self)
         return keras_model(self.quantiles_.parts)
 
-    def _restore(self, model: keras.Model) -> None:
-        self.quantiles_ = QuantileModel(model.fitted(), **self._arrays)
-        self.fitted_ = self.quantiles_.median()
-
-    def _loss(self, classes: int) -> PointwiseLoss:
-        check_levels(type(self).__name__, self.levels)
+    def _loss(self) -> PointwiseLoss:
+        check_levels(self._owner, self.levels)
         return PointwiseLoss()
 
-    def _search(self, task: Task) -> Learned:
-        with self._searching() as report:
-            prepared = tables.prepare(dataclasses.replace(task, validation=None))
-            model, held, parts = fit_quantiles(
-                prepared, self.interactions, self.max_steps, task.seed, report
-            )
-        labels, weights, splits = held.labels[0], held.weights, prepared.splits
+    def _search(self, task: Task) -> None:
+        with self._searching(task.seed) as settings:
+            prepared = prepare(dataclasses.replace(task, validation=None))
+            model, held, parts = fit_quantiles(prepared, settings)
+        labels, weights = held.labels[0], held.weights
         # Where there is hardly any noise, the final model's errors can exceed those of its folds.
         scorings = [parts, model.parts.scores(held.encoded)]
         if rows := task.validation:
@@ -187,12 +168,11 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
         model, levels = calibrated(model, scorings, labels, weights), np.array(LEVELS)
         quantiles = model.quantiles(parts, levels)
         losses = pinball_losses(np.maximum(labels, model.floor), quantiles, levels).mean(axis=1)
-        return {
-            "quantiles_": model,
-            "fitted_": model.median(),
-            "validation_loss_": float(np.average(losses, weights=weights)),
-            "validation_method_": validation_method(
-                task, len(splits.judging), splits.group_size > 1
-            ),
-            "_arrays": {name: value for name, value in vars(model).items() if name != "parts"},
-        }
+        self.quantiles_, self.fitted_ = model, model.median()
+        self.validation_loss_ = float(np.average(losses, weights=weights))
+        self.validation_method_ = task.validation_method(prepared.splits)
+        self._arrays = {name: value for name, value in vars(model).items() if name != "parts"}
+
+    def _restore(self, model: keras.Model) -> None:
+        self.quantiles_ = QuantileModel(model.fitted(), **self._arrays)
+        self.fitted_ = self.quantiles_.median()

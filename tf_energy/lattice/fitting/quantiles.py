@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 from scipy import optimize, special
 
-from tf_energy._losses import Tweedie
-from tf_energy.lattice.fitting import bases, scaling
+from tf_energy._losses import Array, PointwiseLoss, Tweedie
+from tf_energy.lattice.fitting import bases
 from tf_energy.lattice.fitting.newton import LinearFit
-from tf_energy.lattice.fitting.problem import Problem
-from tf_energy.lattice.fitting.quantile_losses import Censored, Huber, Pinball
+from tf_energy.lattice.fitting.problem import Problem, location_and_scale
 from tf_energy.lattice.fitting.rules import Structure
-from tf_energy.lattice.fitting.tables import Prepared
+from tf_energy.lattice.fitting.search import SearchSettings, search
+from tf_energy.lattice.fitting.task import Prepared
 from tf_energy.lattice.spec.fitted import FittedModel, Term
 from tf_energy.lattice.spec.quantiles import QuantileModel, in_order, polyline
 
@@ -32,44 +33,80 @@ _MOST_ROWS = 30_000
 # From this share of the labels on, those on the floor are a mass there.
 _MASS = 0.02
 
-Fit = Callable[..., tuple[FittedModel, np.ndarray]]
+
+@dataclasses.dataclass(frozen=True)
+class Huber(PointwiseLoss):
+    """Half the squared error up to a `width`, and then the absolute error, with no corner."""
+
+    width: float
+    name = "huber"
+    nats = 1.0
+
+    def __call__(self, labels: Array, scores: Array, xp: ModuleType = np) -> Array:
+        return self.width * (xp.hypot(scores - labels, self.width) - self.width)
+
+    def derivatives(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        shares = self.width / np.hypot(errors := scores - labels, self.width)
+        # The true curvature, the cube, vanishes so fast that Newton's steps would not converge.
+        return errors * shares, np.maximum(shares**3, shares / 2)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pinball(PointwiseLoss):
+    """The loss whose minimum is a quantile, with its corner rounded by `(rows, 1)` widths."""
+
+    level: float
+    widths: np.ndarray
+    name = "pinball"
+    nats = 1.0
+
+    def __call__(self, labels: Array, scores: Array, xp: ModuleType = np) -> Array:
+        errors = scores - labels
+        return self.widths * xp.logaddexp(0, errors / self.widths) - self.level * errors
+
+    def derivatives(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        below = special.expit((scores - labels) / self.widths)
+        return below - self.level, (np.mean(below * (1 - below)) + 1e-4) / self.widths
+
+
+@dataclasses.dataclass(frozen=True)
+class Censored(PointwiseLoss):
+    """The logistic negative log-likelihood, where the least label means "at most this much"."""
+
+    scale: float
+    name = "censored"
+    nats = 1.0
+
+    def __call__(self, labels: Array, scores: Array, xp: ModuleType = np) -> Array:
+        errors, is_exact = (scores - labels) / self.scale, labels > labels.min()
+        return xp.logaddexp(0, errors) + is_exact * (xp.logaddexp(0, -errors) + np.log(self.scale))
+
+    def derivatives(self, labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        above, is_exact = special.expit((scores - labels) / self.scale), labels > labels.min()
+        curvature = np.where(is_exact, 1 / 3, above * (1 - above))
+        return (above + is_exact * (above - 1)) / self.scale, curvature / self.scale**2
 
 
 def fit_quantiles(
-    prepared: Prepared,
-    interactions: str,
-    rounds: int | None,
-    seed: int,
-    report: Callable[[str], None],
+    prepared: Prepared, settings: SearchSettings
 ) -> tuple[QuantileModel, Problem, np.ndarray]:
     """Returns a model that is not yet calibrated, held-out rows, and their `(rows, parts)` scores.
 
     Each anchor is a multiple of the centre plus a curve for each feature. Both are learned from
     the centre's errors on rows that it did not train on.
     """
-
-    def fit(problem: Problem, kind: str, is_strict: bool = False) -> tuple[FittedModel, np.ndarray]:
-        splits = dataclasses.replace(prepared.splits, is_strict=is_strict)
-        return scaling.search(
-            dataclasses.replace(prepared, problem=problem, splits=splits),
-            kind,
-            rounds,
-            seed,
-            report,
-        )
-
-    problem, floor = prepared.problem, scaling.floor_of(prepared.problem)
+    problem, floor = prepared.problem, prepared.problem.floor
     typical = drawn = problem.labels
     if _MASS <= np.mean(problem.labels == floor) < 1:
-        typical, drawn = _below_floor(problem, fit, np.random.default_rng(seed))
-    center, scores = _center(dataclasses.replace(problem, labels=typical), fit, interactions)
+        typical, drawn = _below_floor(prepared, settings)
+    center, scores = _center(prepared, typical, settings)
     folds, rows = np.nonzero(prepared.splits.judging[:, : scores.shape[2]])
     chosen = np.unique(rows, return_index=True)[1][:_MOST_ROWS]
     folds, rows = folds[chosen], rows[chosen]
     held = dataclasses.replace(problem, labels=drawn).take(rows)
     anchors = _Anchors(center, held, scores[folds, 0, rows], folds, prepared.splits.group_size)
     for level in ANCHORS:
-        report("quantiles")
+        settings.report("quantiles")
         anchors.add(level)
     return anchors.model(floor), held, anchors.held_out()
 
@@ -124,7 +161,7 @@ class _Anchors:
             scale * (fit.values[0, 0] + start) + slope * self._center.intercept[0]
         )
         for curve, values in structure.term_values(fit.values[0] + own).items():
-            outputs = bases.met(curve.axes[0], scale * values)
+            outputs = bases.without_unseen(curve.axes[0], scale * values)
             self._terms.append(
                 Term(len(self._slopes), (bases.with_outputs(curve.axes[0], outputs),))
             )
@@ -222,13 +259,17 @@ def _positions(
     return positions
 
 
-def _center(problem: Problem, fit: Fit, interactions: str) -> tuple[FittedModel, np.ndarray]:
+def _center(
+    prepared: Prepared, labels: np.ndarray, settings: SearchSettings
+) -> tuple[FittedModel, np.ndarray]:
     """The search under a loss between squared and absolute error, which long tails do not sway."""
-    _, scale = scaling.location_and_scale(problem.labels[0], problem.weights, Huber(1))
-    scores = fit(dataclasses.replace(problem, loss=Huber(0.5)), "none")[1].mean(axis=0)
-    errors = _without_extremes(abs(scores - problem.labels[:, : scores.shape[1]]) / scale)
+    _, scale = location_and_scale(labels[0], prepared.problem.weights, Huber(1))
+    curves = dataclasses.replace(settings, interactions="none")
+    scores = search(prepared.relabelled(labels, Huber(0.5)), curves)[1].mean(axis=0)
+    errors = _without_extremes(abs(scores - labels[:, : scores.shape[1]]) / scale)
     width = max(HUBER * np.median(errors), 0.3 * errors.mean(), _NARROWEST)
-    return fit(dataclasses.replace(problem, loss=Huber(width)), interactions, is_strict=True)
+    strict = dataclasses.replace(settings, is_strict=True)
+    return search(prepared.relabelled(labels, Huber(width)), strict)
 
 
 def _without_extremes(sizes: np.ndarray) -> np.ndarray:
@@ -236,19 +277,18 @@ def _without_extremes(sizes: np.ndarray) -> np.ndarray:
     return np.minimum(sizes, 3 * np.quantile(sizes, 0.98, method="lower") or np.inf)
 
 
-def _below_floor(
-    problem: Problem, fit: Fit, random: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
+def _below_floor(prepared: Prepared, settings: SearchSettings) -> tuple[np.ndarray, np.ndarray]:
     """The labels with each 0 replaced by a negative value: a typical one, and a random one.
 
     The floor hides such values again. Without them, quantiles would have to bend where they meet
     it, and would say nothing of how likely a 0 is.
     """
-    labels = problem.labels
-    center, unit = scaling.location_and_scale(labels[0], problem.weights, Censored(1))
+    problem, curves = prepared.problem, dataclasses.replace(settings, interactions="none")
+    labels, random = problem.labels, np.random.default_rng(settings.seed)
+    center, unit = location_and_scale(labels[0], problem.weights, Censored(1))
     scale = _without_extremes(labels[labels > 0]).mean() / unit
     for _ in range(2):
-        model = fit(dataclasses.replace(problem, loss=Censored(scale)), "none")[0]
+        model = search(prepared.relabelled(labels, Censored(scale)), curves)[0]
         scores = dataclasses.replace(model, bounds=(-np.inf, np.inf)).scores(problem.encoded)
         pair = (labels.T - center) / unit, (scores - center) / unit
         tried = scale * np.geomspace(0.2, 2, 20)

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from tf_energy.lattice.fitting.bases import Axis, commonest, read_off, with_outputs
-from tf_energy.lattice.fitting.keypoints import distinct_ranks
+from tf_energy.lattice.fitting.bases import Axis, commonest, distinct_ranks, read_off, with_outputs
 from tf_energy.lattice.fitting.problem import Problem
 from tf_energy.lattice.spec.fitted import Curve
 
@@ -31,6 +30,7 @@ class Ramps:
         random: The source of sets of categories.
 
     Attributes:
+        features: The positions of those in `effects`.
         curves: Those of a monotone feature rise with the score.
         outputs: `(curves, rows)`, times `LEVELS`.
         columns: `(curves,)` the feature of each.
@@ -45,6 +45,7 @@ class Ramps:
         random: np.random.Generator,
     ) -> None:
         features, outputs = problem.outline.features, []
+        self.features = {axis.curve.feature for axis in effects}
         self.curves: list[Curve] = []
         for axis, effect in effects.items():
             feature = features[axis.curve.feature]

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
+from tf_energy._checks import invalid
 from tf_energy.lattice.fitting import bases, repeats
 from tf_energy.lattice.fitting.bases import Axis, Basis
-from tf_energy.lattice.fitting.blending import blend_with_lattices
-from tf_energy.lattice.fitting.newton import LinearFit
+from tf_energy.lattice.fitting.boosting import Result, blend_with_lattices
+from tf_energy.lattice.fitting.newton import CrossValidated, LinearFit
 from tf_energy.lattice.fitting.pairs import rank_pairs
-from tf_energy.lattice.fitting.problem import Problem
-from tf_energy.lattice.fitting.results import Judged, Result, terms_of
+from tf_energy.lattice.fitting.ramps import Ramps
 from tf_energy.lattice.fitting.rules import Structure
-from tf_energy.lattice.fitting.splits import Splits
-from tf_energy.lattice.spec.fitted import Term
+from tf_energy.lattice.fitting.task import Prepared
+from tf_energy.lattice.spec.fitted import FittedModel, Term
 
 INTERACTIONS = ("none", "pairs", "auto")
+MAX_KEYPOINTS = 1000
 # The rows that choose the terms and train the higher lattices. Curves and pairs learn from all.
 SEARCH_ROWS = 100_000
 # The pairs that may join in each round, and the features among which interactions are sought.
@@ -29,60 +31,89 @@ INTERACTING_FEATURES = 150
 PAIR_GAIN, REPEAT_GAIN, PERSON_GAIN = 0.001, 0.003, 0.04
 
 
-class Search:
-    """Chooses and fits the terms of a model.
+@dataclasses.dataclass(frozen=True)
+class SearchSettings:
+    """How to search.
 
-    Args:
-        problem: The rows.
-        splits: Their folds.
-        fixed: The features whose keypoints the user chose.
+    Attributes:
+        interactions: One of `INTERACTIONS`.
+        rounds: The most rounds of boosting.
         seed: Seeds the boosting.
         report: Called with the name of the stage after each piece of work.
-        alone: The features that get a curve and no interactions.
+        is_strict: Whether the size of the held-out errors matters, not only which model has less.
     """
 
+    interactions: str
+    rounds: int | None
+    seed: int
+    report: Callable[[str], None]
+    is_strict: bool = False
+
+
+def search(prepared: Prepared, settings: SearchSettings) -> tuple[FittedModel, np.ndarray]:
+    """Returns the model that the search finds, and `(folds, units, rows)` scores of the first rows.
+
+    The search itself sees labels with a scale of 1, so that its priors suit any units.
+    """
+    for feature in prepared.problem.outline.features:
+        if (count := len(feature.keypoints)) > MAX_KEYPOINTS and not feature.categorical:
+            allowed = f"at most {MAX_KEYPOINTS:,} long, unless there is a `model_config`"
+            raise invalid("pwl_calibration_input_keypoints", repr(feature.name), allowed, count)
+    problem, center, scale = prepared.problem.standardized()
+    result = Search(dataclasses.replace(prepared, problem=problem), settings).run()
+    model = dataclasses.replace(
+        problem.outline,
+        terms=tuple(term.scaled(scale) for term in result.terms),
+        intercept=center + scale * result.intercept,
+        bounds=(prepared.problem.floor, math.inf),
+    )
+    scores = center + scale * result.fold_scores
+    # The folds above share their choice of terms, which all rows made. These choose their own.
+    for fold in range(len(scores)) if prepared.is_time_ordered else ():
+        alone = prepared.fold(fold, scores.shape[2])
+        scores[fold, :, alone.positions] = search(alone, settings)[1][0].T
+    return model, scores
+
+
+class Search:
+    """Chooses and fits the terms of a model. The features in `alone` get no interactions."""
+
     def __init__(
-        self,
-        problem: Problem,
-        splits: Splits,
-        fixed: Collection[int],
-        seed: int,
-        report: Callable[[str], None],
-        alone: Collection[int] = (),
+        self, prepared: Prepared, settings: SearchSettings, alone: Collection[int] = ()
     ) -> None:
-        self._all, self._fixed, self._report, self._alone = problem, fixed, report, alone
-        self._problem = problem.take(slice(SEARCH_ROWS))
-        self._splits = splits.take(slice(SEARCH_ROWS))
-        self._random = np.random.default_rng(seed)
+        self._all, self._settings, self._alone = prepared, settings, alone
+        self._problem = problem = prepared.problem.take(slice(SEARCH_ROWS))
+        self._splits = prepared.splits.take(slice(SEARCH_ROWS))
+        self._random = np.random.default_rng(settings.seed)
         self._turns: Mapping[int, int] = {}
         self._ids: list[Basis] = []
         self._features, self._relations = problem.outline.features, problem.outline.relations
 
-    def run(self, interactions: str, rounds: int | None = None) -> Result:
-        """Returns the best model with such interactions, boosted for at most so many rounds."""
-        best, own = self._linear(interactions)
-        if interactions == "auto" and (result := self._with_repeats(best, own, rounds)):
-            return result
-        return self._finish(best, own, interactions, rounds)
+    def run(self) -> Result:
+        """Returns the best model."""
+        best = self._linear()
+        return self._with_repeats(best) or self._finish(best)
 
-    def _linear(self, interactions: str) -> tuple[Judged, dict[Axis, np.ndarray]]:
-        """The curves and pairs, and the effects of the features that may interact."""
+    def _linear(self) -> CrossValidated:
+        """The curves, and any pairs."""
         curves = self._curves()
-        own = self._interacting(curves.fit)
-        return curves if interactions == "none" else self._with_pairs(curves, own), own
+        self._effects = self._interacting(curves.fit)
+        return curves if self._settings.interactions == "none" else self._with_pairs(curves)
 
-    def _with_repeats(
-        self, plain: Judged, own: Mapping[Axis, np.ndarray], rounds: int | None
-    ) -> Result | None:
+    def _with_repeats(self, plain: CrossValidated) -> Result | None:
         """The model in which some numbers are also categories, if held-out rows prefer it."""
-        features, columns = self._features, {axis.curve.feature for axis in own} - {*self._fixed}
-        free = [c for c in sorted(columns) if not (features[c].categorical or features[c].monotone)]
-        if self._splits.is_strict or not (found := repeats.find_repeats(plain.fit, free)):
+        if self._settings.interactions != "auto" or self._settings.is_strict:
+            return None
+        features = self._features
+        columns = sorted({axis.curve.feature for axis in self._effects} - self._all.fixed)
+        free = [c for c in columns if not (features[c].categorical or features[c].monotone)]
+        if not (found := repeats.find_repeats(plain.fit, free)):
             return None
         added = range(len(features), len(features) + len(found))
-        problem, seed = repeats.with_categories(self._all, found), self._random.integers(2**30)
-        wider = Search(problem, self._splits, self._fixed, int(seed), self._report, added)
-        best, its_own = wider._linear("auto")
+        problem = repeats.with_categories(self._all.problem, found)
+        settings = dataclasses.replace(self._settings, seed=int(self._random.integers(2**30)))
+        wider = Search(dataclasses.replace(self._all, problem=problem), settings, added)
+        best = wider._linear()
         people = [c for c, one in zip(added, found, strict=True) if one.is_id(self._problem)]
         effects = best.fold_effects(people)
         # Folds that share people cannot tell their effects from curves that know them by heart.
@@ -91,47 +122,46 @@ class Search:
         # Nor can grouped folds see what the effect of an id gains.
         if best.loss >= needed * plain.loss and len(wider._ids) <= len(self._ids):
             return None
-        result = wider._finish(best, its_own, "auto", rounds)
+        result = wider._finish(best)
         # Like grouped folds, drawn ones should speak of new people.
         fold_scores = result.fold_scores - effects * self._splits.is_drawn
         terms = repeats.on_numbers(result.terms, features, found)
         return dataclasses.replace(result, terms=terms, fold_scores=fold_scores)
 
-    def _finish(
-        self, best: Judged, own: Mapping[Axis, np.ndarray], interactions: str, rounds: int | None
-    ) -> Result:
+    def _finish(self, best: CrossValidated) -> Result:
         """Adds the rows beyond the sample, any higher lattices, and the effects of known ids."""
-        if self._all.rows > SEARCH_ROWS:
-            self._absorb_all_rows(best.fit)
-        result = None
-        if interactions == "auto":
+        result, settings = None, self._settings
+        if self._all.problem.rows > SEARCH_ROWS:
+            best.fit.absorb(self._all.problem, settings.report)
+        if settings.interactions == "auto":
+            ramps = Ramps(self._problem, self._effects, self._all.fixed, self._random)
             result = blend_with_lattices(
-                best, self._splits, own, self._fixed, rounds, self._random, self._report
+                best, self._splits, ramps, settings.rounds, self._random, settings.report
             )
-        result = result or Result(*terms_of(best.fit), best.fit.scores, best.scores)
+        result = result or Result(*best.fit.terms(), best.fit.scores, best.scores)
         return dataclasses.replace(result, terms=result.terms + self._id_terms(result.scores))
 
     def _fit(
         self, terms: Sequence[Basis], inflation: float, start: LinearFit | None = None
     ) -> LinearFit:
         structure = Structure(self._problem.outline, [bases.INTERCEPT, *terms], self._turns)
-        self._report("pairs" if start else "curves")
+        self._settings.report("pairs" if start else "curves")
         return LinearFit(self._problem, structure, inflation, start).fit()
 
-    def _judge(self, fit: LinearFit) -> Judged:
+    def _cross_validate(self, fit: LinearFit) -> CrossValidated:
         values, scores = [], []
         for rows in self._splits.left_out:
-            self._report("folds")
-            fold = fit.without(rows, self._splits.is_strict)
+            self._settings.report("folds")
+            fold = fit.without(rows, self._settings.is_strict)
             values.append(fold.values)
             scores.append(fold.scores)
         stacked = np.array(scores)
-        return Judged(fit, np.array(values), stacked, self._held_out_loss(stacked))
+        return CrossValidated(fit, np.array(values), stacked, self._held_out_loss(stacked))
 
     def _held_out_loss(self, scores: np.ndarray) -> float:
         return float(np.average(self._problem.losses(scores), weights=self._splits.judging))
 
-    def _curves(self) -> Judged:
+    def _curves(self) -> CrossValidated:
         """One curve a feature. Related rows count for less if held-out groups say so."""
         columns = [c for c in range(len(self._features)) if c != self._problem.outline.offset]
         curves = {column: bases.curve_basis(self._problem, column) for column in columns}
@@ -140,19 +170,19 @@ class Search:
         absent |= {conditional for _, conditional, _ in self._relations.trapezoid}
         while dominated := {b for a, b in self._relations.dominances if a in absent} - absent:
             absent |= dominated
-        self._own = {column: curve.axes[0] for column, curve in curves.items() if curve.priors}
+        self._axes = {column: curve.axes[0] for column, curve in curves.items() if curve.priors}
         terms = [curve for column, curve in curves.items() if column not in absent]
         fit = self._fit(terms, 1.0)
         if turns := fit.structure.turning_points(fit.values):
             self._turns = turns
             fit = self._fit(terms, 1.0)
-        best, size = self._judge(fit), self._splits.group_size
+        best, size = self._cross_validate(fit), self._splits.group_size
         if size < 1.5:
             return best
         ids = [term for term in terms if self._is_id(term)]
         rest = [term for term in terms if term not in ids]
         for inflation in sorted({max(2, size / 3), size, 2 * size} | ({1} if ids else set())):
-            other = self._judge(self._fit(rest, inflation))
+            other = self._cross_validate(self._fit(rest, inflation))
             # Leaving ids to the end costs the rest some precision, which new ids would not show.
             if other.loss < best.loss * (0.99 if ids and not self._ids else 1):
                 best, self._ids = other, ids
@@ -194,12 +224,12 @@ class Search:
         """Whether a rule holds only if the feature's curve is its one term."""
         return bool(self._features[column].convexity or self._features[column].unimodality)
 
-    def _with_pairs(self, curves: Judged, own: Mapping[Axis, np.ndarray]) -> Judged:
+    def _with_pairs(self, curves: CrossValidated) -> CrossValidated:
         fit, problem = curves.fit, self._problem
         terms = [*fit.structure.curves.values(), *self._trusted_pairs(fit)]
         if len(terms) > len(fit.structure.curves):
             fit = self._fit(terms, fit.inflation, fit)
-        axes = [bases.pair_axis(problem, axis, each.sum(axis=0)) for axis, each in own.items()]
+        axes = [bases.pair_axis(problem, a, each.sum(axis=0)) for a, each in self._effects.items()]
         axes = [axis for axis in axes if axis.priors]
         for most in PAIRS if len(axes) > 1 else ():
             taken = {term.axes for term in terms}
@@ -207,7 +237,7 @@ class Search:
                 break
             terms += [bases.pair_basis(*pair) for pair in new]
             fit = self._fit(terms, fit.inflation, fit)
-        paired = curves if fit is curves.fit else self._judge(fit)
+        paired = curves if fit is curves.fit else self._cross_validate(fit)
         return paired if paired.loss < (1 - PAIR_GAIN) * curves.loss else curves
 
     def _trusted_pairs(self, fit: LinearFit) -> list[Basis]:
@@ -217,7 +247,7 @@ class Search:
         weak = {column for _, column in relations.dominances}
 
         def axis(column: int) -> Axis:
-            own = self._own[column]
+            own = self._axes[column]
             effect = effects.get(structure.curves.get(column, bases.INTERCEPT), 0 * own.mass)
             return bases.pair_axis(self._problem, own, effect)
 
@@ -226,15 +256,8 @@ class Search:
             both = {main, conditional}
             shares_effect = sum(c == conditional for _, c in set(trusts)) > 1
             has_curve = conditional in structure.curves
-            if both & weak or any(map(self._has_own_shape, both)) or not both <= self._own.keys():
+            if both & weak or any(map(self._has_own_shape, both)) or not both <= self._axes.keys():
                 continue
             if has_curve or not shares_effect:
                 pairs.append(bases.pair_basis(axis(main), axis(conditional), not has_curve))
         return [pair for pair in pairs if pair.priors]
-
-    def _absorb_all_rows(self, fit: LinearFit) -> None:
-        starts = range(0, self._all.rows, SEARCH_ROWS // 2)
-        for _ in range(fit.absorbing_steps):
-            self._report("all rows")
-            parts = (self._all.take(slice(start, start + starts.step)) for start in starts)
-            fit.absorb(parts, self._all.weights.sum() / self._problem.weights.sum())

@@ -35,7 +35,6 @@ class Splits:
         left_out: `(folds, rows)` marks the rows that a fold does not train on.
         judging: `(folds, rows)` weights of the rows that judge it.
         group_size: The size of the average row's group.
-        is_strict: Whether the size of the held-out errors matters, not only which model has less.
         groups: Each row's group, if drawn folds keep some rows together.
         is_drawn: Whether the folds are random, not the user's.
     """
@@ -43,7 +42,6 @@ class Splits:
     left_out: np.ndarray
     judging: np.ndarray
     group_size: float = 1.0
-    is_strict: bool = False
     groups: np.ndarray | None = None
     is_drawn: bool = False
 
@@ -65,15 +63,16 @@ class Splits:
         folds = (np.argsort(np.argsort(means, kind="stable")) % count)[groups]
         held_out = folds == np.arange(min(kept, len(sizes)))[:, None]
         left_out, shared = held_out & (len(sizes) > 1), groups if sizes.max() > 1 else None
-        return cls(left_out, held_out * weights, group_size(groups), groups=shared, is_drawn=True)
+        return cls(left_out, held_out * weights, group_size(groups), shared, is_drawn=True)
 
-    @classmethod
-    def given(cls, folds: Sequence[tuple[np.ndarray, np.ndarray]], rows: int) -> Self:
-        """Returns the folds, with equal weights, for the indices that a splitter yields."""
-        left_out, judging = np.ones((len(folds), rows), bool), np.zeros((len(folds), rows))
-        for fold, (train, test) in enumerate(folds):
-            left_out[fold, train], judging[fold, test] = False, 1
-        return cls(left_out, judging)
+    @property
+    def are_time_ordered(self) -> bool:
+        """Whether the folds could follow one another in time, however the rows are sorted.
+
+        They cannot if two of them each train on rows that judge the other.
+        """
+        trains_on = ~self.left_out @ self.judging.T > 0
+        return not (trains_on & trains_on.T).any()
 
     def are_small(self, weights: np.ndarray) -> bool:
         """Whether some fold trains on too little of the `(rows,)` weights to stand for them all."""
@@ -103,10 +102,9 @@ def find_groups(encoded: np.ndarray, labels: np.ndarray, eager: bool = False) ->
         labels: `(outputs, rows)`.
         eager: Whether less evidence is enough for a value that fixes several columns.
     """
-    rows = len(encoded)
-    codes = repeating_columns(encoded)
-    if rows < 2 * _FEWEST_GROUPS:
+    if len(encoded) < 2 * _FEWEST_GROUPS:
         return None
+    codes = repeating_columns(encoded)
     ranks, best, lowest = stats.rankdata(labels, axis=1), None, 1.0
     for key in itertools.chain(_near_copies(encoded), _id_like(codes) if codes else ()):
         is_thing = eager and key.max() >= _FEWEST_THINGS and names_things(key, codes)
@@ -131,18 +129,23 @@ def repeating_columns(encoded: np.ndarray) -> list[np.ndarray]:
 
 def names_things(key: np.ndarray, codes: Sequence[np.ndarray]) -> bool:
     """Whether rows that share a key agree on `repeating_columns` as one person's rows would."""
-    order, rows = np.argsort(key, kind="stable"), len(key)
-    same = np.flatnonzero(np.diff(key[order]) == 0)[:20_000]
+    (first, second), rows = _pairs_within(key)[:, :20_000], len(key)
     coarse: list[np.ndarray] = []
     chance, size = 1.0, group_size(key)
     for each in codes:
-        if (each[order[same]] == each[order[same + 1]]).mean() > 0.98:
+        if (each[first] == each[second]).mean() > 0.98:
             # A column that follows from another, as a square does, is no further coincidence.
             joint = (group_size(pd.factorize(other * rows + each)[0]) for other in coarse)
             if all(both < 0.9 * group_size(one) for both, one in zip(joint, coarse, strict=True)):
                 chance *= group_size(each) / rows
                 coarse += [each] if group_size(each) > 1.1 * size else []
     return size / rows > _SURPRISE * chance
+
+
+def _pairs_within(key: np.ndarray) -> np.ndarray:
+    """`(2, pairs)` rows: each one, and the next that has the same key."""
+    order = np.argsort(key, kind="stable")
+    return np.array([order[:-1], order[1:]])[:, np.diff(key[order]) == 0]
 
 
 def _near_copies(encoded: np.ndarray) -> Iterator[np.ndarray]:
@@ -173,18 +176,15 @@ def _id_like(codes: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
         unused = (np.arange(len(codes)) != start) & (chances < 0.6)
         expected = chances[start]
         for _ in range(6):
-            order = np.argsort(key, kind="stable")
-            same = np.flatnonzero(np.diff(key[order]) == 0)
-            first, second = (order[same[:: 1 + len(same) // 20_000] + next_] for next_ in (0, 1))
+            pairs = _pairs_within(key)
+            first, second = pairs[:, :: 1 + pairs.shape[1] // 20_000]
             agreement = np.array([(each[first] == each[second]).mean() for each in codes])
             surprise = (agreement - chances) * np.sqrt(len(first) / (chances * (1 - chances)))
             if (surprise := surprise * unused * (agreement < 1)).max() < 4:
                 break
             unused[column := surprise.argmax()] = False
-            key, expected = (
-                pd.factorize(key * rows + codes[column], True)[0],
-                expected * chances[column],
-            )
+            key = pd.factorize(key * rows + codes[column], True)[0]
+            expected *= chances[column]
             if key.max() > 0.6 * rows:
                 break
             if group_size(key) - 1 > 3 * expected * rows:

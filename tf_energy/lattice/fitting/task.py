@@ -12,10 +12,9 @@ from tf_energy._checks import invalid
 from tf_energy._losses import PointwiseLoss
 from tf_energy._tables import Column
 from tf_energy.lattice.fitting import copies
-from tf_energy.lattice.fitting import splits as splitting
-from tf_energy.lattice.fitting.keypoints import choose_keypoints
+from tf_energy.lattice.fitting.bases import choose_keypoints
 from tf_energy.lattice.fitting.problem import Problem
-from tf_energy.lattice.fitting.splits import Splits
+from tf_energy.lattice.fitting.splits import Splits, find_groups, group_size
 from tf_energy.lattice.spec.analysis import resolve_configs
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.features import Feature, encode, is_categorical, parse_features
@@ -39,6 +38,12 @@ class Rows:
         columns = {name: column[rows] for name, column in self.columns.items()}
         return Rows(columns, self.labels[rows], self.weights[rows])
 
+    def offsets(self, column: str | None) -> np.ndarray:
+        """Returns the numbers in the offset's column, or zeros if there is none."""
+        if column is None:
+            return np.zeros(len(self.labels))
+        return self.columns[column].numbers().astype(float)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
@@ -51,7 +56,7 @@ class Task:
         classes: How many there are; 0 for a regression.
         offset: The column that is added to the score.
         validation: Rows that only judge.
-        folds: The user's indices of the rows that train and those that judge.
+        folds: Those that the user gave.
         groups: `(rows,)` numbers that are equal for related rows.
         seed: Seeds all choices.
     """
@@ -62,39 +67,34 @@ class Task:
     classes: int
     offset: str | None
     validation: Rows | None
-    folds: Sequence[tuple[np.ndarray, np.ndarray]] | None
+    folds: Splits | None
     groups: np.ndarray | None
     seed: int
-
-    @property
-    def is_time_ordered(self) -> bool:
-        """Whether the user's folds could follow one another in time, however the rows are sorted.
-
-        They cannot if two of them each train on rows that judge the other.
-        """
-        if not self.folds:
-            return False
-        splits = Splits.given(self.folds, len(self.rows.labels))
-        trains_on = ~splits.left_out @ splits.judging.T > 0
-        return not (trains_on & trains_on.T).any()
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
         """Returns `(outputs, rows)` labels, which are one-hot for more than two classes."""
         return np.eye(self.classes)[:, labels] if self.classes > 2 else labels[None].astype(float)
 
-    def offsets(self, rows: Rows) -> np.ndarray:
-        """Returns the `(rows,)` offsets of some rows."""
-        if self.offset is None:
-            return np.zeros(len(rows.labels))
-        return rows.columns[self.offset].numbers().astype(float)
-
     def with_offset(self, model: FittedModel) -> FittedModel:
         """Returns a model with the offset column after its features."""
         if self.offset is None:
             return model
-        ends = np.quantile(self.offsets(self.rows), [0, 1]) + np.array([0, 1])
+        ends = np.quantile(self.rows.offsets(self.offset), [0, 1]) + np.array([0, 1])
         features = (*model.features, Feature(self.offset, ends))
         return dataclasses.replace(model, features=features, offset=len(model.features))
+
+    def validation_method(self, splits: Splits | None = None) -> str:
+        """Returns in words which rows judged: those of `splits`, or else of a single split."""
+        rows = f"{len(self.rows.labels):,} training rows"
+        count = len(splits.judging) if splits else 1
+        if self.validation:
+            return f"{len(self.validation.labels):,} validation rows, given beside the {rows}"
+        how = "as `cv` gave them" if self.folds else "drawn at random"
+        if self.groups is not None:
+            how += ", with `groups` given"
+        elif splits and splits.group_size > 1:
+            how += ", with rows that look related kept together"
+        return f"the held-out rows of {count} split{'s' * (count > 1)} of the {rows}, {how}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,6 +126,11 @@ class Prepared:
         splits = dataclasses.replace(self.splits, left_out=left_out[None], judging=judging[None])
         return Prepared(problem.take(rows), splits.take(rows), rows, self.fixed, False)
 
+    def relabelled(self, labels: np.ndarray, loss: PointwiseLoss) -> Prepared:
+        """Returns the same rows and folds with other `(outputs, rows)` labels and another loss."""
+        problem = dataclasses.replace(self.problem, labels=labels, loss=loss)
+        return dataclasses.replace(self, problem=problem)
+
 
 def prepare(task: Task, eager: bool = False) -> Prepared:
     """Chooses keypoints and categories, merges copies of rows, and draws the folds.
@@ -146,20 +151,22 @@ def prepare(task: Task, eager: bool = False) -> Prepared:
     groups, positions = None if task.groups is None else task.groups[rows.origins], rows.positions
     if task.validation:
         problem, judging, order = _with_validation(problem, task, task.validation)
-        splits = Splits(judging > 0, judging, splitting.group_size(groups))
+        splits = Splits(judging > 0, judging, group_size(groups))
         positions = np.argsort(order)[positions]
     elif task.folds:
-        given = Splits.given(task.folds, len(positions)).take(rows.origins)
+        given = task.folds.take(rows.origins)
         judged = given.judging.any(axis=1)  # Not if its rows are all copies of training rows.
         judging = given.judging[judged] * weights
-        splits = Splits(given.left_out[judged], judging, splitting.group_size(groups))
+        splits = Splits(given.left_out[judged], judging, group_size(groups))
         if given.left_out.all(axis=1).any() or not judged.any():
             raise invalid("cv", "the estimator", "splits whose sides are not copies", "copies")
     else:
         if groups is None and not rows.are_dealt:
-            groups = splitting.find_groups(encoded, rows.labels, eager)
+            groups = find_groups(encoded, rows.labels, eager)
         splits = Splits.drawn(rows.labels, weights, groups, problem.units)
-    return Prepared(problem, splits, positions, fixed, task.is_time_ordered)
+    return Prepared(
+        problem, splits, positions, fixed, bool(task.folds and task.folds.are_time_ordered)
+    )
 
 
 def _merged(task: Task, encoded: np.ndarray) -> tuple[copies.Merged, np.ndarray]:
@@ -193,7 +200,7 @@ def _with_validation(
         encoded=np.r_[problem.encoded, encoded],
         labels=np.c_[problem.labels, labels],
         weights=np.r_[problem.weights, 0 * held.weights],
-        offsets=np.r_[problem.offsets, task.offsets(held)],
+        offsets=np.r_[problem.offsets, held.offsets(task.offset)],
     )
     return both.take(order), np.r_[0 * problem.weights, held.weights][None, order], order
 

@@ -42,6 +42,13 @@ def test_the_manuals_pytorch_loop_learns_and_keeps_its_rules():
 
 
 @torch_only
+def test_an_aggregation_moves_to_a_device_like_any_module():
+    layer = layers.Aggregation(keras.Sequential([keras.Input((2,)), layers.Lattice([2, 2])]))
+    before = layer(X[None, :5]).item()
+    assert layer.to("cpu")(X[None, :5]).item() == before
+
+
+@torch_only
 @pytest.mark.parametrize("method", ["hypercube", "simplex"])
 def test_a_penalty_on_slopes_has_its_gradient(method):
     import torch

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.lattice import oracles
 from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
-from tf_energy.lattice.ops.monotone import monotone_grid
+from tf_energy.lattice.ops.monotone import envelope_mean
 
 shapes = st.lists(st.integers(2, 4), min_size=1, max_size=4)
 seeds = st.integers(0, 2**32 - 1)
@@ -51,15 +51,12 @@ def test_gradients_match_finite_differences(method, sizes, seed):
     assert slope == pytest.approx(float(moved - value), rel=1e-4, abs=1e-13)
 
 
-@given(shapes, seeds)
-def test_the_envelope_is_exactly_monotone_and_leaves_monotone_grids_alone(sizes, seed):
-    kernel = draw(sizes, seed)[0].astype("float32")
-    increasing = np.random.default_rng(seed).random((len(sizes), 2)) < 0.6
-    projected = monotone_grid(tf.constant(kernel), sizes, increasing).numpy()
-    for axis, unit in np.argwhere(increasing):
-        assert np.diff(projected[:, unit].reshape(sizes), axis=axis).min() >= 0
-    assert kernel.min() <= projected.min() and projected.max() <= kernel.max()
-    free = ~increasing.any(axis=0)
-    np.testing.assert_array_equal(projected[:, free], kernel[:, free])
-    again = monotone_grid(tf.constant(projected), sizes, increasing)
-    np.testing.assert_array_equal(again, projected)
+@given(st.integers(2, 70), seeds)
+def test_the_envelope_is_exactly_monotone_and_leaves_monotone_curves_alone(size, seed):
+    values = draw([size], seed)[0].astype("float32")
+    projected = envelope_mean(tf.constant(values)).numpy()
+    above, below = np.maximum.accumulate(values), np.minimum.accumulate(values[::-1])[::-1]
+    np.testing.assert_array_equal(projected, (above + below) / 2)
+    assert np.diff(projected, axis=0).min() >= 0
+    assert values.min() <= projected.min() and projected.max() <= values.max()
+    np.testing.assert_array_equal(envelope_mean(tf.constant(projected)), projected)

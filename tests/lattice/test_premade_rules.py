@@ -1,5 +1,6 @@
 """Every rule of a premade model, checked on predictions and against the certificate."""
 
+import itertools
 import json
 
 import keras
@@ -181,6 +182,17 @@ def test_tampered_weights_fail_the_certificate_and_the_export(weight, place):
 def test_contradictions_are_refused_by_name(features, message):
     with pytest.raises(ValueError, match=message):
         from_data(ensemble(features), X, X[:, 0])
+
+
+def test_more_features_may_be_ranked_than_one_lattice_could_link():
+    features = [FeatureConfig(f"x{i}", monotonicity=1) for i in range(30)]
+    for strong, weak in itertools.pairwise(features):
+        strong.dominates = [DominanceConfig(weak.name)]
+    x, config = np.random.default_rng(0).random((40, 30)), configs.CalibratedLinearConfig(features)
+    assert certify(from_data(config, x, x.sum(axis=1))).ok
+    features[-1].dominates = [DominanceConfig("x27")]
+    with pytest.raises(ValueError, match="cycle"):
+        from_data(config, x, x.sum(axis=1))
 
 
 def test_a_flag_column_marks_gaps_and_clip_limits_flatten_the_ends():

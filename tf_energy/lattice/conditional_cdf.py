@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from keras import ops
 
@@ -21,14 +21,14 @@ __all__ = ["cdf_fn"]
 def cdf_fn(
     inputs: Tensor,
     location_parameters: Tensor,
-    scaling_parameters: Tensor = None,
+    scaling_parameters: Tensor | None = None,
     units: int = 1,
     activation: str = "relu6",
     reduction: str = "mean",
     sparsity_factor: float = 1,
     scaling_exp_transform_multiplier: float | None = None,
     return_derived_parameters: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Averages `activation(scale * (input - location))` over some steps, then over the inputs.
 
     The result lies in `[0, 1]` and increases with each input whose scales are positive.
@@ -86,22 +86,20 @@ def check_options(
     """Refuses bad values of the options that the layer and the function share."""
     check_choice("activation", owner, activation, ACTIVATIONS)
     check_choice("reduction", owner, reduction, REDUCTIONS)
-    if check_integer("units", owner, units) % check_number(
-        "sparsity_factor", owner, sparsity_factor, minimum=1
-    ):
+    check_integer("units", owner, units)
+    if units % check_number("sparsity_factor", owner, sparsity_factor, minimum=1):
         raise invalid("sparsity_factor", owner, f"a divisor of `units` ({units})", sparsity_factor)
 
 
-def check_inputs(owner: str, shape: Any, sparsity_factor: float) -> None:
+def check_inputs(owner: str, shape: Sequence[int | None], sparsity_factor: float) -> None:
     """Refuses inputs that are not `(batch, a multiple of sparsity_factor)`."""
     if len(shape) != 2 or shape[1] is None:
         raise invalid("inputs", owner, "of shape (batch, input_dim)", tuple(shape))
     if shape[1] % sparsity_factor:
-        raise invalid(
-            "sparsity_factor", owner, f"a divisor of the {shape[1]} inputs", sparsity_factor
-        )
+        allowed = f"a divisor of the {shape[1]} inputs"
+        raise invalid("sparsity_factor", owner, allowed, sparsity_factor)
 
 
-def _broadcasts(shape: Any, target: Any) -> bool:
+def _broadcasts(shape: Sequence[int | None], target: Sequence[int | None]) -> bool:
     pairs = zip(reversed(list(shape)), reversed(list(target)), strict=False)
     return len(shape) <= len(target) and all(None in (a, b) or a in (1, b) for a, b in pairs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from keras import ops
@@ -34,21 +33,21 @@ __all__ = [
 @accepts_keras_tensors
 def pwl_calibration_fn(
     inputs: Tensor,
-    keypoint_input_parameters: Tensor,
+    keypoint_input_parameters: Tensor | None,
     keypoint_output_parameters: Tensor,
     keypoint_input_min: float = 0.0,
     keypoint_input_max: float = 1.0,
     keypoint_output_min: float = 0.0,
     keypoint_output_max: float = 1.0,
     units: int = 1,
-    monotonicity: str = "none",
+    monotonicity: Direction = "none",
     clamp_min: bool = False,
     clamp_max: bool = False,
     is_cyclic: bool = False,
     missing_input_value: float | None = None,
     missing_output_value: float | None = None,
     return_derived_parameters: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Applies curves that obey their rules whatever the values of the parameters.
 
     Parameters have the shape `(batch or 1, units or 1, n)` or `(batch or 1, n)`.
@@ -90,12 +89,8 @@ def pwl_calibration_fn(
     low = check_number("keypoint_output_min", owner, keypoint_output_min)
     high = check_number("keypoint_output_max", owner, keypoint_output_max, minimum=low)
     if missing_output_value is not None and missing_input_value is None:
-        raise invalid(
-            "missing_output_value",
-            owner,
-            "None without a `missing_input_value`",
-            missing_output_value,
-        )
+        allowed = "None without a `missing_input_value`"
+        raise invalid("missing_output_value", owner, allowed, missing_output_value)
     if len(x.shape) != 2 or x.shape[1] not in (1, units):
         raise invalid("inputs", owner, f"of shape (batch, 1) or (batch, {units})", tuple(x.shape))
 
@@ -139,9 +134,8 @@ class _Curve:
             heights = heights if self.clamp_max else _without_last(heights)
         else:
             levels = span * ops.sigmoid(logits)
-            levels = (
-                ops.concatenate([levels, levels[..., :1]], axis=2) if self.is_cyclic else levels
-            )
+            if self.is_cyclic:
+                levels = ops.concatenate([levels, levels[..., :1]], axis=2)
             heights = levels - _with_zero_first(_without_last(levels))
         if self.low:
             heights = heights + constant(self.low * np.eye(1, heights.shape[2]), x)
@@ -173,9 +167,8 @@ def default_keypoint_input_parameters(
         keypoints = range(check_integer("num_keypoints", owner, num_keypoints, 2))
     gaps = np.diff(parse_keypoints("keypoints", owner, keypoints))
     if num_keypoints not in (None, len(gaps) + 1):
-        raise invalid(
-            "num_keypoints", owner, f"the length of `keypoints`, {len(gaps) + 1}", num_keypoints
-        )
+        allowed = f"the length of `keypoints`, {len(gaps) + 1}"
+        raise invalid("num_keypoints", owner, allowed, num_keypoints)
     repeats = (1, check_integer("units", owner, units), 1)
     return ops.convert_to_tensor(np.tile(np.log(gaps[1:] / gaps[0]), repeats), "float32")
 
@@ -183,7 +176,7 @@ def default_keypoint_input_parameters(
 def default_keypoint_output_parameters(
     num_keypoints: int,
     units: int = 1,
-    monotonicity: str = "none",
+    monotonicity: Direction = "none",
     is_cyclic: bool = False,
     clamp_min: bool = False,
     clamp_max: bool = False,
@@ -218,21 +211,13 @@ def _is_increasing(
 ) -> bool:
     direction = Monotonicity.parse("monotonicity", owner, monotonicity)
     if direction < 0:
-        raise invalid(
-            "monotonicity",
-            owner,
-            "'none' or 'increasing' (negate the inputs to reverse it)",
-            monotonicity,
-        )
+        allowed = "'none' or 'increasing' (negate the inputs to reverse it)"
+        raise invalid("monotonicity", owner, allowed, monotonicity)
     if direction and is_cyclic:
         raise invalid("is_cyclic", owner, "False when `monotonicity` is set", is_cyclic)
     if not direction and (clamp_min or clamp_max):
-        raise invalid(
-            "clamp_min" if clamp_min else "clamp_max",
-            owner,
-            "False unless `monotonicity` is set",
-            True,
-        )
+        argument = "clamp_min" if clamp_min else "clamp_max"
+        raise invalid(argument, owner, "False unless `monotonicity` is set", True)
     return bool(direction)
 
 

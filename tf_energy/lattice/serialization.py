@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Self, TypeVar
 
 import keras
 import numpy as np
@@ -15,6 +15,7 @@ from tf_energy._checks import check_format_version
 FORMAT_VERSION = 1
 
 C = TypeVar("C", bound=type)
+T = TypeVar("T")
 
 
 def register(cls: C) -> C:
@@ -22,7 +23,7 @@ def register(cls: C) -> C:
     return keras.saving.register_keras_serializable(package="tf_energy")(cls)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> object:
     """Returns `value` in JSON's types. Keras objects become their configs."""
     if isinstance(value, enum.Enum):
         return value.value
@@ -40,9 +41,9 @@ def plain(value: Any) -> Any:
 class Configurable:
     """Gives a Keras object, which keeps each argument as an attribute, a versioned config."""
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns the arguments of this object as JSON-safe values."""
-        config: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        config: dict[str, object] = {"format_version": FORMAT_VERSION}
         if isinstance(self, keras.Layer):
             config |= {"name": self.name, "trainable": self.trainable, "dtype": self.dtype}
             if self.activity_regularizer:
@@ -58,12 +59,18 @@ class Configurable:
         return config
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
+    def from_config(cls, config: Mapping[str, object]) -> Self:
         """Returns a new object with the arguments that `get_config` gave."""
         arguments = dict(config)
         version = arguments.pop("format_version", FORMAT_VERSION)
         check_format_version(cls.__name__, version, FORMAT_VERSION)
         return cls(**arguments)
 
-    def _argument(self, name: str) -> Any:
+    def _argument(self, name: str) -> object:
         return getattr(self, name)
+
+    def _parsed(self, parse: Callable[..., T], **given: object) -> T:
+        """Returns `parse(owner, ...)` of those arguments of this object that it names."""
+        _, *parameters = inspect.signature(parse).parameters.values()
+        names = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY and p.name not in given]
+        return parse(type(self).__name__, **{name: getattr(self, name) for name in names}, **given)

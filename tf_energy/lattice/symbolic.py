@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import keras
 import numpy as np
@@ -21,18 +21,19 @@ from tf_energy.lattice.ops.backend import (
 from tf_energy.lattice.serialization import Configurable, register
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 # A saved model can name these functions and no others.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_FUNCTIONS: dict[str, Callable[..., object]] = {}
 
 
-def accepts_keras_tensors(function: Callable[P, Any]) -> Callable[P, Any]:
+def accepts_keras_tensors(function: Callable[P, T]) -> Callable[P, T]:
     """Makes `function` add a layer to the model when an argument is symbolic."""
     _FUNCTIONS[function.__name__] = function
 
     @functools.wraps(function)
     @without_autograph
-    def dispatch(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> T:
         if not any(map(keras.backend.is_keras_tensor, [*args, *kwargs.values()])):
             return function(*args, **kwargs)
         given = inspect.signature(function).bind(*args, **kwargs).arguments
@@ -44,9 +45,8 @@ def accepts_keras_tensors(function: Callable[P, Any]) -> Callable[P, Any]:
     return dispatch
 
 
-def as_floats(inputs: Any, *parameters: Any) -> list[Any]:
-    """Returns tensors of one float dtype: that of the first float tensor among the arguments."""
-    values = [inputs, *parameters]
+def as_floats(*values: Tensor) -> list[Tensor]:
+    """Returns tensors in the dtype of the first float tensor among them. `None` stays `None`."""
     typed = [v for v in values if ops.is_tensor(v) or isinstance(v, keras.Variable)]
     typed += [v for v in values if isinstance(v, np.ndarray)]
     floats = (v.dtype for v in typed if keras.backend.is_float_dtype(v.dtype))
@@ -67,8 +67,8 @@ class FunctionCall(Configurable, keras.layers.Layer):
     def __init__(
         self,
         function: str,
-        constants: Mapping[str, Any],
-        variables: Mapping[str, Any],
+        constants: Mapping[str, object],
+        variables: Mapping[str, keras.Variable | Mapping[str, object]],
         **kwargs: Any,
     ) -> None:
         super().__init__(autocast=False, **kwargs)
@@ -84,12 +84,12 @@ class FunctionCall(Configurable, keras.layers.Layer):
                 variable = keras.Variable(variable, dtype=variable.dtype, trainable=trains)
             setattr(self, name, variable)
 
-    def call(self, inputs: Mapping[str, Tensor]) -> Any:
+    def call(self, inputs: Mapping[str, Tensor]) -> object:
         """Applies the function to the symbolic arguments, given by name."""
         held = {name: getattr(self, name) for name in self._held}
         return _FUNCTIONS[self.function](**inputs, **held, **self.constants)
 
-    def _argument(self, name: str) -> Any:
+    def _argument(self, name: str) -> object:
         if name != "variables":
             return super()._argument(name)
         held = {name: getattr(self, name) for name in self._held}

@@ -190,7 +190,7 @@ def test_ranked_averages_go_to_the_nearest_feasible_ones(seed):
     rules = LinearRules.parse("a test", 4, signs.tolist(), [(0, 1), (1, 2)], normalization_order=1)
     weights = np.random.default_rng(seed).normal(0, 0.5, (4, 1))
     rows = np.r_[[[1, -1, 0, 0], [0, 1, -1, 0]], np.diag(signs), [signs, -signs]]
-    found = on_arrays(linear_projection([rules], effort=30), False)(weights)
+    found = on_arrays(linear_projection(rules, effort=30), False)(weights)
     assert_nearest(found[:, 0], weights[:, 0], rows, np.r_[np.zeros(6), 1, -1])
 
 
@@ -242,7 +242,8 @@ def test_linear_weights_hold(seed, scale, order):
     )
     loose = LinearRules.parse("a test", 5, [0, 0, 0, 0, -1], normalization_order=order)
     weights = np.random.default_rng(seed).normal(0, scale, (5, 2))
-    w, other = on_arrays(linear_projection([ranked, loose], effort=1), False)(weights).T
+    w = on_arrays(linear_projection(ranked, effort=1), False)(weights)[:, 0]
+    other = on_arrays(linear_projection(loose, effort=1), False)(weights)[:, 1]
     assert w[4] >= w[0] >= w[1] >= 0 >= other[4]
     assert -w[2] * 1e-3 >= -w[3] * 1e3 * (1 - 1e-12) >= 0
     if order:

@@ -99,6 +99,7 @@ RISING = {"monotonicities": [1, 1]}
             lambda: layers.RTL(2, 2)({"decreasing": np.ones((1, 2))}),
             "'increasing' and 'unconstrained'",
         ),
+        (lambda: lattice.pwl_calibration_layer.NaiveBoundsConstraints(1, 0), "lower_bound.*upper"),
         (lambda: layers.CDF(3, units=3, sparsity_factor=2), "sparsity_factor"),
         (lambda: layers.ParallelCombination([layers.Linear(1)])(np.ones((1, 2))), r"\(batch, 1\)"),
     ],
@@ -191,6 +192,19 @@ def test_labelled_arrays_hold_the_outputs_at_their_labels():
         table.to_frame(["no", "yes"]).loc["yes", 0],
     )
     np.testing.assert_allclose(labelled, outputs, atol=1e-6)
+
+
+def test_a_frame_needs_a_name_for_each_input():
+    layer = layers.Linear(2)
+    layer.build((None, 2))
+    with pytest.raises(ValueError, match=r"`names`.*each of 2 inputs"):
+        layer.to_frame(["age"])
+
+
+def test_a_constraint_takes_a_convexity_for_each_of_its_equal_segments():
+    s_shape = lattice.pwl_calibration_layer.PWLCalibrationConstraints(convexity=[1, 1, -1, -1])
+    rises = s_shape(tf.constant([[0.0], [3], [1], [1], [3]]))[1:, 0].numpy()
+    assert rises[0] <= rises[1] + 1e-6 and rises[2] >= rises[3] - 1e-6
 
 
 def test_assert_and_finalize_constraints():

@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 from tf_energy.lattice import layers
-from tf_energy.lattice.layers.base import evaluate
 
 LAYERS = {
     "lattice": lambda: layers.Lattice([3, 2], units=2),
@@ -65,7 +64,7 @@ def test_a_penalty_on_slopes_has_the_same_gradient_in_training(method):
 
 
 def test_batches_of_many_sizes_share_a_few_shapes():
-    shapes = []
+    shapes, evaluate = [], layers.Linear(1)._evaluate
 
     def double(x, weight):
         shapes.append(x.shape[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
@@ -13,7 +13,7 @@ from keras import ops
 from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import base, constraints, wiring
-from tf_energy.lattice.layers.base import Identifier, Regularizers
+from tf_energy.lattice.layers.base import Identifier, Regularizers, Shape, Shapes, Spans, Tensors
 from tf_energy.lattice.layers.regularizers import parse_regularizers
 from tf_energy.lattice.ops.backend import (
     Tensor,
@@ -24,7 +24,6 @@ from tf_energy.lattice.ops.backend import (
 )
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules
-from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.shapes import (
     Pairs,
 )
@@ -61,6 +60,8 @@ class CategoricalCalibration(base.ConstrainedLayer):
     [2.0, 1.0, 5.0]
     """
 
+    _reads_nan = True  # As an unknown id.
+
     def __init__(
         self,
         num_buckets: int,
@@ -78,44 +79,22 @@ class CategoricalCalibration(base.ConstrainedLayer):
         owner = type(self).__name__
         self.rules = CategoryRules.parse(owner, num_buckets, monotonicities, output_min, output_max)
         self.num_buckets, self.units = self.rules.num_buckets, check_integer("units", owner, units)
-        self.output_min, self.output_max, self.monotonicities = (
-            output_min,
-            output_max,
-            monotonicities,
-        )
-        if isinstance(kernel_initializer, str):
-            if output_min is None or output_max is None:
-                kernel_initializer = {"uniform": "random_uniform"}.get(
-                    kernel_initializer, kernel_initializer
-                )
-            elif kernel_initializer == "uniform":
-                kernel_initializer = keras.initializers.RandomUniform(
-                    self.rules.output_min, self.rules.output_max
-                )
-            elif kernel_initializer == "constant":
-                kernel_initializer = keras.initializers.Constant(float(output_min + output_max) / 2)
-        self.kernel_initializer = keras.initializers.get(kernel_initializer)
-        self.kernel_regularizer = parse_regularizers(
-            "kernel_regularizer", owner, kernel_regularizer
-        )
+        self.output_min, self.output_max = output_min, output_max
+        self.monotonicities = monotonicities
+        self.kernel_initializer = _initializer(kernel_initializer, self.rules)
+        self.kernel_regularizer = parse_regularizers(owner, kernel_regularizer)
         if default_input_value is not None:
             check_number("default_input_value", owner, default_input_value)
         self.default_input_value, self.split_outputs = default_input_value, split_outputs
         self._projection = constraints.for_categories(self.rules)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         """Creates the kernel."""
         self.compute_output_shape(input_shape)
-        self.kernel = self._add_kernel(
-            "categorical_calibration_kernel",
-            (self.num_buckets, self.units),
-            self.kernel_initializer,
-            self.kernel_regularizer,
-            self._projection,
-            self.rules.measure,
-        )
+        name = "categorical_calibration_kernel"
+        self.kernel = self._add_kernel(name, self.num_buckets, self.kernel_initializer)
 
-    def call(self, inputs: Tensor, training: bool | None = None) -> Any:
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensors:
         """Returns the output of each category."""
         self.compute_output_shape(inputs.shape)
         default = self.default_input_value
@@ -126,18 +105,17 @@ class CategoricalCalibration(base.ConstrainedLayer):
             )
             inputs = refusing(inputs, ~_is_known(inputs, self.num_buckets), message)
         table = self._read(self.kernel, training)
-        outputs = base.evaluate(_look_up, inputs, [table], training, default=default)
+        outputs = self._evaluate(_look_up, inputs, [table], training, default=default)
         return base.unit_outputs(outputs, self.split_outputs)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shapes:
         """Returns `(batch, units)`, or a list of `(batch, 1)`."""
         if tuple(input_shape)[1:] not in ((1,), (self.units,)):
-            raise invalid(
-                "inputs", type(self).__name__, "of shape (batch, 1) or (batch, units)", input_shape
-            )
+            allowed = "of shape (batch, 1) or (batch, units)"
+            raise invalid("inputs", type(self).__name__, allowed, input_shape)
         return base.unit_shapes(input_shape[0], self.units, self.split_outputs)
 
-    def to_frame(self, names: Sequence[Any] | None = None) -> pd.DataFrame:
+    def to_frame(self, names: Sequence[Hashable] | None = None) -> pd.DataFrame:
         """Tabulates the learned outputs.
 
         Args:
@@ -146,32 +124,27 @@ class CategoricalCalibration(base.ConstrainedLayer):
         Returns:
             A row for each category and a column for each unit.
         """
-        if names is not None and len(names) != self.num_buckets:
-            raise invalid(
-                "names", "to_frame", f"one name for each of {self.num_buckets} categories", names
-            )
-        index = pd.Index(range(self.num_buckets) if names is None else names, name="category")
-        return pd.DataFrame(self.kernel.numpy(), index, pd.RangeIndex(self.units, name="unit"))
+        return self._kernel_frame(names, "category", "categories")
 
-    def measure(self) -> list[Measurement]:
-        """Returns the worst violation of each declared rule by the present weights."""
-        return base.worst_of_units(self.rules.measure, self.kernel.numpy().T)
-
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Spans) -> Facts:
         """Tells `certify` what the weights prove."""
         entries, kernel, pairs = self._entries(["its input"]), self.kernel.numpy(), self.rules.pairs
         if inputs is None:
             return Facts(entries)
-        width = inputs.low.size
-        return wiring.wired(
-            entries,
-            inputs,
-            np.arange(self.units)[:, None] % width,
-            int(bool(pairs)),
-            kernel.min(axis=0),
-            kernel.max(axis=0),
-            orders=dict.fromkeys(range(width), pairs) if pairs else {},
-        )
+        width, low, high = wiring.limits(inputs).shape[1], kernel.min(axis=0), kernel.max(axis=0)
+        orders = dict.fromkeys(range(width), pairs) if pairs else {}
+        facts = Facts(entries, int(bool(pairs)), low=low, high=high, orders=orders)
+        return wiring.wired(facts, inputs, np.arange(self.units)[:, None] % width)
+
+
+def _initializer(identifier: Identifier, rules: CategoryRules) -> keras.Initializer:
+    bounds = rules.output_min, rules.output_max
+    bounded = np.isfinite(bounds).all()
+    if identifier == "uniform":
+        return keras.initializers.RandomUniform(*bounds if bounded else ())
+    if identifier == "constant" and bounded:
+        return keras.initializers.Constant(sum(bounds) / 2)
+    return keras.initializers.get(identifier)
 
 
 def _is_known(ids: Tensor, buckets: int) -> Tensor:

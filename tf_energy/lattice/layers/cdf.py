@@ -6,13 +6,12 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.conditional_cdf import check_inputs, check_options
-from tf_energy.lattice.layers import constraints, points, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer, Identifier
+from tf_energy.lattice.layers import constraints, wiring
+from tf_energy.lattice.layers.base import ConstrainedLayer, Identifier, Shape, Spans, joined
 from tf_energy.lattice.ops.backend import (
     Tensor,
     as_tensor,
@@ -26,6 +25,7 @@ from tf_energy.lattice.spec.shapes import (
 )
 
 _EPSILON = 1e-3
+_SCALINGS = ("fixed", "learned_shared", "learned_per_input")
 
 
 @register
@@ -76,10 +76,7 @@ class CDF(ConstrainedLayer):
         self.units, self.sparsity_factor = int(units), sparsity_factor
         self.activation, self.reduction = activation, reduction
         self.input_scaling_type = check_choice(
-            "input_scaling_type",
-            owner,
-            input_scaling_type,
-            ("fixed", "learned_shared", "learned_per_input"),
+            "input_scaling_type", owner, input_scaling_type, _SCALINGS
         )
         self.input_scaling_monotonicity = parse_increasing(
             "input_scaling_monotonicity", owner, input_scaling_monotonicity
@@ -91,7 +88,7 @@ class CDF(ConstrainedLayer):
             raise invalid("input_scaling_init", owner, allowed, input_scaling_init)
         self.kernel_initializer = create_kernel_initializer(kernel_initializer)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: tuple[int, int]) -> None:
         """Creates the weights."""
         check_inputs(type(self).__name__, input_shape, self.sparsity_factor)
         count = input_shape[1]
@@ -116,8 +113,8 @@ class CDF(ConstrainedLayer):
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         """Returns the means."""
         return self._evaluate(
-            _outputs,
-            points.joined(inputs, self.compute_dtype),
+            cdf,
+            joined(inputs, self.compute_dtype),
             [as_tensor(self.kernel), as_tensor(self.input_scaling)],
             training,
             activation=self.activation,
@@ -126,7 +123,7 @@ class CDF(ConstrainedLayer):
             epsilon=_EPSILON,
         )
 
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+    def compute_output_shape(self, input_shape: tuple[int | None, int]) -> Shape:
         """Returns the shape of the outputs."""
         kept = [int(input_shape[1] // self.sparsity_factor)] if self.reduction == "none" else []
         return (input_shape[0], *kept, self.units)
@@ -136,12 +133,11 @@ class CDF(ConstrainedLayer):
         if not self.input_scaling_monotonicity:
             return []
         scales = keras.ops.convert_to_numpy(self.input_scaling).ravel()
-        rule = Inequalities(
-            "monotonicity", (), "increasing in every input", np.arange(len(scales))[:, None], 1
-        )
+        every = np.arange(len(scales))[:, None]
+        rule = Inequalities("monotonicity", (), "increasing in every input", every, 1)
         return measure([rule], scales, "input scaling", tolerance=0)
 
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Spans) -> Facts:
         """Tells `certify` what the weights prove."""
         if inputs is None:
             return Facts(self._entries())
@@ -149,9 +145,8 @@ class CDF(ConstrainedLayer):
         sources = np.repeat(np.arange(count), width).reshape(-1, self.units)
         slots = sources.reshape(-1, 1) if self.reduction == "none" else sources.T
         top = 1 + _EPSILON * (self.reduction == "geometric_mean")
-        return wiring.wired(
-            self._entries(), inputs, slots, int(self.input_scaling_monotonicity), 0, top
-        )
+        facts = Facts(self._entries(), int(self.input_scaling_monotonicity), low=0, high=top)
+        return wiring.wired(facts, inputs, slots)
 
 
 def create_kernel_initializer(kernel_initializer_id: Identifier) -> keras.Initializer:
@@ -166,7 +161,3 @@ def create_kernel_initializer(kernel_initializer_id: Identifier) -> keras.Initia
     if kernel_initializer_id in ("random_uniform", "RandomUniform"):
         return keras.initializers.RandomUniform(0.0, 1.0)
     return keras.initializers.get(kernel_initializer_id)
-
-
-def _outputs(x: Tensor, locations: Tensor, scaling: Tensor, **options: Any) -> Tensor:
-    return cdf(x, locations, ops.reshape(scaling, [1, -1, 1, 1]), **options)

@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -93,9 +92,8 @@ def for_lattices(rules: tuple[LatticeRules, ...], effort: int) -> Projection:
     coupled = any(any(rule.monotonicities) or not rule.only_monotone for rule in rules)
     project, approach = (lattice_projection(rules, effort, e) for e in (True, False))
     crowded = any(rule.joint_unimodalities for rule in rules)
-    normal = normal_component(
-        approach, reach=LONG_REACH if crowded else SHORT_REACH, crowded=crowded
-    )
+    reach = LONG_REACH if crowded else SHORT_REACH
+    normal = normal_component(approach, reach=reach, crowded=crowded)
     return Projection(project, normal=normal if coupled else None)
 
 
@@ -122,7 +120,7 @@ def for_categories(rules: CategoryRules) -> Projection:
 @shared
 def for_linear(rules: LinearRules) -> Projection:
     """Returns the projection of the weights of a sum."""
-    project, approach = (linear_projection([rules], exact=exact) for exact in (True, False))
+    project, approach = (linear_projection(rules, exact=exact) for exact in (True, False))
     return Projection(project, normal=normal_component(approach) if rules.coupled else None)
 
 
@@ -135,14 +133,14 @@ def as_factors(kernel: Tensor, scale: Tensor) -> Tensor:
 def project_kernel(rules: KroneckerRules, kernel: Tensor, scale: Tensor) -> Tensor:
     """Returns a feasible stored kernel of Kronecker-factored lattices, given their scale."""
     increasing = np.array(rules.monotonicities, bool)[:, None]
-    factors = project_factors(
-        as_factors(kernel, scale), transposed(scale), increasing, rules.bounds
-    )
+    factors = as_factors(kernel, scale)
+    factors = project_factors(factors, transposed(scale), increasing, rules.bounds)
     return ops.reshape(transposed(factors, [0, 3, 1, 2]), kernel.shape)
 
 
 @shared
-def _for_factors(rules: KroneckerRules) -> Callable[..., Tensor]:
+def for_factors(rules: KroneckerRules) -> Callable[..., Tensor]:
+    """Returns `project_kernel` for these rules, compiled."""
     return compiled(functools.partial(project_kernel, rules))
 
 
@@ -177,6 +175,7 @@ class BoundConstraintsType(enum.Enum):
 
 
 @register
+@dataclasses.dataclass(eq=False)
 class LatticeConstraints(Configurable, Projection):
     """The rules of a `Lattice`, as a Keras constraint on a `(vertices, units)` kernel.
 
@@ -202,48 +201,29 @@ class LatticeConstraints(Configurable, Projection):
     [0.0, 2.0, 2.0]
     """
 
-    def __init__(
-        self,
-        lattice_sizes: Sequence[int],
-        monotonicities: Directions = None,
-        unimodalities: Directions = None,
-        edgeworth_trusts: Trusts = None,
-        trapezoid_trusts: Trusts = None,
-        monotonic_dominances: Pairs = None,
-        range_dominances: Pairs = None,
-        joint_monotonicities: Pairs = None,
-        joint_unimodalities: JointUnimodalities = None,
-        output_min: float | None = None,
-        output_max: float | None = None,
-        num_projection_iterations: int = 1,
-        enforce_strict_monotonicity: bool = True,
-    ) -> None:
-        self.rules = LatticeRules.parse(
-            type(self).__name__,
-            lattice_sizes,
-            monotonicities,
-            unimodalities,
-            edgeworth_trusts,
-            trapezoid_trusts,
-            monotonic_dominances,
-            range_dominances,
-            joint_monotonicities,
-            joint_unimodalities,
-            output_min,
-            output_max,
-        )
-        self.lattice_sizes, self.output_min, self.output_max = lattice_sizes, output_min, output_max
-        self.num_projection_iterations = num_projection_iterations
-        self.enforce_strict_monotonicity = enforce_strict_monotonicity
+    lattice_sizes: Sequence[int]
+    monotonicities: Directions = None
+    unimodalities: Directions = None
+    edgeworth_trusts: Trusts = None
+    trapezoid_trusts: Trusts = None
+    monotonic_dominances: Pairs = None
+    range_dominances: Pairs = None
+    joint_monotonicities: Pairs = None
+    joint_unimodalities: JointUnimodalities = None
+    output_min: float | None = None
+    output_max: float | None = None
+    num_projection_iterations: int = 1
+    enforce_strict_monotonicity: bool = True
+
+    def __post_init__(self) -> None:
+        self.rules = self._parsed(LatticeRules.parse)
 
     def _project(self, w: Tensor) -> Tensor:
         return for_lattices((self.rules,), self.num_projection_iterations)(w)
 
-    def _argument(self, name: str) -> Any:
-        return getattr(self if name in vars(self) else self.rules, name)
-
 
 @register
+@dataclasses.dataclass(eq=False)
 class PWLCalibrationConstraints(Configurable, Projection):
     """The rules of a `PWLCalibration`, as a Keras constraint on its `(keypoints, units)` kernel.
 
@@ -264,25 +244,22 @@ class PWLCalibrationConstraints(Configurable, Projection):
     [-1.0, 2.0, 0.0]
     """
 
-    def __init__(
-        self,
-        monotonicity: Direction = "none",
-        convexity: Directions = "none",
-        lengths: ArrayLike | None = None,
-        output_min: float | None = None,
-        output_max: float | None = None,
-        output_min_constraints: BoundConstraintsType | int = BoundConstraintsType.NONE,
-        output_max_constraints: BoundConstraintsType | int = BoundConstraintsType.NONE,
-        num_projection_iterations: int = 8,
-    ) -> None:
-        self.monotonicity, self.convexity, self.lengths = monotonicity, convexity, lengths
-        self.output_min, self.output_max = output_min, output_max
+    monotonicity: Direction = "none"
+    convexity: Directions = "none"
+    lengths: ArrayLike | None = None
+    output_min: float | None = None
+    output_max: float | None = None
+    output_min_constraints: BoundConstraintsType | int = BoundConstraintsType.NONE
+    output_max_constraints: BoundConstraintsType | int = BoundConstraintsType.NONE
+    num_projection_iterations: int = 8
+
+    def __post_init__(self) -> None:
         self.output_min_constraints, self.output_max_constraints = (
             BoundConstraintsType(getattr(kind, "value", kind))
-            for kind in (output_min_constraints, output_max_constraints)
+            for kind in (self.output_min_constraints, self.output_max_constraints)
         )
-        self.num_projection_iterations = num_projection_iterations
-        self._rules(2)
+        # Refuses bad arguments now, on the shortest curve that they allow.
+        self._rules(1 + max(1, np.array(self.convexity, object).size))
 
     def _rules(self, keypoints: int) -> CurveRules:
         gaps = np.ones(keypoints - 1) if self.lengths is None else np.asarray(self.lengths, float)
@@ -294,8 +271,8 @@ class PWLCalibrationConstraints(Configurable, Projection):
             self.convexity,
             low is BoundConstraintsType.CLAMPED,
             high is BoundConstraintsType.CLAMPED,
-            self.output_min if low.value else None,
-            self.output_max if high.value else None,
+            None if low is BoundConstraintsType.NONE else self.output_min,
+            None if high is BoundConstraintsType.NONE else self.output_max,
         )
 
     def _project(self, w: Tensor) -> Tensor:
@@ -303,6 +280,7 @@ class PWLCalibrationConstraints(Configurable, Projection):
 
 
 @register
+@dataclasses.dataclass(eq=False)
 class NaiveBoundsConstraints(Configurable, Projection):
     """A Keras constraint that clips every entry of a weight of any shape.
 
@@ -314,15 +292,19 @@ class NaiveBoundsConstraints(Configurable, Projection):
     [0.0, 0.5, 1.0]
     """
 
-    def __init__(self, lower_bound: float | None = None, upper_bound: float | None = None) -> None:
-        self.lower_bound, self.upper_bound = lower_bound, upper_bound
-        self._bounds = parse_bounds(type(self).__name__, lower_bound, upper_bound)
+    lower_bound: float | None = None
+    upper_bound: float | None = None
+
+    def __post_init__(self) -> None:
+        names = "lower_bound", "upper_bound"
+        self._bounds = parse_bounds(type(self).__name__, self.lower_bound, self.upper_bound, names)
 
     def _project(self, w: Tensor) -> Tensor:
         return clip(w, *self._bounds)
 
 
 @register
+@dataclasses.dataclass(eq=False)
 class CategoricalCalibrationConstraints(Configurable, Projection):
     """The rules of a `CategoricalCalibration`, as a constraint on a `(num_buckets, units)` kernel.
 
@@ -336,26 +318,16 @@ class CategoricalCalibrationConstraints(Configurable, Projection):
     [2.0, 2.0, 0.0]
     """
 
-    def __init__(
-        self,
-        output_min: float | None = None,
-        output_max: float | None = None,
-        monotonicities: Pairs = None,
-    ) -> None:
-        self.output_min, self.output_max, self.monotonicities = (
-            output_min,
-            output_max,
-            monotonicities,
-        )
+    output_min: float | None = None
+    output_max: float | None = None
+    monotonicities: Pairs = None
 
     def _project(self, w: Tensor) -> Tensor:
-        rules = CategoryRules.parse(
-            type(self).__name__, w.shape[0], self.monotonicities, self.output_min, self.output_max
-        )
-        return for_categories(rules)(w)
+        return for_categories(self._parsed(CategoryRules.parse, num_buckets=w.shape[0]))(w)
 
 
 @register
+@dataclasses.dataclass(eq=False)
 class LinearConstraints(Configurable, Projection):
     """The rules of a `Linear` layer, as a Keras constraint on an `(inputs, units)` kernel.
 
@@ -374,34 +346,19 @@ class LinearConstraints(Configurable, Projection):
     [0.0, -1.0]
     """
 
-    def __init__(
-        self,
-        monotonicities: Directions,
-        monotonic_dominances: Pairs = None,
-        range_dominances: Pairs = None,
-        input_min: Limits = None,
-        input_max: Limits = None,
-        normalization_order: float | None = None,
-    ) -> None:
-        self.monotonicities, self.normalization_order = monotonicities, normalization_order
-        self.monotonic_dominances, self.range_dominances = monotonic_dominances, range_dominances
-        self.input_min, self.input_max = input_min, input_max
+    monotonicities: Directions
+    monotonic_dominances: Pairs = None
+    range_dominances: Pairs = None
+    input_min: Limits = None
+    input_max: Limits = None
+    normalization_order: float | None = None
 
     def _project(self, w: Tensor) -> Tensor:
-        rules = LinearRules.parse(
-            type(self).__name__,
-            w.shape[0],
-            self.monotonicities,
-            self.monotonic_dominances,
-            self.range_dominances,
-            self.input_min,
-            self.input_max,
-            self.normalization_order,
-        )
-        return for_linear(rules)(w)
+        return for_linear(self._parsed(LinearRules.parse, num_input_dims=w.shape[0]))(w)
 
 
 @register
+@dataclasses.dataclass(eq=False)
 class ScaleConstraints(Configurable, Projection):
     """Keeps the `(units, terms)` scales of a `KroneckerFactoredLattice` inside its bounds.
 
@@ -415,15 +372,18 @@ class ScaleConstraints(Configurable, Projection):
     [[-0.5, 0.25]]
     """
 
-    def __init__(self, output_min: float | None = None, output_max: float | None = None) -> None:
-        self.output_min, self.output_max = output_min, output_max
-        self._bounds = parse_bounds(type(self).__name__, output_min, output_max)
+    output_min: float | None = None
+    output_max: float | None = None
+
+    def __post_init__(self) -> None:
+        self._bounds = parse_bounds(type(self).__name__, self.output_min, self.output_max)
 
     def _project(self, w: Tensor) -> Tensor:
         return project_scale(w, self._bounds)
 
 
 @register
+@dataclasses.dataclass(eq=False)
 class KroneckerFactoredLatticeConstraints(Configurable, Projection):
     """The rules of a `KroneckerFactoredLattice`, as a Keras constraint on its factors.
 
@@ -441,20 +401,17 @@ class KroneckerFactoredLatticeConstraints(Configurable, Projection):
     [2.0, 2.0]
     """
 
-    def __init__(
-        self,
-        units: int,
-        scale: Any,
-        monotonicities: Directions = None,
-        output_min: float | None = None,
-        output_max: float | None = None,
-    ) -> None:
-        self.units, self.scale, self.monotonicities = units, scale, monotonicities
-        self.output_min, self.output_max = output_min, output_max
-        self._bounds = parse_bounds(type(self).__name__, output_min, output_max)
-        self._partners = [scale]
+    units: int
+    scale: keras.Variable | ArrayLike
+    monotonicities: Directions = None
+    output_min: float | None = None
+    output_max: float | None = None
+
+    def __post_init__(self) -> None:
+        self._bounds = parse_bounds(type(self).__name__, self.output_min, self.output_max)
+        self._partners = [self.scale]
 
     def _project(self, w: Tensor, scale: Tensor) -> Tensor:
         owner, rank = type(self).__name__, w.shape[2] // self.units
         increasing = per_input("monotonicities", owner, self.monotonicities, rank, parse_increasing)
-        return _for_factors(KroneckerRules(increasing, self._bounds))(w, ops.cast(scale, w.dtype))
+        return for_factors(KroneckerRules(increasing, self._bounds))(w, ops.cast(scale, w.dtype))

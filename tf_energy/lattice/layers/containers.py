@@ -10,14 +10,19 @@ import keras
 from keras import ops
 
 from tf_energy._checks import invalid
+from tf_energy._runtime.compiler import Nested
 from tf_energy.lattice.certificate import Facts, certify, signals
-from tf_energy.lattice.layers import points
-from tf_energy.lattice.layers.base import is_one_shape
+from tf_energy.lattice.certificate.signals import Signal
+from tf_energy.lattice.layers import base
+from tf_energy.lattice.layers.base import Shape, Shapes, Spans, Tensors
 from tf_energy.lattice.ops.backend import (
     Tensor,
     ragged_mean,
 )
 from tf_energy.lattice.serialization import Configurable, register
+
+# How `certify` sends signals through a layer.
+_Through = Callable[[keras.Layer, Nested[Signal]], Nested[Signal]]
 
 
 @register
@@ -36,7 +41,7 @@ class ParallelCombination(Configurable, keras.layers.Layer):
 
     def __init__(
         self,
-        calibration_layers: Sequence[Any] | None = None,
+        calibration_layers: Sequence[keras.Layer | Mapping[str, object]] | None = None,
         single_output: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -58,36 +63,31 @@ class ParallelCombination(Configurable, keras.layers.Layer):
             calibration_layer: A Keras layer that takes `(batch, 1)` inputs.
         """
         if self.built or not isinstance(calibration_layer, keras.Layer):
-            raise invalid(
-                "calibration_layer",
-                type(self).__name__,
-                "a Keras layer, added before the first call",
-                calibration_layer,
-            )
+            allowed = "a Keras layer, added before the first call"
+            raise invalid("calibration_layer", type(self).__name__, allowed, calibration_layer)
         # One attribute each: `tf.train.Checkpoint` silently skips a Keras layer's lists.
         setattr(self, f"layer_{self._count}", calibration_layer)
         self._count += 1
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shapes) -> None:
         """Builds the layers."""
-        for layer, shape in zip(
-            self.calibration_layers, self._column_shapes(input_shape), strict=True
-        ):
+        shapes = self._column_shapes(input_shape)
+        for layer, shape in zip(self.calibration_layers, shapes, strict=True):
             if not layer.built:
                 layer(keras.KerasTensor(shape, layer.compute_dtype))
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: Tensors) -> Tensors:
         """Returns the outputs of the layers."""
-        self._column_shapes(points.shapes_of(inputs))
+        self._column_shapes(base.shapes_of(inputs))
         columns = inputs if isinstance(inputs, list | tuple) else ops.split(inputs, self._count, 1)
         outputs = [layer(x) for layer, x in zip(self.calibration_layers, columns, strict=True)]
-        return (
-            ops.concatenate(keras.tree.flatten(outputs), axis=1) if self.single_output else outputs
-        )
+        if not self.single_output:
+            return outputs
+        return ops.concatenate(keras.tree.flatten(outputs), axis=1)
 
-    def compute_output_spec(self, inputs: Any) -> Any:
+    def compute_output_spec(self, inputs: Tensors) -> Nested[keras.KerasTensor]:
         """Returns the symbolic outputs."""
-        shapes = self._column_shapes(points.shapes_of(inputs))
+        shapes = self._column_shapes(base.shapes_of(inputs))
         outputs = [
             layer.compute_output_spec(keras.KerasTensor(shape, layer.compute_dtype))
             for layer, shape in zip(self.calibration_layers, shapes, strict=True)
@@ -95,35 +95,30 @@ class ParallelCombination(Configurable, keras.layers.Layer):
         if not self.single_output:
             return outputs
         parts = keras.tree.flatten(outputs)
-        return keras.KerasTensor(
-            (shapes[0][0], sum(part.shape[1] for part in parts), *parts[0].shape[2:]),
-            parts[0].dtype,
-        )
+        shape = shapes[0][0], sum(part.shape[1] for part in parts), *parts[0].shape[2:]
+        return keras.KerasTensor(shape, parts[0].dtype)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shapes) -> Shapes:
         """Returns the shape of the output, or a list of them."""
-        outputs = self.compute_output_spec(
-            [keras.KerasTensor(shape) for shape in self._column_shapes(input_shape)]
-        )
+        columns = [keras.KerasTensor(shape) for shape in self._column_shapes(input_shape)]
+        outputs = self.compute_output_spec(columns)
         return keras.tree.map_structure(lambda tensor: tensor.shape, outputs)
 
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Spans) -> Facts:
         """Gives `certify` the verdicts of the layers."""
-        return Facts(
-            [entry for layer in self.calibration_layers for entry in certify(layer).entries]
-        )
+        return Facts([e for layer in self.calibration_layers for e in certify(layer).entries])
 
-    def shape_flow(self, inputs: Any, through: Callable[[keras.Layer, Any], Any]) -> Any:
+    def shape_flow(self, inputs: Signal | Sequence[Signal], through: _Through) -> Nested[Signal]:
         """Does to the signals of `certify` what `call` does to tensors."""
-        columns = inputs if isinstance(inputs, list | tuple) else inputs.columns()
+        columns = inputs.columns() if isinstance(inputs, Signal) else inputs
         outputs = [through(*pair) for pair in zip(self.calibration_layers, columns, strict=True)]
         return signals.join(keras.tree.flatten(outputs)) if self.single_output else outputs
 
-    def _column_shapes(self, shapes: Any) -> list[tuple[int | None, ...]]:
-        if not is_one_shape(shapes):
-            columns = [tuple(shape) for shape in shapes]
-        else:
-            columns = [(shapes[0], 1)] * (shapes[1] or 0) if len(shapes) == 2 else []
+    def _column_shapes(self, shapes: Shapes) -> list[Shape]:
+        columns = base.shape_list(shapes)
+        if base.is_one_shape(shapes):
+            (whole,) = columns
+            columns = [(whole[0], 1)] * (whole[1] or 0) if len(whole) == 2 else []
         if not columns or len(columns) != self._count:
             allowed = f"of shape (batch, {self._count}), or a list of {self._count} tensors"
             raise invalid("inputs", type(self).__name__, allowed, shapes)
@@ -147,7 +142,7 @@ class Aggregation(Configurable, keras.layers.Layer):
     0.5
     """
 
-    def __init__(self, model: Any, **kwargs: Any) -> None:
+    def __init__(self, model: keras.Model | Mapping[str, object], **kwargs: Any) -> None:
         super().__init__(**{"autocast": False, **kwargs})
         if isinstance(model, Mapping):
             model = keras.saving.deserialize_keras_object(model)
@@ -155,14 +150,14 @@ class Aggregation(Configurable, keras.layers.Layer):
             raise invalid("model", type(self).__name__, "a Keras model", model)
         self.model = model
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Nested[Shape]) -> None:
         """Builds the model, if it needs it."""
         if not self.model.built:
             self.compute_output_shape(input_shape)
 
-    def call(self, x: Any, mask: Any = None) -> Tensor:
+    def call(self, x: Nested[Tensor], mask: Nested[Tensor] = None) -> Tensor:
         """Returns the mean output over each set."""
-        if (means := ragged_mean(self._apply, x)) is not None:
+        if (means := ragged_mean(self._at_elements, x)) is not None:
             return means
         masks = [ops.reshape(part, [-1]) for part in keras.tree.flatten(mask) if part is not None]
         present = functools.reduce(ops.logical_and, masks) if masks else None
@@ -175,7 +170,7 @@ class Aggregation(Configurable, keras.layers.Layer):
             shown = ops.reshape(present, [-1, *[1] * (len(part.shape) - 1)])
             return ops.where(shown, part, ops.zeros_like(part))
 
-        outputs = self._apply(keras.tree.map_structure(elements, x))
+        outputs = self._at_elements(keras.tree.map_structure(elements, x))
         sets = ops.shape(keras.tree.flatten(x)[0])[:2]
         outputs = ops.reshape(outputs, [*sets, outputs.shape[-1]])
         if present is None:
@@ -184,34 +179,35 @@ class Aggregation(Configurable, keras.layers.Layer):
         total = ops.sum(ops.where(present, outputs, 0.0), axis=1)
         return total / ops.sum(ops.cast(present, total.dtype), axis=1)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def compute_mask(self, inputs: object, previous_mask: object) -> None:
         """The mask ends here, with the axis that it describes."""
         return None
 
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+    def compute_output_shape(self, input_shape: Nested[Shape]) -> Shape:
         """Returns `(batch, outputs)`."""
         sets = keras.tree.map_shape_structure(keras.KerasTensor, input_shape)
         return self.compute_output_spec(sets).shape
 
-    def compute_output_spec(self, x: Any, mask: Any = None) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, x: Nested[Tensor], mask: Nested[Tensor] = None
+    ) -> keras.KerasTensor:
         """Returns the symbolic output."""
         elements = keras.tree.map_structure(
             lambda part: keras.KerasTensor((None, *(part.shape[2:] or [1])), part.dtype), x
         )
         (output,) = keras.tree.flatten(self.model(elements))
-        return keras.KerasTensor(
-            (keras.tree.flatten(x)[0].shape[0], *output.shape[1:]), output.dtype
-        )
+        batch = keras.tree.flatten(x)[0].shape[0]
+        return keras.KerasTensor((batch, *output.shape[1:]), output.dtype)
 
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Spans) -> Facts:
         """Gives `certify` the verdicts of the model, which a mean keeps."""
         return Facts(certify(self.model).entries)
 
-    def shape_flow(self, inputs: Any, through: Callable[[keras.Layer, Any], Any]) -> Any:
+    def shape_flow(self, inputs: Nested[Signal], through: _Through) -> Nested[Signal]:
         """Does to the signals of `certify` what `call` does to tensors."""
         return through(self.model, keras.tree.map_structure(lambda s: s.any_element(), inputs))
 
-    def _apply(self, elements: Any) -> Tensor:
+    def _at_elements(self, elements: Nested[Tensor]) -> Tensor:
         columns = keras.tree.map_structure(
             lambda part: part[:, None] if len(part.shape) == 1 else part, elements
         )

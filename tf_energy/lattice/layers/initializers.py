@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -18,7 +17,7 @@ from tf_energy.lattice.ops.backend import (
     Tensor,
     uniform,
 )
-from tf_energy.lattice.ops.kronecker import fixed_bias, scale_limits
+from tf_energy.lattice.ops.kronecker import fixed_bias, initial_signs, scale_limits
 from tf_energy.lattice.serialization import Configurable, register
 from tf_energy.lattice.spec.calibrator_rules import parse_keypoints
 from tf_energy.lattice.spec.lattice_rules import LatticeRules, parse_joint_unimodalities
@@ -35,10 +34,10 @@ from tf_energy.lattice.spec.shapes import (
 
 
 class _Initializer(Configurable, keras.initializers.Initializer):
-    def __call__(self, shape: Sequence[int], dtype: Any = None, **_: Any) -> Tensor:
+    def __call__(self, shape: Sequence[int], dtype: str | None = None, **_: object) -> Tensor:
         return _tensor(self._values(tuple(shape)), shape, dtype)
 
-    def _values(self, shape: tuple[int, ...]) -> Any:
+    def _values(self, shape: tuple[int, ...]) -> ArrayLike:
         raise NotImplementedError
 
 
@@ -69,14 +68,11 @@ class LinearInitializer(_Initializer):
     ) -> None:
         owner = type(self).__name__
         self._rules = LatticeRules.parse(owner, lattice_sizes, monotonicities, unimodalities)
-        self.lattice_sizes, self.monotonicities, self.unimodalities = (
-            lattice_sizes,
-            monotonicities,
-            unimodalities,
-        )
+        self.lattice_sizes = lattice_sizes
+        self.monotonicities, self.unimodalities = monotonicities, unimodalities
         self.output_min, self.output_max = _check_range(owner, output_min, output_max)
 
-    def _values(self, shape: tuple[int, ...]) -> Any:
+    def _values(self, shape: tuple[int, ...]) -> ArrayLike:
         rules, profiles = self._rules, []
         constrained = np.count_nonzero(rules.monotonicities + rules.unimodalities)
         for size, rises, turn in zip(
@@ -121,7 +117,7 @@ class RandomMonotonicInitializer(_Initializer):
         self.lattice_sizes, self.unimodalities = lattice_sizes, unimodalities
         self.output_min, self.output_max = _check_range(owner, output_min, output_max)
 
-    def _values(self, shape: tuple[int, ...]) -> Any:
+    def _values(self, shape: tuple[int, ...]) -> ArrayLike:
         steps = [
             turn * abs(np.arange(size) - size // 2) if turn else np.arange(size)
             for size, turn in zip(self._rules.sizes, self._rules.unimodalities, strict=True)
@@ -161,14 +157,14 @@ class UniformOutputInitializer(_Initializer):
             None if keypoints is None else parse_keypoints("keypoints", owner, keypoints)
         )
 
-    def _values(self, shape: tuple[int, ...]) -> Any:
+    def _values(self, shape: tuple[int, ...]) -> ArrayLike:
         gaps = np.diff(self.keypoints[: shape[0]]) if self.keypoints else np.ones(shape[0] - 1)
         start, end = (self.output_min, self.output_max)[:: self.monotonicity or 1]
         return np.r_[start, (end - start) * gaps / gaps.sum()][:, None]
 
 
 @register
-class KFLRandomMonotonicInitializer(_Initializer):
+class KFLRandomMonotonicInitializer(Configurable, keras.initializers.Initializer):
     """Starts the factors of a Kronecker-factored lattice at random, sorted along monotone inputs.
 
     Args:
@@ -192,19 +188,18 @@ class KFLRandomMonotonicInitializer(_Initializer):
         self.monotonicities, self.seed = monotonicities, seed
         self.init_min, self.init_max = _check_range(type(self).__name__, init_min, init_max, "init")
 
-    def __call__(self, shape: Sequence[int], scale: Any, dtype: Any = None, **_: Any) -> Tensor:  # type: ignore[override]
+    def __call__(
+        self, shape: Sequence[int], scale: Tensor, dtype: str | None = None, **_: object
+    ) -> Tensor:
         """Returns `(1, size, units * inputs, terms)` factors for `(units, terms)` scales."""
         signs = np.where(ops.convert_to_numpy(scale) < 0, -1, 1)[:, None]
         units, _, terms = signs.shape
-        rank = shape[2] // units
-        rising = per_input(
-            "monotonicities", type(self).__name__, self.monotonicities, rank, parse_increasing
-        )
+        owner, rank = type(self).__name__, shape[2] // units
+        rising = per_input("monotonicities", owner, self.monotonicities, rank, parse_increasing)
         draws = uniform((shape[1], units, rank, terms), self.seed)
         draws = np.where(np.array(rising)[:, None], signs * np.sort(signs * draws, axis=0), draws)
-        return _tensor(
-            self.init_min + (self.init_max - self.init_min) * draws.reshape(shape), shape, dtype
-        )
+        values = self.init_min + (self.init_max - self.init_min) * draws.reshape(shape)
+        return _tensor(values, shape, dtype)
 
 
 class _FromBounds(_Initializer):
@@ -227,11 +222,9 @@ class ScaleInitializer(_FromBounds):
     [[0.5, -0.5, 0.5]]
     """
 
-    def _values(self, shape: tuple[int, ...]) -> Any:
-        low, high = scale_limits(self._bounds)
-        if low == 0 or high == 0:
-            return 1.0 if low == 0 else -1.0
-        return (-1.0) ** np.arange(shape[1]) * (high if math.isfinite(high) else 1)
+    def _values(self, shape: tuple[int, ...]) -> ArrayLike:
+        _, high = scale_limits(self._bounds)
+        return initial_signs(shape[1], self._bounds) * (high if 0 < high < math.inf else 1)
 
 
 @register
@@ -246,7 +239,7 @@ class BiasInitializer(_FromBounds):
     [0.5, 0.5]
     """
 
-    def _values(self, shape: tuple[int, ...]) -> Any:
+    def _values(self, shape: tuple[int, ...]) -> ArrayLike:
         return fixed_bias(self._bounds)
 
 
@@ -362,22 +355,21 @@ def _default_range(low: float, high: float) -> tuple[float, float]:
     return low, high
 
 
-def _spelling(identifier: Any) -> str | None:
+def _spelling(identifier: Identifier) -> str | None:
     """One spelling for `"linear_initializer"` and `"LinearInitializer"`."""
     return identifier.lower().replace("_", "") if isinstance(identifier, str) else None
 
 
-def _check_range(owner: str, low: Any, high: Any, prefix: str = "output") -> tuple[float, float]:
-    low, high = (
-        check_number(f"{prefix}_min", owner, low),
-        check_number(f"{prefix}_max", owner, high),
-    )
+def _check_range(
+    owner: str, low: float | None, high: float | None, prefix: str = "output"
+) -> tuple[float, float]:
+    low = check_number(f"{prefix}_min", owner, low)
+    high = check_number(f"{prefix}_max", owner, high)
     if low > high:
         raise invalid(f"{prefix}_min", owner, f"at most {prefix}_max ({high:g})", low)
     return low, high
 
 
-def _tensor(values: Any, shape: Sequence[int], dtype: Any) -> Tensor:
-    return ops.convert_to_tensor(
-        np.broadcast_to(values, tuple(shape)), dtype or keras.config.floatx()
-    )
+def _tensor(values: ArrayLike, shape: Sequence[int], dtype: str | None) -> Tensor:
+    values = np.broadcast_to(values, tuple(shape))
+    return ops.convert_to_tensor(values, dtype or keras.config.floatx())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from keras import ops
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import constraints, initializers, points, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer, Identifier, worst_of_units
+from tf_energy.lattice.layers.base import Identifier, Shapes, Spans, worst_of_units
 from tf_energy.lattice.layers.lattice import vertex_frame
 from tf_energy.lattice.ops.backend import (
     Tensor,
@@ -27,7 +26,7 @@ from tf_energy.lattice.ops.backend import (
 )
 from tf_energy.lattice.ops.gradients import with_projected_gradient
 from tf_energy.lattice.ops.interpolation import Edge, within_grid
-from tf_energy.lattice.ops.kronecker import kronecker
+from tf_energy.lattice.ops.kronecker import fixed_bias, kronecker, project_scale
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
@@ -41,7 +40,7 @@ from tf_energy.lattice.spec.shapes import (
 
 
 @register
-class KroneckerFactoredLattice(ConstrainedLayer):
+class KroneckerFactoredLattice(points.PointLayer):
     """`bias + mean over terms of scale * product over inputs of a piecewise-linear factor`.
 
     Its size and time grow linearly with the inputs. They are shaped as for `Lattice`.
@@ -95,11 +94,10 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         self.scale_initializer = initializers.create_scale_initializer(
             scale_initializer, output_min, output_max
         )
-        self._rank: int | None = None
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shapes) -> None:
         """Creates the weights."""
-        self._rank = self._layout(points.batched(input_shape)).rank
+        super().build(input_shape)
         self.rules = KroneckerRules(self._directions(self._rank), self._bounds)
         self._factors = made = Factors.added_to(
             self,
@@ -111,25 +109,6 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         )
         self.scale, self.bias, self.kernel = made.scale, made.bias, made.kernel
         self._normal = constraints.factors_normal(self.rules)
-
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        """Returns the interpolated outputs."""
-        layout = self._layout(points.shapes_of(inputs))
-        x = points.joined(inputs, self.compute_dtype)
-        scale, normal = as_tensor(self.scale), self._normal if training else None
-        outputs = self._evaluate(
-            _outputs,
-            layout.flatten(x),
-            [scale, as_tensor(self.bias), with_projected_gradient(self.kernel, normal, scale)],
-            training,
-            fuse=self.lattice_sizes > 2,
-            edge=points.edge_of(self.clip_inputs, [self.lattice_sizes]),
-        )
-        return layout.restore(outputs, x)
-
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
-        """Returns `(batch, ..., units)`."""
-        return self._layout(input_shape).output_shape
 
     def vertex_grid(self) -> np.ndarray:
         """Returns the output at every vertex, `(lattice_sizes, ..., lattice_sizes, units)`."""
@@ -150,26 +129,24 @@ class KroneckerFactoredLattice(ConstrainedLayer):
         """Returns the worst violation of each declared rule by the present weights."""
         return self._factors.measure()
 
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Spans) -> Facts:
         """Tells `certify` what the weights prove."""
-        slots = None if inputs is None else wiring.point_slots(self.name, inputs, self.units)
-        return wiring.on_grid(
-            self._entries(),
-            inputs,
-            slots,
-            [self.lattice_sizes],
-            self.clip_inputs,
-            self.rules.monotonicities,
-            *self._factors.limits(),
+        low, high = self._factors.limits()
+        facts = Facts(self._entries(), self.rules.monotonicities, low=low, high=high)
+        slots = None if inputs is None else self._slots(inputs)
+        return wiring.on_grid(facts, inputs, slots, [self.lattice_sizes], self.clip_inputs)
+
+    def _at_points(self, x: Tensor, training: bool | None, listed: bool) -> Tensor:
+        scale, normal = as_tensor(self.scale), self._normal if training else None
+        weights = scale, as_tensor(self.bias), with_projected_gradient(self.kernel, normal, scale)
+        edge = points.edge_of(self.clip_inputs, [self.lattice_sizes])
+        return self._evaluate(
+            _outputs, x, weights, training, fuse=self.lattice_sizes > 2, edge=edge
         )
 
     def _directions(self, rank: int) -> tuple[int, ...]:
-        return per_input(
-            "monotonicities", type(self).__name__, self.monotonicities, rank, parse_increasing
-        )
-
-    def _layout(self, shapes: Any) -> points.Layout:
-        return points.Layout.of(type(self).__name__, shapes, self.units, self._rank)
+        owner = type(self).__name__
+        return per_input("monotonicities", owner, self.monotonicities, rank, parse_increasing)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -195,13 +172,13 @@ class Factors:
         prefix: str,
         rules: KroneckerRules,
         shape: tuple[int, int, int],
-        kernel_initializer: Callable[..., Any],
-        scale_initializer: Callable[..., Any],
+        kernel_initializer: Callable[..., Tensor],
+        scale_initializer: Callable[..., Tensor],
     ) -> Factors:
         """Adds feasible weights for `shape = (size, units, terms)` to `layer`."""
         size, units, terms = shape
-        bounds = [bound if math.isfinite(bound) else None for bound in rules.bounds]
-        bounded, limit = bounds != [None, None], constraints.ScaleConstraints(*bounds)
+        bounded = bool(np.isfinite(rules.bounds).any())
+        limit = constraints.Projection(functools.partial(project_scale, bounds=rules.bounds))
         with untraced():
             first = ops.cast(scale_initializer((units, terms), dtype=layer.dtype), layer.dtype)
             first = limit(first)
@@ -222,12 +199,10 @@ class Factors:
         bias = layer.add_weight(
             name=f"{prefix}_bias",
             shape=(units,),
-            initializer=initializers.BiasInitializer(*bounds),
+            initializer=keras.initializers.Constant(fixed_bias(rules.bounds)),
             trainable=not bounded,
         )
-        project = constraints.KroneckerFactoredLatticeConstraints(
-            units, scale, rules.monotonicities, *bounds
-        )
+        project = constraints.Projection(constraints.for_factors(rules), [scale])
         kernel = layer.add_weight(
             name=f"{prefix}_kernel",
             shape=(1, size, units * len(rules.monotonicities), terms),
@@ -243,11 +218,8 @@ class Factors:
 
     def vertex_grid(self) -> np.ndarray:
         """Returns the output at every vertex, `(size, ..., size, units)`."""
-        count_vertices(
-            "a grid of vertices",
-            [self.kernel.shape[1]] * len(self.rules.monotonicities),
-            self.scale.shape[0],
-        )
+        sizes = [self.kernel.shape[1]] * len(self.rules.monotonicities)
+        count_vertices("a grid of vertices", sizes, self.scale.shape[0])
         grids = []
         for factors, scale, bias in self.units():
             terms = np.stack([functools.reduce(np.multiply.outer, term) for term in factors.T], -1)

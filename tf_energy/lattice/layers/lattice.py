@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy._checks import check_choice, check_integer
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import constraints, points, wiring
-from tf_energy.lattice.layers.base import ConstrainedLayer, Identifier, Regularizers, worst_of_units
+from tf_energy.lattice.layers.base import Identifier, Regularizers, Shapes, Spans, labels
 from tf_energy.lattice.layers.initializers import lattice_initializer
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
 from tf_energy.lattice.ops.backend import (
@@ -20,7 +20,6 @@ from tf_energy.lattice.ops.backend import (
 )
 from tf_energy.lattice.ops.interpolation import INTERPOLATIONS, Edge, within_grid
 from tf_energy.lattice.serialization import register
-from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.shapes import (
     Directions,
@@ -35,7 +34,7 @@ _MAX_FUSED_RANK = 12
 
 
 @register
-class Lattice(ConstrainedLayer):
+class Lattice(points.PointLayer):
     """Interpolates learned outputs on a grid. Input `d` runs over `[0, lattice_sizes[d] - 1]`.
 
     Inputs are `(batch, ..., inputs)`, or `(batch, ..., units, inputs)` for several units, or a
@@ -101,30 +100,16 @@ class Lattice(ConstrainedLayer):
     ) -> None:
         super().__init__(**kwargs)
         owner = type(self).__name__
-        self.rules = rules = LatticeRules.parse(
-            owner,
-            lattice_sizes,
-            monotonicities,
-            unimodalities,
-            edgeworth_trusts,
-            trapezoid_trusts,
-            monotonic_dominances,
-            range_dominances,
-            joint_monotonicities,
-            joint_unimodalities,
-            output_min,
-            output_max,
-        )
-        self.lattice_sizes, self.units = list(rules.sizes), check_integer("units", owner, units)
-        self._vertices = count_vertices(owner, rules.sizes, self.units)
         self.monotonicities, self.unimodalities = monotonicities, unimodalities
         self.edgeworth_trusts, self.trapezoid_trusts = edgeworth_trusts, trapezoid_trusts
         self.monotonic_dominances, self.range_dominances = monotonic_dominances, range_dominances
-        self.joint_monotonicities, self.joint_unimodalities = (
-            joint_monotonicities,
-            joint_unimodalities,
-        )
+        self.joint_monotonicities = joint_monotonicities
+        self.joint_unimodalities = joint_unimodalities
         self.output_min, self.output_max = output_min, output_max
+        self.rules = rules = self._parsed(LatticeRules.parse, lattice_sizes=lattice_sizes)
+        self.lattice_sizes, self._rank = list(rules.sizes), len(rules.sizes)
+        self.units = check_integer("units", owner, units)
+        self._vertices = count_vertices(owner, rules.sizes, self.units)
         self.num_projection_iterations = check_integer(
             "num_projection_iterations", owner, num_projection_iterations, 0
         )
@@ -142,39 +127,10 @@ class Lattice(ConstrainedLayer):
         self.kernel_regularizer = lattice_regularizers(owner, kernel_regularizer, rules.sizes)
         self._projection = constraints.for_lattices((rules,), self.num_projection_iterations)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shapes) -> None:
         """Creates the kernel."""
-        self._layout(points.batched(input_shape))
-        self.kernel = self._add_kernel(
-            "lattice_kernel",
-            (self._vertices, self.units),
-            self.kernel_initializer,
-            self.kernel_regularizer,
-            self._projection,
-            self.rules.measure,
-        )
-
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        """Returns the interpolated outputs."""
-        layout = self._layout(points.shapes_of(inputs))
-        x, rank = points.joined(inputs, self.compute_dtype), len(self.rules.sizes)
-        outputs = self._evaluate(
-            _outputs,
-            layout.flatten(x),
-            [self._read(self.kernel, training)],
-            training,
-            fuse=self.interpolation == "simplex" or (self.units > 1 and rank <= _MAX_FUSED_RANK),
-            sizes=self.rules.sizes,
-            method=self.interpolation,
-            edge=points.edge_of(
-                self.clip_inputs, self.rules.sizes, isinstance(inputs, list | tuple)
-            ),
-        )
-        return layout.restore(outputs, x)
-
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
-        """Returns `(batch, ..., units)`."""
-        return self._layout(input_shape).output_shape
+        super().build(input_shape)
+        self.kernel = self._add_kernel("lattice_kernel", self._vertices, self.kernel_initializer)
 
     def vertex_grid(self) -> np.ndarray:
         """Returns the learned outputs as an array of shape `(*lattice_sizes, units)`."""
@@ -191,35 +147,30 @@ class Lattice(ConstrainedLayer):
         """
         return vertex_frame(self.vertex_grid(), names)
 
-    def measure(self) -> list[Measurement]:
-        """Returns the worst violation of each declared rule by the present weights."""
-        return worst_of_units(self.rules.measure, self.kernel.numpy().T)
-
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Spans) -> Facts:
         """Tells `certify` what the weights prove."""
         rules, kernel = self.rules, self.kernel.numpy()
-        slots, absorbs = None, np.zeros(0, int)
+        slots, absorbs = None, []
         if inputs is not None:
-            slots = wiring.point_slots(self.name, inputs, self.units)
-            shaped = {
-                *np.flatnonzero(rules.unimodalities),
-                *(a for link in rules.links for a in link),
-            }
-            absorbs = slots[:, [axis for axis in shaped if not rules.monotonicities[axis]]]
-        return wiring.on_grid(
-            self._entries(),
-            inputs,
-            slots,
-            rules.sizes,
-            self.clip_inputs,
-            rules.monotonicities,
-            kernel.min(axis=0),
-            kernel.max(axis=0),
-            absorbs=absorbs.ravel().tolist(),
-        )
+            slots = self._slots(inputs)
+            free = [a for group in rules.linked_axes for a in group if not rules.monotonicities[a]]
+            absorbs = slots[:, sorted(free)].ravel().tolist()
+        low, high = kernel.min(axis=0), kernel.max(axis=0)
+        facts = Facts(self._entries(), rules.monotonicities, low=low, high=high, absorbs=absorbs)
+        return wiring.on_grid(facts, inputs, slots, rules.sizes, self.clip_inputs)
 
-    def _layout(self, shapes: Any) -> points.Layout:
-        return points.Layout.of(type(self).__name__, shapes, self.units, len(self.rules.sizes))
+    def _at_points(self, x: Tensor, training: bool | None, listed: bool) -> Tensor:
+        sizes, method = self.rules.sizes, self.interpolation
+        return self._evaluate(
+            _outputs,
+            x,
+            [self._read(self.kernel, training)],
+            training,
+            fuse=method == "simplex" or (self.units > 1 and len(sizes) <= _MAX_FUSED_RANK),
+            sizes=sizes,
+            method=method,
+            edge=points.edge_of(self.clip_inputs, sizes, listed),
+        )
 
 
 def interpolate(kernel: Tensor, x: Tensor, sizes: Sequence[int], method: str, edge: Edge) -> Tensor:
@@ -228,15 +179,14 @@ def interpolate(kernel: Tensor, x: Tensor, sizes: Sequence[int], method: str, ed
     return within_grid(lambda point: INTERPOLATIONS[method](kernel, point, sizes), x, sizes, edge)
 
 
-def _outputs(flat: Tensor, kernel: Tensor, **options: Any) -> Tensor:
-    return transposed(interpolate(kernel, points.coordinates(flat, kernel.shape[1]), **options))
+def _outputs(x: Tensor, kernel: Tensor, sizes: Sequence[int], method: str, edge: Edge) -> Tensor:
+    coordinates = points.coordinates(x, kernel.shape[1])
+    return transposed(interpolate(kernel, coordinates, sizes, method, edge))
 
 
 def vertex_frame(grid: np.ndarray, names: Sequence[str] | None) -> pd.DataFrame:
     """Labels a `(*sizes, units)` array."""
     *sizes, units = grid.shape
-    if names is not None and len(names) != len(sizes):
-        raise invalid("names", "to_frame", f"one name for each of {len(sizes)} inputs", names)
-    levels = [f"input {axis}" for axis in range(len(sizes))] if names is None else list(names)
+    levels = list(labels(names, [f"input {axis}" for axis in range(len(sizes))], "inputs"))
     index = pd.MultiIndex.from_product([range(size) for size in sizes], names=levels)
     return pd.DataFrame(grid.reshape(-1, units), index, pd.RangeIndex(units, name="unit"))

@@ -9,11 +9,12 @@ import keras
 import numpy as np
 import pandas as pd
 from keras import ops
+from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer
 from tf_energy.lattice.certificate import Facts, affine_limits
-from tf_energy.lattice.layers import base, constraints, points, wiring
-from tf_energy.lattice.layers.base import Identifier, Regularizers
+from tf_energy.lattice.layers import constraints, points, wiring
+from tf_energy.lattice.layers.base import Identifier, Regularizers, Shapes, Spans
 from tf_energy.lattice.layers.regularizers import parse_regularizers
 from tf_energy.lattice.ops.backend import (
     Tensor,
@@ -25,7 +26,6 @@ from tf_energy.lattice.ops.backend import (
     transposed,
 )
 from tf_energy.lattice.serialization import register
-from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.linear_rules import LinearRules
 from tf_energy.lattice.spec.shapes import (
     Directions,
@@ -35,7 +35,7 @@ from tf_energy.lattice.spec.shapes import (
 
 
 @register
-class Linear(base.ConstrainedLayer):
+class Linear(points.PointLayer):
     """A weighted sum. Inputs and outputs are shaped as for `Lattice`.
 
     Args:
@@ -85,40 +85,23 @@ class Linear(base.ConstrainedLayer):
     ) -> None:
         super().__init__(**kwargs)
         owner = type(self).__name__
-        self.rules = LinearRules.parse(
-            owner,
-            num_input_dims,
-            monotonicities,
-            monotonic_dominances,
-            range_dominances,
-            input_min,
-            input_max,
-            normalization_order,
-        )
-        self.num_input_dims, self.units = int(num_input_dims), check_integer("units", owner, units)
-        self.monotonicities = list(self.rules.monotonicities)
         self.monotonic_dominances, self.range_dominances = monotonic_dominances, range_dominances
         self.input_min, self.input_max = input_min, input_max
         self.use_bias, self.normalization_order = use_bias, normalization_order
+        self.num_input_dims = self._rank = check_integer("num_input_dims", owner, num_input_dims)
+        self.rules = self._parsed(LinearRules.parse, monotonicities=monotonicities)
+        self.monotonicities = list(self.rules.monotonicities)
+        self.units = check_integer("units", owner, units)
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.bias_initializer = keras.initializers.get(bias_initializer)
-        self.kernel_regularizer = parse_regularizers(
-            "kernel_regularizer", owner, kernel_regularizer
-        )
-        self.bias_regularizer = parse_regularizers("bias_regularizer", owner, bias_regularizer)
+        self.kernel_regularizer = parse_regularizers(owner, kernel_regularizer)
+        self.bias_regularizer = parse_regularizers(owner, bias_regularizer, "bias_regularizer")
         self._projection = constraints.for_linear(self.rules)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shapes) -> None:
         """Creates the weights."""
-        self._layout(points.batched(input_shape))
-        self.kernel = self._add_kernel(
-            "linear_layer_kernel",
-            (self.num_input_dims, self.units),
-            self._initial_kernel,
-            self.kernel_regularizer,
-            self._projection,
-            self.rules.measure,
-        )
+        super().build(input_shape)
+        self.kernel = self._add_kernel("linear_layer_kernel", self._rank, self._initial_kernel)
         if self.use_bias:
             self.bias = self.add_weight(
                 name="linear_layer_bias",
@@ -126,23 +109,6 @@ class Linear(base.ConstrainedLayer):
                 initializer=self.bias_initializer,
                 regularizer=self._bias_penalty if self.bias_regularizer else None,
             )
-
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        """Returns the sums."""
-        layout = self._layout(points.shapes_of(inputs))
-        x = points.joined(inputs, self.compute_dtype)
-        weights = [self._read(self.kernel, training)]
-        weights += [as_tensor(self.bias)] if self.use_bias else []
-        limits = self.rules.input_min, self.rules.input_max
-        if training:
-            outputs = self._evaluate(_sums, layout.flatten(x), weights, training, limits=limits)
-        else:  # So few operations are quicker one by one than as a graph.
-            outputs = _sums(layout.flatten(x), *weights, limits=limits)
-        return layout.restore(outputs, x)
-
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
-        """Returns `(batch, ..., units)`."""
-        return self._layout(input_shape).output_shape
 
     def to_frame(self, names: Sequence[str] | None = None) -> pd.DataFrame:
         """Tabulates the learned weights.
@@ -153,32 +119,29 @@ class Linear(base.ConstrainedLayer):
         Returns:
             A row for each input and a column for each unit.
         """
-        index = pd.Index(range(self.num_input_dims) if names is None else names, name="input")
-        return pd.DataFrame(self.kernel.numpy(), index, pd.RangeIndex(self.units, name="unit"))
+        return self._kernel_frame(names, "input", "inputs")
 
-    def measure(self) -> list[Measurement]:
-        """Returns the worst violation of each declared rule by the present weights."""
-        return base.worst_of_units(self.rules.measure, self.kernel.numpy().T)
-
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Spans) -> Facts:
         """Tells `certify` what the weights prove."""
         if inputs is None:
             return Facts(self._entries())
-        rules, slots = self.rules, wiring.point_slots(self.name, inputs, self.units)
-        ends = [
-            np.clip(end[slots], rules.input_min, rules.input_max) for end in wiring.limits(inputs)
-        ]
+        rules, slots = self.rules, self._slots(inputs)
+        ends = np.clip(wiring.limits(inputs)[:, slots], rules.input_min, rules.input_max)
         weights = np.resize(self.kernel.numpy().T, slots.shape)
         bias = np.resize(self.bias.numpy(), len(slots)) if self.use_bias else 0
-        return wiring.wired(
-            self._entries(),
-            inputs,
-            slots,
-            rules.monotonicities,
-            *affine_limits(weights, bias, *ends),
-            # The signs of a weighted average are there to carry bounds over, whatever its inputs.
-            insists=not rules.normalization_order,
-        )
+        low, high = affine_limits(weights, bias, *ends)
+        # The signs of a weighted average are there to carry bounds over, whatever its inputs.
+        insists = not rules.normalization_order
+        facts = Facts(self._entries(), rules.monotonicities, low=low, high=high, insists=insists)
+        return wiring.wired(facts, inputs, slots)
+
+    def _at_points(self, x: Tensor, training: bool | None, listed: bool) -> Tensor:
+        weights = [self._read(self.kernel, training)]
+        weights += [as_tensor(self.bias)] if self.use_bias else []
+        low, high = self.rules.input_min, self.rules.input_max
+        if not training:  # So few operations are quicker one by one than as a graph.
+            return _sums(x, *weights, low=low, high=high)
+        return self._evaluate(_sums, x, weights, training, low=low, high=high)
 
     def _initial_kernel(self, shape: Sequence[int], dtype: str) -> Tensor:
         """The initializer's values. A monotone input whose weight has the wrong sign is flipped."""
@@ -191,11 +154,10 @@ class Linear(base.ConstrainedLayer):
     def _bias_penalty(self, bias: keras.Variable) -> Tensor:
         return add_all([regularizer(bias) for regularizer in self.bias_regularizer])
 
-    def _layout(self, shapes: Any) -> points.Layout:
-        return points.Layout.of(type(self).__name__, shapes, self.units, self.num_input_dims)
 
-
-def _sums(flat: Tensor, kernel: Tensor, bias: Tensor | None = None, *, limits: Any) -> Tensor:
-    x = clip(flat, *limits)
+def _sums(
+    x: Tensor, kernel: Tensor, bias: Tensor | None = None, *, low: ArrayLike, high: ArrayLike
+) -> Tensor:
+    x = clip(x, low, high)
     outputs = ops.sum(x * transposed(kernel), -1) if len(x.shape) == 3 else matmul(x, kernel)
     return outputs if bias is None else outputs + bias

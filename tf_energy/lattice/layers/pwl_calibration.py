@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
 from tf_energy.lattice.certificate import Entry, Facts, Scope, Status
-from tf_energy.lattice.layers import base, constraints, points, wiring
-from tf_energy.lattice.layers.base import Identifier, Regularizers
+from tf_energy.lattice.layers import base, constraints, wiring
+from tf_energy.lattice.layers.base import Identifier, Regularizers, Shape, Shapes, Spans, Tensors
 from tf_energy.lattice.layers.initializers import UniformOutputInitializer
 from tf_energy.lattice.layers.regularizers import curve_regularizers
 from tf_energy.lattice.ops.backend import (
@@ -109,24 +109,13 @@ class PWLCalibration(base.ConstrainedLayer):
     ) -> None:
         super().__init__(**kwargs)
         owner = type(self).__name__
-        rules = CurveRules.parse(
-            owner,
-            input_keypoints,
-            monotonicity,
-            convexity,
-            clamp_min,
-            clamp_max,
-            output_min,
-            output_max,
-        )
-        self.input_keypoints, self.units = (
-            list(rules.keypoints),
-            check_integer("units", owner, units),
-        )
         self.output_min, self.output_max = output_min, output_max
         self.clamp_min, self.clamp_max = clamp_min, clamp_max
         self.monotonicity, self.convexity, self.is_cyclic = monotonicity, convexity, bool(is_cyclic)
-        self.impute_missing, self.split_outputs = impute_missing, split_outputs
+        rules = self._parsed(CurveRules.parse, input_keypoints=input_keypoints)
+        self.input_keypoints = list(rules.keypoints)
+        self.units, self.split_outputs = check_integer("units", owner, units), split_outputs
+        self.impute_missing = self._reads_nan = impute_missing
         self.missing_output_value = missing_output_value
         self.num_projection_iterations = check_integer(
             "num_projection_iterations", owner, num_projection_iterations, 0
@@ -139,22 +128,18 @@ class PWLCalibration(base.ConstrainedLayer):
         self._refuse_contradictions(owner, rules)
         if missing_input_value is not None and math.isnan(missing_input_value):
             self.missing_input_value = None  # NaN is missing anyway, and JSON cannot hold it.
-        self.rules = dataclasses.replace(
-            rules, keypoints=rules.keypoints[: -1 if is_cyclic else None]
-        )
+        stored = rules.keypoints[:-1] if is_cyclic else rules.keypoints
+        self.rules = dataclasses.replace(rules, keypoints=stored)
         ends = [bound for bound in (output_min, output_max) if bound is not None] or [0.0]
         self._middle = (ends[0] + ends[-1]) / 2
-        if isinstance(kernel_initializer, str) and kernel_initializer in (
-            "equal_heights",
-            "equal_slopes",
-        ):
+        if kernel_initializer in ("equal_heights", "equal_slopes"):
             over = rules.keypoints if kernel_initializer == "equal_slopes" else None
             kernel_initializer = UniformOutputInitializer(ends[0], ends[-1], monotonicity, over)
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.kernel_regularizer = curve_regularizers(owner, kernel_regularizer, self.is_cyclic)
         self._projection = constraints.for_curve(self.rules, self.num_projection_iterations)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shapes) -> None:
         """Creates the weights."""
         self._check_shape(input_shape)
         if self.input_keypoints_type != "fixed":
@@ -164,18 +149,11 @@ class PWLCalibration(base.ConstrainedLayer):
                 shape=(self.units, len(gaps)),
                 initializer=keras.initializers.Constant(np.log(gaps / gaps.sum())),
             )
-        self.kernel = self._add_kernel(
-            "pwl_calibration_kernel",
-            (len(self.rules.keypoints), self.units),
-            self.kernel_initializer,
-            self.kernel_regularizer,
-            self._projection,
-            self._measure_unit,
-        )
+        rows = len(self.rules.keypoints)
+        self.kernel = self._add_kernel("pwl_calibration_kernel", rows, self.kernel_initializer)
         if self.missing_output_value is not None:
-            self.missing_output: Any = np.full(
-                (1, self.units), self.missing_output_value, self.dtype
-            )
+            fixed = np.full((1, self.units), self.missing_output_value, self.dtype)
+            self.missing_output: keras.Variable | np.ndarray = fixed
         elif self.impute_missing:
             self.missing_output = self.add_weight(
                 name="pwl_calibration_missing_output",
@@ -184,10 +162,10 @@ class PWLCalibration(base.ConstrainedLayer):
                 constraint=constraints.NaiveBoundsConstraints(self.output_min, self.output_max),
             )
 
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
+    def call(self, inputs: Tensors, training: bool | None = None) -> Tensors:
         """Returns the calibrated values."""
-        self._check_shape(points.shapes_of(inputs))
-        x, *mask = points.floats(inputs, self.compute_dtype)
+        self._check_shape(base.shapes_of(inputs))
+        x, *mask = base.floats(inputs, self.compute_dtype)
         if not self.impute_missing:
             return base.unit_outputs(self._curves(x, training), self.split_outputs)
         # An explicit mask replaces the sentinel.
@@ -198,11 +176,10 @@ class PWLCalibration(base.ConstrainedLayer):
             share = clip(mask[0], 0, 1)
             outputs = share * imputed + (1 - share) * outputs
         outputs = ops.where(missing, imputed, outputs)
-        return base.unit_outputs(
-            without_nan_gradient(outputs) if training else outputs, self.split_outputs
-        )
+        outputs = without_nan_gradient(outputs) if training else outputs
+        return base.unit_outputs(outputs, self.split_outputs)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shapes) -> Shapes:
         """Returns `(batch, units)`, or a list of `(batch, 1)`."""
         return base.unit_shapes(self._check_shape(input_shape)[0], self.units, self.split_outputs)
 
@@ -229,34 +206,23 @@ class PWLCalibration(base.ConstrainedLayer):
 
     def measure(self) -> list[Measurement]:
         """Returns the worst violation of each declared rule by the present weights."""
-        found = base.worst_of_units(self._measure_unit, self.kernel.numpy().T)
+        found = super().measure()
         if self.impute_missing and self.missing_output_value is None:
             bounds = bound_inequalities(self.units, self.rules.output_min, self.rules.output_max)
-            for m in measure(bounds, self.missing_output.numpy()[0], "unit"):
+            for m in measure(bounds, ops.convert_to_numpy(self.missing_output)[0], "unit"):
                 found.append(dataclasses.replace(m, template=f"missing {m.template}"))
         return found
 
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Spans) -> Facts:
         """Tells `certify` what the weights prove."""
-        entries, outputs = (
-            self._entries(["its input"]),
-            ops.convert_to_numpy(self.keypoints_outputs()),
-        )
+        entries = self._entries(["its input"])
+        outputs = ops.convert_to_numpy(self.keypoints_outputs())
         if self.impute_missing:
             outputs = np.r_[outputs, ops.convert_to_numpy(self.missing_output)]
         fixed = self.missing_output_value
         if fixed is not None and not self.rules.output_min <= fixed <= self.rules.output_max:
-            why = f"`missing_output_value` is {fixed:g}"
-            entries.append(
-                Entry(
-                    "bounds",
-                    "missing output within the bounds",
-                    self.name,
-                    Status.UNPROVEN,
-                    Scope.END_TO_END,
-                    detail=why,
-                )
-            )
+            verdict = Status.UNPROVEN, Scope.END_TO_END, 0.0, f"`missing_output_value` is {fixed:g}"
+            entries.append(Entry("bounds", "missing output within the bounds", self.name, *verdict))
         if inputs is None:
             return Facts(entries)
         spans = keras.tree.flatten(inputs)
@@ -264,26 +230,20 @@ class PWLCalibration(base.ConstrainedLayer):
         slots = np.arange(self.units)[:, None] % width + width * np.arange(len(spans))
         low, high = outputs.min(axis=0), outputs.max(axis=0)
         if self.extrapolation == "linear":
-            beyond = self._beyond(*(end[slots[:, 0]] for end in wiring.limits(inputs)))
+            beyond = self._beyond(*wiring.limits(inputs)[:, slots[:, 0]])
             low, high = np.minimum(low, beyond.min(axis=0)), np.maximum(high, beyond.max(axis=0))
-        watched = self.missing_input_value is not None and len(spans) == 1
-        return wiring.wired(
-            entries,
-            inputs,
-            slots,
-            [self.rules.monotonicity, 0][: len(spans)],
-            low,
-            high,
-            sentinels=dict.fromkeys(range(width), self.missing_input_value) if watched else {},
-        )
+        sentinel = self.missing_input_value
+        watched = {} if sentinel is None or spans[1:] else dict.fromkeys(range(width), sentinel)
+        directions = [self.rules.monotonicity, 0][: len(spans)]
+        facts = Facts(entries, directions, low=low, high=high, sentinels=watched)
+        return wiring.wired(facts, inputs, slots)
 
     def _curves(self, x: Tensor, training: bool | None) -> Tensor:
         heights = self._read(self.kernel, training)
         if self.is_cyclic:
             heights = ops.concatenate([heights, -ops.sum(heights[1:], 0, keepdims=True)], 0)
         learned = [] if self.input_keypoints_type == "fixed" else [self.interpolation_logits]
-        evaluate = base.evaluate if self.impute_missing else self._evaluate
-        return evaluate(
+        return self._evaluate(
             _outputs,
             x,
             [heights, *map(as_tensor, learned)],
@@ -304,8 +264,8 @@ class PWLCalibration(base.ConstrainedLayer):
         outputs = np.cumsum(heights, dtype=float)
         return self.rules.measure(outputs, rounding_tolerance(outputs.astype(heights.dtype)))
 
-    def _check_shape(self, shapes: Any) -> tuple[int | None, ...]:
-        parts = [tuple(shapes)] if base.is_one_shape(shapes) else [tuple(s) for s in shapes]
+    def _check_shape(self, shapes: Shapes) -> Shape:
+        parts = base.shape_list(shapes)
         if len(parts) > 1 + bool(self.impute_missing) or not all(
             part[1:] == parts[0][1:] and part[1:] in ((1,), (self.units,)) for part in parts
         ):
@@ -323,17 +283,15 @@ class PWLCalibration(base.ConstrainedLayer):
             allowed = "False with `monotonicity`, `convexity` or only two keypoints"
             raise invalid("is_cyclic", owner, allowed, True)
         if rules.convexity and self.input_keypoints_type != "fixed":
-            raise invalid(
-                "input_keypoints_type", owner, "'fixed' with `convexity`", self.input_keypoints_type
-            )
+            allowed = "'fixed' with `convexity`"
+            raise invalid("input_keypoints_type", owner, allowed, self.input_keypoints_type)
         bounded = (self.output_min, self.output_max) != (None, None)
         if self.extrapolation == "linear" and (bounded or self.is_cyclic):
             raise invalid("extrapolation", owner, "'flat' with bounds or `is_cyclic`", "linear")
         for argument in ("missing_input_value", "missing_output_value"):
-            if getattr(self, argument) is not None and not self.impute_missing:
-                raise invalid(
-                    argument, owner, "None without `impute_missing`", getattr(self, argument)
-                )
+            value = getattr(self, argument)
+            if value is not None and not self.impute_missing:
+                raise invalid(argument, owner, "None without `impute_missing`", value)
         if self.missing_output_value is not None:
             check_number("missing_output_value", owner, self.missing_output_value)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -13,6 +12,7 @@ from tf_energy._checks import check_choice, check_number, invalid
 from tf_energy.lattice.ops import penalties
 from tf_energy.lattice.ops.backend import (
     Tensor,
+    Transform,
     as_tensor,
 )
 from tf_energy.lattice.serialization import Configurable, register
@@ -41,7 +41,7 @@ class _LatticeRegularizer(Configurable, keras.regularizers.Regularizer):
             for argument, amount in (("l1", l1), ("l2", l2))
         )
 
-    def __call__(self, x: Any) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         """Returns the penalty of a `(vertices, units)` kernel."""
         amounts = (np.array(a)[:, None] if np.ndim(a) else a for a in (self.l1, self.l2))
         return self._penalty(as_tensor(x), self.lattice_sizes, *amounts)
@@ -87,13 +87,10 @@ class _CurveRegularizer(Configurable, keras.regularizers.Regularizer):
 
     def __init__(self, l1: float = 0.0, l2: float = 0.0, is_cyclic: bool = False) -> None:
         owner = type(self).__name__
-        self.l1, self.l2, self.is_cyclic = (
-            _amount("l1", owner, l1),
-            _amount("l2", owner, l2),
-            is_cyclic,
-        )
+        self.l1, self.l2 = _amount("l1", owner, l1), _amount("l2", owner, l2)
+        self.is_cyclic = is_cyclic
 
-    def __call__(self, x: Any) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         """Returns the penalty of a `(keypoints, units)` kernel of a first output and rises."""
         rises = as_tensor(x)[1:]
         if self.is_cyclic:
@@ -157,32 +154,36 @@ class WrinkleRegularizer(_CurveRegularizer):
     _order = penalties.CURVE_ORDERS["wrinkle"]
 
 
-def lattice_regularizers(owner: str, value: Any, sizes: Sequence[int]) -> list[Any]:
+def lattice_regularizers(owner: str, value: object, sizes: Sequence[int]) -> list[Transform]:
     """Reads the `kernel_regularizer` of a lattice."""
     named = {"laplacian": LatticeLaplacianRegularizer, "torsion": TorsionRegularizer}
-    return parse_regularizers("kernel_regularizer", owner, value, named, lattice_sizes=sizes)
+    return parse_regularizers(owner, value, named=named, lattice_sizes=sizes)
 
 
-def curve_regularizers(owner: str, value: Any, is_cyclic: bool) -> list[Any]:
+def curve_regularizers(owner: str, value: object, is_cyclic: bool) -> list[Transform]:
     """Reads the `kernel_regularizer` of a calibrator."""
     named = {
         "laplacian": CurveLaplacianRegularizer,
         "hessian": HessianRegularizer,
         "wrinkle": WrinkleRegularizer,
     }
-    return parse_regularizers("kernel_regularizer", owner, value, named, is_cyclic=is_cyclic)
+    return parse_regularizers(owner, value, named=named, is_cyclic=is_cyclic)
 
 
 def parse_regularizers(
-    argument: str, owner: str, value: Any, named: Mapping[str, type] | None = None, **context: Any
-) -> list[Any]:
+    owner: str,
+    value: object,
+    argument: str = "kernel_regularizer",
+    named: Mapping[str, type] | None = None,
+    **context: object,
+) -> list[Transform]:
     """Reads one or a list of Keras regularizers and `(name, l1, l2)` tuples."""
     if value is None:
         return []
-    listed = isinstance(value, list | tuple)
-    is_tuple = listed and len(value) > 1 and isinstance(value[0], str) and not _is_keras(value[1])
+    entries = value if isinstance(value, list | tuple) else [value]
+    is_tuple = len(entries) > 1 and isinstance(entries[0], str) and not _is_keras(entries[1])
     regularizers = []
-    for entry in value if listed and not is_tuple else [value]:
+    for entry in [value] if is_tuple else entries:
         if not isinstance(entry, list | tuple):
             regularizers.append(keras.regularizers.get(entry))
         elif named and len(entry) == 3:
@@ -194,9 +195,9 @@ def parse_regularizers(
     return regularizers
 
 
-def _is_keras(value: Any) -> bool:
+def _is_keras(value: object) -> bool:
     return callable(value) or isinstance(value, str | Mapping)
 
 
-def _amount(argument: str, owner: str, value: Any) -> float:
+def _amount(argument: str, owner: str, value: object) -> float:
     return check_number(argument, owner, 0 if value is None else value, minimum=0)

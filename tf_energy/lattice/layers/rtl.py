@@ -12,9 +12,10 @@ import pandas as pd
 from keras import ops
 
 from tf_energy._checks import check_choice, check_integer, check_number, invalid
+from tf_energy._runtime.compiler import Nested
 from tf_energy.lattice.certificate import Facts
 from tf_energy.lattice.layers import base, constraints, initializers, points, wiring
-from tf_energy.lattice.layers.base import Identifier, Regularizers
+from tf_energy.lattice.layers.base import Identifier, Regularizers, Shape, Shapes, Spans
 from tf_energy.lattice.layers.kronecker_factored_lattice import Factors, factored
 from tf_energy.lattice.layers.lattice import interpolate, vertex_frame
 from tf_energy.lattice.layers.regularizers import lattice_regularizers
@@ -37,6 +38,7 @@ from tf_energy.lattice.spec.shapes import (
 )
 
 _KINDS = ("increasing", "unconstrained")
+_InputShapes = Shapes | Mapping[str, Shapes]
 
 
 @register
@@ -108,6 +110,7 @@ class RTL(base.ConstrainedLayer):
         self.lattice_rank = check_integer("lattice_rank", owner, lattice_rank)
         self.lattice_size = check_integer("lattice_size", owner, lattice_size, 2)
         self.output_min, self.output_max = output_min, output_max
+        self._bounds = parse_bounds(owner, output_min, output_max)
         self.init_min, self.init_max = init_min, init_max
         self.separate_outputs, self.average_outputs = separate_outputs, average_outputs
         self.random_seed = check_integer("random_seed", owner, random_seed, 0)
@@ -125,14 +128,14 @@ class RTL(base.ConstrainedLayer):
         self._factored = parameterization == "kronecker_factored"
         self._check_options(owner)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: _InputShapes) -> None:
         """Arranges the lattices, and creates weights for each pattern of monotone inputs."""
-        self.lattices, self._increasing = self._arrange(input_shape)
-        self._widths = repr(_widths(input_shape))
+        widths = _widths(input_shape)
+        (self.lattices, self._increasing), self._widths = self._arrange(widths), repr(widths)
         counts = np.unique(self._increasing.sum(axis=1), return_counts=True)[1].tolist()
         patterns = self._increasing[np.cumsum(counts) - 1].astype(int).tolist()
         add = self._add_factors if self._factored else self._add_vertices
-        self._groups: list[Any] = [
+        self._groups = [
             add("rtl_" + "".join(map(str, p)), tuple(p), n)
             for p, n in zip(patterns, counts, strict=True)
         ]
@@ -145,23 +148,19 @@ class RTL(base.ConstrainedLayer):
             )
             self._projection = constraints.for_lattices(each, self.num_projection_iterations)
 
-    def call(self, x: Any, training: bool | None = None) -> Any:
+    def call(self, x: Nested[Tensor], training: bool | None = None) -> Tensor | dict[str, Tensor]:
         """Returns the outputs of the lattices."""
-        shapes = keras.tree.map_structure(lambda tensor: tuple(tensor.shape), x)
-        if repr(_widths(shapes)) != self._widths:
-            raise invalid(
-                "inputs",
-                type(self).__name__,
-                f"as wide as at the first call, {self._widths}",
-                _widths(shapes),
-            )
+        widths = _widths(keras.tree.map_structure(lambda tensor: tuple(tensor.shape), x))
+        if repr(widths) != self._widths:
+            allowed = f"as wide as at the first call, {self._widths}"
+            raise invalid("inputs", type(self).__name__, allowed, widths)
         if self._factored:
             weights = [self._joined("scale", 0), self._joined("bias", 0), self._joined("kernel", 2)]
         else:
             weights = [self._read(self._joined("kernel", 1), training)]
         outputs = self._evaluate(
             _outputs,
-            points.joined(x, self.compute_dtype),
+            base.joined(x, self.compute_dtype),
             weights,
             training,
             [as_tensor(self.lattices.T)],
@@ -175,20 +174,17 @@ class RTL(base.ConstrainedLayer):
             return {kind: outputs[:, part] for kind, part in _split(self._increasing).items()}
         return outputs
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: _InputShapes) -> Shape | dict[str, Shape]:
         """Returns the shape of the output, or a dict of them."""
-        batch = next(shape for shapes in _by_kind(input_shape).values() for shape in shapes[0])[0]
+        widths, batch = _widths(input_shape), keras.tree.flatten(input_shape)[0]
         if self.separate_outputs:
-            rows = _split(self._increasing if self.built else self._arrange(input_shape)[1])
+            rows = _split(self._increasing if self.built else self._arrange(widths)[1])
             return {kind: (batch, part.stop - part.start) for kind, part in rows.items()}
         return (batch, 1 if self.average_outputs else self.num_lattices)
 
     def to_frame(self) -> pd.DataFrame:
         """Returns the learned outputs: a row a vertex and a column a lattice, as in `lattices`."""
-        if self._factored:
-            grids = [group.vertex_grid() for group in self._groups]
-        else:
-            grids = [group.kernel.numpy().reshape(*self._sizes, -1) for group in self._groups]
+        grids = [group.vertex_grid() for group in self._groups]
         names = [f"axis {axis}" for axis in range(self.lattice_rank)]
         return vertex_frame(np.concatenate(grids, axis=-1), names).rename_axis(columns="lattice")
 
@@ -199,36 +195,24 @@ class RTL(base.ConstrainedLayer):
             last = first + group.limits().shape[1] - 1
             for m in group.measure():
                 words = m.template.format(*(f"axis {axis}" for axis in m.axes))
-                found.append(
-                    dataclasses.replace(m, template=f"{words} for lattices {first} to {last}")
-                )
+                words += f" for lattices {first} to {last}"
+                found.append(dataclasses.replace(m, template=words))
             first = last + 1
         return found
 
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Spans) -> Facts:
         """Tells `certify` what the weights prove."""
         low, high = np.concatenate([group.limits() for group in self._groups], axis=1)
         order = np.arange(self.num_lattices)
         if self.separate_outputs:
             order = np.concatenate([order[rows] for rows in _split(self._increasing).values()])
-        facts = wiring.on_grid(
-            self._entries(),
-            inputs,
-            None if inputs is None else self.lattices[order],
-            self._sizes,
-            self.clip_inputs,
-            self._increasing[order],
-            low[order],
-            high[order],
-        )
+        facts = Facts(self._entries(), self._increasing[order], low=low[order], high=high[order])
+        slots = None if inputs is None else self.lattices[order]
+        facts = wiring.on_grid(facts, inputs, slots, self._sizes, self.clip_inputs)
         if not self.average_outputs or inputs is None:
             return facts
-        return Facts(
-            facts.entries,
-            np.max(facts.directions, axis=0),
-            low=np.mean(np.asarray(facts.low)),
-            high=np.mean(np.asarray(facts.high)),
-        )
+        low, high = np.mean(np.asarray([facts.low, facts.high]), axis=1)
+        return Facts(facts.entries, np.max(facts.directions, axis=0), low=low, high=high)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -246,35 +230,24 @@ class RTL(base.ConstrainedLayer):
         )
 
     def _check_options(self, owner: str) -> None:
-        parse_bounds(owner, self.output_min, self.output_max)
         if (self.init_min, self.init_max) != (None, None):
-            check_number(
-                "init_max", owner, self.init_max, check_number("init_min", owner, self.init_min)
-            )
+            least = check_number("init_min", owner, self.init_min)
+            check_number("init_max", owner, self.init_max, least)
         if self.average_outputs and self.separate_outputs:
             raise invalid("average_outputs", owner, "False with `separate_outputs`", True)
         if not self._factored:
             count_vertices(owner, self._sizes, self.num_lattices)
             lattice_regularizers(owner, self.kernel_regularizer, self._sizes)
         elif self.kernel_regularizer:
-            raise invalid(
-                "kernel_regularizer",
-                owner,
-                "None for Kronecker-factored lattices",
-                self.kernel_regularizer,
-            )
+            allowed = "None for Kronecker-factored lattices"
+            raise invalid("kernel_regularizer", owner, allowed, self.kernel_regularizer)
         elif self.interpolation != "hypercube":
-            raise invalid(
-                "interpolation",
-                owner,
-                "'hypercube' for Kronecker-factored lattices",
-                self.interpolation,
-            )
+            allowed = "'hypercube' for Kronecker-factored lattices"
+            raise invalid("interpolation", owner, allowed, self.interpolation)
         self._initializer(None)
 
-    def _arrange(self, shapes: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _arrange(self, widths: Mapping[str, list[int]]) -> tuple[np.ndarray, np.ndarray]:
         """The inputs of each lattice and which of them increase, sorted by the latter."""
-        widths = _widths(shapes)
         each = [width for kind in widths.values() for width in kind]
         groups = np.repeat(np.arange(len(each)), each).tolist()
         slots = self.num_lattices * self.lattice_rank
@@ -292,26 +265,24 @@ class RTL(base.ConstrainedLayer):
         return np.array(arranged, np.int32), np.array(arranged) < rising
 
     def _add_vertices(self, name: str, pattern: tuple[int, ...], units: int) -> _Vertices:
-        owner = type(self).__name__
-        rules = LatticeRules.parse(
-            owner, self._sizes, pattern, output_min=self.output_min, output_max=self.output_max
-        )
-        kernel = self._add_kernel(
-            f"{name}_kernel",
-            (self.lattice_size**self.lattice_rank, units),
-            self._initializer(pattern),
-            lattice_regularizers(owner, self.kernel_regularizer, self._sizes),
-            constraints.for_lattices((rules,), self.num_projection_iterations),
-            rules.measure,
+        (low, high), no_turns = self._bounds, (0,) * len(pattern)
+        rules = LatticeRules(self._sizes, pattern, no_turns, output_min=low, output_max=high)
+        projection = constraints.for_lattices((rules,), self.num_projection_iterations)
+        regularizers = lattice_regularizers(self.name, self.kernel_regularizer, self._sizes)
+        kernel = self.add_weight(
+            name=f"{name}_kernel",
+            shape=(self.lattice_size**self.lattice_rank, units),
+            initializer=base.feasible(self._initializer(pattern), projection, rules.measure),
+            regularizer=self._penalty(regularizers, projection),
+            constraint=projection,
         )
         return _Vertices(rules, kernel)
 
     def _add_factors(self, name: str, pattern: tuple[int, ...], units: int) -> Factors:
-        bounds = parse_bounds(self.name, self.output_min, self.output_max)
         return Factors.added_to(
             self,
             name,
-            KroneckerRules(pattern, bounds),
+            KroneckerRules(pattern, self._bounds),
             (self.lattice_size, units, self.num_terms),
             self._initializer(pattern),
             initializers.ScaleInitializer(self.output_min, self.output_max),
@@ -324,6 +295,9 @@ class _Vertices:
 
     rules: LatticeRules
     kernel: keras.Variable
+
+    def vertex_grid(self) -> np.ndarray:
+        return self.kernel.numpy().reshape(*self.rules.sizes, -1)
 
     def measure(self) -> list[Measurement]:
         return base.worst_of_units(self.rules.measure, self.kernel.numpy().T)
@@ -349,27 +323,18 @@ def _outputs(
     return ops.mean(outputs, axis=0)[:, None] if average else transposed(outputs)
 
 
-def _by_kind(shapes: Any) -> dict[str, tuple[list[Any], bool]]:
-    """For each kind of input, in order, its shapes and whether they came as a list."""
+def _widths(shapes: _InputShapes) -> dict[str, list[int]]:
+    """The number of columns in each group of each kind of input."""
     kinds = shapes if isinstance(shapes, Mapping) else {"unconstrained": shapes}
     if not set(kinds) <= set(_KINDS):
         raise invalid("inputs", "RTL", "keyed by 'increasing' and 'unconstrained'", list(kinds))
-    listed = {
-        kind: not len(kinds[kind]) or not base.is_one_shape(kinds[kind]) for kind in sorted(kinds)
-    }
-    return {
-        kind: (list(kinds[kind]) if is_list else [kinds[kind]], is_list)
-        for kind, is_list in listed.items()
-    }
-
-
-def _widths(shapes: Any) -> dict[str, list[int]]:
-    """The number of columns in each group of each kind of input."""
     widths = {}
-    for kind, (parts, listed) in _by_kind(shapes).items():
-        if not all(len(part) == 2 and part[1] for part in parts):
+    for kind, given in sorted(kinds.items()):
+        parts = base.shape_list(given) if len(given) else []
+        found = [int(part[1]) for part in parts if len(part) == 2 and part[1]]
+        if len(found) < len(parts):
             raise invalid("inputs", "RTL", "tensors of shape (batch, columns)", parts)
-        widths[kind] = [int(part[1]) for part in parts] if listed else [1] * parts[0][1]
+        widths[kind] = [1] * sum(found) if base.is_one_shape(given) else found
     return widths
 
 

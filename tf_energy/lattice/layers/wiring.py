@@ -1,70 +1,42 @@
-"""The `Facts` of a layer in which each output depends on a few inputs."""
+"""The `Facts` of a layer in which each output depends on a few inputs, its slots."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
-from numpy.typing import ArrayLike
 
-from tf_energy.lattice.certificate import Entry, Facts, Status
-from tf_energy.lattice.layers.points import Layout
+from tf_energy.lattice.certificate import Facts, Status
+from tf_energy.lattice.layers.base import Spans
 from tf_energy.lattice.spec.inequalities import TOLERANCE
 
 
-def limits(inputs: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the lower and upper limits of all inputs, numbered as in `Facts`."""
-    spans = keras.tree.flatten(inputs)
-    return np.concatenate([s.low.ravel() for s in spans]), np.concatenate(
-        [s.high.ravel() for s in spans]
-    )
+def limits(inputs: Spans) -> np.ndarray:
+    """Returns the `(2, inputs)` lower and upper limits of all inputs, numbered as in `Facts`."""
+    return np.hstack([[span.low.ravel(), span.high.ravel()] for span in keras.tree.flatten(inputs)])
 
 
-def point_slots(owner: str, inputs: Any, units: int) -> np.ndarray:
-    """Returns the `Layout.slots` of a layer that was called on these spans."""
-    shapes = [(None, *span.low.shape) for span in keras.tree.flatten(inputs)]
-    return Layout.of(owner, shapes, units, None).slots(len(shapes))
+def wired(facts: Facts, inputs: Spans, slots: np.ndarray) -> Facts:
+    """Restates for all inputs some facts about the `(outputs, k)` inputs in `slots`.
 
-
-def wired(
-    entries: Sequence[Entry],
-    inputs: Any,
-    slots: np.ndarray,
-    directions: ArrayLike,
-    low: ArrayLike = -np.inf,
-    high: ArrayLike = np.inf,
-    **others: Any,
-) -> Facts:
-    """Returns the facts for `(outputs, k)` slots, each an input with a direction.
-
-    `directions` broadcasts to `slots`. `low` and `high`, one a unit, repeat along the outputs.
+    Their directions broadcast to `slots`. Their limits, one a unit, repeat along the outputs.
     """
-    shape = (len(slots), len(limits(inputs)[0]))
-    rows = np.arange(len(slots))[:, None]
+    shape, rows = (len(slots), limits(inputs).shape[1]), np.arange(len(slots))[:, None]
     reaches, signs = np.zeros(shape, bool), np.zeros(shape, np.int8)
-    reaches[rows, slots], signs[rows, slots] = True, directions
-    low, high = (np.resize(np.asarray(end, float), len(slots)) for end in (low, high))
-    return Facts(entries, signs, reaches=reaches, low=low, high=high, **others)
+    reaches[rows, slots], signs[rows, slots] = True, facts.directions
+    low, high = (np.resize(np.asarray(end, float), len(slots)) for end in (facts.low, facts.high))
+    return dataclasses.replace(facts, directions=signs, reaches=reaches, low=low, high=high)
 
 
 def on_grid(
-    entries: Sequence[Entry],
-    inputs: Any,
-    slots: np.ndarray | None,
-    sizes: Sequence[int],
-    clips: bool,
-    directions: ArrayLike,
-    low: ArrayLike,
-    high: ArrayLike,
-    **others: Any,
+    facts: Facts, inputs: Spans, slots: np.ndarray | None, sizes: Sequence[int], clips: bool
 ) -> Facts:
     """Like `wired`, for a lattice: what its vertices show is true only inside its grid."""
     inside = clips
     if not clips and slots is not None:
-        least, most = (end[slots] / (np.array(sizes) - 1) for end in limits(inputs))
+        least, most = limits(inputs)[:, slots] / (np.array(sizes) - 1)
         inside = bool((least >= -TOLERANCE).all() and (most <= 1 + TOLERANCE).all())
     if not inside:
         why = "it holds inside the grid, but `clip_inputs` is off and the inputs may leave it"
@@ -72,11 +44,7 @@ def on_grid(
             dataclasses.replace(e, status=Status.UNPROVEN, detail=why)
             if e.status == Status.HOLDS
             else e
-            for e in entries
+            for e in facts.entries
         ]
-        low, high = -np.inf, np.inf
-    return (
-        Facts(entries)
-        if slots is None
-        else wired(entries, inputs, slots, directions, low, high, **others)
-    )
+        facts = dataclasses.replace(facts, entries=entries, low=-np.inf, high=np.inf)
+    return Facts(facts.entries) if slots is None else wired(facts, inputs, slots)

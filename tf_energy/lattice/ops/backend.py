@@ -10,7 +10,7 @@ import functools
 import itertools
 import string
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
 import keras
 import numpy as np
@@ -20,35 +20,39 @@ from numpy.typing import ArrayLike
 
 from tf_energy._runtime import as_input, cached, jit, pad_rows, padded_size, under_xla
 
-# A tensor of whichever back end Keras runs on. Their classes share no base.
-Tensor: TypeAlias = Any
-Transform = Callable[[Tensor], Tensor]
-Gradient = Callable[[Tensor], tuple[Tensor, ...]]
-T = TypeVar("T")
-
 _NAME = keras.backend.backend()
 _IS_TF = _NAME == "tensorflow"
 _FEW_ROWS = 256
 
-if _NAME == "jax":
+if _IS_TF:
+    from tensorflow import Tensor
+elif _NAME == "jax":
     import jax
-elif _NAME == "torch":
+    from jax import Array as Tensor
+else:
     import torch
+    from torch import Tensor
+    from torch.autograd.function import FunctionCtx
 
     # Unlike Keras's own, this one has second derivatives.
     class _TorchGradient(torch.autograd.Function):
         @staticmethod
-        def forward(context: Any, function: Callable[..., Any], *inputs: Tensor) -> Tensor:
+        def forward(context: FunctionCtx, function: Differentiable, *inputs: Tensor) -> Tensor:
             context.save_for_backward(*inputs)
             context.function, (outputs, context.gradient) = function, function(*inputs)
             return outputs
 
         @staticmethod
-        def backward(context: Any, upstream: Tensor) -> tuple[Tensor, ...]:
+        def backward(context: FunctionCtx, upstream: Tensor) -> tuple[Tensor, ...]:
             if torch.is_grad_enabled():
                 return None, *context.function(*context.saved_tensors)[1](upstream)
             return None, *context.gradient(upstream)
 
+
+Transform = Callable[[Tensor], Tensor]
+Gradient = Callable[[Tensor], tuple[Tensor, ...]]
+Differentiable = Callable[..., tuple[Tensor, Gradient]]
+T = TypeVar("T")
 
 VARIABLES = keras.Variable, torch.nn.Parameter if _NAME == "torch" else tf.Variable
 without_autograph = tf.autograph.experimental.do_not_convert
@@ -146,7 +150,7 @@ def ragged_mean(function: Transform, sets: object) -> Tensor | None:
     return tf.reduce_mean(tf.ragged.map_flat_values(function, sets), axis=1)
 
 
-def custom_gradient(function: Callable[..., tuple[Tensor, Gradient]]) -> Callable[..., Tensor]:
+def custom_gradient(function: Differentiable) -> Callable[..., Tensor]:
     """Decorates a function of tensors that returns its result and the function for its gradient.
 
     That takes a dense upstream gradient, and returns a tuple with one for each argument.

@@ -26,7 +26,7 @@ from tf_energy.lattice.ops.gradients import (
     NormalComponent,
     normal_component,
 )
-from tf_energy.lattice.ops.monotone import min_max, monotone_grid, pool_grid, simplex_threshold
+from tf_energy.lattice.ops.monotone import envelope_mean, min_max, pool_grid, simplex_threshold
 from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, DenseSolver, System, on_columns
 from tf_energy.lattice.spec.calibrator_rules import CurveRules
 from tf_energy.lattice.spec.inequalities import as_matrix
@@ -39,7 +39,7 @@ _MAX_SUMMED_BY_PRODUCT = 64
 _CONVEX_PENALTY = 3
 
 
-def curve_projection(rules: Sequence[CurveRules], effort: int = DEFAULT_EFFORT) -> Transform:
+def curve_projection(rules: Sequence[CurveRules]) -> Transform:
     """Returns a function that makes `(keypoints, curves)` outputs obey their rules.
 
     Shorter curves are padded, coming and going, by repeating their last output. Curves without
@@ -48,12 +48,11 @@ def curve_projection(rules: Sequence[CurveRules], effort: int = DEFAULT_EFFORT) 
 
     Args:
         rules: One for each curve, or a single one for all.
-        effort: How hard to look for the nearest feasible outputs. Any value gives feasible ones.
     """
     bent, chosen = _bent(rules)
     if not chosen:
         return lambda outputs: _order(rules, outputs)
-    length, approach = max(len(rule.keypoints) for rule in chosen), _approach(chosen, effort)
+    length, approach = max(len(rule.keypoints) for rule in chosen), _approach(chosen)
 
     def bend(outputs: Tensor) -> Tensor:
         close = _sums(widened(approach(_rises(outputs[:length]))))
@@ -75,7 +74,7 @@ def curve_normal_component(rules: Sequence[CurveRules], every: bool) -> NormalCo
     parts: list[tuple[list[bool], NormalComponent]] = []
     if chosen:
         length = max(len(rule.keypoints) for rule in chosen)
-        in_heights = normal_component(_approach(chosen, DEFAULT_EFFORT), offset_rows=1)
+        in_heights = normal_component(_approach(chosen), offset_rows=1)
 
         def bend(outputs: Tensor, gradient: Tensor) -> Tensor:
             part = in_heights(_rises(outputs[:length]), _sums(gradient[:length], backwards=True))
@@ -135,17 +134,16 @@ def _bent(rules: Sequence[CurveRules]) -> tuple[list[bool], list[CurveRules]]:
 
 def _is_coupled(rules: CurveRules) -> bool:
     """Whether a rule joins heights. A bound at the start of a monotone curve binds just one."""
-    far = [rules.output_min] * (rules.monotonicity <= 0) + [rules.output_max] * (
-        rules.monotonicity >= 0
-    )
-    return _bends(rules) or any(map(math.isfinite, far))
+    meets_min = rules.monotonicity <= 0 and math.isfinite(rules.output_min)
+    meets_max = rules.monotonicity >= 0 and math.isfinite(rules.output_max)
+    return _bends(rules) or meets_min or meets_max
 
 
 def _bends(rules: CurveRules) -> bool:
     return any(stop > first + 1 for first, stop, _ in rules.convex_runs)
 
 
-def _approach(rules: Sequence[CurveRules], effort: int) -> Transform:
+def _approach(rules: Sequence[CurveRules], effort: int = DEFAULT_EFFORT) -> Transform:
     """Moves coupled heights towards the nearest feasible ones. Several curves must all bend."""
     if rules[0].monotonicity and not _bends(rules[0]):
         return _within_budget(rules[0])
@@ -171,9 +169,8 @@ def _within_budget(rules: CurveRules) -> Transform:
         if math.isinf(start):
             amount = simplex_threshold(rises, end - first[0], unlimited=1)
         else:
-            amount = simplex_threshold(
-                rises if clamps[0] else ops.concatenate([first - start, rises], 0), end - start
-            )
+            parts = rises if clamps[0] else ops.concatenate([first - start, rises], 0)
+            amount = simplex_threshold(parts, end - start)
         return clip(heights - sign * (amount if clamps[1] else ops.relu(amount)), low, high)
 
     return project
@@ -248,13 +245,12 @@ def _box(rules: Sequence[CurveRules], length: int) -> tuple[np.ndarray, np.ndarr
 
 def _order(rules: Sequence[CurveRules], outputs: Tensor) -> Tensor:
     """Enforces monotonicity, bounds and clamps in one pass."""
-    length = outputs.shape[0]
-    outputs = clip(outputs, *_box(rules, length))
-    directions = np.array([rule.monotonicity for rule in rules], int)
+    outputs = clip(outputs, *_box(rules, outputs.shape[0]))
+    directions = np.array([rule.monotonicity for rule in rules])
     if not directions.any():
         return outputs
-    signs = constant(np.where(directions < 0, -1, 1), outputs)
-    return signs * monotone_grid(signs * outputs, [length], (directions != 0)[None])
+    signs = constant(directions, outputs)
+    return ops.where(directions != 0, signs * envelope_mean(signs * outputs), outputs)
 
 
 def _hull(rules: Sequence[CurveRules], outputs: Tensor) -> Tensor:
@@ -263,9 +259,8 @@ def _hull(rules: Sequence[CurveRules], outputs: Tensor) -> Tensor:
     Each run of segments has its own hull, which keeps the ends, the order and the range.
     """
     length = outputs.shape[0]
-    inputs = np.stack(
-        [np.pad(r.keypoints, (0, length - len(r.keypoints)), "edge") for r in rules], 1
-    )
+    padded = [np.pad(rule.keypoints, (0, length - len(rule.keypoints)), "edge") for rule in rules]
+    inputs = np.stack(padded, axis=1)
     signs, labels = np.ones((length - 1, len(rules))), np.indices((length - 1, len(rules)))[0]
     for curve, rule in enumerate(rules):
         for start, stop, sign in rule.convex_runs:

@@ -148,7 +148,7 @@ def cdf(
     Args:
         inputs: `(batch, inputs)`.
         locations: `(batch or 1, inputs, steps, units // sparsity_factor)`.
-        scales: Four axes that broadcast to `locations`, or `None` for 1.
+        scales: One number, four axes that broadcast to `locations`, or `None` for 1.
         activation: A key of `ACTIVATIONS`.
         reduction: One of `REDUCTIONS`.
         sparsity_factor: Each unit sees one in this many inputs.
@@ -159,6 +159,8 @@ def cdf(
     groups, units = round(count / sparsity_factor), round(width * sparsity_factor)
     # Steps and units share one long last axis, which keeps every loop contiguous.
     x, starts = inputs[..., None], ops.reshape(locations, [-1, count, steps * width])
+    if scales is not None and len(scales.shape) < 4:
+        scales = ops.reshape(scales, [1, 1, 1, 1])
     if scales is None:
         levels = step(x - starts)
     elif tuple(scales.shape[2:]) != (1, 1):

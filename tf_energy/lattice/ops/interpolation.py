@@ -100,9 +100,8 @@ def simplex(kernel: Tensor, point: Sequence[Tensor], sizes: Sequence[int]) -> Te
             least = ops.min(offsets, axis=0)
             following = ops.max(later * (offsets - least), axis=1) + least
             following = following * ops.cast(after < corner + int(strides.sum()), x.dtype)
-            shares = ops.concatenate(
-                [1 - ops.max(offsets, 0, keepdims=True), offsets - following], 0
-            )
+            at_corner = 1 - ops.max(offsets, 0, keepdims=True)
+            shares = ops.concatenate([at_corner, offsets - following], 0)
             places, amounts = ops.concatenate([corner[None], after], 0), upstream * shares
             return _scatter(places, amounts, values.shape[0]), upstream * rises
 
@@ -171,9 +170,8 @@ def _axis_weights(x: Tensor, size: int) -> list[Tensor]:
 def _axis_slopes(x: Tensor, size: int) -> list[Tensor]:
     if size == 2:
         return [-1.0, 1.0]
-    cell = clip(
-        ops.floor(ops.stop_gradient(x)), 0, size - 2
-    )  # The last vertex closes the last cell.
+    # The last vertex closes the last cell.
+    cell = clip(ops.floor(ops.stop_gradient(x)), 0, size - 2)
     inside = [0.0, *(ops.cast(cell == low, x.dtype) for low in range(size - 1)), 0.0]
     return [inside[vertex] - inside[vertex + 1] for vertex in range(size)]
 

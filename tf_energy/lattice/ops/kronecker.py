@@ -54,6 +54,12 @@ def scale_limits(bounds: Bounds) -> Bounds:
     return bounds[0] - fixed_bias(bounds), bounds[1] - fixed_bias(bounds)
 
 
+def initial_signs(terms: int, bounds: Bounds) -> np.ndarray:
+    """Returns alternating signs for the scales, or the one sign that a single bound allows."""
+    low, high = scale_limits(bounds)
+    return (-1.0) ** np.arange(terms) if low and high else np.full(terms, np.sign(low + high))
+
+
 def project_scale(scale: Tensor, bounds: Bounds) -> Tensor:
     """Returns `scale` inside `scale_limits`."""
     return clip(scale, *scale_limits(bounds))

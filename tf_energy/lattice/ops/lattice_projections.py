@@ -29,8 +29,7 @@ from tf_energy.lattice.ops.products import (
     on_diagonals,
 )
 from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, Solver, on_columns, side_by_side
-from tf_energy.lattice.spec.inequalities import as_matrix
-from tf_energy.lattice.spec.interior import TIGHT, interior_point, nearest_solution
+from tf_energy.lattice.spec.inequalities import TIGHT, as_matrix, nearest_solution
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 
 # The last step inwards may be this share of the worst violation, which is about an optimizer step.
@@ -84,9 +83,8 @@ def _by_slices(rules: tuple[LatticeRules, ...], effort: int, exact: bool) -> Tra
     solve = whole if exact else functools.partial(whole.approach, accuracy=_ROUGH)
     if not free:
         return solve
-    order = (
-        np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes).transpose(named + free).ravel()
-    )
+    grid = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)
+    order = grid.transpose(named + free).ravel()
     back = np.argsort(order).astype(np.int32)
 
     def project(kernel: Tensor) -> Tensor:
@@ -111,7 +109,7 @@ class _MixedProjection:
             if len(rules) == 1:
                 matrix = on_diagonals(matrix) @ matrix
             systems[rule] = matrix, np.zeros(matrix.shape[0])
-            point = interior_point(rule).ravel()
+            point = rule.interior_point().ravel()
             strict = matrix @ point > TIGHT
             ties[rule] = nearest_solution(matrix[~strict])
             points[rule] = ties[rule] @ (point - point.mean())
@@ -137,9 +135,8 @@ class _MixedProjection:
         kernel = self._tie(kernel - level)
         change = self._enter(ops.cast(self.approach.apply(kernel) / unit, dtype))
         kernel = self._tie(kernel + unit * widened(change))
-        moved = kernel + self._shortfall(self.approach.apply(kernel)) * constant(
-            self._inwards, kernel
-        )
+        step = self._shortfall(self.approach.apply(kernel))
+        moved = kernel + step * constant(self._inwards, kernel)
         # An increasing affine map keeps every rule. This one restores the range, within bounds.
         least, most = -column_maxima(-moved), column_maxima(moved)
         bottom, top = (self.approach.clip(level + s * column_maxima(s * kernel)) for s in (-1, 1))
@@ -169,7 +166,8 @@ class _MixedProjection:
             shortfall = column_peaks(pushes * per_push) - 1
             return pushes, self.approach.transposed(pushes), shortfall
 
-        def push(count, change, velocity, pushes, direction, shortfall):  # type: ignore[no-untyped-def]
+        def push(count: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+            change, velocity, pushes, direction, shortfall = state
             direction = self._tie(direction)
             length = ops.divide_no_nan(
                 column_sums(pushes * pushes * per_step), column_sums(direction * direction)

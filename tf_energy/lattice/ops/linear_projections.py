@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 from keras import ops
 
@@ -27,13 +25,13 @@ from tf_energy.lattice.spec.linear_rules import LinearRules
 from tf_energy.lattice.spec.shapes import close_order
 
 
-def category_projection(rules: CategoryRules, effort: int = DEFAULT_EFFORT) -> Transform:
+def category_projection(rules: CategoryRules) -> Transform:
     """Returns a function that makes `(categories, units)` outputs obey `rules`."""
     if not rules.pairs:
         return lambda outputs: clip(outputs, rules.output_min, rules.output_max)
     if pool := order_pooling(np.array(rules.pairs)):
         return lambda outputs: clip(pool(outputs), rules.output_min, rules.output_max)
-    members, approach = np.unique(rules.pairs), order_approach(np.array(rules.pairs), effort)
+    members, approach = np.unique(rules.pairs), order_approach(np.array(rules.pairs))
     implied = np.searchsorted(members, close_order("", "", rules.pairs))
 
     def project(outputs: Tensor) -> Tensor:
@@ -44,41 +42,35 @@ def category_projection(rules: CategoryRules, effort: int = DEFAULT_EFFORT) -> T
     return project
 
 
-def order_approach(pairs: np.ndarray, effort: int = DEFAULT_EFFORT) -> Transform:
+def order_approach(pairs: np.ndarray) -> Transform:
     """Returns a function that moves rows towards the nearest ones with each pair in order."""
     rule = Inequalities("monotonicity", (), "", pairs, [-1, 1])
-    return order_pooling(pairs) or approach_on_members([rule], effort)
+    return order_pooling(pairs) or approach_on_members([rule])
 
 
 def linear_projection(
-    rules: Sequence[LinearRules], effort: int = DEFAULT_EFFORT, exact: bool = True
+    rules: LinearRules, effort: int = DEFAULT_EFFORT, exact: bool = True
 ) -> Transform:
-    """Returns a function that makes `(inputs, sums)` weights obey their rules.
+    """Returns a function that makes `(inputs, sums)` weights obey `rules`.
 
     Args:
-        rules: One for each sum, with equal inputs and `normalization_order`, or one for all.
+        rules: What each sum obeys.
         effort: How hard to look for the nearest feasible weights. Any value gives feasible ones.
         exact: False leaves out a final repair that a projected gradient can do without.
     """
-    rules = rules[:1] if len(set(rules)) == 1 else rules
-    (order,) = {rule.normalization_order for rule in rules}
-    signs = np.array([rule.monotonicities for rule in rules], float).T
-    scales = np.stack([rule.scales for rule in rules], axis=1)
-    approach, is_ordered = _approach(rules, signs, effort)
-    if not exact and (not order or (order == 1 and not any(r.range_dominances for r in rules))):
+    order, scales = rules.normalization_order, rules.scales[:, None]
+    approach, is_ordered = _approach(rules, effort)
+    if not exact and (not order or (order == 1 and not rules.range_dominances)):
         return approach
-    even = abs(scales).min(axis=0) / scales
-    ranks = [r.monotonic_dominances + r.range_dominances for r in rules]
-    pairs = np.concatenate(
-        [close_order("", "", ranked)[:, ::-1] * len(rules) + i for i, ranked in enumerate(ranks)]
-    )
+    even = abs(scales).min() / scales
+    ranked = rules.monotonic_dominances + rules.range_dominances
+    pairs = close_order("", "", [(weak, dominant) for dominant, weak in ranked])
 
     def project(stored: Tensor) -> Tensor:
         weights = approach(stored if is_ordered else widened(stored))
-        scale = constant(scales, weights)
         if len(pairs) and not is_ordered:
-            effects = ops.reshape(weights * scale, [signs.size, -1])
-            weights = ops.reshape(monotone_pairs(effects, pairs), weights.shape) / scale
+            scale = constant(scales, weights)
+            weights = monotone_pairs(weights * scale, pairs) / scale
         if order:
             # Weights that their signs clip away entirely become even ones.
             peak = column_maxima(ops.abs(weights))
@@ -90,31 +82,25 @@ def linear_projection(
     return project
 
 
-def _approach(
-    rules: Sequence[LinearRules], signs: np.ndarray, effort: int
-) -> tuple[Transform, bool]:
-    """Moves weights with these `(inputs, sums)` signs towards the nearest feasible ones.
-
-    The flag says whether the dominances then hold exactly.
-    """
+def _approach(rules: LinearRules, effort: int) -> tuple[Transform, bool]:
+    """Moves weights towards the nearest feasible ones, and says if dominances then hold exactly."""
+    signs, has_one_norm = np.array(rules.monotonicities)[:, None], rules.normalization_order == 1
     low, high = np.where(signs > 0, 0, -np.inf), np.where(signs < 0, 0, np.inf)
-    # A 1-norm of weights with known signs is a linear rule too.
-    averages = [all(rule.monotonicities) and rule.normalization_order == 1 for rule in rules]
-    if len(rules) > 1 or (averages[0] and rules[0].range_dominances):
-        systems = [
-            as_matrix(_coupled(*pair), len(signs)) for pair in zip(rules, averages, strict=True)
-        ]
-        if any(len(floors) for _, floors in systems):
-            return Solver(systems, low, high, effort), False
+    dominances = [rule for rule in rules.inequalities() if len(rule.axes) > 1]
+    if has_one_norm and signs.all() and rules.range_dominances:
+        # A 1-norm of weights with known signs is a linear rule too.
+        every = np.arange(len(signs))[None]
+        norm = [Inequalities("normalization", (), "", every, s * signs.T, s) for s in (1, -1)]
+        return Solver([as_matrix(dominances + norm, len(signs))], low, high, effort), False
     pool = None
-    if (ranked := np.array(rules[0].monotonic_dominances)).size and not rules[0].range_dominances:
+    if (ranked := np.array(rules.monotonic_dominances)).size and not rules.range_dominances:
         pool = order_pooling(np.where(signs[ranked[:, 0]] > 0, ranked[:, ::-1], ranked))
-    order = pool or approach_on_members(_coupled(rules[0], False), effort)
+    order = pool or approach_on_members(dominances, effort)
 
     # Neither taking the same from all weights nor a clip at 0 disturbs their order.
     def project(weights: Tensor) -> Tensor:
         weights = order(weights)
-        if rules[0].normalization_order == 1 and not rules[0].range_dominances:
+        if has_one_norm and not rules.range_dominances:
             # The nearest weights with a 1-norm of 1 keep the signs that the free ones have.
             sign = constant(signs, weights)
             if not signs.all():
@@ -123,13 +109,3 @@ def _approach(
         return clip(weights, low, high)
 
     return project, pool is not None
-
-
-def _coupled(rules: LinearRules, average: bool) -> list[Inequalities]:
-    """The rules that join weights."""
-    coupled = [rule for rule in rules.inequalities() if len(rule.axes) > 1]
-    if average:
-        signs = np.array(rules.monotonicities, float)
-        every = np.arange(len(signs))[None]
-        coupled += [Inequalities("normalization", (), "", every, s * signs, s) for s in (1, -1)]
-    return coupled

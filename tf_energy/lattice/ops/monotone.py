@@ -37,6 +37,8 @@ _MAX_MEANS = 2**24
 _MAX_UNROLLED, _MAX_WINDOWS = 6, 32
 # `order_pooling` lists the subsets of each group of linked rows.
 _MAX_ORDERED, _MAX_LINKED = 64, 6
+# Up to this many rows, comparing all pairs is faster under XLA than a sort.
+_MAX_PAIRED = 128
 
 
 def pool_grid(kernel: Tensor, sizes: Sequence[int], increasing: np.ndarray) -> Tensor:
@@ -75,10 +77,10 @@ def _pool(lines: Tensor) -> Tensor:
     turned = ops.transpose(lines, [1, 0, 2, 3])
     values = ops.reshape(turned, [size, -1])
     if size * math.prod(lines.shape) > _MAX_MEANS:
-        pooled = monotone_grid(values, [size], np.ones((1, 1), bool))
+        pooled = envelope_mean(values)
     else:
         most = ops.cast(_greatest_means(widened(values)), lines.dtype)
-        pooled = -ops.flip(_running_max(-ops.flip(most, 0)[None])[0], 0)
+        pooled = -ops.flip(_running_max(-ops.flip(most, 0)), 0)
     return ops.transpose(ops.reshape(pooled, turned.shape), [1, 0, 2, 3])
 
 
@@ -114,22 +116,11 @@ def _pool_short(values: list[Tensor]) -> list[Tensor]:
     return pooled
 
 
-def monotone_grid(kernel: Tensor, sizes: Sequence[int], increasing: np.ndarray) -> Tensor:
-    """Returns `kernel` made non-decreasing along some axes of each grid.
-
-    Args:
-        kernel: `(vertices, grids)`, with the vertices in C order.
-        sizes: The shape of a grid.
-        increasing: Booleans `(axes, grids)`, or `(axes, 1)` if the grids agree.
-    """
-    # Reversing every axis and the sign turns the lower envelope into an upper one.
-    both = ops.concatenate([kernel, -ops.flip(kernel, 0)], axis=1)
-    for axis, size in enumerate(sizes):
-        if increasing[axis].any():
-            both = ops.reshape(both, [math.prod(sizes[:axis]), size, -1, both.shape[-1]])
-            chosen = np.tile(np.broadcast_to(increasing[axis], kernel.shape[1]), 2)
-            both = ops.where(chosen, _running_max(both), both)
-    upper, mirrored = ops.split(ops.reshape(both, [kernel.shape[0], -1]), 2, axis=1)
+def envelope_mean(values: Tensor) -> Tensor:
+    """Returns `(rows, columns)` values made non-decreasing down each column."""
+    # Reversing the rows and the sign turns the lower envelope into an upper one.
+    both = _running_max(ops.concatenate([values, -ops.flip(values, 0)], axis=1))
+    upper, mirrored = ops.split(both, 2, axis=1)
     return 0.5 * upper - 0.5 * ops.flip(mirrored, 0)
 
 
@@ -190,18 +181,12 @@ def order_pooling(pairs: np.ndarray) -> Transform | None:
 
 
 def _running_max(values: Tensor) -> Tensor:
-    """Returns the running maximum along axis 1, in a logarithmic number of steps."""
+    """Returns the running maximum down the rows, in a logarithmic number of steps."""
     shift = 1
-    while shift < values.shape[1]:
-        values = ops.maximum(
-            values, ops.concatenate([values[:, :shift], values[:, :-shift]], axis=1)
-        )
+    while shift < values.shape[0]:
+        values = ops.maximum(values, ops.concatenate([values[:shift], values[:-shift]], axis=0))
         shift *= 2
     return values
-
-
-# Up to this many rows, comparing all pairs is faster under XLA than a sort.
-_MAX_PAIRED = 128
 
 
 def simplex_threshold(values: Tensor, total: float | Tensor, unlimited: int = 0) -> Tensor:

@@ -28,7 +28,7 @@ def curve_penalty(
     order: int,
     l1: ArrayLike,
     l2: ArrayLike,
-    lengths: ArrayLike | None = None,
+    lengths: np.ndarray | None = None,
     cyclic: bool = False,
 ) -> Tensor:
     """Returns the summed penalty of some curves.
@@ -43,14 +43,9 @@ def curve_penalty(
     """
     terms = outputs
     for _ in range(order):
-        terms = (
-            ops.concatenate([terms[1:], terms[:1]], 0) - terms if cyclic else terms[1:] - terms[:-1]
-        )
-    real = (
-        True
-        if lengths is None
-        else np.arange(terms.shape[0])[:, None] + order < np.asarray(lengths)
-    )
+        terms = ops.concatenate([terms, terms[:1]], 0) if cyclic else terms
+        terms = terms[1:] - terms[:-1]
+    real = True if lengths is None else np.arange(terms.shape[0])[:, None] + order < lengths
     return _penalty(terms, np.multiply(l1, real), np.multiply(l2, real))
 
 

@@ -88,7 +88,8 @@ class Solver:
             return ops.minimum(change, most) if np.isfinite(self._high).any() else change
 
         # As a loop variable the change is stored. Otherwise XLA computes it anew for each reader.
-        def iterate(count, momentum, ahead, change, age, going):  # type: ignore[no-untyped-def]
+        def iterate(count: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+            momentum, ahead, change, age, going = state
             move = ops.maximum(steps * (deficit - self.apply(change)), -ahead)
             momentum = (age + 0.5) / (age + 3.5) * (momentum + move)
             ahead = ahead + move + momentum

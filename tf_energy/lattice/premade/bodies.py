@@ -126,7 +126,7 @@ class LinearBody(keras.layers.Layer):
             design.relations.dominances,
             normalization_order=1 if average else None,
         )
-        project = linear_projection([rules] * units)
+        project = linear_projection(rules)
         self._normal = normal_component(project) if rules.coupled else None
         even = np.full((count, units), 1 / count)
         self.kernel = add_weight(self, "kernel", even, constraint=Projection(project))

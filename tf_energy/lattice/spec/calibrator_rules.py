@@ -7,7 +7,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -59,7 +59,7 @@ class CurveRules:
     def parse(
         cls,
         owner: str,
-        keypoints: Any,
+        input_keypoints: ArrayLike,
         monotonicity: Direction = None,
         convexity: Directions = None,
         clamp_min: bool = False,
@@ -68,10 +68,9 @@ class CurveRules:
         output_max: float | None = None,
     ) -> Self:
         """Reads the arguments of a `PWLCalibration` layer. Errors name `owner`."""
-        points = parse_keypoints("input_keypoints", owner, keypoints)
-        bends = per_input(
-            "convexity", owner, convexity, len(points) - 1, Convexity.parse, "segments"
-        )
+        points = parse_keypoints("input_keypoints", owner, input_keypoints)
+        segments = len(points) - 1
+        bends = per_input("convexity", owner, convexity, segments, Convexity.parse, "segments")
         rules = cls(
             points,
             Monotonicity.parse("monotonicity", owner, monotonicity),
@@ -82,9 +81,8 @@ class CurveRules:
         )
         for end, clamp, bound in (("min", clamp_min, output_min), ("max", clamp_max, output_max)):
             if clamp and bound is None:
-                warnings.warn(
-                    f"`clamp_{end}` of {owner} does nothing without `output_{end}`.", stacklevel=3
-                )
+                message = f"`clamp_{end}` of {owner} does nothing without `output_{end}`."
+                warnings.warn(message, stacklevel=4)
             elif clamp and not rules.monotonicity:
                 raise invalid(f"clamp_{end}", owner, "False unless `monotonicity` is set", clamp)
         return rules
@@ -130,7 +128,7 @@ class CurveRules:
             yield Inequalities(rule, (), words, np.array([[keypoint]]), sign, sign * bound)
 
 
-def parse_keypoints(argument: str, owner: str, keypoints: Any) -> tuple[float, ...]:
+def parse_keypoints(argument: str, owner: str, keypoints: ArrayLike) -> tuple[float, ...]:
     """Returns at least two finite, strictly increasing numbers."""
     error = invalid(argument, owner, "at least two finite, strictly increasing numbers", keypoints)
     try:
@@ -179,7 +177,7 @@ class CategoryRules:
         """Returns the worst violation of the order and the bounds by `(categories,)` outputs."""
         bounds = bound_inequalities(self.num_buckets, self.output_min, self.output_max)
         rules = itertools.chain(self.inequalities(), bounds)
-        return measure(rules, np.asarray(weights)[: self.num_buckets], "categories")
+        return measure(rules, np.asarray(weights), "categories")
 
     def inequalities(self) -> Iterator[Inequalities]:
         """Yields the order, if there is one."""

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
+from scipy import linalg, optimize, sparse
 
 # A rule holds if it is off by no more than this share of the range, plus the weights' rounding.
 TOLERANCE = 1e-6
+# The slack, on a range of 1, below which an inequality is taken to be an equality.
+TIGHT = 1e-8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,12 +101,12 @@ def as_matrix(rules: Iterable[Inequalities], count: int) -> tuple[sparse.csr_arr
     return matrix, np.concatenate(floors)
 
 
-def rounding_tolerance(weights: np.ndarray, extent: float | None = None) -> float:
-    """Returns the violation that counts as rounding, given the range that `weights` span."""
+def rounding_tolerance(weights: np.ndarray) -> float:
+    """Returns the violation that counts as rounding, for the range that `weights` span."""
     finite = weights[np.isfinite(weights)]
     if not finite.size:
         return 0.0
-    extent = float(finite.max()) - float(finite.min()) if extent is None else extent
+    extent = float(finite.max()) - float(finite.min())
     return TOLERANCE * extent + 2 * float(np.spacing(abs(finite).max()))
 
 
@@ -133,3 +135,54 @@ def measure(
             Measurement(rule.rule, rule.axes, rule.template, violation, tolerance, place)
         )
     return measurements
+
+
+def nearest_solution(equalities: sparse.csr_array) -> sparse.csr_array:
+    """Returns the orthogonal projector onto the solutions of `equalities @ x == 0`.
+
+    Mostly it averages tied vertices. It is block diagonal, one block a set of linked vertices.
+    """
+    count, columns = equalities.shape[1], equalities.tocsc()
+    tied = np.flatnonzero(np.diff(columns.indptr))
+    if not len(tied):
+        return sparse.eye_array(count, format="csr")
+    part = columns[:, tied]
+    _, labels = sparse.csgraph.connected_components(abs(part).T @ abs(part))
+    gram, order = sparse.csr_array(part.T @ part), np.argsort(labels, kind="stable")
+    blocks = [sparse.eye_array(count - len(tied))]
+    for members in np.split(order, np.cumsum(np.bincount(labels))[:-1]):
+        basis = linalg.null_space(gram[members][:, members].toarray(), rcond=1e-11)
+        blocks.append(sparse.coo_array(basis @ basis.T))
+    restore = np.argsort(np.r_[np.setdiff1d(np.arange(count), tied), tied[order]])
+    return sparse.csr_array(sparse.block_diag(blocks))[restore][:, restore]
+
+
+def cone_interior(matrix: sparse.csr_array) -> np.ndarray:
+    """Returns a point of the unit box at which each row of `A @ x >= 0` is strict that can be."""
+    point = _deepest(matrix, np.ones(matrix.shape[0], bool))
+    return point if (matrix @ point).min() >= TIGHT else _deepest(matrix, _can_be_strict(matrix))
+
+
+def _deepest(matrix: sparse.csr_array, strict: np.ndarray) -> np.ndarray:
+    """The point of the unit box with the most slack in the worst of the `strict` rows."""
+    count = matrix.shape[1]
+    return _maximize(np.r_[np.zeros(count), 1], [matrix, -1.0 * strict[:, None]], (0, 1))[:count]
+
+
+def _can_be_strict(matrix: sparse.csr_array) -> np.ndarray:
+    """Marks the rows that some point of the cone satisfies strictly; one point does for all."""
+    rows, count = matrix.shape
+    gains = np.r_[np.zeros(count), np.ones(rows)]
+    bounds = [(None, None)] * count + [(0, 1)] * rows
+    return _maximize(gains, [matrix, -sparse.eye_array(rows)], bounds)[count:] > 0.5
+
+
+def _maximize(gains: np.ndarray, blocks: Sequence[ArrayLike], bounds: object) -> np.ndarray:
+    """Maximizes `gains @ x` subject to `hstack(blocks) @ x >= 0`."""
+    matrix = sparse.hstack([sparse.csr_array(block) for block in blocks])
+    result = optimize.linprog(
+        -gains, -matrix, np.zeros(matrix.shape[0]), bounds=bounds, method="highs-ipm"
+    )
+    if not result.success:
+        raise RuntimeError(f"The shape rules could not be analysed: {result.message}")
+    return result.x

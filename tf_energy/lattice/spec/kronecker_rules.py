@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from tf_energy.lattice.spec.inequalities import Measurement, rounding_tolerance
+from tf_energy.lattice.spec.inequalities import Measurement, bound_inequalities, rounding_tolerance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,17 +49,9 @@ class KroneckerRules:
             step = int(worst.argmax())
             place = f"vertices {step}, {step + 1} of term {falls[step].argmax()}"
             report("monotonicity", (axis,), "increasing in {0}", worst[step], place)
-        for rule, word, sign, bound, end in zip(
-            ("output_min", "output_max"), ("least", "most"), (-1, 1), self.bounds, ends, strict=True
-        ):
-            if math.isfinite(bound):
-                report(
-                    rule,
-                    (),
-                    f"output at {word} {bound:g}",
-                    sign * (end - bound),
-                    "the extremes of the terms",
-                )
+        for bound in bound_inequalities(2, *self.bounds):
+            excess = -bound.slack(np.array(ends)).min()
+            report(bound.rule, (), bound.template, excess, "the extremes of the terms")
         return found
 
 

@@ -1,31 +1,41 @@
-"""The rules of one lattice."""
+"""The rules of one lattice.
+
+Apart from the bounds, the rules form a cone. Each is blind to the axes that it does not name, so
+the cone is studied on one group of linked axes at a time, whatever the size of the whole grid.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy.lattice.spec.inequalities import (
+    TIGHT,
     Inequalities,
     Measurement,
+    as_matrix,
     bound_inequalities,
+    cone_interior,
     measure,
+    nearest_solution,
     stencil,
 )
-from tf_energy.lattice.spec.interior import MAX_LINKED_VERTICES, idle_axes
 from tf_energy.lattice.spec.shapes import (
     Directions,
     JointUnimodalities,
     Pairs,
     TrustDirection,
     Trusts,
+    Tuples,
     Unimodality,
     close_order,
     count_vertices,
@@ -38,7 +48,8 @@ from tf_energy.lattice.spec.shapes import (
     records,
 )
 
-Tuples = tuple[tuple[int, ...], ...]
+# The most vertices that one group of linked axes may span.
+_MAX_LINKED_VERTICES = 2**15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +86,7 @@ class LatticeRules:
     def parse(
         cls,
         owner: str,
-        sizes: Any,
+        lattice_sizes: Sequence[int],
         monotonicities: Directions = None,
         unimodalities: Directions = None,
         edgeworth_trusts: Trusts = None,
@@ -86,6 +97,7 @@ class LatticeRules:
         joint_unimodalities: JointUnimodalities = None,
         output_min: float | None = None,
         output_max: float | None = None,
+        *,
         names: Sequence[str] | None = None,
     ) -> Self:
         """Reads the arguments of a `Lattice` layer.
@@ -95,9 +107,10 @@ class LatticeRules:
         Raises:
             ValueError: An argument is malformed, or the rules contradict each other.
         """
-        if not is_list(sizes) or not len(sizes):
-            raise invalid("lattice_sizes", owner, "a list with a size for each input", sizes)
-        sizes = tuple(check_integer("lattice_sizes", owner, size, 2) for size in sizes)
+        if not is_list(lattice_sizes) or not len(lattice_sizes):
+            allowed = "a list with a size for each input"
+            raise invalid("lattice_sizes", owner, allowed, lattice_sizes)
+        sizes = tuple(check_integer("lattice_sizes", owner, size, 2) for size in lattice_sizes)
         count_vertices(owner, sizes)
         rank = len(sizes)
         rules = cls(
@@ -112,9 +125,10 @@ class LatticeRules:
             parse_joint_unimodalities(owner, joint_unimodalities, rank),
             *parse_bounds(owner, output_min, output_max),
         )
-        close_order("monotonic_dominances", owner, rules.monotonic_dominances)
-        close_order("range_dominances", owner, rules.range_dominances)
-        _refuse_contradictions(owner, rules, names or [f"input {axis}" for axis in range(rank)])
+        names = names or [f"input {axis}" for axis in range(rank)]
+        refuse_contradictions(owner, rules, names)
+        if not rules.only_monotone:
+            _refuse_idle_axes(owner, rules, names)
         return rules
 
     @property
@@ -135,10 +149,15 @@ class LatticeRules:
         alone = np.flatnonzero(np.logical_or(self.monotonicities, self.unimodalities))
         groups = [{int(axis)} for axis in alone]
         for link in map(set, self.links):
-            groups = [g for g in groups if not g & link] + [
-                link.union(*(g for g in groups if g & link))
-            ]
+            joined = link.union(*(group for group in groups if group & link))
+            groups = [group for group in groups if not group & link] + [joined]
         return sorted(tuple(sorted(group)) for group in groups)
+
+    def interior_point(self) -> np.ndarray:
+        """Returns a grid in `[0, 1]` at which every inequality that can hold strictly does."""
+        parts = (_group_interior(self, axes) for axes in self.linked_axes)
+        grid = sum(parts, np.zeros(self.sizes))
+        return (grid - grid.min()) / (np.ptp(grid) or 1)
 
     def measure(self, weights: ArrayLike) -> list[Measurement]:
         """Returns the worst violation of each rule, and of the bounds, by `(vertices,)` weights."""
@@ -151,7 +170,7 @@ class LatticeRules:
         kept = range(len(self.sizes)) if within is None else within
         shape = [size if axis in kept else 1 for axis, size in enumerate(self.sizes)]
         grid = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-        declared: list[tuple[Any, tuple[int, ...], int]] = [
+        declared: list[tuple[Callable[..., _Stencil], tuple[int, ...], int]] = [
             *((_monotonicity, (a,), sign) for a, sign in enumerate(self.monotonicities) if sign),
             *((_unimodality, (a,), sign) for a, sign in enumerate(self.unimodalities) if sign),
             *((_edgeworth_trust, trust[:2], trust[2]) for trust in self.edgeworth_trusts),
@@ -163,14 +182,14 @@ class LatticeRules:
         ]
         for describe, axes, sign in declared:
             if axes[0] in kept:
-                template, index, factors = describe(
-                    np.moveaxis(grid, axes, range(len(axes))), sign, len(axes)
-                )
-                yield Inequalities(
-                    describe.__name__[1:], axes, template, index, np.multiply(sign, factors)
-                )
+                rule, turned = describe.__name__[1:], np.moveaxis(grid, axes, range(len(axes)))
+                template, index, factors = describe(turned, sign, len(axes))
+                yield Inequalities(rule, axes, template, index, np.multiply(sign, factors))
 
 
+# The words of the rules that a weighted sum has too.
+MONOTONIC_DOMINANCE = "the slope in {0} is at least that in {1}"
+RANGE_DOMINANCE = "the range over {0} is at least that over {1}"
 # Each rule gets the vertex numbers with its own axes first, and gives its words and its stencil.
 _Stencil = tuple[str, np.ndarray, ArrayLike]
 
@@ -199,12 +218,12 @@ def _monotonic_dominance(w: np.ndarray, *_: int) -> _Stencil:
     low, high = w[:-1, :-1], w[1:, 1:]
     index = np.r_[stencil(w[1:, :-1], low, high), stencil(w[:-1, 1:], low, high)]
     factors = np.repeat([[1, -0.5, -0.5], [-1, 0.5, 0.5]], low.size, axis=0)
-    return "the slope in {0} is at least that in {1}", index, factors
+    return MONOTONIC_DOMINANCE, index, factors
 
 
 def _range_dominance(w: np.ndarray, *_: int) -> _Stencil:
     index = stencil(w[-1:], w[:1], w[:, -1:], w[:, :1])
-    return "the range over {0} is at least that over {1}", index, [1, -1, -1, 1]
+    return RANGE_DOMINANCE, index, [1, -1, -1, 1]
 
 
 def _joint_monotonicity(w: np.ndarray, *_: int) -> _Stencil:
@@ -226,9 +245,8 @@ def _joint_unimodality(w: np.ndarray, sign: int, rank: int) -> _Stencil:
         steps = np.where(away != 0, signs, 0)
         inside = ((vertices + steps >= 0) & (vertices + steps < shape)).all(axis=1)
         # An axis at its centre takes no step, so only one of its two signs is kept.
-        chosen = np.flatnonzero(
-            inside & away.any(axis=1) & (away.astype(bool) | np.equal(signs, 1)).all(axis=1)
-        )
+        once = (away.astype(bool) | np.equal(signs, 1)).all(axis=1)
+        chosen = np.flatnonzero(inside & away.any(axis=1) & once)
         slopes = (away * steps)[chosen] / abs(away[chosen]).sum(axis=1, keepdims=True)
         indices.append(stencil(w[chosen], *w[chosen + (steps[chosen] * strides).T]))
         factors.append(np.repeat(np.c_[-slopes.sum(axis=1), slopes], w.shape[1], axis=0))
@@ -237,7 +255,7 @@ def _joint_unimodality(w: np.ndarray, sign: int, rank: int) -> _Stencil:
     return words, np.concatenate(indices), np.concatenate(factors)
 
 
-def _trusts(argument: str, owner: str, value: Any, rank: int) -> Tuples:
+def _trusts(argument: str, owner: str, value: object, rank: int) -> Tuples:
     trusts = [
         (
             *positions(argument, owner, axes, rank),
@@ -249,7 +267,7 @@ def _trusts(argument: str, owner: str, value: Any, rank: int) -> Tuples:
 
 
 def parse_joint_unimodalities(
-    owner: str, value: Any, rank: int
+    owner: str, value: object, rank: int
 ) -> tuple[tuple[tuple[int, ...], int], ...]:
     """Returns `(axes, direction)` pairs."""
     argument = "joint_unimodalities"
@@ -262,27 +280,16 @@ def parse_joint_unimodalities(
     return tuple(dict.fromkeys(rules))
 
 
-_ARGUMENTS = {
-    "monotonicity": "monotonicities",
-    "unimodality": "unimodalities",
-    "edgeworth_trust": "edgeworth_trusts",
-    "trapezoid_trust": "trapezoid_trusts",
-    "monotonic_dominance": "monotonic_dominances",
-    "range_dominance": "range_dominances",
-    "joint_monotonicity": "joint_monotonicities",
-    "joint_unimodality": "joint_unimodalities",
-}
-
-
-def _refuse_contradictions(owner: str, rules: LatticeRules, names: Sequence[str]) -> None:
-    """Raises a ValueError that names the rules at odds, if any are."""
+def refuse_contradictions(owner: str, rules: LatticeRules, names: Sequence[str]) -> None:
+    """Raises for rules that are plainly at odds. It makes no grid, so any rank will do."""
+    close_order("monotonic_dominances", owner, rules.monotonic_dominances)
+    close_order("range_dominances", owner, rules.range_dominances)
     turning = [("unimodalities", axis) for axis, sign in enumerate(rules.unimodalities) if sign]
     turning += [("joint_unimodalities", a) for axes, _ in rules.joint_unimodalities for a in axes]
     for argument, axis in turning:
         if rules.sizes[axis] < 3:
-            raise invalid(
-                argument, owner, "on inputs with a lattice size of 3 or more", names[axis]
-            )
+            allowed = "on inputs with a lattice size of 3 or more"
+            raise invalid(argument, owner, allowed, names[axis])
         if rules.monotonicities[axis]:
             raise invalid(argument, owner, "on inputs that have no `monotonicities`", names[axis])
 
@@ -295,9 +302,8 @@ def _refuse_contradictions(owner: str, rules: LatticeRules, names: Sequence[str]
         for axis in (axis for rule in getattr(rules, argument) for axis in rule[:count]):
             if rules.monotonicities[axis] != 1:
                 which = "main inputs" if count == 1 else "inputs"
-                raise invalid(
-                    argument, owner, f"on {which} with increasing `monotonicities`", names[axis]
-                )
+                allowed = f"on {which} with increasing `monotonicities`"
+                raise invalid(argument, owner, allowed, names[axis])
 
     trusts = rules.edgeworth_trusts + rules.trapezoid_trusts
     for argument in ("edgeworth_trusts", "trapezoid_trusts"):
@@ -314,22 +320,40 @@ def _refuse_contradictions(owner: str, rules: LatticeRules, names: Sequence[str]
             allowed = "in the same direction as `monotonic_dominances`"
             raise invalid("range_dominances", owner, allowed, (names[strong], names[weak]))
 
-    if rules.only_monotone:
-        return
+
+def _refuse_idle_axes(owner: str, rules: LatticeRules, names: Sequence[str]) -> None:
+    """Raises if the rules leave only lattices that ignore an input, which nobody asks for."""
     for group in rules.linked_axes:
-        if (vertices := math.prod(rules.sizes[axis] for axis in group)) > MAX_LINKED_VERTICES:
+        if (vertices := math.prod(rules.sizes[axis] for axis in group)) > _MAX_LINKED_VERTICES:
             allowed = (
                 f"such that inputs linked by trusts, dominances and joint rules span at most "
-                f"{MAX_LINKED_VERTICES:,} vertices, not {vertices:,} (use an ensemble)"
+                f"{_MAX_LINKED_VERTICES:,} vertices, not {vertices:,} (use an ensemble)"
             )
             raise invalid("lattice_sizes", owner, allowed, [rules.sizes[axis] for axis in group])
+        if (axis := _idle_axis(rules, group)) is not None:
+            kinds = dict.fromkeys(each.rule for each in rules.inequalities(group))
+            plurals = ", ".join(f"`{re.sub('y$', 'ie', kind)}s`" for kind in kinds)
+            raise ValueError(
+                f"{plurals} of {owner} contradict each other: together they leave "
+                f"{names[axis]} with no effect. Drop one of the rules on "
+                f"{', '.join(names[member] for member in group)}."
+            )
 
-    # Other mixtures may leave only lattices that ignore an input, which nobody asks for.
-    for axis, group in idle_axes(rules):
-        found = {inequalities.rule for inequalities in rules.inequalities(group)}
-        arguments = [f"`{argument}`" for rule, argument in _ARGUMENTS.items() if rule in found]
-        raise ValueError(
-            f"{', '.join(arguments)} of {owner} contradict each other: together they leave "
-            f"{names[axis]} with no effect. Drop one of the rules on "
-            f"{', '.join(names[member] for member in group)}."
-        )
+
+def _idle_axis(rules: LatticeRules, group: tuple[int, ...]) -> int | None:
+    """The first axis of `group` along which the rules force every lattice to be flat, if any."""
+    point = _group_interior(rules, group)
+    matrix, _ = as_matrix(rules.inequalities(group), point.size)
+    solutions = nearest_solution(matrix[matrix @ point.ravel() <= TIGHT])
+    generic = (solutions @ np.random.default_rng(0).normal(size=point.size)).reshape(point.shape)
+    return next((axis for axis in group if np.ptp(generic, axis=axis).max() < TIGHT), None)
+
+
+@functools.lru_cache(maxsize=256)
+def _group_interior(rules: LatticeRules, group: tuple[int, ...]) -> np.ndarray:
+    shape = [size if axis in group else 1 for axis, size in enumerate(rules.sizes)]
+    inequalities = list(rules.inequalities(group))
+    if [each.rule for each in inequalities] == ["monotonicity"]:
+        return np.linspace(0, 1, math.prod(shape)).reshape(shape)
+    matrix, _ = as_matrix(inequalities, math.prod(shape))
+    return len(group) * cone_interior(matrix).reshape(shape)

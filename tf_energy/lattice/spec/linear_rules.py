@@ -6,7 +6,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,11 +19,13 @@ from tf_energy.lattice.spec.inequalities import (
     measure,
     rounding_tolerance,
 )
+from tf_energy.lattice.spec.lattice_rules import MONOTONIC_DOMINANCE, RANGE_DOMINANCE
 from tf_energy.lattice.spec.shapes import (
     Directions,
     Limits,
     Monotonicity,
     Pairs,
+    Tuples,
     close_order,
     parse_pairs,
     per_input,
@@ -44,8 +46,8 @@ class LinearRules:
     """
 
     monotonicities: tuple[int, ...]
-    monotonic_dominances: tuple[tuple[int, ...], ...]
-    range_dominances: tuple[tuple[int, ...], ...]
+    monotonic_dominances: Tuples
+    range_dominances: Tuples
     input_min: tuple[float, ...]
     input_max: tuple[float, ...]
     normalization_order: float | None = None
@@ -60,7 +62,7 @@ class LinearRules:
         range_dominances: Pairs = None,
         input_min: Limits = None,
         input_max: Limits = None,
-        normalization_order: Any = None,
+        normalization_order: float | str | None = None,
     ) -> Self:
         """Reads the arguments of a `Linear` layer. Errors name `owner`."""
         count = check_integer("num_input_dims", owner, num_input_dims)
@@ -126,25 +128,16 @@ class LinearRules:
                 words = f"{Monotonicity(sign).name.lower()} in {{0}}"
                 yield Inequalities("monotonicity", (axis,), words, np.array([[axis]]), sign)
         for rule, words, pairs in (
-            (
-                "monotonic_dominance",
-                "the slope in {0} is at least that in {1}",
-                self.monotonic_dominances,
-            ),
-            (
-                "range_dominance",
-                "the range over {0} is at least that over {1}",
-                self.range_dominances,
-            ),
+            ("monotonic_dominance", MONOTONIC_DOMINANCE, self.monotonic_dominances),
+            ("range_dominance", RANGE_DOMINANCE, self.range_dominances),
         ):
             for pair in pairs:
                 scales = self.scales[list(pair)]
-                yield Inequalities(
-                    rule, pair, words, np.array([pair]), scales * [1, -1] / abs(scales).max()
-                )
+                factors = scales * [1, -1] / abs(scales).max()
+                yield Inequalities(rule, pair, words, np.array([pair]), factors)
 
 
-def _limit(argument: str, owner: str, value: Any) -> float:
+def _limit(argument: str, owner: str, value: object) -> float:
     unlimited = -math.inf if argument == "input_min" else math.inf
     if value is None or value == unlimited or (isinstance(value, str) and value.lower() == "none"):
         return unlimited

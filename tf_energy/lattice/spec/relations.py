@@ -9,13 +9,11 @@ from typing import Self
 from tf_energy._checks import check_choice, invalid
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.features import Feature
-from tf_energy.lattice.spec.lattice_rules import LatticeRules
-from tf_energy.lattice.spec.shapes import TrustDirection
+from tf_energy.lattice.spec.lattice_rules import LatticeRules, refuse_contradictions
+from tf_energy.lattice.spec.shapes import TrustDirection, Tuples
 
-Rules = tuple[tuple[int, ...], ...]
-
-# The most features whose rules are checked as if they shared one lattice.
-_MAX_CHECKED_TOGETHER = 24
+# The most linked features whose rules are studied on the vertices of one imagined lattice.
+_MAX_CHECKED_TOGETHER = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +26,9 @@ class Relations:
         dominances: `(dominant, weak)` pairs.
     """
 
-    edgeworth: Rules = ()
-    trapezoid: Rules = ()
-    dominances: Rules = ()
+    edgeworth: Tuples = ()
+    trapezoid: Tuples = ()
+    dominances: Tuples = ()
 
     @classmethod
     def parse(cls, configs: Sequence[FeatureConfig], features: Sequence[Feature]) -> Self:
@@ -57,14 +55,18 @@ class Relations:
                 dominances.append((column, find("dominates", column, dominance.feature_name)))
         relations = cls(tuple(trusts["edgeworth"]), tuple(trusts["trapezoid"]), tuple(dominances))
         # Two rules can contradict each other without ever sharing a lattice.
-        involved = sorted({c for rule in relations.all for c in rule[:2]})
-        if involved:
-            small = [dataclasses.replace(f, lattice_size=2, unimodality=0) for f in features]
-            relations.rules(small, involved[:_MAX_CHECKED_TOGETHER])
+        rising, count = tuple(int(feature.monotone) for feature in features), len(features)
+        paired = relations.edgeworth, relations.trapezoid, relations.dominances
+        whole = LatticeRules((2,) * count, rising, (0,) * count, *paired)
+        refuse_contradictions("the model", whole, [feature.name for feature in features])
+        for group in whole.linked_axes:
+            if 1 < len(group) <= _MAX_CHECKED_TOGETHER:
+                small = [dataclasses.replace(f, lattice_size=2, unimodality=0) for f in features]
+                relations.rules(small, group)
         return relations
 
     @property
-    def all(self) -> Rules:
+    def all(self) -> Tuples:
         """Every rule."""
         return self.edgeworth + self.trapezoid + self.dominances
 
@@ -83,13 +85,13 @@ class Relations:
     def within(self, columns: Sequence[int]) -> Relations:
         """Returns the rules that bind the lattice whose axes read these features, by its axes."""
 
-        def local(rules: Rules) -> Rules:
+        def local(rules: Tuples) -> Tuples:
             held = [rule for rule in rules if rule[0] in columns and rule[1] in columns]
             return tuple((columns.index(a), columns.index(b), *rest) for a, b, *rest in held)
 
         return Relations(local(self.edgeworth), local(self.trapezoid), local(self.dominances))
 
-    def range_dominances(self, sizes: Sequence[int]) -> Rules:
+    def range_dominances(self, sizes: Sequence[int]) -> Tuples:
         """Returns the dominances for which steeper in each cell does not mean further in all."""
         return tuple(pair for pair in self.dominances if any(sizes[axis] > 2 for axis in pair))
 

@@ -6,9 +6,10 @@ import enum
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeGuard, TypeVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from tf_energy._checks import check_number, invalid
@@ -23,13 +24,15 @@ Trusts: TypeAlias = Sequence[int | str] | Sequence[Sequence[int | str]] | None
 _Joint: TypeAlias = tuple[Sequence[int], Direction]
 JointUnimodalities: TypeAlias = _Joint | Sequence[_Joint] | None
 Limits: TypeAlias = float | Sequence[float | str | None] | None
+# Parsed rules, each a tuple of positions and perhaps a direction.
+Tuples: TypeAlias = tuple[tuple[int, ...], ...]
 
 MAX_VERTICES = 2**26
 
 
 class _Rule(enum.IntEnum):
     @classmethod
-    def parse(cls, argument: str, owner: str, value: Any) -> Self:
+    def parse(cls, argument: str, owner: str, value: object) -> Self:
         """Returns the member that a word, a number or `None` stands for."""
         if value is None and "NONE" in cls.__members__:
             return cls(0)
@@ -72,7 +75,7 @@ class TrustDirection(_Rule):
     POSITIVE = 1
 
 
-def parse_increasing(argument: str, owner: str, value: Any) -> Monotonicity:
+def parse_increasing(argument: str, owner: str, value: object) -> Monotonicity:
     """Returns the direction of a lattice axis, which cannot be decreasing."""
     direction = Monotonicity.parse(argument, owner, value)
     if direction < 0:
@@ -81,26 +84,28 @@ def parse_increasing(argument: str, owner: str, value: Any) -> Monotonicity:
     return direction
 
 
-def parse_bounds(owner: str, output_min: Any, output_max: Any) -> tuple[float, float]:
-    """Returns the output bounds, infinite where there is none."""
-    low = -math.inf if output_min is None else check_number("output_min", owner, output_min)
-    high = math.inf if output_max is None else check_number("output_max", owner, output_max)
-    if low >= high:
-        raise invalid("output_min", owner, f"below output_max ({high:g})", output_min)
-    return low, high
+def parse_bounds(
+    owner: str, low: object, high: object, names: tuple[str, str] = ("output_min", "output_max")
+) -> tuple[float, float]:
+    """Returns two bounds, infinite where there is none."""
+    least = -math.inf if low is None else check_number(names[0], owner, low)
+    most = math.inf if high is None else check_number(names[1], owner, high)
+    if least >= most:
+        raise invalid(names[0], owner, f"below {names[1]} ({most:g})", low)
+    return least, most
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> TypeGuard[Sequence[object]]:
     """Returns whether `value` is a list in any of its usual spellings."""
-    return isinstance(value, list | tuple | range) or np.ndim(value) > 0
+    return isinstance(value, list | tuple | range) or np.ndim(cast(ArrayLike, value)) > 0
 
 
 def per_input(
     argument: str,
     owner: str,
-    value: Any,
+    value: object,
     count: int,
-    parse: Callable[[str, str, Any], T],
+    parse: Callable[[str, str, object], T],
     noun: str = "inputs",
 ) -> tuple[T, ...]:
     """Returns one parsed value an input. A single value, or none, stands for all of them."""
@@ -111,27 +116,27 @@ def per_input(
     return tuple(parse(argument, owner, entry) for entry in value)
 
 
-def records(argument: str, owner: str, value: Any, *fields: str) -> list[tuple[Any, ...]]:
+def records(argument: str, owner: str, value: object, *fields: str) -> list[tuple[object, ...]]:
     """Returns a list of tuples with the given fields. One bare tuple is a list of one."""
     if value is None or (is_list(value) and not len(value)):
         return []
-    entries = [value] if not is_list(value) or not is_list(value[-1]) else value
-    if not all(is_list(entry) and len(entry) == len(fields) for entry in entries):
+    given = value if is_list(value) and is_list(value[-1]) else [value]
+    entries = [tuple(entry) for entry in given if is_list(entry) and len(entry) == len(fields)]
+    if len(entries) < len(given):
         raise invalid(argument, owner, f"a list of ({', '.join(fields)}) tuples", value)
-    return [tuple(entry) for entry in entries]
+    return entries
 
 
-def positions(argument: str, owner: str, values: Any, count: int) -> tuple[int, ...]:
+def positions(argument: str, owner: str, values: object, count: int) -> tuple[int, ...]:
     """Returns distinct positions below `count`."""
-    known = is_list(values) and all(
-        isinstance(value, numbers.Integral) and 0 <= int(value) < count for value in values
-    )
-    if not known or not len(values) or len(set(values)) < len(values):
+    given = values if is_list(values) else ()
+    known = [int(v) for v in given if isinstance(v, numbers.Integral) and 0 <= int(v) < count]
+    if not known or len(set(known)) < len(given):
         raise invalid(argument, owner, f"made of distinct indices from 0 to {count - 1}", values)
-    return tuple(map(int, values))
+    return tuple(known)
 
 
-def parse_pairs(argument: str, owner: str, value: Any, count: int) -> tuple[tuple[int, ...], ...]:
+def parse_pairs(argument: str, owner: str, value: object, count: int) -> Tuples:
     """Returns pairs of distinct positions below `count`, each once."""
     entries = records(argument, owner, value, "index", "index")
     return tuple(dict.fromkeys(positions(argument, owner, entry, count) for entry in entries))

@@ -59,7 +59,7 @@ def finite_array(
     if tensor.shape not in ([], shape):
         raise invalid(argument, owner, f"a number or an array of shape {shape}", tensor.shape)
     require(argument, owner, "finite", tensor, tf.math.is_finite(tensor))
-    return tf.broadcast_to(tensor, shape)
+    return tensor if tensor.shape == shape else tf.broadcast_to(tensor, shape)
 
 
 def require(argument: str, owner: str, allowed: str, values: tf.Tensor, valid: tf.Tensor) -> None:

@@ -95,7 +95,7 @@ class Data:
         self.endless = False
         if self.dataset is None:
             self._whole = self._pack(source, sample_weight)
-            self._whole.weights[:] /= self._whole.weights.max(initial=0) or 1
+            self._whole.weights[:] /= self._whole.weights.max()
         elif sample_weight is None:
             self._batches = self._batched(self.dataset)
             self.endless = bool(self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
@@ -114,9 +114,15 @@ class Data:
         for packed, weights in _regrouped(itertools.starmap(self._pack, parts), size):
             yield PackedRows(packed, weights)
 
+    def first_window(self) -> PackedRows:
+        """Returns all rows of an array, and the first ones of a dataset."""
+        if (window := next(self.windows(), None)) is None:
+            raise invalid("data", self._owner, "at least one row", 0)
+        return window
+
     def blocks(self) -> Iterator[PackedRows]:
         """Yields the rows that statistics cover, few enough at a time to unpack."""
-        for packed, weights in itertools.islice(self.windows(), 1 if self.endless else None):
+        for packed, weights in [self.first_window()] if self.endless else self.windows():
             for first in range(0, len(weights), self._block):
                 part = slice(first, first + self._block)
                 yield PackedRows(packed[part], weights[part])
@@ -127,7 +133,7 @@ class Data:
 
     def draw(self, count: int, streams: Streams) -> tf.Tensor:
         """Returns states from the first window, drawn by their weights."""
-        packed, weights = next(self.windows())
+        packed, weights = self.first_window()
         uniform = streams.uniform((count,), self.layer.dtype).numpy()
         chosen = np.searchsorted(weights.cumsum() / weights.sum(), uniform)
         return unpack(self.layer, packed[chosen])
@@ -135,7 +141,7 @@ class Data:
     def canonical(self, packed: np.ndarray) -> np.ndarray:
         """Returns packed rows as a matrix whose bytes do not depend on the form of the data."""
         dtype = self.dtype if isinstance(self.layer, Discrete) else np.float32
-        return np.ascontiguousarray(packed.reshape(-1, math.prod(self.row_shape)), dtype)
+        return np.ascontiguousarray(packed.reshape(len(packed), -1), dtype)
 
     @functools.cached_property
     def summary(self) -> DataSummary:
@@ -195,6 +201,8 @@ class Data:
             if isinstance(layer, Potts):
                 allowed += f", or integer codes of shape {layer.site_shape} for each row"
             raise invalid("data", self._owner, allowed, x.shape)
+        if not len(x):
+            raise invalid("data", self._owner, "at least one row", 0)
         weights = np.ones(len(x))
         if sample_weight is not None:
             weights[:] = arrays.positive_weights(sample_weight, (len(x),), self._owner)

@@ -88,7 +88,7 @@ class History:
 
     def _score(self, model: RBM, name: str) -> float:
         if name not in self._rows:
-            packed, weights = next(Data(model.visible, self._data[name], None, "History").windows())
+            packed, weights = Data(model.visible, self._data[name], None, "History").first_window()
             # The rows of a small set repeat, and so get scored at several sites.
             chosen = np.arange(_SCORED_ROWS) * len(weights) // _SCORED_ROWS
             self._rows[name] = unpack(model.visible, packed[chosen]), weights[chosen]

@@ -113,7 +113,8 @@ class RBM(Energy):
         v = arrays.as_float(self._v(v), self.dtype)
         weights = self.visible.batch_weights(v, sample_weight)
         v = tf.reshape(v, (-1, *self.visible.shape))
-        if tf.executing_eagerly() and len(v) and (missing := padded_size(len(v)) - len(v)):
+        missing = padded_size(len(v)) - len(v) if tf.executing_eagerly() and len(v) else 0
+        if missing:
             # Repeated rows of no weight, since zeros may not be states.
             v = tf.gather(v, np.arange(len(v) + missing, dtype=np.int32) % len(v))
             weights = tf.pad(weights, [(0, missing)])

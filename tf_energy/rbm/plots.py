@@ -65,7 +65,8 @@ def plot_weight_images(
     owner = "plot_weight_images"
     check_model(model, owner)
     layer, side = model.visible, math.isqrt(model.visible.size)
-    size = shape or (layer.shape if len(layer.shape) == 2 else (side, side))
+    default = layer.shape if len(layer.shape) == 2 else (side, side)
+    size = default if shape is None else shape
     if len(size) != 2 or math.prod(size) != layer.size:
         raise invalid("shape", owner, f"rows and columns that make {layer.size} pixels", shape)
     w = np.reshape(model.plain_weights(), (*size, -1))

@@ -178,6 +178,8 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         default_batch = int(np.clip(len(x) // 1000, 10, 128))
         batch = default_batch if self.batch_size is None else self.batch_size
         updates = math.ceil(len(x) / check_integer("batch_size", _OWNER, batch))
+        if sample_weight is None and state and state.weighting.weighted:
+            sample_weight = np.ones(len(x))  # Or `pcd` would ask for weights like the last ones.
         has_greys = isinstance(model.visible, Binary) and bool(((x > 0) & (x < 1)).any())
         for count in [updates] * epochs if has_greys and epochs else [updates * epochs]:
             state = pcd(
@@ -187,7 +189,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 batch_size=batch,
                 steps=self.steps,
                 optimizer=None if state else self._optimizer(),
-                sample_weight=np.ones(len(x)) if sample_weight is None else sample_weight,
+                sample_weight=sample_weight,
                 seed=_seed(rng),
                 state=state,
                 l2_weights=self.l2_weights,
@@ -261,7 +263,7 @@ def _dense(x: np.ndarray | scipy.sparse.csr_array) -> np.ndarray:
 def _inputs(layer: Layer, rows: np.ndarray) -> tf.Tensor:
     """What the model takes: one-hot states for codes, and other rows as they are."""
     if isinstance(layer, Potts):
-        return unpack(layer, next(Data(layer, rows, None, _OWNER).windows()).packed)
+        return unpack(layer, Data(layer, rows, None, _OWNER).first_window().packed)
     if isinstance(layer, Binary) and not 0 <= rows.min() <= rows.max() <= 1:
         allowed = "in [0, 1] for Binary units (scale it, or pass visible='Gaussian')"
         raise invalid("X", _OWNER, allowed, float(rows.min() if rows.min() < 0 else rows.max()))

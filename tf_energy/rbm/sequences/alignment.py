@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import gzip
+import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ Selection = slice | int | str | Sequence[int] | Sequence[str] | np.ndarray
 
 _IS_RESIDUE = np.array([chr(point) not in "-.~*" for point in range(128)])
 _RANGE = re.compile(r"/(\d+)-(\d+)$")
+_BLOCK_ROWS = 512
 
 
 class _Places(NamedTuple):
@@ -118,13 +120,16 @@ class Alignment:
         if len(names) != len(rows):
             raise invalid("names", owner, f"{len(rows)} strings, one a sequence", names)
         letters = None if alphabet is None else alphabets.letters_of(alphabet, owner)
-        whole = [slice(None)] * len(rows)
-        masks: Sequence[np.ndarray | slice] = match_columns or whole
-        matched, places, totals = zip(*map(_matched, rows, masks), strict=True)
-        codes, letters, ambiguous = alphabets.encode(matched, names, letters)
+        lengths = list(map(len, rows))
+        if match_columns is not None and list(map(len, match_columns)) != lengths:
+            raise invalid("match_columns", owner, "a mask as long as each string", match_columns)
+        matched, places, totals = zip(*_matched(rows, match_columns), strict=True)
+        aligned = [row for block in matched for row in block]
+        codes, letters, ambiguous = alphabets.encode(aligned, names, letters)
         alignment = cls(codes, letters, names, descriptions, ambiguous)
         alignment.order_given = letters == alphabet
-        alignment._places = _Places(np.stack(places), np.array(totals))
+        residues = np.concatenate(places).reshape(codes.shape)
+        alignment._places = _Places(residues, np.concatenate(totals))
         return alignment
 
     @property
@@ -210,8 +215,8 @@ class Alignment:
         owner, rows = "Alignment.focus", self._rows(sequence)
         if len(rows) != 1:
             raise invalid("sequence", owner, "one name or row", sequence)
-        residues, totals = self._places or _places_of(self)
-        residues, total = residues[rows[0]].astype(int), totals[rows[0]]
+        residues, totals = self._all_places()
+        residues, total = residues[rows[0]].astype(int), int(totals[rows[0]])
         if not residues.any():
             raise invalid("sequence", owner, "one that has a residue", sequence)
         if first is None:
@@ -292,7 +297,7 @@ class Alignment:
             part.site_numbers = self.site_numbers[sites]
         # Once sites are gone, the codes no longer tell how many residues came before each.
         if self._places or len(sites) < self.length:
-            residues, totals = self._places or _places_of(self)
+            residues, totals = self._all_places()
             part._places = _Places(residues[cells], totals[rows])
         return part
 
@@ -304,6 +309,9 @@ class Alignment:
         note = f", {replaced:,} ambiguous letters read as gaps" if replaced else ""
         kind = alphabets.kind_of(self.alphabet) or repr(self.alphabet)
         return f"<Alignment of {len(self):,} sequences x {self.length} sites, {kind}{note}>"
+
+    def _all_places(self) -> _Places:
+        return self._places or _places_among(self.codes != self.alphabet.find(alphabets.GAP))
 
     def _rows(self, key: Selection) -> np.ndarray:
         if isinstance(key, slice) or np.asarray(key).dtype.kind not in "OUT":
@@ -366,18 +374,24 @@ def sequence_weights(
     return positive_weights(sample_weight, (len(alignment),), owner).numpy()
 
 
-def _matched(row: str, mask: np.ndarray | slice) -> tuple[str, np.ndarray, int]:
-    """Returns the aligned part of a row, its part of `_Places`, and the count of its residues."""
-    points = np.frombuffer(row.encode("utf-32-le"), np.uint32)
-    is_residue = _IS_RESIDUE.take(points, mode="clip")
-    places = is_residue.cumsum(dtype=np.min_scalar_type(len(row)))
-    total = int(places[-1]) if row else 0
-    return points[mask].tobytes().decode("utf-32-le"), (places * is_residue)[mask], total
+def _matched(
+    rows: list[str], masks: Sequence[np.ndarray] | None
+) -> Iterator[tuple[list[str], np.ndarray, np.ndarray]]:
+    """For a block of rows at a time: their aligned parts, and the flat `_Places` of those."""
+    for first in range(0, len(rows), _BLOCK_ROWS):
+        block = rows[first : first + _BLOCK_ROWS]
+        points = np.array(block).view(np.uint32).reshape(len(block), -1)  # Padded with zeros.
+        kept = np.arange(points.shape[1]) < np.array(list(map(len, block)))[:, None]
+        residues, totals = _places_among(_IS_RESIDUE.take(points, mode="clip") & kept)
+        if masks is not None:
+            kept[kept.copy()] = np.concatenate(masks[first : first + _BLOCK_ROWS])
+            text, ends = points[kept].tobytes().decode("utf-32-le"), kept.sum(1).cumsum().tolist()
+            block = [text[start:end] for start, end in itertools.pairwise([0, *ends])]
+        yield block, residues[kept], totals
 
 
-def _places_of(alignment: Alignment) -> _Places:
-    is_residue = alignment.codes != alignment.alphabet.find(alphabets.GAP)
-    places = is_residue.cumsum(1, np.min_scalar_type(alignment.length))
+def _places_among(is_residue: np.ndarray) -> _Places:
+    places = is_residue.cumsum(1, np.min_scalar_type(is_residue.shape[1]))
     return _Places(places * is_residue, places[:, -1])
 
 

@@ -12,10 +12,11 @@ from scipy.stats import median_abs_deviation
 
 from tf_energy._checks import check_integer, invalid
 from tf_energy.rbm.alphabets import GAP
+from tf_energy.rbm.data import Data
 from tf_energy.rbm.layers import Potts
 from tf_energy.rbm.model import RBM
 from tf_energy.rbm.sequences.alignment import Alignment, check_alignment, sequence_weights
-from tf_energy.rbm.sequences.family import in_model_alphabet, unit_inputs
+from tf_energy.rbm.sequences.family import in_model_alphabet
 from tf_energy.rbm.sequences.potts import fit_couplings
 from tf_energy.rbm.sequences.statistics import check_pair_table
 from tf_energy.rbm.sequences.structures import Contacts
@@ -265,9 +266,11 @@ def _factors(
     model: RBM, alignment: Alignment, sample_weight: ArrayLike | None, owner: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns `(L, q, units)` whose products are the couplings, and the sequences' weights."""
-    inputs, weights = unit_inputs(model, alignment, sample_weight, owner)
+    alignment = in_model_alphabet(model, alignment, owner)
     if isinstance(model.hidden, Potts):
         raise invalid("model", owner, "one whose hidden units are not Potts units", model)
-    variances = np.average(model.plain().hidden.var_from_inputs(inputs), 0, weights)
+    weights = sequence_weights(alignment, sample_weight, owner)
+    blocks = Data(model.visible, alignment, None, owner).states()
+    variances = np.average(np.concatenate([model.var_h_from_v(v) for v, _ in blocks]), 0, weights)
     w = np.reshape(model.plain_weights(), (*model.visible.shape, -1))
     return w * np.sqrt(np.ravel(variances)).astype(w.dtype), weights

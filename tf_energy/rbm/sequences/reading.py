@@ -75,7 +75,7 @@ def read_alignment(
         names, descriptions, sequences = zip(*records, strict=True)
         if all(sequence.endswith("*") for sequence in sequences) and not reference:
             sequences = tuple(sequence[:-1] for sequence in sequences)
-        if len(reference) != len(sequences[0]) and any(map(_has_lower_case, sequences)):
+        if reference and len(reference) != len(sequences[0]) and _has_lower_case(sequences):
             reference = ""  # It is missing from some blocks, and the case tells the same.
         named = not {".a2m", ".a3m"}.isdisjoint(map(str.lower, Path(path).suffixes[-2:]))
         declared = named or bool(reference) or insertions == "drop"
@@ -225,9 +225,8 @@ def _upper_case_columns(
     """Returns the match columns if lower case and dots mark insertions."""
     if not declared and all(sequence == sequence.lower() for sequence in sequences):
         return None
-    has_lower = any(map(_has_lower_case, sequences))
     is_block = len(set(map(len, sequences))) == 1
-    if is_block and has_lower:
+    if is_block and _has_lower_case(sequences):
         text = alphabets.as_bytes(sequences, names)
         upper = ((text >= ord("A")) & (text <= ord("Z"))).any(0)
         lower = ((text >= ord("a")) & (text <= ord("z"))).any(0)
@@ -243,8 +242,9 @@ def _upper_case_columns(
     return masks if declared or better else None
 
 
-def _has_lower_case(sequence: str) -> bool:
-    return sequence != sequence.upper()
+def _has_lower_case(sequences: Sequence[str]) -> bool:
+    text = "".join(sequences)
+    return text != text.upper()
 
 
 def _misfits(lengths: Iterable[int]) -> int:

@@ -333,7 +333,7 @@ def _weighted_data(
         has_weights = isinstance(spec, tuple) and len(spec) > 1
         new = Weighting(rows.dataset, has_weights, None, moments)
     else:
-        packed, weights = next(rows.windows())
+        packed, weights = rows.first_window()
         has_weights, unequal = sample_weight is not None, bool((weights < 1).any())
         checksum = None
         if unequal or earlier.weighted or moments is not None or earlier.moments is not None:
@@ -370,7 +370,8 @@ def _restore_or_assign(model: RBM, first: RBM, file: CheckpointFile | None) -> N
     if file and os.path.exists(file.path):
         # In a strategy's scope, the variables that reading makes would wait for the other workers.
         first = outside_strategy(lambda: file.read(model))
-    model.assign(first)
+    if first is not model:
+        model.assign(first)
 
 
 def _call_back(callback: Callback, model: RBM, state: TrainingState, last: LastUpdate) -> bool:

@@ -94,7 +94,8 @@ class Average(tf.Module):
     def differs_from(self, model: RBM) -> bool:
         """Whether something other than training has changed the model."""
         pairs = zip(self.mean, model.leaves(), strict=True)
-        return not all(np.array_equal(mean.numpy(), leaf.numpy()) for mean, leaf in pairs)
+        # `value` reads a variable with no copy, unlike `numpy`.
+        return not all(np.array_equal(mean.value(), leaf.value()) for mean, leaf in pairs)
 
     def restart(self, model: RBM) -> None:
         """Goes on from `model`, and forgets the updates before."""
@@ -164,7 +165,7 @@ class TrainingState(tf.Module):
     @property
     def iteration(self) -> int:
         """The number of updates so far."""
-        return int(self._progress.numpy()[0])
+        return int(self._progress.value().numpy()[0])
 
     @property
     def position(self) -> Position:

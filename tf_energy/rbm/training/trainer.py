@@ -83,7 +83,7 @@ def begin(
     if learning:
         first = with_distinct_units(first, data, streams)
     if first.offset_v is not None:
-        packed, weights = next(data.windows())
+        packed, weights = data.first_window()
         stride = math.ceil(len(weights) / _ROWS_FOR_OFFSETS)
         first = gauges.fitted_to_visible(first, data, settings.epsilon_v)
         sample = unpack(model.visible, packed[::stride]), weights[::stride]
@@ -175,7 +175,7 @@ class PCDTrainer:
                 waits = (period - (done + first) % period for period in periods)
                 last = min(first + min(self.longest_call, *waits, until), len(block.positions))
                 job = engine.Job(
-                    [tf.convert_to_tensor(variable) for variable in self.variables],
+                    [variable.value() for variable in self.variables],
                     self._progress(first),
                     packed,
                     weights,

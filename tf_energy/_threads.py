@@ -27,10 +27,12 @@ def one_blas_thread() -> contextlib.AbstractContextManager[object]:
     return _blas().limit(limits=1)
 
 
-def thread_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def thread_map(
+    function: Callable[[Item], Result], items: Sequence[Item], most: int = _MOST_THREADS
+) -> list[Result]:
     """Returns the function's result for each item, computed on as many threads as BLAS may use."""
     allowed = (library.num_threads for library in _blas().lib_controllers) if items[1:] else ()
-    threads = min(len(items), _MOST_THREADS, min(allowed, default=1))
+    threads = min(len(items), most, min(allowed, default=1))
     if threads < 2:
         return [function(item) for item in items]
     with one_blas_thread(), ThreadPoolExecutor(threads) as pool:

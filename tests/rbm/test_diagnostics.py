@@ -1,4 +1,6 @@
 import numpy as np
+import pytest
+import tensorflow as tf
 
 from tf_energy import rbm
 
@@ -12,3 +14,12 @@ def test_wrong_shares_of_modes_are_found_and_drawn():
     check = rbm.check_samples(model, uneven, samples=even, seed=0)
     assert abs(check.misplaced - 0.35) < 0.06 and "do not match" in str(check)
     assert [len(axes.lines) for axes in rbm.plots.plot_samples(check).axes] == [2, 2]
+
+
+def test_data_without_rows_is_refused_by_name():
+    model, rows = rbm.BinaryRBM(3, 2), np.eye(3)
+    for empty in (rows[:0], tf.data.Dataset.from_tensor_slices(rows[:0])):
+        with pytest.raises(ValueError, match="History must be at least one row"):
+            rbm.History({"held out": empty}).record(model, 1)
+        with pytest.raises(ValueError, match="check_samples must be at least one row"):
+            rbm.check_samples(model, empty, samples=rows)

@@ -240,7 +240,8 @@ def _regrouped(
             held, count = [(rows[whole:].copy(), weights[whole:].copy())], count - whole
             yield from ((rows[i : i + size], weights[i : i + size]) for i in range(0, whole, size))
     if count:
-        yield tuple(map(np.concatenate, zip(*held, strict=True)))
+        rows, weights = map(np.concatenate, zip(*held, strict=True))
+        yield rows, weights
 
 
 class Block(NamedTuple):

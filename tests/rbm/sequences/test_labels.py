@@ -237,3 +237,14 @@ def test_batch_weights_has_one_weight_for_each_sequence():
     family = rbm.Alignment.from_sequences(["ACGU", "ACGA", "AC-A", "UCGA"])
     layer = rbm.initialize(rbm.Potts(shape=(4, 5)), family)
     assert layer.batch_weights(family).numpy().tolist() == [0.25] * 4
+
+
+def test_residues_are_numbered_alike_in_every_block_of_rows():
+    rows = ["MK-LE", "aaM-XLccccE", "-KVL-g"] * 400
+    masks = [np.array([not letter.islower() for letter in row]) for row in rows]
+    family = rbm.Alignment.from_sequences(rows, "protein", match_columns=masks)
+    assert family.sequences() == ["MK-LE", "M--LE", "-KVL-"] * 400
+    for row in (1, 511, 514, 1198):
+        assert family.focus(row).site_numbers.tolist() == [3, 4, 5, 10]
+    with pytest.raises(ValueError, match="`match_columns`"):
+        rbm.Alignment.from_sequences(rows, match_columns=masks[::-1])

@@ -77,7 +77,7 @@ def fit_family(
     hidden, iters = check_integer("hidden", owner, hidden), check_integer("iters", owner, iters)
     if history is not None and (not isinstance(history, History) or "callback" in options):
         raise invalid("history", owner, "a History, in place of any `callback`", history)
-    weights = sequence_weights(alignment, sample_weight, owner, options.get("progress", True))
+    weights = sequence_weights(alignment, sample_weight, owner, bool(options.get("progress", True)))
     effective, letters = float(weights.sum() / weights.max()), len(alignment.alphabet) - 1
     schedule = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, iters)
     defaults: dict[str, object] = {
@@ -100,9 +100,8 @@ def fit_family(
     model = StandardizedRBM(visible, dReLU(shape=(hidden,)))
     initialize(visible, alignment, weights, epsilon=1 / (effective + 2))
     # `pcd` draws the weights, once it has set the scales that they should suit.
-    state = pcd(
-        model, alignment, iters=iters, sample_weight=weights, seed=seed, **(defaults | options)
-    )
+    options = defaults | options | {"iters": iters, "sample_weight": weights, "seed": seed}
+    state = pcd(model, alignment, **options)  # type: ignore[arg-type]
     if history is not None:
         history.record(model, state.iteration)
     return model

@@ -6,20 +6,17 @@ letter, and conjugate gradients need few of them once the family's main componen
 
 from __future__ import annotations
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import scipy.sparse
-from threadpoolctl import threadpool_limits
 
 from tf_energy._progress import progress_bar
+from tf_energy._threads import thread_map
 
 _ITERATIONS = 8  # The objective is then within 0.1% of its minimum.
 _COMPONENTS = 64
 _COLUMNS = 128  # Of the couplings that are fitted together, which then stay in the cache.
 _LONGEST_STEP = 4.0  # In a logit. Newton's step trusts a curvature that holds only nearby.
-_MOST_THREADS = 16
+_MOST_THREADS = 16  # The products are long, so threads seldom wait for the interpreter's lock.
 
 
 def fit_couplings(
@@ -46,19 +43,13 @@ def fit_couplings(
     regression = _Regression(codes, weights, colors, letters, penalty)
     couplings = np.empty((length, len(letters), length, len(letters)), np.float32)
 
-    def fit(sites: np.ndarray) -> int:
+    def fit(sites: np.ndarray) -> None:
         fitted = regression.fit(sites).reshape(length, colors, len(letters), len(sites))
         couplings[sites] = fitted[:, letters].transpose(3, 2, 0, 1)
-        return len(sites)
+        bar.update(len(sites))
 
-    blocks = np.split(np.arange(length), range(width, length, width))
-    with (
-        threadpool_limits(1),
-        ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool,
-        progress_bar("Couplings", length, progress, "site") as bar,
-    ):
-        for done in pool.map(fit, blocks):
-            bar.update(done)
+    with progress_bar("Couplings", length, progress, "site") as bar:
+        thread_map(fit, np.split(np.arange(length), range(width, length, width)), _MOST_THREADS)
     return couplings
 
 

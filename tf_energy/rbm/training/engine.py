@@ -93,10 +93,10 @@ def program_for(
     if recipe is None and replicas.strategy:
         allowed = "one of Keras's own, described in full by its config, to use several replicas"
         raise invalid("optimizer", "pcd", allowed, optimizer)
-    specs = tf.nest.map_structure(lambda x: x if x is None else tf.TensorSpec.from_tensor(x), job)
     # Without a recipe, the program works on this very optimizer and model.
     owner = recipe or (optimizer, *(leaf.ref() for leaf in model.leaves()))
-    layout = tuple(tf.nest.flatten(specs)), tuple(job.hyper.strengths)
+    tensors = (x if x is None else (x.dtype, *x.shape) for x in tf.nest.flatten(job))
+    layout = *tensors, *job.hyper.strengths
     key = model.structure(), model.w.device, owner, layout, static, replicas.strategy
 
     def trace() -> Callable[[Job], JobResult]:
@@ -107,6 +107,8 @@ def program_for(
         if shapes != [value.shape for value in job.values]:
             raise invalid("optimizer", "pcd", "new, or built for this model", optimizer)
         program = _Program(work_model, work_optimizer, static, replicas)
+        spec_of = tf.TensorSpec.from_tensor
+        specs = tf.nest.map_structure(lambda x: x if x is None else spec_of(x), job)
         return jit(program.run, xla=not replicas.strategy, differentiable=False).trace(specs)
 
     return cached(key, lambda: outside_strategy(trace))

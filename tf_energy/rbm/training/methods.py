@@ -190,7 +190,7 @@ def ptt(model: RBM, data: Source, *, reservoir: int | None = None, **options: ob
     """
     if options.get("optimizer") is None and options.get("state") is None:
         options["optimizer"] = outside_strategy(lambda: optimizers.default_optimizer("ptt"))
-    return _train(PTTState, model, data, reservoir=reservoir, **options)
+    return _train(PTTState, model, data, reservoir=reservoir, **options)  # type: ignore[arg-type]
 
 
 def _train(
@@ -303,7 +303,8 @@ def _settings(
     if unknown := set(options) - {field.name for field in dataclasses.fields(Settings)}:
         raise TypeError(f"{owner}() got an unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None}
-    settings = dataclasses.replace(state.settings if state else Settings(), **given)
+    earlier = state.settings if state else Settings()
+    settings = dataclasses.replace(earlier, **given)  # type: ignore[arg-type]
     settings.check(owner)
     if settings.bfloat16 and model.dtype != tf.float32:
         raise invalid("bfloat16", owner, "False for a float64 model", True)

@@ -94,7 +94,7 @@ class Average(tf.Module):
     def differs_from(self, model: RBM) -> bool:
         """Whether something other than training has changed the model."""
         pairs = zip(self.mean, model.leaves(), strict=True)
-        # `value` reads a variable with no copy, unlike `numpy`.
+        # Reading by `value` is quicker than by `numpy`, which shows in a short call.
         return not all(np.array_equal(mean.value(), leaf.value()) for mean, leaf in pairs)
 
     def restart(self, model: RBM) -> None:

@@ -14,8 +14,11 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 demo: $(VENV)/.base
 	@TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m tf_energy.demo
 
+# In three sets of fresh processes, as TensorFlow keeps some memory for every graph that it has run.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not tutorial"
+	failed=0; for part in tests/lattice tests/rbm "--ignore tests/lattice --ignore tests/rbm"; do \
+		$(BIN)/python -m pytest -n 2 --dist loadfile -m "not tutorial" $$part || failed=1; \
+	done; exit $$failed
 
 test-tutorials: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 -m tutorial tests/test_manual.py

@@ -1,4 +1,7 @@
-"""Settings and fixtures shared by all tests."""
+"""Settings and fixtures shared by all tests.
+
+The fixtures import TensorFlow themselves, so that the process that only hands out tests does not.
+"""
 
 import pickle
 import random
@@ -9,9 +12,6 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-import tensorflow as tf
-
-from tf_energy._runtime.steps import Steps
 
 hypothesis.settings.register_profile(
     "quick",
@@ -27,6 +27,8 @@ hypothesis.settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _same_weights_in_every_run():
     """Keras draws the seeds of its initializers from Python's generator."""
+    import tensorflow as tf
+
     random.seed(0)
     # A global seed left by another test would make this process shuffle unlike a fresh one.
     if tf.compat.v1.get_seed(None) != (None, None):
@@ -44,6 +46,8 @@ def ctrl_c():
 @pytest.fixture
 def xla_accepts(monkeypatch):
     """Fails the test if any training step ran uncompiled, which would only show as slow steps."""
+    from tf_energy._runtime.steps import Steps
+
     call, outcomes = Steps.__call__, []
 
     def watched(self, tables, indices, xla=True):

@@ -1,12 +1,11 @@
 import pytest
-import tensorflow as tf
-
-from tf_energy.rbm.training import engine
 
 
 @pytest.fixture
 def eager():
     """Skips compilation, for tests that sweep over many model structures."""
+    import tensorflow as tf
+
     tf.config.run_functions_eagerly(True)
     yield
     tf.config.run_functions_eagerly(False)
@@ -15,4 +14,6 @@ def eager():
 @pytest.fixture
 def eager_updates(eager, monkeypatch):
     """Also skips compiling the training loop, which takes seconds for each structure."""
+    from tf_energy.rbm.training import engine
+
     monkeypatch.setattr(engine, "program_for", lambda _, *parts: engine._Program(*parts).run)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def check_choice(argument: str, owner: str, value: T, choices: Collection[T]) ->
     return value
 
 
-def check_integer(argument: str, owner: str, value: Any, minimum: int = 1) -> int:
+def check_integer(argument: str, owner: str, value: object, minimum: int = 1) -> int:
     """Returns `value` as an int if it is an integer of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise invalid(argument, owner, f"an integer of at least {minimum}", value)
@@ -40,18 +41,18 @@ def check_integer(argument: str, owner: str, value: Any, minimum: int = 1) -> in
 
 
 def check_number(
-    argument: str, owner: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf
+    argument: str, owner: str, value: object, minimum: float = -math.inf, maximum: float = math.inf
 ) -> float:
     """Returns `value` as a float if it is finite and lies in `[minimum, maximum]`."""
-    finite = isinstance(value, numbers.Real) and math.isfinite(value)
-    if not finite or not minimum <= value <= maximum:
+    number = float(value) if isinstance(value, numbers.Real) else math.nan
+    if not math.isfinite(number) or not minimum <= number <= maximum:
         unbounded = (minimum, maximum) == (-math.inf, math.inf)
         within = "" if unbounded else f" in [{minimum:g}, {maximum:g}]"
         raise invalid(argument, owner, f"a finite number{within}", value)
-    return float(value)
+    return number
 
 
-def check_list(argument: str, owner: str, values: Any) -> list[Any]:
+def check_list(argument: str, owner: str, values: Iterable[T] | None) -> list[T]:
     """Returns some objects as a list, and `None` as an empty one. Classes are refused."""
     items = list(values) if isinstance(values, Iterable) else []
     if not isinstance(values, Iterable | None) or any(isinstance(item, type) for item in items):
@@ -59,7 +60,7 @@ def check_list(argument: str, owner: str, values: Any) -> list[Any]:
     return items
 
 
-def check_columns(names: Collection[Any], present: Collection[Any]) -> None:
+def check_columns(names: Collection[object], present: Collection[object]) -> None:
     """Refuses a table that lacks some of the columns `names`."""
     if absent := [name for name in names if name not in present]:
         unused = [name for name in present if name not in names]
@@ -87,6 +88,14 @@ def refuse_pipeline(owner: str, model: object) -> None:
             f"`model` of {owner} must not be a Pipeline, whose other steps are Python code. "
             "Pass its last step, `pipeline[-1]`, and give that the transformed columns."
         )
+
+
+def require_extra(owner: str, extra: str, *modules: str) -> None:
+    """Says how to install the optional `modules` if one is missing."""
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            message = f'{owner} needs {module}: pip install "tf_energy[{extra}]"'
+            raise ModuleNotFoundError(message, name=module)
 
 
 def check_format_version(owner: str, version: object, current: int) -> None:

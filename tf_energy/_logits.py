@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from tf_energy._checks import invalid
 from tf_energy._losses import Link
+from tf_energy._runtime.compiler import Nested
 
 Limits: TypeAlias = tuple[float, float]
 
@@ -28,17 +31,8 @@ _RANGES = {
 # Operations whose results lie between the values of their first input.
 _PASSES = {
     *("Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "EnsureShape", "Cast"),
-    *(
-        "StridedSlice",
-        "Slice",
-        "GatherV2",
-        "Unpack",
-        "SplitV",
-        "Mean",
-        "Max",
-        "Min",
-        "StopGradient",
-    ),
+    *("StridedSlice", "Slice", "GatherV2", "Unpack", "SplitV", "StopGradient"),
+    *("Mean", "Max", "Min"),
 }
 # Operations that are extreme where their inputs are.
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
@@ -80,7 +74,11 @@ def cross_entropy(loss: object) -> CrossEntropy | None:
     return CrossEntropy(link, bool(getattr(loss, "from_logits", config.get("from_logits"))))
 
 
-def bounded_outputs(model: object, run: Callable[[Any], Any], inputs: Any) -> Any:
+def bounded_outputs(
+    model: object,
+    run: Callable[..., Nested[tf.Tensor]],
+    inputs: Nested[keras.KerasTensor | tf.TensorSpec] | None,
+) -> Nested[bool]:
     """Returns, in the structure of a model's outputs, whether each stays inside `[0, 1]`.
 
     Declared output bounds tell, or else the last operations of the traced graph, so a sigmoid is
@@ -149,7 +147,7 @@ def _declared_limits(layer: object) -> Limits:
 class _Intervals:
     """Interval arithmetic on the `NodeDef`s of a graph or function, backwards from an output."""
 
-    def __init__(self, nodes: Sequence[Any], functions: Mapping[str, Any]) -> None:
+    def __init__(self, nodes: Sequence[NodeDef], functions: Mapping[str, FunctionDef]) -> None:
         self._nodes, self._functions = {node.name: node for node in nodes}, functions
         self._known: dict[str, Limits] = {}
 

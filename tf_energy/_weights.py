@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+
+import keras
 
 
-def apply_constraints(variables: Iterable[Any]) -> None:
+def apply_constraints(variables: Iterable[keras.Variable]) -> None:
     """Applies each variable's constraint.
 
     An optimizer with `use_ema` averages the weights as they are before their constraints, so the

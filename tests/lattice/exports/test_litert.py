@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -33,3 +35,11 @@ def test_a_classifier_on_categories_alone(levels, tmp_path):
     lattice.to_litert(model, path := tmp_path / "model.tflite")
     got = Interpreter(str(path)).get_signature_runner()(x=np.array(levels))["probabilities"]
     np.testing.assert_allclose(got, model.predict_proba(table[:2]), atol=1e-5)
+
+
+def test_without_the_extra_it_says_what_to_install(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    config = lattice.configs.CalibratedLinearConfig()
+    model = lattice.premade.from_data(config, {"x": [0.0, 1.0, 2.0]}, [1, 3, 2])
+    with pytest.raises(ModuleNotFoundError, match=r"tf_energy\[litert\]"):
+        lattice.to_litert(model, tmp_path / "model.tflite")

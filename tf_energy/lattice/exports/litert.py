@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from tf_energy._checks import require_extra
 from tf_energy._files import atomic_path
 from tf_energy._losses import Link
 from tf_energy._runtime import require_tensorflow
@@ -50,8 +50,7 @@ def to_litert(model: object, path: str | os.PathLike[str]) -> None:
     """
     require_tensorflow("to_litert")
     answers = dataclasses.replace(Answers.of("to_litert", model), quantiles=None)
-    if not importlib.util.find_spec("ai_edge_litert"):
-        raise ModuleNotFoundError("to_litert needs the `litert` extra: pip install ai-edge-litert")
+    require_extra("to_litert", "litert", "ai_edge_litert")
     from ai_edge_litert.interpreter import Interpreter
 
     spec = _serving_spec(answers)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 
 import numpy as np
 
-from tf_energy._checks import invalid
+from tf_energy._checks import invalid, require_extra
 from tf_energy._files import atomic_path
 from tf_energy.lattice.exports.answers import Answers
 
@@ -41,8 +40,7 @@ def to_onnx(model: object, path: str | os.PathLike[str]) -> None:
         (1, 1)
     """
     answers = Answers.of("to_onnx", model)
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        raise ModuleNotFoundError("to_onnx needs the `onnx` extra: pip install onnx onnxruntime")
+    require_extra("to_onnx", "onnx", "onnx", "onnxruntime")
     import onnxruntime
 
     from tf_energy.lattice.exports import onnx_model

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import ParamSpec
 
 import numpy as np
 import pandas as pd
@@ -30,8 +31,12 @@ _SHADE = 0.18
 _DENSITY = 0.22
 _UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 
-# Names come from users' data, so a "$" in one is not the start of a formula.
-literal_text: Callable[..., Any] = rc_context({"text.parse_math": False})
+Arguments = ParamSpec("Arguments")
+
+
+def literal_text(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
+    """Names come from users' data, so a "$" in one is not the start of a formula."""
+    return rc_context({"text.parse_math": False})(draw)
 
 
 def spell(value: object, digits: int = 4) -> str:
@@ -80,18 +85,18 @@ def fan(axes: Axes, effect: Effect, quantiles: np.ndarray) -> None:
 def _with_bands(axes: Axes, effect: Effect, scores: np.ndarray, bands: np.ndarray) -> None:
     """Draws scores at the values of an effect, inside `(bands, 2, values)` nested bands."""
     (grid,) = effect.grids
-    bar: dict[str, Any] = {"color": BLUE, "linewidth": 1}
+    bar = functools.partial(axes.plot, color=BLUE, linewidth=1)
+    dots = functools.partial(axes.plot, color=BLUE, markersize=4)
     if len(bands) > 1:
-        bar |= {"linewidth": 7, "alpha": _SHADE, "solid_capstyle": "butt"}
+        bar = functools.partial(bar, linewidth=7, alpha=_SHADE, solid_capstyle="butt")
     if grid.feature.categorical or grid.feature.kind == "flag":
         (shown, note), label = _commonest(grid, effect.shares), grid.feature.name
         axes.text(0.99, 0.98, note, transform=axes.transAxes, ha="right", va="top", size="x-small")
         for band in bands:
-            axes.plot(np.tile(range(len(shown)), (2, 1)), band[:, shown], **bar)
-        axes.plot(scores[shown], "o", color=BLUE, markersize=4)
-        _density(
-            axes, np.arange(len(shown)) - 0.35, np.arange(len(shown)) + 0.35, effect.shares[shown]
-        )
+            bar(np.tile(range(len(shown)), (2, 1)), band[:, shown])
+        dots(scores[shown], "o")
+        places = np.arange(len(shown))
+        _density(axes, places - 0.35, places + 0.35, effect.shares[shown])
         name_ticks(axes, _names(grid, shown))
     else:
         label = _line(axes, grid, scores[: grid.ordinary], bands[..., : grid.ordinary])
@@ -99,23 +104,14 @@ def _with_bands(axes: Axes, effect: Effect, scores: np.ndarray, bands: np.ndarra
         others = [
             at for at in range(grid.ordinary, len(scores)) if _occurs(grid, effect.shares, at)
         ]
-        beside = axes.get_yaxis_transform()
+        margin = axes.get_yaxis_transform()
         for step, (at, name) in enumerate(zip(others, _names(grid, others), strict=True)):
             x = 1.05 + 0.06 * step
-            place: dict[str, Any] = {"transform": beside, "clip_on": False, "scalex": False}
             for band in bands:
-                axes.plot([x, x], band[:, at], **bar, **place)
-            axes.plot([x], [scores[at]], "o", color=BLUE, markersize=4, mfc="white", **place)
-            axes.text(
-                x,
-                -0.02,
-                name,
-                transform=axes.transAxes,
-                rotation=90,
-                ha="center",
-                va="top",
-                fontsize="small",
-            )
+                bar([x, x], band[:, at], transform=margin, clip_on=False, scalex=False)
+            dots([x], [scores[at]], "o", mfc="white", transform=margin, clip_on=False, scalex=False)
+            text = axes.text(x, -0.02, name, transform=axes.transAxes, ha="center", va="top")
+            text.set(rotation=90, fontsize="small")
     finish(axes, label)
 
 
@@ -145,8 +141,7 @@ def pair(axes: Axes, effect: Effect, limit: float) -> None:
         alpha=0.6,
         linewidths=0,
     )
-    for name in axes.get_xticklabels():
-        name.set(rotation=50, ha="right", rotation_mode="anchor")
+    _tilt_names(axes)
     axes.tick_params(length=0)
     axes.figure.colorbar(cells, ax=axes, aspect=30).ax.tick_params(labelsize="x-small")
 
@@ -154,16 +149,16 @@ def pair(axes: Axes, effect: Effect, limit: float) -> None:
 def calibrators(axes: Axes, feature: Feature, curves: Sequence[pd.Series]) -> None:
     """Draws a feature's `learned_calibrators`, without the outputs for gaps and special codes."""
     curves, label = [c.iloc[: -1 - len(feature.special_values)] for c in curves], feature.name
-    style: dict[str, Any] = {"color": BLUE, "alpha": max(0.15, max(1, len(curves)) ** -0.5)}
+    plot = functools.partial(axes.plot, color=BLUE, alpha=max(0.15, max(1, len(curves)) ** -0.5))
     if curves and feature.categorical:
-        axes.plot(np.transpose([c.iloc[:MOST_CATEGORIES] for c in curves]), "o", **style)
+        plot(np.transpose([c.iloc[:MOST_CATEGORIES] for c in curves]), "o")
         name_ticks(axes, list(map(str, curves[0].index[:MOST_CATEGORIES])))
     elif curves:
         joined = np.concatenate([curve.index.to_numpy(float) for curve in curves])
         joined, _, label = _number_axis(axes, feature, joined, joined)
         ends = np.cumsum(list(map(len, curves)))
         for x, curve in zip(np.split(joined, ends[:-1]), curves, strict=True):
-            axes.plot(x, curve.to_numpy(), ".-" if len(x) <= 20 else "-", **style)
+            plot(x, curve.to_numpy(), ".-" if len(x) <= 20 else "-")
     name_rule(axes, feature)
     finish(axes, label)
 
@@ -247,10 +242,9 @@ def lift(axes: Axes, groups: pd.DataFrame, unit: str) -> None:
 def name_ticks(axes: Axes, names: Sequence[str]) -> None:
     """Labels the places 0, 1, ... of the horizontal axis."""
     labels = list(map(_short, names))
-    tilt: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
-    is_crowded = len(labels) * max(map(len, labels)) > 36
-    size = "x-small" if len(labels) > 10 else "small"
-    axes.set_xticks(range(len(labels)), labels, fontsize=size, **(tilt if is_crowded else {}))
+    axes.set_xticks(range(len(labels)), labels, fontsize="x-small" if len(labels) > 10 else "small")
+    if len(labels) * max(map(len, labels)) > 36:
+        _tilt_names(axes)
     axes.set_xlim(-0.6, len(labels) - 0.4)
 
 
@@ -260,6 +254,11 @@ def finish(axes: Axes, label: str) -> None:
     axes.grid(axis="y", alpha=0.3)
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _tilt_names(axes: Axes) -> None:
+    for name in axes.get_xticklabels():
+        name.set(rotation=50, ha="right", rotation_mode="anchor")
 
 
 def _number_axis(

@@ -14,7 +14,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import keras
@@ -42,12 +41,6 @@ from tf_energy.lattice.spec.quantiles import QuantileModel
 _MAX_OUTPUTS, _MAX_PICTURES = 6, 120
 _MAX_FANS = 4
 _LEVELS = np.array([0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.975, 0.995])
-_STYLE: dict[Any, object] = {
-    "text.parse_math": False,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "",
-    "font.size": 9,
-}
 
 
 def report(
@@ -87,7 +80,10 @@ def report(
     labels, weights = _targets(fitted, rows, y, sample_weight)
     (loss := _loss(model, fitted)).check_labels("y", "report", labels)
     entries = certify(model).entries if quantiles else terms.entries(fitted, "the prediction")
-    with atomic_path(path) as partial, rc_context(_STYLE), warnings.catch_warnings():
+    style = rc_context(
+        {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
+    )
+    with atomic_path(path) as partial, style, warnings.catch_warnings():
         # The browser draws the text, with fonts that Matplotlib may lack.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         warnings.filterwarnings("ignore", "No value of the column")  # The page says so.
@@ -205,12 +201,8 @@ def _outcomes(
     if offsets is not None and fitted.link is Link.LOG:
         # Sorted by their predicted counts, rows would mostly be ranked by exposure.
         encoded[:, fitted.offset] = 0
-        rates, exposures, subject, unit = (
-            fitted.predict(encoded),
-            np.exp(offsets),
-            "rate",
-            "exposure",
-        )
+        rates, exposures = fitted.predict(encoded), np.exp(offsets)
+        subject, unit = "rate", "exposure"
     names = fitted.classes[-predictions.shape[1] :] or range(predictions.shape[1])
     for name, observed, predicted, rate in zip(
         names, labels.T, predictions.T, rates.T, strict=True

@@ -5,7 +5,6 @@ from tf_energy._runtime.compiler import (
     as_input,
     cached,
     check_process,
-    is_forked,
     jit,
     require_tensorflow,
 )
@@ -17,7 +16,6 @@ __all__ = [
     "as_input",
     "cached",
     "check_process",
-    "is_forked",
     "jit",
     "map_blocks",
     "pad_rows",

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -23,14 +23,19 @@ from tf_energy._runtime.compiler import (
     leaves,
     packed,
 )
+from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, most_steps
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 # A table that is made for one call holds about this many batches and numbers at most.
 BATCHES_PER_TABLE = 64
 NUMBERS_PER_TABLE = 2**21
 _Read: TypeAlias = tuple[list[tf.Tensor], tf.Tensor]
+_Encoder: TypeAlias = Callable[[NestedTensors], NestedTensors]
 
 
-class Batches(NamedTuple):
+class Batches(NamedTuple, Generic[T]):
     """Consecutive batches of one size.
 
     Attributes:
@@ -39,7 +44,7 @@ class Batches(NamedTuple):
         capacity: The number of rows to pad the table to, so that XLA meets few shapes.
     """
 
-    table: Any
+    table: T
     indices: np.ndarray
     capacity: int
 
@@ -49,23 +54,34 @@ class Batches(NamedTuple):
         return not self.indices[0, 0]
 
 
-class Feeder:
+class Feeder(Generic[T]):
     """Hands out the batches of a source, as many at a time as are wanted."""
 
-    def __init__(self, source: Iterable[Batches]) -> None:
+    def __init__(self, source: Iterable[Batches[T]]) -> None:
         self._source = iter(source)
-        self._ready: Batches | None = None
+        self._ready: Batches[T] | None = None
 
-    def peek(self, most: int) -> Batches | None:
-        """Returns at most that many of the next batches, or `None` at the end."""
-        ready = self._ready = self._ready or next(self._source, None)
-        return ready and ready._replace(indices=ready.indices[:most])
+    def peek(self, most: int = MAX_STEPS_PER_CALL) -> Batches[T] | None:
+        """Returns the next batches, up to `most` and to what one call takes; `None` at the end."""
+        self._ready = self._ready or next(self._source, None)
+        if self._ready is None:
+            return None
+        indices = self._ready.indices
+        return self._ready._replace(indices=indices[: min(most, most_steps(indices.shape[1]))])
 
     def advance(self, steps: int) -> None:
         """Marks the first `steps` of the batches that `peek` gave as used."""
         assert self._ready is not None
         rest = self._ready.indices[steps:]
         self._ready = self._ready._replace(indices=rest) if len(rest) else None
+
+
+def map_tables(function: Callable[[T], U], source: Iterable[Batches[T]]) -> Iterator[Batches[U]]:
+    """Yields a reader's batches with `function` applied once to each of their tables."""
+    for batches in source:
+        if batches.starts_table:
+            table = function(batches.table)
+        yield Batches(table, batches.indices, batches.capacity)
 
 
 def row_order(rows: int, seed: Sequence[int] | None) -> np.ndarray:
@@ -109,7 +125,7 @@ class DatasetReader:
         encode: Maps an element to the nested tensors that are wanted of it.
     """
 
-    def __init__(self, encode: Callable[[Any], NestedTensors] = lambda element: element) -> None:
+    def __init__(self, encode: _Encoder = lambda element: element) -> None:
         self._encode = encode
         self._traces: dict[str, tuple[Trace[_Read], object]] = {}
 
@@ -166,16 +182,16 @@ class DatasetReader:
 
 def _read_table(
     iterator: tf.data.Iterator,
-    encode: Callable[[Any], NestedTensors],
+    encode: _Encoder,
     dtypes: Sequence[tf.DType],
     limits: tf.Tensor,
 ) -> _Read:
     """Each part's values, flat, and for each batch the parts' shapes and then their ranks."""
 
-    def attempt(_: tf.Tensor, sizes: tf.Tensor, held: list[tf.TensorArray]) -> tuple[Any, ...]:
+    def attempt(_: tf.Tensor, sizes: tf.Tensor, held: list[tf.TensorArray]) -> tuple[object, ...]:
         batch = iterator.get_next_as_optional()
 
-        def keep() -> tuple[Any, ...]:
+        def keep() -> tuple[object, ...]:
             parts = leaves(encode(batch.get_value()))
             flat = [tf.reshape(part, [-1]) for part in parts]
             shapes = tf.concat([*map(tf.shape, parts), list(map(tf.rank, parts))], 0)

@@ -16,7 +16,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, TypeAlias, TypeVar, Union
+from typing import Generic, TypeAlias, TypeVar, Union, cast
 
 import keras
 import numpy as np
@@ -120,7 +120,7 @@ def cached(key: Hashable, make: Callable[[], T]) -> T:
         _cache.entries[key] = found
         if len(_cache.entries) > _MAX_ENTRIES:
             del _cache.entries[next(iter(_cache.entries))]
-    return found
+    return cast(T, found)
 
 
 def release() -> bool:
@@ -155,11 +155,6 @@ def require_tensorflow(what: str) -> None:
             f"{what} runs only on Keras's TensorFlow back end, not on {backend}. Set "
             "KERAS_BACKEND=tensorflow before importing Keras."
         )
-
-
-def is_forked() -> bool:
-    """Returns whether `check_process` would refuse."""
-    return _cache.is_forked
 
 
 class Trace(Generic[T]):
@@ -247,7 +242,7 @@ class Trace(Generic[T]):
         return outputs
 
     def _packed(self, outputs: list[tf.Tensor]) -> T:
-        return outputs[0] if self.layout == 0 else packed(self.layout, outputs)
+        return outputs[0] if self.layout == 0 else cast(T, packed(self.layout, outputs))
 
     def refuse(self, message: str) -> None:
         """Gives up XLA, and logs the line of its error that says why."""
@@ -281,13 +276,14 @@ class _Executable:
         return hash(self._outline)
 
     def __eq__(self, other: object) -> bool:
-        is_like = isinstance(other, _Executable) and self._outline == other._outline
-        return is_like and self._structure == other._structure  # type: ignore[attr-defined]
+        if not isinstance(other, _Executable) or self._outline != other._outline:
+            return False
+        return self._structure == other._structure
 
 
 class _Cache:
     def __init__(self) -> None:
-        self.entries: dict[Hashable, Any] = {}
+        self.entries: dict[Hashable, object] = {}
         self.lock = threading.RLock()
         self.operations = 0
         self.is_forked = False
@@ -313,7 +309,7 @@ def _return_free_memory() -> None:
         library.malloc_trim(0)
 
 
-def leaves(structure: object) -> list[Any]:
+def leaves(structure: object) -> list[tf.Tensor]:
     """Returns what is in nested dicts, lists and tuples, other than `None`."""
     return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
 
@@ -324,12 +320,13 @@ def _tensor_or_none(leaf: ArrayLike | tf.Tensor | None) -> tf.Tensor | None:
     return leaf if leaf is None or isinstance(leaf, tf.Tensor) else tf.convert_to_tensor(leaf)
 
 
-def _tensors_in(structure: Any) -> list[tf.Tensor]:
-    is_flat = type(structure) is tuple and all(type(each) is np.ndarray for each in structure)
-    return list(map(_tensor_or_none, structure if is_flat else leaves(structure)))
+def _tensors_in(structure: object) -> list[tf.Tensor]:
+    if type(structure) is tuple and all(type(each) is np.ndarray for each in structure):
+        return list(map(tf.constant, structure))
+    return list(map(_tensor_or_none, leaves(structure)))
 
 
-def packed(layout: object, values: Sequence[Any]) -> Any:
+def packed(layout: object, values: Sequence[T]) -> Nested[T]:
     """Returns `layout` with `values` in place of its leaves, other than `None`."""
     remaining = iter(values)
     return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), layout)

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
@@ -113,7 +113,8 @@ class Distribution:
         ends = [8 + int.from_bytes(each[:8]) for each in received]
         if max(ends) > _SHORT_MESSAGE:
             received = self._exchange(message, 1 << max(ends).bit_length())
-        return [records.loads(each[8:end]) for each, end in zip(received, ends, strict=True)]
+        pairs = zip(received, ends, strict=True)
+        return [cast(T, records.loads(each[8:end])) for each, end in pairs]
 
     def on_chief(self, function: Callable[[], T]) -> T:
         """Runs `function` on the chief alone. All workers get its result, or all raise."""
@@ -122,7 +123,7 @@ class Distribution:
         except Exception as error:
             self.gather({"error": f"{type(error).__name__}: {error}"})
             raise
-        reply: dict[str, Any] = self.gather({"result": result})[0]
+        reply: records.State = self.gather({"result": result})[0]
         if "error" in reply:
             raise RuntimeError(f"The chief worker failed with {reply['error']}")
         return reply["result"]

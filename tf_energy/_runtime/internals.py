@@ -13,10 +13,11 @@ import threading
 import traceback
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
+from keras.src.ops import node as keras_node
 from tensorflow.core.framework import attr_value_pb2, function_pb2, tensor_pb2
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
@@ -29,7 +30,7 @@ AttrValue: TypeAlias = attr_value_pb2.AttrValue
 # A function as TensorFlow's runtime holds it. `call_flat` takes its arguments, then its captures.
 RuntimeFunction: TypeAlias = AtomicFunction
 # One call of a Keras layer or operation on symbolic tensors.
-Node: TypeAlias = Any
+Node: TypeAlias = keras_node.Node
 
 # How TensorFlow identifies `DeviceCompiler<xla::LocalExecutable, xla::LocalClient>`, the class of
 # its store of executables: its `Hash64` of the mangled name.

@@ -32,7 +32,7 @@ def write(file: IO[bytes], state: object) -> None:
         archive.writestr(_MANIFEST, json.dumps(state, default=store))
 
 
-def read(file: IO[bytes]) -> Any:
+def read(file: IO[bytes]) -> object:
     """Returns what `write` stored, with tuples as lists."""
     with zipfile.ZipFile(file) as archive:
 
@@ -50,6 +50,6 @@ def dumps(state: object) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes) -> object:
     """Returns the state that `dumps` encoded."""
     return read(io.BytesIO(data))

@@ -8,7 +8,7 @@ import math
 import signal
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -95,7 +95,7 @@ def defer(update: Update, gradients: list[tf.Tensor]) -> bool:
 class ReplicaBatch(NamedTuple):
     """One replica's rows of a table, and each row's part in the mean over all replicas."""
 
-    columns: Any
+    columns: NestedTensors
     share: tf.Tensor
 
 
@@ -123,7 +123,7 @@ class Steps:
         tables: Tables,
         width: int = 0,
         *,
-        results: Callable[[], object] = lambda: None,
+        results: Callable[[], NestedTensors] = lambda: None,
         counter: tf.Variable | None = None,
         batch_sizes: Mapping[str, int] | None = None,
         xla: bool = True,
@@ -168,7 +168,7 @@ class Steps:
 
     def __call__(
         self, tables: Tables, indices: Mapping[str, np.ndarray], xla: bool = True
-    ) -> tuple[np.ndarray, Any]:
+    ) -> tuple[np.ndarray, NestedTensors]:
         """Runs each table's `(steps, batch)` rows. Returns `(steps, width)` losses, `results`."""
         count = min(map(len, indices.values()))
         if len(self._traces) > 1:
@@ -201,7 +201,7 @@ class Steps:
             losses.append(update(add_up(parts)).numpy())
         return np.array(losses)
 
-    def _whole(self, xla: bool) -> Trace[Any]:
+    def _whole(self, xla: bool) -> Trace[tf.Tensor]:
         """The loop as one graph."""
         indices = {name: tf.TensorSpec([None, n], tf.int32) for name, n in self._sizes.items()}
         loop = jit(self._loop, xla=xla, differentiable=False)
@@ -223,7 +223,7 @@ class Steps:
 
         return repeat(count, step, tf.zeros([MAX_STEPS_PER_CALL, self._width])), self._results()
 
-    def _halves(self) -> list[Trace[Any]]:
+    def _halves(self) -> list[Trace[tf.Tensor]]:
         """The step up to its gradients, their all-reduce, and the rest; or nothing."""
         distribution, specs, traced = self._distribution, self._specs, {}
 

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from tf_energy import _tables
 from tf_energy._checks import check_integer, invalid
 from tf_energy._runtime import cached, internals
-from tf_energy._runtime.batches import Batches, DatasetReader
+from tf_energy._runtime.batches import Batches, DatasetReader, map_tables
 from tf_energy._runtime.compiler import Nested, NestedTensors
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator.user_code import call_with_declared, declares
@@ -204,10 +204,7 @@ def empty_error(owner: str) -> ValueError:
 def read_batches(dataset: tf.data.Dataset, rows: int = 0, ahead: int = 1) -> Iterator[Batches]:
     """Yields one pass as batches of `Examples`. The arguments are those of `DatasetReader`."""
     reader = cached((DatasetReader, repr(dataset.element_spec)), DatasetReader)
-    for batches in reader(dataset, rows, ahead):
-        if batches.starts_table:
-            table = _as_table(batches.table)
-        yield batches._replace(table=table)
+    return map_tables(_as_table, reader(dataset, rows, ahead))
 
 
 def _as_table(element: NestedTensors) -> Examples:

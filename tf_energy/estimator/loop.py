@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
+from tf_energy._runtime import pad_rows
 from tf_energy._runtime.batches import Batches
 from tf_energy._runtime.compiler import NestedTensors
 from tf_energy._runtime.distribution import Distribution
@@ -342,10 +343,10 @@ class Loop:
             targets = self.program.head.targets(table)
             blocks = [self.program.front(block.features) for block in table.blocks()]
             joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *blocks)
-            prepared = tf.nest.map_structure(tf.convert_to_tensor, (joined, targets))
-            if table.rows < batches.capacity:
-                rows = np.arange(batches.capacity) % table.rows
-                prepared = tf.nest.map_structure(lambda column: tf.gather(column, rows), prepared)
+            prepared = tf.nest.map_structure(
+                lambda column: pad_rows(tf.convert_to_tensor(column), batches.capacity),
+                (joined, targets),
+            )
             self._prepared[stream] = table, prepared
         return self._prepared[stream][1]
 

@@ -81,8 +81,7 @@ class Stream:
         if self._feeder.peek(1) is None:
             data = inputs.open_input(self.source, self._distribution)
             self._feeder = Feeder(self._read_pass(data))
-        first = self._feeder.peek(1)
-        return first and self._feeder.peek(min(left, most_steps(first.indices.shape[1])))
+        return self._feeder.peek(left)
 
     def advance(self, steps: int) -> None:
         """Marks the first `steps` of the batches that `peek` gave as used."""

@@ -285,7 +285,7 @@ def estimators() -> Iterator[Case]:
         yield job(f"{name}, 600 steps", lambda: fitted.append(make().train(data, steps=600)))
         yield Case(
             f"{name}.predict",
-            lambda rows: list(fitted[0].predict(estimator.Arrays(data.table.take(rows).features))),
+            lambda rows: list(fitted[0].predict(estimator.Arrays(data.table.take(rows).features))),  # type: ignore[arg-type]
         )
         yield job(f"{name}, export", lambda: export(fitted[0]))
 

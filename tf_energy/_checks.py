@@ -40,6 +40,11 @@ def check_integer(argument: str, owner: str, value: object, minimum: int = 1) ->
     return int(value)
 
 
+def check_limit(argument: str, owner: str, value: object, minimum: int = 1) -> int | None:
+    """As `check_integer`, but lets `None` pass."""
+    return None if value is None else check_integer(argument, owner, value, minimum)
+
+
 def check_number(
     argument: str, owner: str, value: object, minimum: float = -math.inf, maximum: float = math.inf
 ) -> float:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.estimator.problems import PLAIN
 from tf_energy import _tables, adanet, estimator
-from tf_energy.adanet.column_layers import ColumnCodes, Encoding, NetworkInput
+from tf_energy.adanet.preprocessing import ColumnCodes, Encoding, NetworkInput
 
 
 def raw_table(rows=1000):

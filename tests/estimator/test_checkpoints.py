@@ -113,7 +113,7 @@ def test_of_two_saves_at_once_one_is_whole_and_the_other_is_refused(tmp_path, mo
     with ThreadPoolExecutor(2) as pool:
         saves = [pool.submit(checkpoints.save, tmp_path, {"by": by}, None) for by in range(2)]
     winner = checkpoints.load(tmp_path)["by"]
-    assert saves[winner].result() == checkpoints.stamp(tmp_path)
+    assert saves[winner].result() == checkpoints.checksums(tmp_path)
     with pytest.raises(ValueError, match="Another estimator"):
         saves[1 - winner].result()
 
@@ -147,8 +147,8 @@ def test_roles_that_cannot_train_are_refused_and_may_evaluate(stored, monkeypatc
     cluster = {name: ["unused"] for name in ("master", "worker", "ps", "evaluator")}
     task = {"type": role, "index": 0}
     monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": task}))
-    before, data = checkpoints.stamp(stored), batches(*classification())
+    before, data = checkpoints.checksums(stored), batches(*classification())
     with pytest.raises(ValueError, match="TF_CONFIG has the role"):
         trainer(stored).train(data)
-    assert checkpoints.stamp(stored) == before
+    assert checkpoints.checksums(stored) == before
     assert role != "evaluator" or trainer(stored).evaluate(data)["global_step"] == 7

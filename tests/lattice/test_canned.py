@@ -11,7 +11,7 @@ from tests.estimator.problems import PLAIN, assert_same_weights, batches
 from tf_energy import estimator
 from tf_energy import lattice as tfl
 from tf_energy.estimator.inputs import Examples
-from tf_energy.lattice.estimators.sampling import representative_rows
+from tf_energy.lattice.estimators import representative_rows
 
 NAMES = list("abcdef")
 

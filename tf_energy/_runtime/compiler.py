@@ -326,7 +326,7 @@ def _tensors_in(structure: object) -> list[tf.Tensor]:
     return list(map(_tensor_or_none, leaves(structure)))
 
 
-def packed(layout: object, values: Sequence[T]) -> Nested[T]:
+def packed(layout: T, values: Sequence[object]) -> T:
     """Returns `layout` with `values` in place of its leaves, other than `None`."""
     remaining = iter(values)
     return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), layout)

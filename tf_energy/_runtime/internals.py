@@ -13,15 +13,18 @@ import threading
 import traceback
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import keras
 import tensorflow as tf
-from keras.src.ops import node as keras_node
 from tensorflow.core.framework import attr_value_pb2, function_pb2, tensor_pb2
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 from tensorflow.python.framework import ops
+
+if TYPE_CHECKING:
+    from keras.src.ops.node import Node as KerasNode
+    from tensorflow.python.feature_column import feature_column_v2_types
 
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 FunctionType: TypeAlias = tf.types.experimental.FunctionType
@@ -30,7 +33,9 @@ AttrValue: TypeAlias = attr_value_pb2.AttrValue
 # A function as TensorFlow's runtime holds it. `call_flat` takes its arguments, then its captures.
 RuntimeFunction: TypeAlias = AtomicFunction
 # One call of a Keras layer or operation on symbolic tensors.
-Node: TypeAlias = keras_node.Node
+Node: TypeAlias = "KerasNode"
+# What the functions of `tf.feature_column` return.
+FeatureColumn: TypeAlias = "feature_column_v2_types.FeatureColumn"
 
 # How TensorFlow identifies `DeviceCompiler<xla::LocalExecutable, xla::LocalClient>`, the class of
 # its store of executables: its `Hash64` of the mangled name.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import keras
 import tensorflow as tf
@@ -22,7 +22,8 @@ from tf_energy.adanet.subnetwork import Builder, Generator, Subnetwork
 from tf_energy.estimator import Head, Loss, RunConfig, graphs, minimize
 from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.features import arrange_for
-from tf_energy.estimator.inputs import Input, Symbolic, Variable
+from tf_energy.estimator.heads import Targets
+from tf_energy.estimator.inputs import Input, Logits, Symbolic, Variable
 from tf_energy.estimator.train_ops import TrainOp
 from tf_energy.estimator.user_code import call_with_declared
 
@@ -121,9 +122,11 @@ class AutoEnsembleEstimator(Estimator):
         adanet_loss_decay: float | None = None,
         **options: Any,
     ) -> None:
+        is_function = callable(candidate_pool) and not isinstance(candidate_pool, keras.Model)
+        pool = cast(Callable[..., _Pool], candidate_pool) if is_function else _named(candidate_pool)
         super().__init__(
             head,
-            _PoolGenerator(candidate_pool, head, logits_fn, last_layer_fn, evaluator is None),
+            _PoolGenerator(pool, head, logits_fn, last_layer_fn, evaluator is None),
             max_iteration_steps,
             # Checkpoints know the default ensembler by this name.
             ensemblers or [ConvexEnsembler(name="complexity_regularized")],
@@ -136,30 +139,25 @@ class AutoEnsembleEstimator(Estimator):
         )
 
 
+@dataclasses.dataclass
 class _PoolGenerator(Generator):
-    def __init__(
-        self,
-        pool: _Pool | Callable[..., _Pool],
-        head: Head,
-        logits_fn: _OutputReader | None,
-        last_layer_fn: _OutputReader | None,
-        holds_out: bool,
-    ) -> None:
-        self._pool: dict[str, AutoEnsembleSubestimator] | Callable[..., _Pool]
-        self._pool = pool if callable(pool) and not isinstance(pool, keras.Model) else _named(pool)
-        self._head, self._readers, self._holds_out = head, (logits_fn, last_layer_fn), holds_out
+    pool: dict[str, AutoEnsembleSubestimator] | Callable[..., _Pool]
+    head: Head
+    logits_fn: _OutputReader | None
+    last_layer_fn: _OutputReader | None
+    holds_out: bool
 
     def generate_candidates(  # type: ignore[override]
         self, iteration_number: int, config: RunConfig
     ) -> Sequence[Builder]:
-        pool = self._pool
+        pool = self.pool
         if callable(pool):
             made = call_with_declared(pool, config=config, iteration_number=iteration_number)
             pool = _named(made)
         return [
-            FittedBuilder(name, each.estimator, self._head, each.train_input_fn, self._holds_out)
+            FittedBuilder(name, each.estimator, self.head, each.train_input_fn, self.holds_out)
             if fits_itself(each.estimator)
-            else _ModelBuilder(name, each, self._head, *self._readers)
+            else _ModelBuilder(name, each, self)
             for name, each in pool.items()
         ]
 
@@ -177,25 +175,17 @@ def _named(pool: object) -> dict[str, AutoEnsembleSubestimator]:
 
 
 class _ModelBuilder(Builder):
-    def __init__(
-        self,
-        name: str,
-        member: AutoEnsembleSubestimator,
-        head: Head,
-        logits_fn: _OutputReader | None,
-        last_layer_fn: _OutputReader | None,
-    ) -> None:
-        self.name, self._member, self._head = name, member, head
+    def __init__(self, name: str, member: AutoEnsembleSubestimator, pool: _PoolGenerator) -> None:
+        self.name, self._member, self._pool = name, member, pool
         self.train_input_fn = None if member.prediction_only else member.train_input_fn
-        self._logits_fn, self._last_layer_fn = logits_fn, last_layer_fn
 
     def build_subnetwork(  # type: ignore[override]
         self, features: Symbolic, preprocessing: Preprocessing
     ) -> Subnetwork:
-        member, original = self._member, self._member.estimator
+        member, original, pool = self._member, self._member.estimator, self._pool
         is_scaled = preprocessing.learned is not None and _takes_any_scale(original, features)
-        keeps_outputs = self._logits_fn or getattr(original, "loss", None)
-        linear = [] if keeps_outputs else _needless_activations(original, self._head)
+        keeps_outputs = pool.logits_fn or getattr(original, "loss", None)
+        linear = [] if keeps_outputs else _needless_activations(original, pool.head)
         model = _copy_layers(original, linear)
         inputs = preprocessing.inputs(features) if is_scaled else arrange_for(model, features)
         outputs, self._scaled = model(inputs), None
@@ -204,11 +194,11 @@ class _ModelBuilder(Builder):
         _copy_weights(original, model, member.prediction_only or member.warm_start)
         if isinstance(outputs, list | tuple) and len(outputs) == 1:
             (outputs,) = outputs
-        if self._logits_fn:
-            logits = self._logits_fn(outputs)
+        if pool.logits_fn:
+            logits = pool.logits_fn(outputs)
         else:
-            logits = _default_logits(outputs, model, inputs, original, self._head)
-        last_layer = self._last_layer_fn(outputs) if self._last_layer_fn else logits
+            logits = _default_logits(outputs, model, inputs, original, pool.head)
+        last_layer = pool.last_layer_fn(outputs) if pool.last_layer_fn else logits
         return Subnetwork(last_layer, logits, 0.0, shared={"model": model, "outputs": outputs})
 
     def build_subnetwork_train_op(  # type: ignore[override]
@@ -220,12 +210,11 @@ class _ModelBuilder(Builder):
         optimizer = getattr(original, "optimizer", None) or "adam"
         if not getattr(original, "loss", None):
             return minimize(optimizer, self._scaled(loss) if self._scaled else loss, var_list)
-        model, symbolic = subnetwork.shared["model"], subnetwork.shared["outputs"]
-        row_losses = _compiled_loss(original)
+        shared, row_losses = cast(dict, subnetwork.shared), _compiled_loss(original)
 
         def own_loss() -> tf.Tensor:
-            outputs = graphs.fill(symbolic, loss.forward().values)
-            return loss.batch.mean(row_losses(outputs, loss.batch.targets), model.losses)
+            outputs = graphs.fill(shared["outputs"], loss.forward().values)
+            return loss.batch.mean(row_losses(outputs, loss.batch.targets), shared["model"].losses)
 
         return minimize(optimizer, own_loss, var_list)
 
@@ -273,7 +262,7 @@ def _default_logits(
     return undo(outputs, None)
 
 
-def _losses_of(model: keras.Model) -> Any:
+def _losses_of(model: keras.Model) -> object:
     loss = getattr(model, "loss", None)
     return loss[0] if isinstance(loss, list | tuple) else loss
 
@@ -285,13 +274,13 @@ def _loss_name(loss: object) -> str:
     return name if getattr(keras.losses, name, None) is function else ""
 
 
-def _compiled_loss(model: keras.Model) -> Callable[[Any, Any], tf.Tensor]:
+def _compiled_loss(model: keras.Model) -> Callable[[Logits, Targets], tf.Tensor]:
     """Returns `(outputs, targets)` -> the `(batch,)` weighted losses that `model` trains on."""
     factors = (model.get_compile_config() or {}).get("loss_weights")
     factors = factors if isinstance(factors, Mapping) else {}
     losses = _losses_of(model)
 
-    def row_losses(outputs: Any, targets: Any) -> tf.Tensor:
+    def row_losses(outputs: Logits, targets: Targets | Mapping[str, Targets]) -> tf.Tensor:
         outputs = outputs if isinstance(outputs, Mapping) else {"logits": outputs}
         chosen = losses
         if not isinstance(chosen, Mapping):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import keras
 import numpy as np
@@ -14,10 +15,10 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy import serving
-from tf_energy._checks import check_format_version, check_integer, check_list, check_number, invalid
+from tf_energy._checks import check_format_version, check_limit, check_list, check_number, invalid
 from tf_energy._runtime.compiler import release
 from tf_energy._runtime.records import State
-from tf_energy.adanet import replay, selection
+from tf_energy.adanet import replay
 from tf_energy.adanet.ensemble import (
     ComplexityRegularizedEnsembler,
     Ensemble,
@@ -28,14 +29,13 @@ from tf_energy.adanet.ensemble import (
 from tf_energy.adanet.iteration import Iteration
 from tf_energy.adanet.preprocessing import Preprocessing
 from tf_energy.adanet.proposal import BuiltEnsemble, SearchSpace, check_names
-from tf_energy.adanet.search import Bagging, SearchState, check_candidates, describe
+from tf_energy.adanet.search import Bagging, SearchState
 from tf_energy.adanet.selection import (
     Evaluator,
     HistoryRow,
     ReportMaterializer,
     Scorer,
     Selection,
-    materialize,
     winner_of,
 )
 from tf_energy.adanet.subnetwork import Generator, MaterializedReport, Subnetwork
@@ -44,16 +44,14 @@ from tf_energy.estimator import (
     Head,
     RunConfig,
     Summary,
-    checkpoints,
     features,
     graphs,
 )
 from tf_energy.estimator.base import BaseEstimator, DivergedError, NotTrainedError, Training
-from tf_energy.estimator.evaluation import MetricFunction, Outputs
-from tf_energy.estimator.inputs import Features, Symbolic
-from tf_energy.estimator.loop import MAIN_STREAM, Ending, Loop, Run
+from tf_energy.estimator.evaluation import MetricFunction, Metrics, Outputs
+from tf_energy.estimator.inputs import Examples, Features
+from tf_energy.estimator.loop import MAIN_STREAM, Ending, Run
 from tf_energy.estimator.streams import Stream
-from tf_energy.serving import keras_models
 from tf_energy.serving.spec import NamedArrays
 
 if TYPE_CHECKING:
@@ -141,57 +139,60 @@ class Estimator(BaseEstimator):
             raise invalid("subnetwork_generator", owner, allowed, subnetwork_generator)
         if not isinstance(evaluator, Evaluator | None):
             raise invalid("evaluator", owner, "an `adanet.Evaluator`", evaluator)
-        limits = {"max_iteration_steps": max_iteration_steps, "max_iterations": max_iterations}
-        self._max_iteration_steps, self._max_iterations = (
-            limit if limit is None else check_integer(name, owner, limit)
-            for name, limit in limits.items()
-        )
-        self._generator = subnetwork_generator
+        self._max_iteration_steps = check_limit("max_iteration_steps", owner, max_iteration_steps)
+        self._max_iterations = check_limit("max_iterations", owner, max_iterations)
         ensemblers = check_list("ensemblers", owner, ensemblers)
-        self._ensemblers = ensemblers or [ComplexityRegularizedEnsembler()]
-        check_names("ensemblers", owner, [getattr(e, "name", None) for e in self._ensemblers])
-        strategies = check_list("ensemble_strategies", owner, ensemble_strategies)
-        self._strategies = strategies or [GrowStrategy()]
+        ensemblers = ensemblers or [ComplexityRegularizedEnsembler()]
+        check_names("ensemblers", owner, [getattr(each, "name", None) for each in ensemblers])
         if check_number("adanet_loss_decay", owner, adanet_loss_decay or 0, 0, 1) == 1:
             raise invalid("adanet_loss_decay", owner, "below 1", adanet_loss_decay)
-        self._loss_decay = None if evaluator else adanet_loss_decay
-        self._materializer = report_materializer
+        shown = {"ensemble": enable_ensemble_summaries, "subnetwork": enable_subnetwork_summaries}
+        # The rest of it depends on the data, or comes from a checkpoint.
+        self._new_space = functools.partial(
+            SearchSpace,
+            head,
+            subnetwork_generator,
+            ensemblers,
+            check_list("ensemble_strategies", owner, ensemble_strategies) or [GrowStrategy()],
+            self.config,
+            self._distribution,
+            lambda kind, name: self._summary(kind, name) if shown[kind] else Summary(),
+            metric_fn,
+            self._max_iteration_steps,
+            replicate_ensemble_in_training,
+            None if evaluator else adanet_loss_decay,
+        )
         self._selection = Selection(
             head,
             self._distribution,
             evaluator,
+            report_materializer,
             metric_fn,
             force_grow,
             replay_config or replay.Config(),
         )
-        self._frozen_in_training_mode = replicate_ensemble_in_training
-        self._summarized = {
-            "ensemble": enable_ensemble_summaries,
-            "subnetwork": enable_subnetwork_summaries,
-        }
         exported = {"logits": export_subnetwork_logits, "last_layer": export_subnetwork_last_layer}
         self._exported = [field for field, is_wanted in exported.items() if is_wanted]
-        self._blueprint: features.Blueprint | None = None
         self._search: SearchState | None = None
-        self._current: tuple[Iteration, Loop] | None = None
-        self._standings: list[HistoryRow] = []
+        self._current: Iteration | None = None
+        self._open_rows: list[HistoryRow] = []  # Those of an iteration that was cut short.
         self._bagging = Bagging(self._distribution)
         self._served: tuple[BuiltEnsemble, keras.Model, Scorer] | None = None
 
     @property
     def history(self) -> pd.DataFrame:
-        """A row for each entry of each iteration, with its loss, penalty, score and outcome.
+        """A row for each ensemble of each iteration, with its loss, penalty, score and outcome.
 
         The outcome is `won`, `lost`, `diverged`, or `excluded` by `force_grow`. In an iteration
-        that a step limit has cut short, the best entry so far is `leading`.
+        that a step limit has cut short, the best one so far is `leading`.
         """
         self._open()
         rows = self._search.rows if self._search else []
-        standings = [
+        open_rows = [
             row | {"outcome": "leading"} if row["outcome"] == "won" else row
-            for row in self._standings
+            for row in self._open_rows
         ]
-        return pd.DataFrame(rows + standings, columns=list(HistoryRow.__annotations__))
+        return pd.DataFrame(rows + open_rows, columns=list(HistoryRow.__annotations__))
 
     @property
     def ensemble(self) -> Ensemble:
@@ -211,7 +212,7 @@ class Estimator(BaseEstimator):
         return [(member.iteration_number, member.name) for member in self.subnetworks]
 
     @property
-    def mixture_weights(self) -> list[Any]:
+    def mixture_weights(self) -> list[np.ndarray]:
         """Each member's weight as an array, or a dict of arrays by head; empty if none has one."""
         weights = [each.weight for each in getattr(self.ensemble, "weighted_subnetworks", ())]
         return tf.nest.map_structure(lambda weight: np.asarray(weight.numpy()), weights)
@@ -242,15 +243,13 @@ class Estimator(BaseEstimator):
             seen = self._steps_taken() - training.first_step
             if single_pass and not self._current and self._is_spent(training.stream, seen):
                 return
-            iteration, loop = self._current or self._start_iteration(search)
-            self._standings = []
+            iteration = self._current or self._start_iteration(search)
+            proposal, loop, self._open_rows = iteration.proposal, iteration.loop, []
             self._bar.set_postfix(iteration=search.iterations, refresh=False)
             budget = training.last_step and training.last_step - search.steps
+            own_streams = self._bagging.streams_of(proposal.members.values())
             run = Run(
-                streams={
-                    MAIN_STREAM: training.stream,
-                    **self._bagging.streams_of(iteration.members),
-                },
+                streams={MAIN_STREAM: training.stream, **own_streams},
                 hooks=training.hooks,
                 until=min(filter(None, [self._max_iteration_steps, budget]), default=None),
                 input_start=training.first_step - search.steps if single_pass else 0,
@@ -259,15 +258,14 @@ class Estimator(BaseEstimator):
                 iteration=search.iterations,
             )
             ending = loop.run(run)
-            rows = self._judge(iteration, training.stream)
+            rows = self._compare(search, iteration, training.stream)
             if ending == Ending.LIMIT and loop.step < (self._max_iteration_steps or math.inf):
-                self._standings = rows
+                self._open_rows = rows
                 return
-            winner = winner_of(iteration.proposal, iteration.entries, rows)
-            reports = self._reports(iteration, winner, training.stream)
-            search.close(iteration.proposal, winner, loop.step, rows, reports)
-            self._current = None
-            before = iteration.proposal.incumbent
+            winner = winner_of(proposal, rows)
+            reports = self._selection.reports(proposal, winner, training.stream)
+            search.close(proposal, winner, loop.step, rows, reports)
+            self._current, before = None, proposal.incumbent
             if before and len(winner.members) // _GROWTH > len(before.members) // _GROWTH:
                 release()
             if ending == Ending.SEARCH or not loop.step or self._is_done(training.last_step):
@@ -275,101 +273,64 @@ class Estimator(BaseEstimator):
             self._save()
 
     def _search_for(self, stream: Stream) -> SearchState:
-        blueprint = features.describe_sample(stream.sample, self.head.weight_columns)
+        schema = features.schema_of(stream.sample, self.head.weight_columns)
         if self._search is None or not self._steps_taken():
-            return self._start_search(blueprint, {})
-        names = [sorted(each.get("dict", ())) for each in (self._blueprint or {}, blueprint)]
+            return self._start_search(schema, {})
+        names = [sorted(each.get("dict", ())) for each in (self._schema or {}, schema)]
         if names[0] != names[1]:
-            raise invalid(
-                "features", "train", f"those that the search began with, {names[0]}", names[1]
-            )
-        features.check_kinds(stream.sample[0].features, self._blueprint)
+            allowed = f"those that the search began with, {names[0]}"
+            raise invalid("features", "train", allowed, names[1])
+        features.check_kinds(stream.sample[0].features, self._schema)
         return self._search
 
-    def _start_search(self, blueprint: features.Blueprint, learned: State | None) -> SearchState:
-        def summary(kind: str, name: str) -> Summary:
-            return self._summary(kind, name) if self._summarized[kind] else Summary()
-
-        space = SearchSpace(
-            self.head,
-            self._generator,
-            self._ensemblers,
-            self._strategies,
-            self.config,
-            self._seed,
-            features.placeholders(blueprint),
-            summary,
-            Preprocessing(self.head, self._distribution, learned),
-        )
-        self._blueprint, self._search, self._current = blueprint, SearchState(space), None
+    def _start_search(self, schema: features.Schema, learned: State | None) -> SearchState:
+        preprocessing = Preprocessing(self.head, self._distribution, learned)
+        space = self._new_space(self._seed, features.placeholders(schema), preprocessing)
+        self._schema, self._search, self._current = schema, SearchState(space), None
         return self._search
 
-    def _start_iteration(self, search: SearchState) -> tuple[Iteration, Loop]:
+    def _start_iteration(self, search: SearchState) -> Iteration:
         with self._distribution.scope():
-            iteration = Iteration(
-                search.propose(),
-                self._metric_fn,
-                self._frozen_in_training_mode,
-                frozen_in_step=self._distribution.replicas > 1,
-                # A search of the first format has no moving average to resume.
-                loss_decay=None if search.space.preprocessing.learned is None else self._loss_decay,
-            )
-        search.check_layers(iteration.parts)
-        loop = Loop(iteration, self.config, self._distribution, self._max_iteration_steps)
-        self._current = iteration, loop
-        return self._current
+            iteration = Iteration(search.propose())
+        search.check_layers(iteration.proposal)
+        self._current = iteration
+        return iteration
 
     def _is_spent(self, stream: Stream, seen: int) -> bool:
         return any(self._distribution.gather(stream.peek(seen) is None))
 
-    def _judge(self, iteration: Iteration, stream: Stream) -> list[HistoryRow]:
-        """Returns the iteration's rows of the history. If all new entries diverged, drops it."""
+    def _compare(
+        self, search: SearchState, iteration: Iteration, stream: Stream
+    ) -> list[HistoryRow]:
+        """Returns the iteration's rows of the history. If all candidates diverged, drops it."""
         proposal = iteration.proposal
-        assert self._search is not None
-        scores = iteration.moving_losses()
-        if scores:
-            scores |= {
-                r["candidate"]: r["score"] for r in self._search.rows if r["outcome"] == "won"
-            }
-        step = self._steps_taken()
-        rows = self._selection.judge(proposal, iteration.entries, stream, step, scores)
+        if scores := iteration.moving_losses():
+            scores |= {r["candidate"]: r["score"] for r in search.rows if r["outcome"] == "won"}
+        rows = self._selection.compare(proposal, stream, self._steps_taken(), scores)
         if not any(row["outcome"] == "won" for row in rows):
-            self._current, self._unfinished, self._standings = None, None, rows
+            self._current, self._unfinished, self._open_rows = None, None, rows
             self._save()
             kept = "The ensemble of the earlier iterations is kept." if proposal.incumbent else ""
             raise DivergedError(f"Every candidate of iteration {proposal.number} has", kept)
         return rows
 
-    def _reports(
-        self, iteration: Iteration, winner: BuiltEnsemble, stream: Stream
-    ) -> list[MaterializedReport]:
-        reports = []
-        for member in iteration.members:
-            rows = selection.rows_of(self._materializer, stream, self._distribution)
-            has_won = member in winner.members
-            reports.append(materialize(member, has_won, self.head, rows, self._distribution))
-        return list(filter(None, reports))
-
     def _best(self) -> BuiltEnsemble:
-        if self._current and self._standings:
-            return winner_of(self._current[0].proposal, self._current[0].entries, self._standings)
+        current = self._current
+        if current and self._open_rows:
+            return winner_of(current.proposal, self._open_rows)
         if self._search and self._search.incumbent:
             return self._search.incumbent
-        if self._current and self._current[1].step:  # Interrupted in the first iteration.
-            iteration, loop = self._current
-            losses = [loop.recent[task.name] for task in iteration.tasks if task.competes]
-            return iteration.entries[int(np.nanargmin(losses))]
+        if current and current.loop.step:  # Interrupted in the first iteration.
+            losses = [current.loop.recent[task.name] for task in current.tasks if task.competes]
+            return current.proposal.candidates[int(np.nanargmin(losses))]
         raise NotTrainedError
 
     def _serve(self) -> tuple[BuiltEnsemble, keras.Model, Scorer]:
         best = self._best()
         if self._served is None or self._served[0] is not best:
             assert self._search is not None
-            space, logits = self._search.space, best.ensemble.logits
-            model = features.functional(
-                graphs.used_inputs(space.features, logits), logits, "adanet"
-            )
-            self._served = best, model, Scorer([best], space)
+            model = graphs.model_of(self._search.space.features, best.logits, "adanet")
+            self._served = best, model, Scorer([best], self._search.space)
         return self._served
 
     def _model(self) -> keras.Model:
@@ -377,23 +338,35 @@ class Estimator(BaseEstimator):
 
     def _outputs(self, raw: Features) -> Outputs:
         best, _, scorer = self._serve()
-        features.check_kinds(raw, self._blueprint)
         return scorer(raw)[best.name]
 
-    def _complete(self, results: dict[str, Any]) -> dict[str, Any]:
+    def _evaluate(self, tables: Iterable[Examples]) -> Metrics:
+        best, _, scorer = self._serve()
+        results = scorer.metrics(tables, self._distribution, self._metric_fn)[best.name]
         names = " | ".join(name for _, name in self.architecture)
-        last = self.history["iteration"].max() if len(self.history) else 0
-        described = {"iteration": int(last), "architecture/adanet/ensembles": f"| {names} |"}
-        return selection.with_adanet_loss(results) | described
+        last = int(max(self.history["iteration"], default=0))
+        described: State = {"iteration": last, "architecture/adanet/ensembles": f"| {names} |"}
+        return results | described
 
     def _logits_spec(self) -> tuple[serving.ServingSpec, object]:
         best = self._best()
-        assert self._search is not None
-        return _spec_of_ensemble(best, self._search.space.features, self._exported)
+        inputs, layout = best.members[0].subnetwork.features, (best.logits, best.predictions)
+        spec = graphs.serving_spec(inputs, tf.nest.flatten(layout))
+        for field in self._exported:
+            tensors = {member.name: getattr(member.subnetwork, field) for member in best.members}
+            own = graphs.serving_spec(inputs, tensors)
+            signature = serving.Signature(own.inputs, own.predict, cast(NamedArrays, own.example))
+            spec = dataclasses.replace(
+                spec,
+                signatures={**spec.signatures, f"subnetwork_{field}": signature},
+                variables=[*spec.variables, *own.variables],
+                resources=[*spec.resources, *own.resources],
+            )
+        return spec, layout
 
     def _steps_taken(self) -> int:
         closed = self._search.steps if self._search else 0
-        return closed + (self._current[1].step if self._current else 0)
+        return closed + (self._current.loop.step if self._current else 0)
 
     def _is_done(self, last_step: int | None) -> bool:
         closed = self._search.iterations if self._search else 0
@@ -415,21 +388,13 @@ class Estimator(BaseEstimator):
 
     def _get_state(self) -> State:
         assert self._search is not None
-        current = None
-        if self._current:
-            iteration, loop = self._current
-            current = {
-                "candidates": list(iteration.proposal.plans),
-                "layers": describe(iteration.parts),
-                "loop": loop.get_state(),
-            }
         return {
             "format_version": _FORMAT_VERSION,
-            "blueprint": self._blueprint,
+            "blueprint": self._schema,
             "preprocessing": self._search.space.preprocessing.learned,
             "search": self._search.get_state(),
-            "current": current,
-            "standings": self._standings,
+            "current": self._current and self._current.get_state(),
+            "standings": self._open_rows,
             "own_inputs": self._bagging.get_state(),
         }
 
@@ -439,45 +404,7 @@ class Estimator(BaseEstimator):
         search = self._start_search(state["blueprint"], state.get("preprocessing"))
         with self._distribution.scope():
             search.set_state(state["search"])
-        if current := state["current"]:
-            iteration, loop = self._start_iteration(search)
-            check_candidates(iteration.proposal, current["candidates"])
-            checkpoints.check_same("layers", current["layers"], describe(iteration.parts))
-            loop.set_state(current["loop"])
-        self._standings = state["standings"]
+        if state["current"]:
+            self._start_iteration(search).set_state(state["current"])
+        self._open_rows = state["standings"]
         self._bagging.set_state(state["own_inputs"])
-
-
-def _spec_of_ensemble(
-    entry: BuiltEnsemble, inputs: Symbolic, fields: Iterable[str]
-) -> tuple[serving.ServingSpec, object]:
-    """Returns the spec of an ensemble's logits and extra predictions, and their structure.
-
-    Args:
-        entry: The ensemble.
-        inputs: The symbolic features.
-        fields: `"logits"` or `"last_layer"`: each adds a signature with that of every member.
-    """
-    layout = entry.ensemble.logits, entry.predictions
-    spec = _spec_of_tensors(inputs, tf.nest.flatten(layout))
-    for field in fields:
-        own = _spec_of_tensors(
-            inputs, {m.name: getattr(m.subnetwork, field) for m in entry.members}
-        )
-        signature = serving.Signature(own.inputs, own.predict, cast(NamedArrays, own.example))
-        spec = dataclasses.replace(
-            spec,
-            signatures={**spec.signatures, f"subnetwork_{field}": signature},
-            variables=[*spec.variables, *own.variables],
-            resources=[*spec.resources, *own.resources],
-        )
-    return spec, layout
-
-
-def _spec_of_tensors(inputs: Symbolic, outputs: Symbolic) -> serving.ServingSpec:
-    spec = keras_models.serving_spec(
-        features.functional(graphs.used_inputs(inputs, outputs), outputs)
-    )
-    # A Keras model does not list the variables that were given straight to `keras.ops`.
-    variables = [*spec.variables, *graphs.variables_of(graphs.walk(outputs)[0])]
-    return dataclasses.replace(spec, variables=graphs.distinct(variables))

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import keras
 import numpy as np
@@ -16,15 +16,14 @@ import tensorflow as tf
 from tf_energy import _tables
 from tf_energy._checks import check_columns, invalid
 from tf_energy._losses import Link, regression_loss
-from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.records import State
 from tf_energy.adanet import trees
-from tf_energy.adanet.column_layers import ColumnCodes, Encoding
-from tf_energy.adanet.preprocessing import Preprocessing
+from tf_energy.adanet.preprocessing import ColumnCodes, Encoding, Preprocessing
 from tf_energy.adanet.selection import held_out_rows, row_hashes
 from tf_energy.adanet.subnetwork import Builder, Subnetwork
-from tf_energy.estimator import Arrays, Head, MultiHead, inputs
+from tf_energy.estimator import Head, MultiHead, inputs
 from tf_energy.estimator.features import conform
-from tf_energy.estimator.inputs import Examples, Input, Symbolic
+from tf_energy.estimator.inputs import Examples, Features, Input, Symbolic
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -96,7 +95,7 @@ class FittedBuilder(Builder):
     def build_subnetwork_train_op(self) -> None:  # type: ignore[override]
         """Nothing trains."""
 
-    def _stored(self, features: Symbolic, preprocessing: Preprocessing) -> dict[str, Any]:
+    def _stored(self, features: Symbolic, preprocessing: Preprocessing) -> State:
         estimator = self._estimator
         encodings: list[Encoding] = []
         names = list(features) if isinstance(features, Mapping) else []
@@ -135,44 +134,41 @@ class FittedBuilder(Builder):
     ) -> tuple[BaseEstimator, list[Encoding]]:
         from sklearn.base import clone
 
-        rows = self._training_rows(features, preprocessing)
-        estimator, table, encodings = clone(self._estimator), rows.features, []
+        table, labels, weights = self._training_rows(features, preprocessing)
+        estimator, encodings = clone(self._estimator), []
         if self._has_trees:
-            names = list(features) if isinstance(features, Mapping) else None
-            parts = tf.nest.flatten([table[name] for name in names] if names else table)
+            names = list(features) if isinstance(features, Mapping) else []
+            parts = tf.nest.flatten([cast(dict, table)[name] for name in names] or table)
             encodings = list(map(Encoding.of, parts))
             matrix = ColumnCodes(encodings)(list(map(tf.constant, parts))).numpy()
-            table = pd.DataFrame(
-                matrix, columns=names if len(names or ()) == len(matrix.T) else None
-            )
+            table = pd.DataFrame(matrix, columns=names if len(names) == len(matrix.T) else None)
             kinds = ["c" if each.codes else "q" for each in encodings for _ in range(each.size)]
             estimator.set_params(enable_categorical=True, feature_types=kinds)
-        labels = rows.labels[:, 0] if rows.labels.shape[1] == 1 else rows.labels
+        labels = labels[:, 0] if labels.shape[1] == 1 else labels
         labels = labels.astype(int) if self._head.classes and not (labels % 1).any() else labels
-        return estimator.fit(table, labels, sample_weight=rows.weights), encodings
+        return estimator.fit(table, labels, sample_weight=weights), encodings
 
-    def _training_rows(self, features: Symbolic, preprocessing: Preprocessing) -> Examples:
+    def _training_rows(
+        self, features: Symbolic, preprocessing: Preprocessing
+    ) -> tuple[Features, np.ndarray, np.ndarray]:
         """All the rows to fit on, as arrays, with the head's labels and weights."""
         assert preprocessing.stream is not None
-        data = inputs.open_input(self._input or preprocessing.stream.source, Distribution())
-        is_endless = not isinstance(data, Arrays) and inputs.is_endless(data)
+        data = inputs.open_input(self._input or preprocessing.stream.source)
+        is_endless = inputs.is_endless(data)
         blocks = inputs.read_blocks(data, self._owner, _ENDLESS_BATCHES if is_endless else None)
-        parts = [
-            (conform(block.features, features), *self._head.targets(block)) for block in blocks
-        ]
-        rows = Examples(*tf.nest.map_structure(lambda *own: np.concatenate(own), *parts))
+        rows = inputs.join_rows(
+            Examples(conform(each.features, features), *self._head.targets(each)) for each in blocks
+        )
         if is_endless:  # A row weighs as often as it came, in passes over the data.
-            hashes = row_hashes([rows.features, rows.labels, rows.weights])
+            hashes = row_hashes(rows)
             _, first, counts = np.unique(hashes, return_index=True, return_counts=True)
             rows = rows.take(first)
-            rows = Examples(rows.features, rows.labels, rows.weights * counts / np.median(counts))
+            rows = rows._replace(weights=np.asarray(rows.weights) * counts / np.median(counts))
         if self.holds_out and (is_held := held_out_rows(features, preprocessing.stream)):
             rows = rows.take(~is_held(rows))
-        return rows
+        return rows.features, np.asarray(rows.labels), np.asarray(rows.weights)
 
-    def _inputs_of(
-        self, learner: Mapping[str, Any], features: Symbolic
-    ) -> tuple[list[str], list[Encoding]]:
+    def _inputs_of(self, learner: State, features: Symbolic) -> tuple[list[str], list[Encoding]]:
         """The columns that a booster was fitted on, and how it numbered their categories."""
         count = int(learner["learner_model_param"]["num_feature"])
         names = learner["feature_names"]
@@ -182,9 +178,8 @@ class FittedBuilder(Builder):
                 raise invalid("features", self._owner, f"of shape (rows, {count})", shape)
             return [], [Encoding(count, [0.0] * count, [1.0] * count)]
         if not names:
-            raise invalid(
-                "features", self._owner, "a matrix, as it was fitted on one", list(features)
-            )
+            allowed = "a matrix, as it was fitted on one"
+            raise invalid("features", self._owner, allowed, list(features))
         check_columns(names, features)
         stored = learner["gradient_booster"]["model"].get("cats", {}).get("enc") or [{}] * count
         encodings = []
@@ -206,6 +201,5 @@ class FittedBuilder(Builder):
 def _link_of(estimator: BaseEstimator) -> Link:
     if hasattr(estimator, "classes_"):
         return Link.LOGIT if len(estimator.classes_) == 2 else Link.SOFTMAX
-    return regression_loss(
-        type(estimator).__name__, getattr(estimator, "loss", "squared_error")
-    ).link
+    loss = getattr(estimator, "loss", "squared_error")
+    return regression_loss(type(estimator).__name__, loss).link

@@ -10,13 +10,13 @@ import keras
 import tensorflow as tf
 
 from tf_energy._runtime.distribution import Distribution
-from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Part, Proposal
+from tf_energy._runtime.records import State
+from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Part, Proposal, describe
 from tf_energy.adanet.selection import Scorer
-from tf_energy.estimator import Loss, graphs
-from tf_energy.estimator.evaluation import MetricFunction
-from tf_energy.estimator.inputs import Examples, Features, Symbolic, Variable
-from tf_energy.estimator.loop import MAIN_STREAM, TrainingTask
-from tf_energy.estimator.summaries import SummaryValue
+from tf_energy.estimator import Loss, checkpoints, graphs
+from tf_energy.estimator.evaluation import Metrics
+from tf_energy.estimator.inputs import Examples, Variable
+from tf_energy.estimator.loop import MAIN_STREAM, Loop, TrainingTask
 from tf_energy.estimator.train_ops import Batch, Forward, TrainOp, TrainOpSpec, as_spec
 from tf_energy.estimator.user_code import call_with_declared, seeded
 
@@ -27,8 +27,7 @@ Values = dict[int, tf.Tensor]
 class _Unit:
     """A part of the graph with what trains it."""
 
-    part: BuiltSubnetwork | BuiltEnsemble
-    logits: Symbolic
+    part: Part
     section: graphs.Section
     loss: Loss
     task: TrainingTask
@@ -37,52 +36,37 @@ class _Unit:
 class Iteration:
     """Trains every candidate of a proposal on the same batches.
 
-    Look-ups and frozen members go into the loop's front, where they run once for many batches
+    Look-ups and frozen members are the loop's preprocessing: they run once for many batches
     and add nothing to what XLA compiles.
 
-    Args:
-        proposal: What to build.
-        metric_fn: The estimator's further metrics, for hooks that evaluate.
-        frozen_in_training_mode: Whether frozen members keep their dropout.
-        frozen_in_step: Whether they run inside the step, so that replicas share their cost.
-        loss_decay: The decay of a moving average of each ensemble's loss, if one is wanted.
+    Attributes:
+        loop: What trains it.
     """
 
-    def __init__(
-        self,
-        proposal: Proposal,
-        metric_fn: MetricFunction | None,
-        frozen_in_training_mode: bool,
-        frozen_in_step: bool,
-        loss_decay: float | None = None,
-    ) -> None:
-        self.proposal, self._metric_fn = proposal, metric_fn
-        self.head, self.counter = proposal.space.head, proposal.step
-        self.entries = [proposal.entry(name) for name in proposal.plans]
-        self.members = list(proposal.members.values())
-        self.parts: Sequence[Part] = [*self.members, *self.entries]
+    def __init__(self, proposal: Proposal) -> None:
+        self.proposal, space = proposal, proposal.space
+        self.head, self.features, self.counter = space.head, space.features, proposal.step
+        candidates, members = proposal.candidates, proposal.members.values()
         self.constants: Sequence[Variable] = graphs.variables_of(proposal.frozen)
-        self._frozen_mode = frozen_in_training_mode
-        self._decay, self._moving = loss_decay, None
-        if loss_decay is not None:  # The last entry is the total weight of the batches so far.
-            start, summed = tf.zeros(len(self.entries) + 1), tf.VariableAggregation.SUM
+        self._moving = None  # Its last number is the total weight of the batches so far.
+        # A search of the first format has no moving average to resume.
+        if space.loss_decay is not None and space.preprocessing.learned is not None:
+            start, summed = tf.zeros(len(candidates) + 1), tf.VariableAggregation.SUM
             self._moving = tf.Variable(start, trainable=False, aggregation=summed)
         self._scorers: dict[str | None, Scorer] = {}
 
         def is_ready(node: graphs.Node) -> bool:
             return node in proposal.frozen or graphs.is_lookup(node)
 
-        new = frozenset().union(*(member.nodes for member in self.members))
-        ensembles = [
-            self._ensemble_unit(entry, lambda node: node in new or is_ready(node))
-            for entry in self.entries
+        new = frozenset().union(*(member.nodes for member in members))
+        self._ensembles = ensembles = [
+            self._ensemble_unit(candidate, lambda node: node in new or is_ready(node))
+            for candidate in candidates
         ]
         wanted = [source for unit in ensembles for source in unit.section.sources]
-        self._subnetworks = [self._subnetwork_unit(m, wanted, is_ready) for m in self.members]
-        self._ensembles = ensembles
-        self.tasks: Sequence[TrainingTask] = [
-            unit.task for unit in (*self._subnetworks, *ensembles)
-        ]
+        self._subnetworks = [self._subnetwork_unit(m, wanted, is_ready) for m in members]
+        self._units = [*self._subnetworks, *ensembles]
+        self.tasks: Sequence[TrainingTask] = [unit.task for unit in self._units]
         if not any(task.leads for task in self.tasks):
             for unit in ensembles:
                 unit.task.leads = True
@@ -92,18 +76,21 @@ class Iteration:
             t for t in graphs.distinct(wanted) if (n := graphs.node_of(t)).is_input or is_ready(n)
         ]
         self._frozen = None
-        if proposal.frozen and (frozen_in_step or frozen_in_training_mode):
+        # Inside the step, replicas share the cost of frozen members.
+        if proposal.frozen and (space.distribution.replicas > 1 or space.frozen_in_training_mode):
             self._frozen = graphs.Section(fed, graphs.is_lookup)
             fed = list(self._frozen.sources)
         self._fed = fed
-        self.front = graphs.Network(proposal.space.features, fed)
+        self.preprocess = graphs.Inference(self.features, fed)
+        self.loop = Loop(self, space.config, space.distribution, space.max_iteration_steps or 0)
 
     def step(self, batches: Mapping[str, Batch], active: Collection[str]) -> list[tf.Tensor]:
         """Trains on one batch. Ensembles see the members' outputs from before their update."""
+        space = self.proposal.space
         given = {name: graphs.bind(self._fed, batch.inputs) for name, batch in batches.items()}
         if self._frozen is not None:
             for values in given.values():
-                values |= self._frozen.compute(values, self._frozen_mode)
+                values |= self._frozen.compute(values, space.frozen_in_training_mode)
         shared, losses = dict(given[MAIN_STREAM]), []
         for unit in self._subnetworks:
             trains = unit.task.name in active and unit.task.spec.train_op is not None
@@ -118,35 +105,46 @@ class Iteration:
         if self._moving is not None:
             share = 1 / tf.distribute.get_strategy().num_replicas_in_sync
             latest = [tf.cast(loss, tf.float32) for loss in losses[len(self._subnetworks) :]]
-            self._moving.assign(self._moving * self._decay * share + tf.stack([*latest, share]))
+            self._moving.assign(
+                self._moving * space.loss_decay * share + tf.stack([*latest, share])
+            )
         return losses
 
+    def get_state(self) -> State:
+        """Returns its part of a checkpoint."""
+        return {
+            "candidates": list(self.proposal.plans),
+            "layers": describe(self.proposal.parts),
+            "loop": self.loop.get_state(),
+        }
+
+    def set_state(self, state: State) -> None:
+        """Continues from `get_state`, or raises `DifferentModelError`."""
+        self.proposal.check_candidates(state["candidates"])
+        checkpoints.check_same("layers", state["layers"], describe(self.proposal.parts))
+        self.loop.set_state(state["loop"])
+
     def moving_losses(self) -> dict[str, float]:
-        """Returns the moving average of each entry's loss, or nothing if none is kept."""
+        """Returns the moving average of each candidate's loss, or nothing if none is kept."""
         *sums, weight = [0.0] if self._moving is None else self._moving.numpy().tolist()
-        return {e.name: s / weight for e, s in zip(self.entries, sums, strict=False) if weight}
+        pairs = zip(self.proposal.plans, sums, strict=False)
+        return {name: total / weight for name, total in pairs if weight}
 
     def evaluate(
         self, tables: Iterable[Examples], distribution: Distribution, task: str | None
-    ) -> dict[str, float]:
+    ) -> Metrics:
         """Returns the metrics of one subnetwork or ensemble, or of the best new ensemble."""
+        space = self.proposal.space
         if task not in self._scorers:
-            units = (*self._subnetworks, *self._ensembles)
-            parts = [unit.part for unit in units if unit.task.name == task] or self.entries
-            self._scorers[task] = Scorer(parts, self.proposal.space)
-        results = self._scorers[task].metrics(tables, distribution, self._metric_fn).values()
+            parts = [unit.part for unit in self._units if unit.task.name == task]
+            self._scorers[task] = Scorer(parts or self.proposal.candidates, space)
+        results = self._scorers[task].metrics(tables, distribution, space.metric_fn).values()
         return min(results, key=lambda own: (math.isnan(own["adanet_loss"]), own["adanet_loss"]))
-
-    def resolve(self, values: list[SummaryValue], raw: Features) -> list[SummaryValue]:
-        """Returns `values` with the symbolic tensors computed on some raw features."""
-        if not graphs.symbolic(values):
-            return values
-        return graphs.Network(self.proposal.space.features, values, traced=False)(raw)
 
     def _run(self, unit: _Unit, values: Values, batch: Batch, trains: bool) -> Forward:
         def forward() -> Forward:
             own = unit.section.compute(values, training=trains)
-            logits, penalties = graphs.fill(unit.logits, own), list(unit.section.losses)
+            logits, penalties = graphs.fill(unit.part.logits, own), list(unit.section.losses)
             if isinstance(unit.part, BuiltEnsemble):
                 penalties.append(graphs.fill(unit.part.penalty, own))
             row_losses = self.head.row_losses(logits, batch.targets)
@@ -176,20 +174,20 @@ class Iteration:
             competes=False,
             stream=member.builder.name if has_own_input else MAIN_STREAM,
         )
-        return _Unit(member, subnetwork.logits, graphs.Section(outputs, stop), loss, task)
+        return _Unit(member, graphs.Section(outputs, stop), loss, task)
 
-    def _ensemble_unit(self, entry: BuiltEnsemble, stop: Callable[[graphs.Node], bool]) -> _Unit:
-        logits, loss = entry.ensemble.logits, Loss()
-        spec = self._train_op(entry.ensembler.build_train_op, entry, loss, ensemble=entry.ensemble)
-        fallback = getattr(entry.members[-1].builder, "build_mixture_weights_train_op", None)
+    def _ensemble_unit(self, built: BuiltEnsemble, stop: Callable[[graphs.Node], bool]) -> _Unit:
+        logits, loss = built.logits, Loss()
+        spec = self._train_op(built.ensembler.build_train_op, built, loss, ensemble=built.ensemble)
+        fallback = getattr(built.members[-1].builder, "build_mixture_weights_train_op", None)
         if spec.train_op is None and fallback is not None:
-            train_op = self._train_op(fallback, entry, loss, logits=logits).train_op
+            train_op = self._train_op(fallback, built, loss, logits=logits).train_op
             spec = dataclasses.replace(spec, train_op=train_op)
         task = TrainingTask(
-            f"ensemble/{entry.name}", spec, entry.variables, entry.summary, leads=False
+            f"ensemble/{built.name}", spec, built.variables, built.summary, leads=False
         )
-        section = graphs.Section(graphs.symbolic([logits, entry.penalty]), stop)
-        return _Unit(entry, logits, section, loss, task)
+        section = graphs.Section(graphs.symbolic([logits, built.penalty]), stop)
+        return _Unit(built, section, loss, task)
 
     def _train_op(
         self, method: Callable[..., TrainOp | TrainOpSpec], part: Part, loss: Loss, **more: object

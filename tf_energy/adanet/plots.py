@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -45,7 +44,7 @@ def _draw_scores(axes: Axes, history: pd.DataFrame, metric: str) -> None:
     won = history["outcome"].isin(["won", "leading"])
     diverged = history["outcome"] == "diverged"
     incumbent = history["is_incumbent"].astype(bool)
-    layers: list[tuple[pd.Series, str, dict[str, Any]]] = [
+    layers: list[tuple[pd.Series, str, dict]] = [
         (~won & ~diverged & ~incumbent, "lost", {"color": "0.6", "marker": "o", "ls": ""}),
         (won, "won", {"color": "C0", "marker": "o"}),
         (incumbent, "incumbent", {"color": "C1", "marker": "_", "ms": 16, "mew": 2, "ls": ""}),
@@ -67,18 +66,15 @@ def _draw_members(
     axes: Axes, architecture: Sequence[tuple[int, str]], weights: Sequence[Nested[np.ndarray]]
 ) -> None:
     flat = [np.concatenate([np.ravel(part) for part in tf.nest.flatten(w)]) for w in weights]
+    count = len(architecture)
     if not flat:
-        label, sizes = (
-            "equal shares (no mixture weights)",
-            [1 / len(architecture)] * len(architecture),
-        )
+        label, sizes = "equal shares (no mixture weights)", [1 / count] * count
     elif all(entries.size == 1 for entries in flat):
         label, sizes = "mixture weight", [entries.item() for entries in flat]
     else:
         label, sizes = "mean absolute mixture weight", [abs(entries).mean() for entries in flat]
-    places = range(len(architecture))
-    axes.bar_label(axes.barh(places, sizes, 0.6), fmt="%.3g", padding=3)
-    axes.set_yticks(places, [f"t{t}: {name}" for t, name in architecture], parse_math=False)
+    axes.bar_label(axes.barh(range(count), sizes, 0.6), fmt="%.3g", padding=3)
+    axes.set_yticks(range(count), [f"t{t}: {name}" for t, name in architecture], parse_math=False)
     axes.margins(x=0.15)
     axes.invert_yaxis()
     axes.set(title="Ensemble", xlabel=label)

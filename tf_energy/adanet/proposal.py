@@ -15,10 +15,20 @@ import tensorflow as tf
 
 from tf_energy._checks import invalid
 from tf_energy._runtime import internals
+from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.records import State
 from tf_energy.adanet.ensemble import Candidate, Ensemble, Ensembler, Strategy
 from tf_energy.adanet.preprocessing import Preprocessing
-from tf_energy.adanet.subnetwork import Builder, Generator, MaterializedReport, Subnetwork, as_rows
-from tf_energy.estimator import Head, RunConfig, Summary, graphs
+from tf_energy.adanet.subnetwork import (
+    Builder,
+    Generator,
+    MaterializedReport,
+    Subnetwork,
+    as_rows,
+    penalty_of,
+)
+from tf_energy.estimator import Head, RunConfig, Summary, checkpoints, graphs
+from tf_energy.estimator.evaluation import MetricFunction
 from tf_energy.estimator.features import layer_name
 from tf_energy.estimator.inputs import Symbolic
 from tf_energy.estimator.user_code import call_with_declared, seeded
@@ -28,11 +38,13 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class SearchSpace:
-    """What stays the same from one iteration to the next.
+    """What stays the same from one iteration to the next: mostly the estimator's arguments.
 
     Attributes:
-        features: The symbolic features.
         summary: Maps `"subnetwork"` or `"ensemble"` and a name to its summary.
+        frozen_in_training_mode: Whether frozen members keep their dropout.
+        loss_decay: The decay of a moving average of each candidate's loss, if one is wanted.
+        features: The symbolic features.
     """
 
     head: Head
@@ -40,9 +52,14 @@ class SearchSpace:
     ensemblers: Sequence[Ensembler]
     strategies: Sequence[Strategy]
     config: RunConfig
+    distribution: Distribution
+    summary: Callable[[str, str], Summary]
+    metric_fn: MetricFunction | None
+    max_iteration_steps: int | None
+    frozen_in_training_mode: bool
+    loss_decay: float | None
     seed: int
     features: Symbolic
-    summary: Callable[[str, str], Summary]
     preprocessing: Preprocessing
 
 
@@ -59,6 +76,7 @@ class Part:
 
     name: str
     summary: Summary
+    logits: Symbolic
     nodes: frozenset[graphs.Node]
     layers: list[keras.Layer]
     variables: list[keras.Variable]
@@ -103,7 +121,7 @@ class BuiltEnsemble(Part):
 
 
 class Plan(NamedTuple):
-    """How to build one entry."""
+    """How to build one candidate."""
 
     ensembler: Ensembler
     builders: Sequence[Builder]
@@ -116,7 +134,7 @@ class Proposal:
     Each part has a seed of its own, so it comes out the same whether or not the others are built.
 
     Attributes:
-        plans: Entry name to plan.
+        plans: Candidate name to plan.
         frozen: The calls that exist from earlier iterations.
         step: The variable that builders and ensemblers get as `iteration_step`.
     """
@@ -138,6 +156,22 @@ class Proposal:
             self._builders = self._generate(reports)
             self.plans = self._plan()
 
+    @functools.cached_property
+    def candidates(self) -> list[BuiltEnsemble]:
+        """All the new ensembles."""
+        return [self.candidate(name) for name in self.plans]
+
+    @property
+    def ensembles(self) -> list[BuiltEnsemble]:
+        """Those that the iteration compares: the incumbent, if any, and then the candidates."""
+        return [self.incumbent, *self.candidates] if self.incumbent else self.candidates
+
+    @property
+    def parts(self) -> list[Part]:
+        """All the new subnetworks, and then the candidates."""
+        candidates = self.candidates  # Building them builds their members.
+        return [*self.members.values(), *candidates]
+
     def member(self, builder: Builder) -> BuiltSubnetwork:
         """Returns the subnetwork of one of this iteration's builders."""
         if builder.name in self.members:
@@ -147,9 +181,8 @@ class Proposal:
         offered = {"config": self.space.config, "preprocessing": self.space.preprocessing}
         subnetwork = self._build(builder.build_subnetwork, name, summary, **offered)
         if not isinstance(subnetwork, Subnetwork):
-            raise invalid(
-                "build_subnetwork", owner, "a method that returns a Subnetwork", subnetwork
-            )
+            allowed = "a method that returns a Subnetwork"
+            raise invalid("build_subnetwork", owner, allowed, subnetwork)
         logits = tf.nest.map_structure(as_rows, subnetwork.logits)
         self._check_logits(logits, owner)
         subnetwork = dataclasses.replace(
@@ -162,17 +195,15 @@ class Proposal:
         )
         place = list(self._builders).index(builder.name)
         own = self._adopt(subnetwork.tensors, self.frozen, f"{place}_{builder.name}")
-        self.members[builder.name] = BuiltSubnetwork(name, summary, *own, builder, subnetwork)
-        return self.members[builder.name]
+        built = BuiltSubnetwork(name, summary, logits, *own, builder, subnetwork)
+        return self.members.setdefault(builder.name, built)
 
-    def entry(self, name: str) -> BuiltEnsemble:
+    def candidate(self, name: str) -> BuiltEnsemble:
         """Builds the ensemble of a plan, and the subnetworks that it needs."""
         ensembler, builders, kept = self.plans[name]
         new = [self.member(builder) for builder in builders]
         summary = self.space.summary("ensemble", name)
-        checkpoint = None
-        if self.incumbent:
-            checkpoint = tf.train.Checkpoint(variables=list(self.incumbent.variables))
+        checkpoint = self.incumbent and tf.train.Checkpoint(variables=[*self.incumbent.variables])
         ensemble = self._build(
             ensembler.build_ensemble,
             name,
@@ -181,20 +212,25 @@ class Proposal:
             previous_ensemble_subnetworks=[member.subnetwork for member in kept],
             previous_iteration_checkpoint=checkpoint,
         )
-        self._check_logits(getattr(ensemble, "logits", None), f"ensembler {ensembler.name!r}")
+        logits = getattr(ensemble, "logits", None)
+        self._check_logits(logits, f"ensembler {ensembler.name!r}")
         members = self.frozen.union(*(member.nodes for member in new))
         own = self._adopt(_tensors_of(ensemble), members, f"ensemble{list(self.plans).index(name)}")
-        return BuiltEnsemble(name, summary, *own, ensembler, ensemble, [*kept, *new])
+        return BuiltEnsemble(name, summary, logits, *own, ensembler, ensemble, [*kept, *new])
+
+    def check_candidates(self, stored: Sequence[str]) -> None:
+        """Refuses a checkpoint in which this iteration had other candidates."""
+        what = f"list of candidates in iteration {self.number}"
+        checkpoints.check_same(what, ", ".join(stored), ", ".join(self.plans))
 
     def _generate(self, reports: Sequence[MaterializedReport]) -> dict[str, Builder]:
         members = {(m.subnetwork.iteration_number, m.subnetwork.name) for m in self._old}
+        own_reports = [r for r in reports if (r.iteration_number, r.name) in members]
         builders = call_with_declared(
             self.space.generator.generate_candidates,
             previous_ensemble=self.previous_ensemble,
             iteration_number=self.number,
-            previous_ensemble_reports=[
-                r for r in reports if (r.iteration_number, r.name) in members
-            ],
+            previous_ensemble_reports=own_reports,
             all_reports=list(reports),
             config=self.space.config,
         )
@@ -279,10 +315,9 @@ class Proposal:
         return frozenset(nodes), list(layers), variables
 
 
-def penalty_of(ensemble: Ensemble) -> tf.Tensor | float:
-    """Returns an ensemble's `complexity_regularization`, or 0."""
-    penalty = getattr(ensemble, "complexity_regularization", None)
-    return 0.0 if penalty is None else penalty() if callable(penalty) else penalty
+def describe(parts: Sequence[Part]) -> State:
+    """Returns the layers of each part, as JSON."""
+    return {part.name: list(map(graphs.describe, part.layers)) for part in parts}
 
 
 def check_names(what: str, owner: str, names: Sequence[object]) -> None:

@@ -12,7 +12,14 @@ from tf_energy._checks import invalid
 from tf_energy._runtime import internals
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._runtime.records import State
-from tf_energy.adanet.proposal import BuiltEnsemble, BuiltSubnetwork, Part, Proposal, SearchSpace
+from tf_energy.adanet.proposal import (
+    BuiltEnsemble,
+    BuiltSubnetwork,
+    Part,
+    Proposal,
+    SearchSpace,
+    describe,
+)
 from tf_energy.adanet.selection import HistoryRow
 from tf_energy.adanet.subnetwork import MaterializedReport
 from tf_energy.estimator import checkpoints, graphs
@@ -61,9 +68,9 @@ class SearchState:
         """Returns the search space of the next iteration."""
         return Proposal(self.space, self.iterations, self.incumbent, self.reports)
 
-    def check_layers(self, parts: Sequence[Part]) -> None:
+    def check_layers(self, proposal: Proposal) -> None:
         """Refuses layers that another search has frozen. Thawing them would change its model."""
-        for part in parts:
+        for part in proposal.parts:
             for layer in part.layers:
                 if not layer.trainable and _FROZEN_BY.get(layer, self._token) is not self._token:
                     allowed = (
@@ -78,7 +85,7 @@ class SearchState:
         winner: BuiltEnsemble,
         steps: int,
         rows: Sequence[HistoryRow],
-        reports: Sequence[MaterializedReport],
+        reports: Iterable[MaterializedReport],
     ) -> None:
         """Records an iteration, freezes its winner, and lets go of all the rest."""
         grew = winner is not self.incumbent
@@ -102,9 +109,9 @@ class SearchState:
         """Replays the stored iterations, without training."""
         for record in state["iterations"]:
             proposal, winner = self.propose(), self.incumbent
-            check_candidates(proposal, record["candidates"])
+            proposal.check_candidates(record["candidates"])
             if record["winner"] is not None:
-                winner = proposal.entry(record["winner"])
+                winner = proposal.candidate(record["winner"])
                 parts = _new_parts(proposal, winner)
                 checkpoints.check_same("layers", record["layers"], describe(parts))
                 weights = {**state["members"], winner.name: record["weights"]}
@@ -158,17 +165,6 @@ class Bagging:
             is_same = self._distribution.on_chief(lambda: stream.fingerprint == fingerprint)
             stream.seek(position if is_same else 0)
         return self._streams[name]
-
-
-def check_candidates(proposal: Proposal, stored: Sequence[str]) -> None:
-    """Refuses a checkpoint whose iteration had other candidates."""
-    what = f"list of candidates in iteration {proposal.number}"
-    checkpoints.check_same(what, ", ".join(stored), ", ".join(proposal.plans))
-
-
-def describe(parts: Sequence[Part]) -> State:
-    """Returns the layers of each part, as JSON."""
-    return {part.name: list(map(graphs.describe, part.layers)) for part in parts}
 
 
 def _new_parts(proposal: Proposal, winner: BuiltEnsemble) -> list[Part]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import keras
 
@@ -48,7 +49,7 @@ class Generator(subnetwork.Generator):
 
     def __init__(
         self,
-        feature_columns: Iterable[Any] | None = None,
+        feature_columns: Iterable[object] | None = None,
         optimizer: OptimizerLike | None = None,
         layer_size: int = 32,
         initial_num_layers: int = 0,
@@ -58,7 +59,7 @@ class Generator(subnetwork.Generator):
     ) -> None:
         if feature_columns is not None:
             # A set of columns has no order of its own.
-            feature_columns = sorted(feature_columns, key=lambda c: getattr(c, "name", c))
+            feature_columns = sorted(feature_columns, key=lambda c: str(getattr(c, "name", c)))
             if not feature_columns:
                 raise invalid("feature_columns", _OWNER, "None or at least one column", [])
         optimizer = optimizer or (lambda: keras.optimizers.Adam(_LEARNING_RATE))
@@ -78,7 +79,7 @@ class Generator(subnetwork.Generator):
 
     def generate_candidates(
         self,
-        previous_ensemble: Any,
+        previous_ensemble: subnetwork.Ensemble | None,
         iteration_number: int,
         previous_ensemble_reports: Sequence[subnetwork.MaterializedReport],
         all_reports: Sequence[subnetwork.MaterializedReport],
@@ -86,7 +87,7 @@ class Generator(subnetwork.Generator):
         """Returns the two builders."""
         depth = self._first.depth
         if previous_ensemble is not None:
-            depth = previous_ensemble.subnetworks[-1].shared["num_layers"]
+            depth = cast(Mapping[str, int], previous_ensemble.subnetworks[-1].shared)["num_layers"]
         seed = None if self._seed is None else f"{self._seed}/{iteration_number}"
         return [dataclasses.replace(self._first, depth=d, seed=seed) for d in (depth, depth + 1)]
 
@@ -113,30 +114,20 @@ class _DenseBuilder(subnetwork.Builder):
     ) -> subnetwork.Subnetwork:
         # A user's builder that wraps this one need not pass it on.
         preprocessing = preprocessing or Preprocessing(BinaryClassHead(), Distribution(), None)
-        if self.seed is None:
-            return self._build(features, logits_dimension, preprocessing)
-        with seeded(self.seed, self.depth):
-            return self._build(features, logits_dimension, preprocessing)
-
-    def _build(
-        self,
-        features: Symbolic,
-        logits_dimension: int | Mapping[str, int],
-        preprocessing: Preprocessing,
-    ) -> subnetwork.Subnetwork:
-        hidden = preprocessing.inputs(features, self.feature_columns)
-        for _ in range(self.depth):
-            hidden = keras.layers.Dense(self.layer_size, "relu")(hidden)
-            if self.dropout:
-                hidden = keras.layers.Dropout(self.dropout)(hidden)
-        if isinstance(logits_dimension, Mapping):
-            logits = {
-                head: preprocessing.logits(keras.layers.Dense(n)(hidden), head)
-                for head, n in logits_dimension.items()
-            }
-            hidden = dict.fromkeys(logits, hidden)
-        else:
-            logits = preprocessing.logits(keras.layers.Dense(logits_dimension)(hidden))
+        with contextlib.nullcontext() if self.seed is None else seeded(self.seed, self.depth):
+            hidden = preprocessing.inputs(features, self.feature_columns)
+            for _ in range(self.depth):
+                hidden = keras.layers.Dense(self.layer_size, "relu")(hidden)
+                if self.dropout:
+                    hidden = keras.layers.Dropout(self.dropout)(hidden)
+            if isinstance(logits_dimension, Mapping):
+                logits = {
+                    head: preprocessing.logits(keras.layers.Dense(n)(hidden), head)
+                    for head, n in logits_dimension.items()
+                }
+                hidden = dict.fromkeys(logits, hidden)
+            else:
+                logits = preprocessing.logits(keras.layers.Dense(logits_dimension)(hidden))
         shared = {"num_layers": self.depth}
         self._scaled = preprocessing.loss
         return subnetwork.Subnetwork(hidden, logits, math.sqrt(self.depth), shared=shared)

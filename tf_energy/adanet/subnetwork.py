@@ -1,4 +1,4 @@
-"""The search space: subnetworks, their builders and reports, and generators of builders."""
+"""The search space: subnetworks and their ensembles, builders, reports and generators."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -15,7 +14,6 @@ import tensorflow as tf
 from tf_energy._checks import invalid
 from tf_energy._runtime.compiler import Nested
 from tf_energy.estimator import Loss, Summary, TrainOpSpec, graphs
-from tf_energy.estimator.features import functional
 from tf_energy.estimator.inputs import Input, Symbolic
 from tf_energy.estimator.train_ops import TrainOp
 
@@ -56,7 +54,7 @@ class Subnetwork:
     logits: Symbolic
     complexity: tf.Tensor | float
     persisted_tensors: object = None
-    shared: Any = None
+    shared: object = None
     local_init_ops: object = None
     _: dataclasses.KW_ONLY
     name: str = ""
@@ -78,12 +76,29 @@ class Subnetwork:
     @functools.cached_property
     def model(self) -> keras.Model:
         """This subnetwork alone, from features to logits. It shares the ensemble's weights."""
-        return functional(graphs.used_inputs(self.features, self.logits), self.logits)
+        return graphs.model_of(self.features, self.logits)
 
     @property
     def tensors(self) -> list[keras.KerasTensor]:
         """Every symbolic tensor that it offers."""
         return graphs.symbolic([self.logits, self.last_layer, self.shared, self.persisted_tensors])
+
+
+class Ensemble:
+    """An ensemble of subnetworks. Subclasses give these as attributes or properties.
+
+    Attributes:
+        logits: Symbolic `(batch, logits_dimension)` logits, or a dict of them by head name.
+        subnetworks: The members, oldest first.
+        predictions: Further symbolic `(batch, ...)` predictions, to predict and export by name.
+
+    An ensemble may also have a `complexity_regularization`, a scalar or a function that returns
+    one. It is added to the loss, once, in training and in selection.
+    """
+
+    logits: Symbolic
+    subnetworks: Sequence[Subnetwork]
+    predictions: Mapping[str, keras.KerasTensor] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,16 +117,16 @@ class Report:
 
     hparams: Mapping[str, Scalar]
     attributes: Mapping[str, Scalar | tf.Tensor | Callable[[], object]]
-    metrics: Mapping[str, Any]
+    metrics: Mapping[str, keras.KerasTensor | keras.Metric | Callable[..., tf.Tensor]]
 
     def __post_init__(self) -> None:
         for value in self.hparams.values():
             if not isinstance(value, Scalar | np.generic):
                 raise invalid("hparams", "Report", "numbers, bools or strings", value)
-        for value in self.metrics.values():
-            if not callable(value) and not keras.backend.is_keras_tensor(value):
+        for metric in self.metrics.values():
+            if not callable(metric) and not keras.backend.is_keras_tensor(metric):
                 allowed = "symbolic tensors, Keras metrics or functions of (labels, logits)"
-                raise invalid("metrics", "Report", allowed, value)
+                raise invalid("metrics", "Report", allowed, metric)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +146,7 @@ class MaterializedReport:
     name: str
     hparams: Mapping[str, Scalar]
     attributes: Mapping[str, Scalar]
-    metrics: Mapping[str, Any]
+    metrics: Mapping[str, float]
     included_in_final_ensemble: bool = False
 
 
@@ -179,7 +194,7 @@ class Builder(abc.ABC):
         training: None,
         iteration_step: tf.Variable,
         summary: Summary,
-        previous_ensemble: Any = None,
+        previous_ensemble: Ensemble | None = None,
     ) -> Subnetwork:
         """Applies Keras layers to the features. Called once an iteration.
 
@@ -207,7 +222,7 @@ class Builder(abc.ABC):
         labels: Callable[[], Nested[tf.Tensor]],
         iteration_step: tf.Variable,
         summary: Summary,
-        previous_ensemble: Any,
+        previous_ensemble: Ensemble | None,
     ) -> TrainOp | TrainOpSpec:
         """Says how the subnetwork trains.
 
@@ -248,7 +263,7 @@ class Generator(abc.ABC):
     @abc.abstractmethod
     def generate_candidates(
         self,
-        previous_ensemble: Any,
+        previous_ensemble: Ensemble | None,
         iteration_number: int,
         previous_ensemble_reports: Sequence[MaterializedReport],
         all_reports: Sequence[MaterializedReport],
@@ -278,13 +293,19 @@ class SimpleGenerator(Generator):
 
     def generate_candidates(
         self,
-        previous_ensemble: Any,
+        previous_ensemble: Ensemble | None,
         iteration_number: int,
         previous_ensemble_reports: Sequence[MaterializedReport],
         all_reports: Sequence[MaterializedReport],
     ) -> Sequence[Builder]:
         """Returns the builders."""
         return list(self._builders)
+
+
+def penalty_of(ensemble: Ensemble) -> tf.Tensor | float:
+    """Returns an ensemble's `complexity_regularization`, or 0."""
+    penalty = getattr(ensemble, "complexity_regularization", None)
+    return 0.0 if penalty is None else penalty() if callable(penalty) else penalty
 
 
 def as_rows(tensor: keras.KerasTensor) -> keras.KerasTensor:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_energy._checks import check_format_version, invalid
 from tf_energy._losses import Link, PointwiseLoss, Tweedie
+from tf_energy._runtime.records import State
 
 if TYPE_CHECKING:
     from xgboost import Booster
@@ -106,7 +107,7 @@ class Trees(keras.Layer):
         }
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
+    def from_config(cls, config: State) -> Self:
         """Returns the layer that `get_config` described, with empty tables."""
         arguments = dict(config)
         check_format_version(cls.__name__, arguments.pop("format_version"), FORMAT_VERSION)
@@ -149,7 +150,7 @@ class Trees(keras.Layer):
         return layer
 
 
-def describe(booster: Booster) -> dict[str, Any]:
+def describe(booster: Booster) -> State:
     """Returns the `learner` of a booster's JSON model, if it is made of plain trees."""
     learner = json.loads(booster.save_raw("json"))["learner"]
     kind = learner["gradient_booster"]["name"]
@@ -171,7 +172,7 @@ def objective_of(loss: PointwiseLoss) -> dict[str, str | float]:
 
 
 def _memberships(
-    trees: Sequence[Mapping[str, Any]], roots: np.ndarray, nodes: int, categories: Sequence[int]
+    trees: Sequence[State], roots: np.ndarray, nodes: int, categories: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where each categorical node's code 0 lies in a table of the codes that go right."""
     starts, marked, end = np.zeros(nodes, int), [], 1

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from tf_energy import estimator
 from tf_energy._losses import PointwiseLoss
-from tf_energy.adanet.column_layers import Encoding
+from tf_energy.adanet.preprocessing import Encoding
 from tf_energy.estimator.heads import PredictionKey
 
 

@@ -16,7 +16,7 @@ from scipy import linalg
 
 from tf_energy._losses import Array
 from tf_energy._threads import thread_map
-from tf_energy.adanet.column_layers import NetworkInput
+from tf_energy.adanet.preprocessing import NetworkInput
 from tf_energy.automl.folds import Deadline, Fitted, Folds
 from tf_energy.automl.model import EncodingLayer
 from tf_energy.lattice.ops.curves import piecewise_linear

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from tf_energy._checks import check_format_version
 from tf_energy._losses import Link
-from tf_energy.adanet.column_layers import ColumnCodes, Encoding, NetworkInput
 from tf_energy.adanet.ensemble import Mixture
+from tf_energy.adanet.preprocessing import ColumnCodes, Encoding, NetworkInput
 from tf_energy.adanet.trees import Trees
 from tf_energy.lattice.premade.frozen import FrozenModel
 from tf_energy.lattice.premade.table_model import TableModel

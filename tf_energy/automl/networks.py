@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_energy import estimator
 from tf_energy._runtime import jit, map_blocks
-from tf_energy.adanet.column_layers import NetworkInput
+from tf_energy.adanet.preprocessing import NetworkInput
 from tf_energy.automl.folds import Deadline, Fitted, Folds, LossHead
 from tf_energy.automl.model import EncodingLayer
 from tf_energy.lattice.ops.curves import piecewise_linear

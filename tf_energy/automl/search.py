@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tf_energy import _tables, adanet, estimator
 from tf_energy._losses import Link
-from tf_energy.adanet.column_layers import MAX_CATEGORIES, Encoding
+from tf_energy.adanet.preprocessing import MAX_CATEGORIES, Encoding
 from tf_energy.automl.boosting import fit_trees
 from tf_energy.automl.folds import Deadline, Fitted, Folds, LossHead, mean_loss
 from tf_energy.automl.groups import Residuals

@@ -9,25 +9,24 @@ import os
 import random
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_energy import serving
-from tf_energy._checks import check_integer, check_list, check_number, invalid
+from tf_energy._checks import check_limit, check_list, check_number, invalid
 from tf_energy._progress import progress_bar
 from tf_energy._runtime import check_process, require_tensorflow
 from tf_energy._runtime.distribution import Distribution, check_role
 from tf_energy._runtime.records import State
 from tf_energy._runtime.steps import uninterrupted
-from tf_energy.estimator import checkpoints, evaluation, inputs
-from tf_energy.estimator.evaluation import MetricFunction, Outputs
+from tf_energy.estimator import checkpoints, features, inputs
+from tf_energy.estimator.evaluation import MetricFunction, Metrics, Outputs
 from tf_energy.estimator.heads import Head, PredictionKey, with_head
 from tf_energy.estimator.hooks import Hook, HookRunner, RunContext
-from tf_energy.estimator.inputs import Features, Input
+from tf_energy.estimator.inputs import Examples, Features, Input
 from tf_energy.estimator.streams import InputPosition, Stream
 from tf_energy.estimator.summaries import Summary, folder_name
 
@@ -67,10 +66,9 @@ class RunConfig:
     def __post_init__(self) -> None:
         if self.jit_compile not in (True, False, "auto"):
             raise invalid("jit_compile", "RunConfig", "True, False or 'auto'", self.jit_compile)
-        least = {"tf_random_seed": 0, "save_summary_steps": 0, "save_checkpoints_steps": 1}
-        for name, minimum in least.items():
-            if getattr(self, name) is not None:
-                check_integer(name, "RunConfig", getattr(self, name), minimum)
+        check_limit("tf_random_seed", "RunConfig", self.tf_random_seed, 0)
+        check_limit("save_summary_steps", "RunConfig", self.save_summary_steps, 0)
+        check_limit("save_checkpoints_steps", "RunConfig", self.save_checkpoints_steps)
         if self.save_checkpoints_secs is not None:
             check_number("save_checkpoints_secs", "RunConfig", self.save_checkpoints_secs, 0)
 
@@ -151,17 +149,18 @@ class BaseEstimator(abc.ABC):
             raise invalid("head", owner, "a head from `tf_energy.estimator`", head)
         if not isinstance(config, RunConfig | None):
             raise invalid("config", owner, "a `tf_energy.estimator.RunConfig`", config)
-        given = {"model_dir": model_dir, "tf_random_seed": seed}
-        overrides: dict[str, Any] = {k: value for k, value in given.items() if value is not None}
-        self.config = dataclasses.replace(config or RunConfig(), **overrides)
+        config = config or RunConfig()
+        folder = config.model_dir if model_dir is None else model_dir
+        seed = config.tf_random_seed if seed is None else seed
+        self.config = dataclasses.replace(config, model_dir=folder, tf_random_seed=seed)
         self.head = head
-        folder, seed = self.config.model_dir, self.config.tf_random_seed
         self._folder = None if folder is None else checkpoints.local_folder(folder)
         self._distribution = Distribution.resolve(self.config.train_distribute, trains=False)
         self._metric_fn = metric_fn
         self._seed = random.getrandbits(31) if seed is None else int(seed)
+        self._schema: features.Schema | None = None
         self._is_open = False
-        self._stamp: list[int] | None = None
+        self._checksums: list[int] | None = None
         self._unfinished: State | None = None
         self._position = InputPosition(self._distribution, self._sample_rows)
         self._saved_at = time.monotonic()
@@ -205,8 +204,10 @@ class BaseEstimator(abc.ABC):
         """
         if steps is not None and max_steps is not None:
             raise invalid("max_steps", "train", "None when `steps` is given", max_steps)
-        limits = {"steps": steps, "max_steps": max_steps}
-        request = [v if v is None else check_integer(k, "train", v) for k, v in limits.items()]
+        request = [
+            check_limit("steps", "train", steps),
+            check_limit("max_steps", "train", max_steps),
+        ]
         hooks = check_list("hooks", "train", hooks)
         check_role()
         first_step = self._saved_step = self.global_step
@@ -216,8 +217,11 @@ class BaseEstimator(abc.ABC):
         last_step = max_steps if steps is None else first_step + steps
         if not resumed and self._is_done(last_step):
             return self
-        self._distribution.on_chief(lambda: checkpoints.check_unchanged(self._folder, self._stamp))
-        stream = self._open_stream(input_fn, resumed)
+        self._distribution.on_chief(
+            lambda: checkpoints.check_unchanged(self._folder, self._checksums)
+        )
+        self._before_reading(input_fn, resumed, steps or max_steps, hooks)
+        stream = self._position.open(input_fn, resumed)
         training = Training(stream, hooks, first_step, last_step, resumed)
         if stream.is_endless and last_step is None and not self._ends_by_itself(training):
             raise inputs.endless_error("train", ", or set a limit such as `max_steps`")
@@ -244,7 +248,7 @@ class BaseEstimator(abc.ABC):
         name: str | None = None,
         *,
         hooks: Iterable[Hook] | None = None,
-    ) -> dict[str, Any]:
+    ) -> Metrics:
         """Measures the model on one pass of `input_fn`, or on its first `steps` batches.
 
         Args:
@@ -256,17 +260,9 @@ class BaseEstimator(abc.ABC):
         Returns:
             The head's metrics, those of `metric_fn`, and `global_step`, by name.
         """
-        self._open()
-        self._model()
         blocks = inputs.read_blocks(input_fn, "evaluate", steps, self._distribution)
-        results = evaluation.evaluate(
-            lambda features: {"": self._outputs(features)},
-            self.head,
-            self._with_progress("evaluate", self._with_hooks(hooks, blocks)),
-            self._distribution,
-            self._metric_fn,
-        )[""]
-        results = self._complete(results)
+        blocks = self._watched(blocks, hooks, self.model)
+        results = self._evaluate(self._with_progress("evaluate", blocks))
         summary = self._summary(f"eval_{name}" if name else "eval")
         summary.write(self._steps_taken(), results)
         summary.close()
@@ -291,13 +287,12 @@ class BaseEstimator(abc.ABC):
         Returns:
             An iterator of dicts from the names of the head's predictions to NumPy arrays.
         """
-        self._open()
-        self._model()
+        blocks = inputs.read_blocks(input_fn, "predict", needs_end=False)
+        blocks = self._watched(blocks, hooks, self.model)
         wanted = [predict_keys] if isinstance(predict_keys, str) else predict_keys
 
         def generate() -> Iterator[dict[PredictionKey, np.ndarray]]:
-            blocks = inputs.read_blocks(input_fn, "predict", needs_end=False)
-            for table in self._with_hooks(hooks, blocks):
+            for table in blocks:
                 found = self._outputs(table.features).predictions(self.head)
                 if any(key not in found for key in wanted or ()):
                     raise invalid("predict_keys", "predict", f"among {list(found)}", predict_keys)
@@ -327,20 +322,19 @@ class BaseEstimator(abc.ABC):
         """
         folder = base_dir or export_dir_base
         if folder is None or (base_dir and export_dir_base):
-            raise invalid(
-                "base_dir", "export_saved_model", "given once", [base_dir, export_dir_base]
-            )
+            given = [base_dir, export_dir_base]
+            raise invalid("base_dir", "export_saved_model", "given once", given)
         self._open()
         return self._distribution.on_chief(lambda: serving.export(self, folder))
 
     def serving_spec(self) -> serving.ServingSpec:
         """Tells `tf_energy.export` to serve the head's predictions from raw features."""
-        self._open()
+        model = self.model
         spec, layout = self._logits_spec()
 
         def predictions(outputs: dict[str, tf.Tensor]) -> dict[PredictionKey, tf.Tensor]:
             logits, extras = tf.nest.pack_sequence_as(layout, list(outputs.values()))
-            return Outputs(logits, extras).predictions(self.head)
+            return Outputs(self.head.logits_from(model, logits), extras).predictions(self.head)
 
         return with_head(spec, self.head, predictions)
 
@@ -355,6 +349,10 @@ class BaseEstimator(abc.ABC):
     @abc.abstractmethod
     def _outputs(self, features: Features) -> Outputs:
         """Runs the model on raw features, in inference mode."""
+
+    @abc.abstractmethod
+    def _evaluate(self, tables: Iterable[Examples]) -> Metrics:
+        """The results of `evaluate`, but for the global step."""
 
     @abc.abstractmethod
     def _logits_spec(self) -> tuple[serving.ServingSpec, object]:
@@ -376,6 +374,11 @@ class BaseEstimator(abc.ABC):
     def _describe(self) -> State:
         """What, besides the head, a checkpoint must agree on before anything is built."""
 
+    def _before_reading(  # noqa: B027
+        self, input_fn: Input, resumed: bool, limit: int | None, hooks: Sequence[Hook]
+    ) -> None:
+        """Called by `train`, with its step limit, just before it opens its input."""
+
     def _is_done(self, last_step: int | None) -> bool:
         return last_step is not None and self._steps_taken() >= last_step
 
@@ -387,35 +390,27 @@ class BaseEstimator(abc.ABC):
             return training.stream.length
         return training.last_step - training.first_step
 
-    def _complete(self, results: dict[str, Any]) -> dict[str, Any]:
-        """Turns the model's metrics and `penalty` into the results of `evaluate`."""
-        results["loss"] += results.pop("penalty")
-        return results
-
     @property
     def _shows_progress(self) -> bool:
         return self.config.progress and self._distribution.is_chief
 
-    def _with_progress(
-        self, title: str, tables: Iterable[inputs.Examples]
-    ) -> Iterator[inputs.Examples]:
+    def _with_progress(self, title: str, tables: Iterable[Examples]) -> Iterator[Examples]:
         with progress_bar(title, None, self._shows_progress, "row") as bar:
             for table in tables:
                 yield table
                 bar.update(table.rows)
 
-    def _with_hooks(
-        self, hooks: Iterable[Hook] | None, tables: Iterable[inputs.Examples]
-    ) -> Iterator[inputs.Examples]:
-        """Yields the tables, with hooks called around the work on each."""
-        runners = [
-            HookRunner(hook, None, False, True) for hook in check_list("hooks", "a run", hooks)
-        ]
-        variables = self._model().variables if runners else ()
+    def _watched(
+        self, tables: Iterable[Examples], hooks: Iterable[Hook] | None, model: keras.Model
+    ) -> Iterator[Examples]:
+        """Yields the tables if they suit the model, with hooks called around the work on each."""
+        runners = [HookRunner(hook) for hook in check_list("hooks", "a run", hooks)]
+        variables = model.variables if runners else ()
         context = RunContext(0, self._steps_taken(), 0, math.nan, {}, variables, self.evaluate)
         for runner in runners:
             runner.begin()
         for table in tables:
+            features.check_kinds(table.features, self._schema)
             for runner in runners:
                 runner.before(context)
             yield table
@@ -428,10 +423,9 @@ class BaseEstimator(abc.ABC):
             runner.call("end", context)
 
     def _summary(self, *path: str) -> Summary:
-        folder: Path | None = None
         if self._folder and self._distribution.is_chief and self.config.save_summary_steps:
-            folder = self._folder.joinpath(*map(folder_name, path))
-        return Summary(folder)
+            return Summary(self._folder.joinpath(*map(folder_name, path)))
+        return Summary()
 
     def _open(self) -> None:
         """Takes up the checkpoint, if there is one. Only the chief needs to see the folder."""
@@ -441,8 +435,8 @@ class BaseEstimator(abc.ABC):
         may_reopen = self._position.stream is None and self._distribution.workers == 1
         if self._is_open and (self._steps_taken() or not may_reopen):
             return
-        stamp = checkpoints.stamp(folder) if self._distribution.is_chief else None
-        if self._is_open and stamp == self._stamp:
+        checksums = checkpoints.checksums(folder) if self._distribution.is_chief else None
+        if self._is_open and checksums == self._checksums:
             return
         self._is_open = False
         state, self._seed = self._distribution.on_chief(
@@ -454,10 +448,7 @@ class BaseEstimator(abc.ABC):
             self._seed = state["seed"]
             self._set_state(state["state"])
             self._unfinished, self._position.stored = state["unfinished"], state["input"]
-        self._is_open, self._stamp = True, stamp
-
-    def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
-        return self._position.open(input_fn, resumed)
+        self._is_open, self._checksums = True, checksums
 
     def _report(self, steps: int) -> None:
         """Shows progress, and writes a checkpoint if one is due."""
@@ -479,5 +470,5 @@ class BaseEstimator(abc.ABC):
                 "state": self._get_state(),
             }
             with uninterrupted():
-                self._stamp = checkpoints.save(self._folder, state, self._stamp)
+                self._checksums = checkpoints.save(self._folder, state, self._checksums)
         self._saved_at, self._saved_step = time.monotonic(), self._steps_taken()

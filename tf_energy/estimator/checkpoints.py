@@ -46,7 +46,7 @@ def local_folder(model_dir: str | os.PathLike[str]) -> Path:
 
 
 def save(folder: Path, state: State, known: list[int] | None) -> list[int] | None:
-    """Replaces the checkpoint that has the stamp `known`, and returns the new stamp.
+    """Replaces the checkpoint that has the checksums `known`, and returns the new ones.
 
     A crash at any moment leaves the old one or the new one. Of two that save at once, one raises.
     """
@@ -57,10 +57,10 @@ def save(folder: Path, state: State, known: list[int] | None) -> list[int] | Non
             shutil.rmtree(leftover.parent)
         with atomic_path(folder / FILE_NAME) as path, path.open("wb") as file:
             records.write(file, {"format": FORMAT, "format_version": FORMAT_VERSION, **state})
-        return stamp(folder)
+        return checksums(folder)
 
 
-def stamp(folder: Path | None) -> list[int] | None:
+def checksums(folder: Path | None) -> list[int] | None:
     """Returns the checksums that tell one checkpoint from another, or `None` if there is none."""
     if folder is None or not (folder / FILE_NAME).exists():
         return None
@@ -73,7 +73,7 @@ def stamp(folder: Path | None) -> list[int] | None:
 
 def check_unchanged(folder: Path | None, known: list[int] | None) -> None:
     """Refuses to go on if saving would replace a checkpoint other than the `known` one."""
-    if stamp(folder) not in (None, known):
+    if checksums(folder) not in (None, known):
         raise ValueError(
             f"Another estimator has written the checkpoint in {folder} since this one last read "
             "or wrote it. It was not changed. Make a new estimator to go on from it, or use "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -18,6 +18,8 @@ from tf_energy.estimator.inputs import Examples, Features, Logits
 from tf_energy.estimator.user_code import call_with_declared
 
 MetricFunction = Callable[..., Mapping[str, keras.Metric | ArrayLike]]
+# By name. A user's Keras metric may give a list instead.
+Metrics = dict[str, float]
 
 
 class Outputs(NamedTuple):
@@ -57,7 +59,7 @@ class Averages:
                 totals[name] = {"sum": rows * np.mean(np.asarray(value, np.float64)), "rows": rows}
         return totals
 
-    def results(self, totals: metrics.Totals) -> dict[str, Any]:
+    def results(self, totals: metrics.Totals) -> Metrics:
         """Returns each metric's value from the totals of all blocks."""
         results = {}
         for name, total in totals.items():
@@ -85,7 +87,7 @@ def evaluate(
     tables: Iterable[Examples],
     distribution: Distribution,
     metric_fn: MetricFunction | None = None,
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Metrics]:
     """Returns the metrics of each model that `forward` runs on raw features, with its `penalty`."""
     totals: metrics.Totals = {}
     averages = Averages()

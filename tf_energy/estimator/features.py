@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_energy._checks import check_columns, invalid
-from tf_energy._runtime.compiler import NestedTensors
+from tf_energy._runtime.compiler import NestedTensors, leaves
 from tf_energy._runtime.records import State
 from tf_energy._tables import TIMES, Column, as_text, check_kind, read_column
 from tf_energy._tables.categories import as_ids
 from tf_energy.estimator.inputs import Examples, Features, Symbolic
 
 # The structure, row shapes and dtypes of an input's features, as `describe` gives them.
-Blueprint: TypeAlias = State
+Schema: TypeAlias = State
 
 
 def without(features: Features, names: Collection[str]) -> Features:
@@ -30,7 +29,7 @@ def without(features: Features, names: Collection[str]) -> Features:
     return features
 
 
-def describe(features: Any, *others: Any, name: str = "features") -> Blueprint:
+def describe(features: Features, *others: Features, name: str = "features") -> Schema:
     """Returns the structure, row shapes and dtypes of some rows, as JSON.
 
     Args:
@@ -39,11 +38,12 @@ def describe(features: Any, *others: Any, name: str = "features") -> Blueprint:
         name: For error messages.
     """
     if isinstance(features, Mapping):
-        parts = {k: describe(features[k], *(o[k] for o in others), name=k) for k in features}
+        alike = cast(Sequence[Mapping[str, Features]], others)
+        parts = {k: describe(features[k], *(each[k] for each in alike), name=k) for k in features}
         return {"dict": parts, "order": list(map(str, parts))}
     if isinstance(features, list | tuple):
         return {"list": [describe(*parts) for parts in zip(features, *others, strict=True)]}
-    axes = zip(*(column.shape[1:] for column in (features, *others)), strict=True)
+    axes = zip(*(column.shape[1:] for column in leaves([features, others])), strict=True)
     shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
     described = {"shape": shape, "dtype": as_tensor(features, name).dtype.name}
     if isinstance(features, Column) and not features.gaps().all():
@@ -51,14 +51,14 @@ def describe(features: Any, *others: Any, name: str = "features") -> Blueprint:
     return described if isinstance(features, Column) else described | {"kind": "number"}
 
 
-def column_order(description: Blueprint) -> list[str]:
+def column_order(schema: Schema) -> list[str]:
     """Returns the described columns as the table had them; by name in a version 1 checkpoint."""
-    return description.get("order") or sorted(description.get("dict", ()))
+    return schema.get("order") or sorted(schema.get("dict", ()))
 
 
-def check_kinds(features: Features, description: Blueprint | None) -> None:
+def check_kinds(features: Features, schema: Schema | None) -> None:
     """Refuses columns that were times in training and are numbers now, and the like."""
-    for name, part in (description or {}).get("dict", {}).items():
+    for name, part in (schema or {}).get("dict", {}).items():
         column = features.get(name) if isinstance(features, Mapping) else None
         is_checked = isinstance(column, Column) or (
             part.get("kind") in TIMES and isinstance(column, np.ndarray)
@@ -67,7 +67,7 @@ def check_kinds(features: Features, description: Blueprint | None) -> None:
             check_kind(read_column(name, column), part.get("kind"))
 
 
-def describe_sample(sample: Sequence[Examples], weight_columns: Collection[str]) -> Blueprint:
+def schema_of(sample: Sequence[Examples], weight_columns: Collection[str]) -> Schema:
     """Describes the features of the first tables of an input."""
     return describe(*(without(table.features, weight_columns) for table in sample))
 
@@ -77,20 +77,20 @@ def layer_name(text: str) -> str:
     return re.sub(r"^[^A-Za-z0-9]|[^A-Za-z0-9_.-]", ".", str(text))
 
 
-def placeholders(description: Blueprint, name: str = "features") -> Symbolic:
+def placeholders(schema: Schema, name: str = "features") -> Symbolic:
     """Returns `keras.Input`s in the structure that `describe` recorded."""
-    if "dict" in description:
+    if "dict" in schema:
         made: dict[str, keras.KerasTensor] = {}
-        for key, part in description["dict"].items():
+        for key, part in schema["dict"].items():
             plain = layer_name(key)
             made[key] = placeholders(part, plain if plain == key else f"column{len(made)}.{plain}")
-        for position, key in enumerate(column_order(description)):
+        for position, key in enumerate(column_order(schema)):
             if key in made and not tf.nest.is_nested(made[key]):
                 made[key].table_position = position
         return made
-    if "list" in description:
-        return [placeholders(part, f"{name}_{i}") for i, part in enumerate(description["list"])]
-    return keras.Input(description["shape"], dtype=description["dtype"], name=name)
+    if "list" in schema:
+        return [placeholders(part, f"{name}_{i}") for i, part in enumerate(schema["list"])]
+    return keras.Input(schema["shape"], dtype=schema["dtype"], name=name)
 
 
 def as_tensor(
@@ -99,10 +99,12 @@ def as_tensor(
     """Returns a column as a tensor: times as seconds, and a gap as NaN or the empty string.
 
     Args:
-        column: An array, a tensor or a `Column`.
+        column: An array, a tensor or a `Column`. A symbolic tensor passes through.
         name: For error messages.
         wanted: The dtype that a model takes, which decides for dates and for numbers in text.
     """
+    if keras.backend.is_keras_tensor(column):
+        return column
     is_typed = isinstance(column, np.ndarray) and column.dtype.kind in "OMm"
     if not (is_typed or isinstance(column, Column)):
         return tf.convert_to_tensor(column)
@@ -129,7 +131,7 @@ def as_arrays(features: Features) -> NestedTensors:
     return tf.nest.map_structure(lambda c: np.asarray(c) if isinstance(c, Column) else c, features)
 
 
-def conform(features: Any, wanted: Any, name: str = "features") -> Any:
+def conform(features: Features, wanted: Symbolic, name: str = "features") -> NestedTensors:
     """Returns the features that the `keras.Input`s in `wanted` stand for, in their dtypes."""
     if isinstance(wanted, Mapping):
         columns = _select(features, wanted)
@@ -138,13 +140,13 @@ def conform(features: Any, wanted: Any, name: str = "features") -> Any:
         if not isinstance(features, list | tuple) or len(features) != len(wanted):
             raise invalid(name, "the input", f"a list of {len(wanted)} arrays", type(features))
         return [conform(*pair, name) for pair in zip(features, wanted, strict=True)]
-    if tf.nest.is_nested(features):
-        raise invalid(name, "the input", f"one array of shape {wanted.shape}", type(features))
-    column = (
-        features
-        if keras.backend.is_keras_tensor(features)
-        else as_tensor(features, name, wanted.dtype)
-    )
+    return _conform_column(features, wanted, name)
+
+
+def _conform_column(raw: tf.Tensor, wanted: keras.KerasTensor, name: str) -> tf.Tensor:
+    if tf.nest.is_nested(raw):
+        raise invalid(name, "the input", f"one array of shape {wanted.shape}", type(raw))
+    column = as_tensor(raw, name, wanted.dtype)
     shape, dtype = tuple(column.shape[1:]), tf.as_dtype(column.dtype)
     if shape != wanted.shape[1:] and {shape, wanted.shape[1:]} == {(), (1,)}:
         column = keras.ops.expand_dims(column, 1) if shape == () else keras.ops.squeeze(column, 1)
@@ -171,7 +173,7 @@ def conform(features: Any, wanted: Any, name: str = "features") -> Any:
     return cast
 
 
-def _select(features: Features, names: Collection[str]) -> dict[str, Any]:
+def _select(features: Features, names: Collection[str]) -> dict[str, Features]:
     present = features if isinstance(features, Mapping) else {}
     check_columns(names, present)
     return {name: present[name] for name in names}
@@ -192,8 +194,9 @@ def arrange_for(
     wanted = known[0] if isinstance(model, keras.Sequential) else model.input
     if isinstance(features, Mapping) and not isinstance(wanted, Mapping):
         if len(known) > 1 or known[0].name in features:
-            columns = conform(features, {tensor.name: tensor for tensor in known})
-            return keras.tree.pack_sequence_as(wanted, list(columns.values()))
+            columns = _select(features, [tensor.name for tensor in known])
+            conformed = [conform(columns[tensor.name], tensor, tensor.name) for tensor in known]
+            return keras.tree.pack_sequence_as(wanted, conformed)
         features = _side_by_side(features, names)
     if len(known) == 1 and not tf.nest.is_nested(features):
         features = keras.tree.pack_sequence_as(wanted, [features])
@@ -209,7 +212,7 @@ def _side_by_side(features: Features, names: Collection[str]) -> tf.Tensor:
         order = sorted(features, key=lambda n: (getattr(features[n], "table_position", 0), n))
         features = _select(features, order)
     named = [
-        (name, column if keras.backend.is_keras_tensor(column) else as_tensor(column, name))
+        (name, as_tensor(column, name))
         for name, part in features.items()
         for column in tf.nest.flatten(part)
     ]
@@ -228,10 +231,3 @@ def as_matrix(column: tf.Tensor) -> tf.Tensor:
         column = keras.ops.reshape(column, (-1, math.prod(column.shape[1:])))
     floatx = keras.config.floatx()
     return column if column.dtype == floatx else keras.ops.cast(column, floatx)
-
-
-def functional(inputs: Symbolic, outputs: Symbolic, name: str | None = None) -> keras.Model:
-    """Returns `keras.Model(inputs, outputs)`, where a column's name need not suit a layer."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
-        return keras.Model(inputs, outputs, name=name)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 import keras
 import tensorflow as tf
@@ -15,6 +17,7 @@ from tf_energy._runtime.internals import Node, node_of
 from tf_energy._runtime.records import State
 from tf_energy.estimator.features import conform
 from tf_energy.estimator.inputs import Features, Symbolic, Variable
+from tf_energy.serving import ServingSpec, keras_models
 
 T = TypeVar("T")
 
@@ -76,6 +79,21 @@ def used_inputs(inputs: Symbolic, outputs: object) -> Symbolic:
     return {key: part for key, part in inputs.items() if used & set(map(id, symbolic(part)))}
 
 
+def model_of(inputs: Symbolic, outputs: Symbolic, name: str | None = None) -> keras.Model:
+    """Returns the Keras model from the `used_inputs` to `outputs`."""
+    with warnings.catch_warnings():  # A column's name need not suit a layer.
+        warnings.filterwarnings("ignore", "When providing `inputs` as a dict")
+        return keras.Model(used_inputs(inputs, outputs), outputs, name=name)
+
+
+def serving_spec(inputs: Symbolic, outputs: Symbolic) -> ServingSpec:
+    """Returns the spec that serves `outputs`."""
+    spec = keras_models.serving_spec(model_of(inputs, outputs))
+    # A Keras model does not list the variables that were given straight to `keras.ops`.
+    variables = distinct([*spec.variables, *variables_of(walk(outputs)[0])])
+    return dataclasses.replace(spec, variables=variables)
+
+
 def is_lookup(node: Node) -> bool:
     """Whether a call reads text or a table, which XLA cannot, and can run ahead of training."""
     reads_text = any(tensor.dtype == "string" for tensor in node.input_tensors)
@@ -108,7 +126,6 @@ class Section(keras.Layer):
     """The part of a graph between `outputs` and its inputs or `stop` nodes.
 
     Attributes:
-        nodes: The calls in it.
         sources: The symbolic tensors that it reads.
         layers: Its layers, from first to last.
     """
@@ -120,12 +137,10 @@ class Section(keras.Layer):
         outputs = distinct(outputs)
         nodes, sources = walk(outputs, stop)
         function = keras.Function(sources, outputs)
-        self.nodes, self.sources = frozenset(nodes), tuple(sources)
+        self.sources = tuple(sources)
         self._run, self._keys = function.call, tuple(map(id, outputs))
-        own = {node.operation for node in nodes}
-        self.layers = [
-            op for op in function.operations if isinstance(op, keras.Layer) and op in own
-        ]
+        own = {node.operation for node in nodes if isinstance(node.operation, keras.Layer)}
+        self.layers = [operation for operation in function.operations if operation in own]
         self.built = True
 
     def call(self, inputs: Sequence[tf.Tensor], training: bool | None = None) -> list[tf.Tensor]:
@@ -140,7 +155,7 @@ class Section(keras.Layer):
         return dict(zip(self._keys, outputs, strict=True))
 
 
-class Network:
+class Inference(Generic[T]):
     """Computes symbolic tensors from raw features, in inference mode.
 
     Args:
@@ -149,13 +164,13 @@ class Network:
         traced: Whether to trace a graph, which pays off beyond a few calls.
     """
 
-    def __init__(self, inputs: Symbolic, outputs: object, traced: bool = True) -> None:
+    def __init__(self, inputs: Symbolic, outputs: T, traced: bool = True) -> None:
         self._inputs, self._outputs = used_inputs(inputs, outputs), outputs
         self._tensors = distinct(symbolic(outputs))
         self._section = Section(self._tensors)
         self._run = jit(self._compute, xla=False, any_rows=True) if traced else self._compute
 
-    def __call__(self, raw: Features) -> Any:
+    def __call__(self, raw: Features) -> T:
         """Returns the outputs for `(rows, ...)` features."""
         values = self._run(conform(raw, self._inputs))
         return fill(self._outputs, bind(self._tensors, values))
@@ -169,7 +184,7 @@ def bind(placeholders: Symbolic, values: NestedTensors) -> dict[int, tf.Tensor]:
     return dict(zip(map(id, tf.nest.flatten(placeholders)), tf.nest.flatten(values), strict=True))
 
 
-def fill(structure: object, values: Mapping[int, tf.Tensor]) -> Any:
+def fill(structure: T, values: Mapping[int, tf.Tensor]) -> T:
     """Returns `structure` with each symbolic tensor replaced by its value."""
     return tf.nest.map_structure(
         lambda leaf: values[id(leaf)] if keras.backend.is_keras_tensor(leaf) else leaf, structure

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -52,7 +52,7 @@ class Head(abc.ABC):
 
     def __init__(
         self,
-        logits_dimension: Any,
+        logits_dimension: int,
         weight_column: str | None = None,
         loss_fn: LossFunction | None = None,
         name: str | None = None,
@@ -102,7 +102,7 @@ class Head(abc.ABC):
             allowed = f"of shape (batch, {self.logits_dimension}), for {self._owner}"
             raise invalid("logits", owner, allowed, shape)
 
-    def targets(self, table: Examples) -> Any:
+    def targets(self, table: Examples) -> Targets:
         """Returns a table's labels and weights as numbers, refusing any that do not fit."""
         labels, weights = (
             np.column_stack(list(part.values())) if isinstance(part, FrameColumns) else part
@@ -131,7 +131,7 @@ class Head(abc.ABC):
             return {name: own.labels for name, own in targets.items()}
         return targets.labels
 
-    def row_losses(self, logits: tf.Tensor, targets: Any) -> tf.Tensor:
+    def row_losses(self, logits: tf.Tensor, targets: Targets) -> tf.Tensor:
         """Computes the loss that training minimizes.
 
         Args:
@@ -151,7 +151,7 @@ class Head(abc.ABC):
             losses = (tf.squeeze if losses.shape[1] == 1 else tf.reduce_mean)(losses, axis=1)
         return losses * tf.cast(targets.weights, losses.dtype)
 
-    def totals(self, logits: tf.Tensor, targets: Any) -> Totals:
+    def totals(self, logits: tf.Tensor, targets: Targets) -> Totals:
         """Returns the sums over some rows from which `metrics` follow."""
         logits = np.asarray(logits, np.float64)
         weights = targets.weights.astype(np.float64)
@@ -367,9 +367,8 @@ class MultiClassHead(_ClassHead):
         return ids.astype(np.int32)
 
     def _own_losses(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        return super()._own_losses(
-            tf.one_hot(labels[:, 0], self.n_classes, dtype=logits.dtype), logits
-        )
+        one_hot = tf.one_hot(labels[:, 0], self.n_classes, dtype=logits.dtype)
+        return super()._own_losses(one_hot, logits)
 
     def _totals(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Totals:
         return {"means": {"accuracy": weights @ (logits.argmax(axis=1) == labels[:, 0])}}
@@ -440,6 +439,8 @@ class MultiHead(Head):
     25.0
     """
 
+    logits_dimension: dict[str, int]  # type: ignore[assignment]
+
     def __init__(self, heads: Sequence[Head], head_weights: Sequence[float] | None = None) -> None:
         names = [getattr(head, "name", None) for head in heads]
         if not names or not all(names) or len(set(names)) != len(names):
@@ -452,7 +453,8 @@ class MultiHead(Head):
             name: check_number("head_weights", "MultiHead", factor, 0)
             for name, factor in zip(self.heads, factors, strict=True)
         }
-        super().__init__({name: head.logits_dimension for name, head in self.heads.items()})
+        widths = {name: head.logits_dimension for name, head in self.heads.items()}
+        super().__init__(widths)  # type: ignore[arg-type]
 
     @property
     def weight_columns(self) -> set[str]:
@@ -481,7 +483,7 @@ class MultiHead(Head):
             for name, head in self.heads.items():
                 head.check_logits(logits[name], owner)
 
-    def targets(self, table: Examples) -> Any:
+    def targets(self, table: Examples) -> dict[str, Targets]:  # type: ignore[override]
         """Returns each head's targets."""
         labels, weights = table.labels, table.weights
         if not isinstance(labels, Mapping) or not set(labels) >= set(self.heads):
@@ -494,16 +496,15 @@ class MultiHead(Head):
             for name, head in self.heads.items()
         }
 
-    def row_losses(self, logits: Logits, targets: Any) -> tf.Tensor:
+    def row_losses(self, logits: Logits, targets: Mapping[str, Targets]) -> tf.Tensor:  # type: ignore[override]
         """Returns the `(batch,)` weighted sum of the heads' losses."""
-        return tf.add_n(
-            [
-                self.head_weights[name] * self.heads[name].row_losses(own, targets[name])
-                for name, own in self._split(logits).items()
-            ]
-        )
+        losses = [
+            self.head_weights[name] * self.heads[name].row_losses(own, targets[name])
+            for name, own in self._split(logits).items()
+        ]
+        return tf.add_n(losses)
 
-    def totals(self, logits: Logits, targets: Any) -> Totals:
+    def totals(self, logits: Logits, targets: Mapping[str, Targets]) -> Totals:  # type: ignore[override]
         """Returns each head's totals."""
         split = self._split(logits)
         return {name: head.totals(split[name], targets[name]) for name, head in self.heads.items()}

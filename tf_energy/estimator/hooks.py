@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -56,7 +56,7 @@ class RunContext:
 class RunValues(NamedTuple):
     """The values, after the steps, of the variables that `before_run` asked for."""
 
-    results: Any
+    results: Nested[np.ndarray]
 
 
 class Hook:
@@ -104,7 +104,7 @@ class Hook:
     def get_state(self) -> object:
         """Returns dicts, lists, numbers, text and arrays to keep in checkpoints."""
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: object) -> None:
         """Called after `begin`, with what `get_state` gave, when a run resumes."""
 
 
@@ -184,18 +184,17 @@ class EarlyStopping(Hook):
         """Returns the checks so far and the best weights."""
         return [self.history, self.best_step, self.best_value, self._best_weights]
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: object) -> None:
         """Continues from `get_state`."""
-        history, self.best_step, self.best_value, self._best_weights = state
+        history, self.best_step, self.best_value, self._best_weights = cast(list, state)
         self.history = [tuple(check) for check in history]
 
     def _check(self, context: RunContext) -> None:
         value = context.loss
         if self._input_fn is not None:
             results = context.evaluate(self._input_fn, self._steps)
-            value = results[
-                check_choice("metric_name", "EarlyStopping", self._metric_name, results)
-            ]
+            check_choice("metric_name", "EarlyStopping", self._metric_name, results)
+            value = results[self._metric_name]
         self.history.append((context.step, value))
         if self._sign * (self.best_value - value) > self._min_delta:
             self.best_step, self.best_value = context.step, value
@@ -218,25 +217,22 @@ class HookRunner:
         mark: The step and the loss totals when it last ran.
     """
 
-    def __init__(self, hook: object, task: str | None, chief_only: bool, is_chief: bool) -> None:
-        methods = [
-            name for name in ("begin", "before_run", "after_run", "end") if hasattr(hook, name)
-        ]
-        if not methods or isinstance(hook, type):
+    def __init__(
+        self, hook: object, task: str | None = None, chief_only: bool = False, is_chief: bool = True
+    ) -> None:
+        methods = {"begin", "before_run", "after_run", "end"}
+        if not any(hasattr(hook, name) for name in methods) or isinstance(hook, type):
             raise invalid("hooks", "train", "instances of `tf_energy.estimator.Hook`", hook)
-        watches = any(
-            getattr(getattr(hook, name), "__func__", None) is not getattr(Hook, name)
-            for name in {"before_run", "after_run"} & set(methods)
-        )
+        watches = any(_overrides(hook, name) for name in ("before_run", "after_run"))
         period = check_integer("every_n_steps", "a hook", getattr(hook, "every_n_steps", 1))
         self.period = period if watches else 0
         self.task, self.chief_only = task, chief_only
         self.name = type(hook).__name__
-        self.mark: tuple[int, Any] = (0, 0.0)
+        self.mark: tuple[int, np.ndarray | float] = (0, 0.0)
         self._hook = hook if is_chief or not chief_only else None
-        self._fetches = None
+        self._fetches: object = None
 
-    def call(self, method: str, *arguments: object) -> Any:
+    def call(self, method: str, *arguments: object) -> object:
         """Calls a method, if the hook has it and runs on this worker."""
         return getattr(self._hook, method)(*arguments) if hasattr(self._hook, method) else None
 
@@ -260,3 +256,8 @@ class HookRunner:
             lambda fetch: fetch.numpy() if hasattr(fetch, "numpy") else fetch, self._fetches
         )
         self.call("after_run", context, RunValues(results))
+
+
+def _overrides(hook: object, name: str) -> bool:
+    method = getattr(hook, name, None)
+    return method is not None and getattr(method, "__func__", None) is not getattr(Hook, name)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -16,13 +14,14 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy import _tables
-from tf_energy._checks import check_integer, invalid
+from tf_energy._checks import check_integer, check_limit, invalid
 from tf_energy._runtime import cached, internals
 from tf_energy._runtime.batches import Batches, DatasetReader, map_tables
-from tf_energy._runtime.compiler import Nested, NestedTensors
+from tf_energy._runtime.compiler import Nested, NestedTensors, leaves
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.estimator.user_code import call_with_declared, declares
 
+T = TypeVar("T")
 # Raw `(rows, ...)` columns, and the `keras.Input`s that stand for them.
 Features: TypeAlias = Nested[tf.Tensor | np.ndarray | _tables.Column]
 Symbolic: TypeAlias = Nested[keras.KerasTensor]
@@ -35,51 +34,48 @@ BLOCK_ROWS = 4096
 _TABLE_BYTES = 2**23
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Examples:
+class Examples(NamedTuple):
     """Rows in memory. Each array or tensor is `(rows, ...)`; labels and weights may be `None`."""
 
-    features: Any
-    labels: Any = None
-    weights: Any = None
+    features: Features
+    labels: NestedTensors = None
+    weights: NestedTensors = None
 
-    @functools.cached_property
-    def columns(self) -> list[Any]:
-        """All the arrays, flat."""
-        parts = tf.nest.flatten((self.features, self.labels, self.weights))
-        return [part for part in parts if part is not None]
-
-    @functools.cached_property
+    @property
     def rows(self) -> int:
-        """The number of rows, on which all arrays must agree."""
-        lengths = {column.shape[0] if len(column.shape) else None for column in self.columns}
-        if len(lengths) != 1 or None in lengths:
-            allowed = "batches whose arrays all have the same number of rows (use `.batch(size)`)"
-            shapes = [tuple(column.shape) for column in self.columns]
-            raise invalid("input_fn", "the estimator", allowed, shapes)
-        return self.columns[0].shape[0]
+        """The number of rows. Whatever reads an input checks that all its arrays agree on it."""
+        return leaves(self)[0].shape[0]
 
     @property
     def nbytes(self) -> int:
         """Roughly the memory that the table takes."""
-        return 4 * sum(math.prod(column.shape) for column in self.columns)
-
-    def map(self, function: Callable[[Any], object]) -> Examples:
-        """Returns the table with `function` applied to each array."""
-        parts = self.features, self.labels, self.weights
-        return Examples(*tf.nest.map_structure(lambda x: None if x is None else function(x), parts))
+        return 4 * sum(math.prod(column.shape) for column in leaves(self))
 
     def take(self, rows: slice | np.ndarray) -> Examples:
-        """Returns a slice of the rows or, for a table of NumPy arrays, those at given indices."""
-        return self.map(lambda column: column[rows])
+        """Returns a slice of the rows, or as arrays those at some indices or under a mask."""
+
+        def take(column: tf.Tensor | None) -> tf.Tensor | None:
+            if isinstance(column, tf.Tensor) and not isinstance(rows, slice):
+                column = column.numpy()
+            return None if column is None else column[rows]
+
+        return tf.nest.map_structure(take, self)
 
     def blocks(self) -> Iterator[Examples]:
         """Yields the rows in pieces that are small enough to run a model on."""
-        size = max(1, min(BLOCK_ROWS, self.rows * _TABLE_BYTES // max(1, self.nbytes)))
-        if self.rows <= 2 * size:
+        rows = self.rows
+        size = max(1, min(BLOCK_ROWS, rows * _TABLE_BYTES // max(1, self.nbytes)))
+        if rows <= 2 * size:
             yield self
         else:
-            yield from (self.take(slice(at, at + size)) for at in range(0, self.rows, size))
+            yield from (self.take(slice(at, at + size)) for at in range(0, rows, size))
+
+
+def join_rows(parts: Iterable[T]) -> T:
+    """Puts `(rows, ...)` arrays or tensors that are nested alike end to end, as arrays."""
+    return tf.nest.map_structure(
+        lambda *columns: None if columns[0] is None else np.concatenate(columns), *parts
+    )
 
 
 class FrameColumns(dict[str, np.ndarray]):
@@ -125,14 +121,19 @@ class Arrays:
         else:
             features = np.asarray(features)
         self.table = Examples(features, _as_targets(labels), _as_targets(weights))
-        if len(set(lengths := [column.shape[:1] for column in self.table.columns])) > 1:
+        lengths = [column.shape[:1] for column in leaves(self.table)]
+        if len(set(lengths)) > 1 or () in lengths:
             raise invalid("features`, `labels` and `weights", "Arrays", "equally long", lengths)
-        if not self.table.rows:
+        if not lengths or not self.table.rows:
             raise invalid("features", "Arrays", "at least one row", 0)
         self.batch_size = min(check_integer("batch_size", "Arrays", batch_size), self.table.rows)
-        self.epochs = None if epochs is None else check_integer("epochs", "Arrays", epochs)
+        self.epochs = check_limit("epochs", "Arrays", epochs)
         self.shuffle = shuffle
         self.seed = check_integer("seed", "Arrays", seed, 0)
+
+    def first_rows(self, batches: int | None) -> Examples:
+        """Returns the rows of so many batches from the top, or all the rows."""
+        return self.table.take(slice(batches and batches * self.batch_size))
 
 
 Input: TypeAlias = tf.data.Dataset | Arrays | Callable[..., tf.data.Dataset | Arrays]
@@ -159,17 +160,17 @@ def _as_targets(value: _tables.Table | None) -> Nested[np.ndarray] | None:
     return FrameColumns(zip(names, map(np.asarray, _tables.select(value, names)), strict=True))
 
 
-def open_input(source: Input, distribution: Distribution) -> tf.data.Dataset | Arrays:
+def open_input(source: Input, distribution: Distribution | None = None) -> tf.data.Dataset | Arrays:
     """Returns the dataset or arrays that `source` is or makes."""
     if callable(source):
-        source = call_with_declared(source, input_context=distribution.input_context())
+        context = (distribution or Distribution()).input_context()
+        source = call_with_declared(source, input_context=context)
     if not isinstance(source, tf.data.Dataset | Arrays):
         allowed = "a tf.data.Dataset of batches, `estimator.Arrays`, or a function that returns one"
         raise invalid("input_fn", "the estimator", allowed, type(source).__name__)
-    if isinstance(source, tf.data.Dataset):
-        for spec in tf.nest.flatten(source.element_spec):
-            if isinstance(spec, tf.RaggedTensorSpec | tf.SparseTensorSpec):
-                raise invalid("input_fn", "the estimator", "a dataset of dense tensors", spec)
+    for spec in tf.nest.flatten(getattr(source, "element_spec", ())):
+        if isinstance(spec, tf.RaggedTensorSpec | tf.SparseTensorSpec):
+            raise invalid("input_fn", "the estimator", "a dataset of dense tensors", spec)
     return source
 
 
@@ -179,10 +180,8 @@ def reads_own_shard(source: Input) -> bool:
 
 
 def is_endless(data: tf.data.Dataset | Arrays) -> bool:
-    """Whether training input is known never to end."""
-    if isinstance(data, Arrays):
-        return data.epochs is None
-    return internals.is_endless(data)
+    """Whether one pass is known never to end. That over `Arrays` reads each row once."""
+    return not isinstance(data, Arrays) and internals.is_endless(data)
 
 
 def endless_error(owner: str, remedy: str) -> ValueError:
@@ -201,7 +200,9 @@ def empty_error(owner: str) -> ValueError:
     )
 
 
-def read_batches(dataset: tf.data.Dataset, rows: int = 0, ahead: int = 1) -> Iterator[Batches]:
+def read_batches(
+    dataset: tf.data.Dataset, rows: int = 0, ahead: int = 1
+) -> Iterator[Batches[Examples]]:
     """Yields one pass as batches of `Examples`. The arguments are those of `DatasetReader`."""
     reader = cached((DatasetReader, repr(dataset.element_spec)), DatasetReader)
     return map_tables(_as_table, reader(dataset, rows, ahead))
@@ -224,12 +225,9 @@ def read_blocks(
     needs_end: bool = True,
 ) -> Iterator[Examples]:
     """Yields this worker's share of one pass over `source`, or of its first `steps` batches."""
-    distribution = distribution or Distribution()
-    data = open_input(source, distribution)
-    if steps is not None:
-        check_integer("steps", owner, steps)
+    data, steps = open_input(source, distribution), check_limit("steps", owner, steps)
     if isinstance(data, Arrays):
-        tables = iter([data.table.take(slice(steps and steps * data.batch_size))])
+        tables = iter([data.first_rows(steps)])
     else:
         if needs_end and steps is None and is_endless(data):
             raise endless_error(owner, ", or pass `steps` where that is an argument")
@@ -238,12 +236,14 @@ def read_blocks(
     if (first := next(tables, None)) is None:
         raise empty_error(owner)
     for table in itertools.chain([first], tables):
-        yield from share_of(table, Distribution() if reads_own_shard(source) else distribution)
+        yield from share_of(table, source, distribution)
 
 
-def share_of(table: Examples, distribution: Distribution) -> Iterator[Examples]:
-    """Yields the blocks of this worker's rows of a table that all workers hold."""
-    if distribution.workers > 1:
+def share_of(
+    table: Examples, source: Input, distribution: Distribution | None
+) -> Iterator[Examples]:
+    """Yields the blocks of this worker's rows of a table that came from `source`."""
+    if distribution and distribution.workers > 1 and not reads_own_shard(source):
         table = table.take(slice(distribution.index, None, distribution.workers))
     if table.rows:
         yield from table.blocks()

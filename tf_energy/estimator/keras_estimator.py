@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -26,12 +23,12 @@ from tf_energy.estimator.base import (
     RunConfig,
     Training,
 )
-from tf_energy.estimator.evaluation import MetricFunction, Outputs
+from tf_energy.estimator.evaluation import MetricFunction, Metrics, Outputs
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.inputs import Examples, Features, Logits, Symbolic, Variable
 from tf_energy.estimator.loop import MAIN_STREAM, Loop, Run, TrainingTask
 from tf_energy.estimator.streams import Stream
-from tf_energy.estimator.summaries import Summary, SummaryValue
+from tf_energy.estimator.summaries import Summary
 from tf_energy.estimator.train_ops import (
     Batch,
     Forward,
@@ -42,7 +39,6 @@ from tf_energy.estimator.train_ops import (
     new_optimizer,
 )
 from tf_energy.estimator.user_code import seeded
-from tf_energy.serving import keras_models
 
 
 class Estimator(BaseEstimator):
@@ -96,7 +92,6 @@ class Estimator(BaseEstimator):
             if not is_usable or self._distribution.strategy:
                 optimizer = new_optimizer(optimizer, type(self).__name__)
         self.optimizer = optimizer
-        self._blueprint: State | None = None
         self._program: KerasProgram | None = None
         self._loop: Loop | None = None
         self._fallback: State | None = None
@@ -105,13 +100,13 @@ class Estimator(BaseEstimator):
         """Returns, as JSON, what `_build` needs to know about the data."""
         if isinstance(self._given, keras.Model) and packer_of(self._given):
             return None
-        return features.describe_sample(stream.sample, self.head.weight_columns)
+        return features.schema_of(stream.sample, self.head.weight_columns)
 
-    def _build(self, blueprint: State | None) -> keras.Model:
+    def _build(self, schema: State | None) -> keras.Model:
         """Returns the model with all its variables made."""
-        if blueprint is None:
+        if schema is None:
             return self._given
-        placeholders = features.placeholders(blueprint)
+        placeholders = features.placeholders(schema)
         model = self._given if isinstance(self._given, keras.Model) else self._given(placeholders)
         if not isinstance(model, keras.Model):
             raise invalid("model", "Estimator", "a function that returns a Keras model", model)
@@ -119,32 +114,31 @@ class Estimator(BaseEstimator):
             model(features.arrange_for(model, placeholders))
         return model
 
-    def _start(self, blueprint: State | None, is_new: bool = False) -> Loop:
+    def _start(self, schema: State | None, is_new: bool = False) -> Loop:
         strategy = self._distribution.strategy
         with self._distribution.scope(), seeded(self._seed):
-            model = self._build(blueprint)
+            model = self._build(schema)
             if is_new:  # A checkpoint opens in any case.
                 inputs = None
-                if blueprint and not packer_of(model):
-                    inputs = features.arrange_for(model, features.placeholders(blueprint))
+                if schema and not packer_of(model):
+                    inputs = features.arrange_for(model, features.placeholders(schema))
                 self.head.refuse_probabilities(model, inputs)
             if strategy and not all(
                 strategy.extended.variable_created_in_scope(v.value) for v in model.weights
             ):
                 allowed = "made inside `strategy.scope()`, or a function that makes it"
                 raise invalid("model", "Estimator", allowed, model)
-            summary = self._summary("train")
-            names = features.column_order(blueprint or {})
+            names, summary = features.column_order(schema or {}), self._summary("train")
             program = KerasProgram(
                 model, self.head, self.optimizer, summary, self._metric_fn, names
             )
-        self._blueprint, self._program = blueprint, program
+        self._schema, self._program = schema, program
         self._loop = Loop(program, self.config, self._distribution)
         return self._loop
 
     def _train(self, training: Training) -> None:
         loop = self._loop or self._start(self._design(training.stream), is_new=True)
-        features.check_kinds(training.stream.sample[0].features, self._blueprint)
+        features.check_kinds(training.stream.sample[0].features, self._schema)
         if not training.is_resumed:
             loop.restart()
         self._fallback = loop.get_state()
@@ -173,40 +167,38 @@ class Estimator(BaseEstimator):
     def _steps_taken(self) -> int:
         return self._loop.step if self._loop else 0
 
-    def _model(self) -> keras.Model:
+    def _trained(self) -> KerasProgram:
         if self._program is None:
             raise NotTrainedError
-        return self._program.model
+        return self._program
+
+    def _model(self) -> keras.Model:
+        return self._trained().model
 
     def _outputs(self, raw: Features) -> Outputs:
-        assert self._program is not None
-        features.check_kinds(raw, self._blueprint)
-        return self._program.infer(raw)
+        return self._trained().infer(raw)
+
+    def _evaluate(self, tables: Iterable[Examples]) -> Metrics:
+        return self._trained().evaluate(tables, self._distribution)
 
     def _logits_spec(self) -> tuple[serving.ServingSpec, object]:
         model = self._model()
         if isinstance(model, serving.Servable):
-            spec = model.serving_spec()
-
-            def as_logits(function: Any) -> Any:
-                read = functools.partial(self.head.logits_from, model)
-                return function and (lambda table: tf.nest.map_structure(read, function(table)))
-
-            wrapped = {name: as_logits(getattr(spec, name)) for name in ("predict", "reference")}
-            return dataclasses.replace(spec, **wrapped), (None, {})
-        assert self._blueprint is not None
-        inputs = features.placeholders(self._blueprint)
+            return model.serving_spec(), (None, {})
+        if self._schema is None:
+            allowed = "given a `serving_spec` method, as it has an `encoder.pack` of its own"
+            raise invalid("model", "an export", allowed, model)
+        inputs = features.placeholders(self._schema)
         logits = model(features.arrange_for(model, inputs))
         logits = logits[0] if isinstance(logits, list | tuple) else logits
-        served = features.functional(graphs.used_inputs(inputs, logits), tf.nest.flatten(logits))
-        return keras_models.serving_spec(served), (logits, {})
+        return graphs.serving_spec(inputs, tf.nest.flatten(logits)), (logits, {})
 
     def _describe(self) -> State:
         return {"kind": "model", "optimizer": type(self.optimizer).__name__}
 
     def _get_state(self) -> State:
         layers = graphs.describe(self._model())
-        return {"blueprint": self._blueprint, "layers": layers, "loop": self._fallback}
+        return {"blueprint": self._schema, "layers": layers, "loop": self._fallback}
 
     def _set_state(self, state: State) -> None:
         loop = self._loop or self._start(state["blueprint"])
@@ -215,7 +207,7 @@ class Estimator(BaseEstimator):
 
 
 def packer_of(model: keras.Model) -> Callable[[Features], NestedTensors] | None:
-    """Returns the model's own front, `model.encoder.pack`, if it has one.
+    """Returns the model's own preprocessing, `model.encoder.pack`, if it has one.
 
     It maps raw features, arrays or tensors, to numeric `(rows, ...)` ones that the model also
     takes, row by row and without trainable weights.
@@ -224,9 +216,10 @@ def packer_of(model: keras.Model) -> Callable[[Features], NestedTensors] | None:
 
 
 class KerasProgram:
-    """Splits a built model into a front that XLA cannot compile and a core that it can."""
+    """Splits a built model into preprocessing, which XLA cannot compile, and a core."""
 
     constants: Sequence[Variable] = ()
+    features: Symbolic = None
 
     def __init__(
         self,
@@ -235,7 +228,7 @@ class KerasProgram:
         optimizer: keras.optimizers.Optimizer,
         summary: Summary,
         metric_fn: MetricFunction | None,
-        column_names: Collection[str] = (),
+        column_names: Collection[str],
     ) -> None:
         self._column_names = column_names
         self.model, self.head, self._metric_fn = model, head, metric_fn
@@ -247,13 +240,13 @@ class KerasProgram:
             TrainingTask("model", TrainOpSpec(train_op), model.variables, summary)
         ]
         self._pack = packer_of(model)
-        self._traced_front = self._pack and jit(self._pack, xla=False, any_rows=True)
+        self._look_up = self._pack and jit(self._pack, xla=False, any_rows=True)
         self._core, self._layout = model, None
         if getattr(model, "inputs", None) and not self._pack:
             self._cut_off_lookups(model)
         self._infer = jit(self._outputs, xla=False, any_rows=True)
 
-    def front(self, raw: Features) -> NestedTensors:
+    def preprocess(self, raw: Features) -> NestedTensors:
         """Maps raw features to what the core reads."""
         raw = features.without(raw, self.head.weight_columns)
         if self._pack is None:
@@ -261,7 +254,7 @@ class KerasProgram:
             raw = tf.nest.map_structure(features.as_tensor, raw)
         elif not all(map(tf.is_tensor, tf.nest.flatten(raw))):
             return tf.nest.map_structure(tf.convert_to_tensor, self._pack(raw))
-        return self._traced_front(raw) if self._traced_front else raw
+        return self._look_up(raw) if self._look_up else raw
 
     def step(self, batches: Mapping[str, Batch], active: Collection[str]) -> list[tf.Tensor]:
         """Trains on one batch."""
@@ -276,11 +269,11 @@ class KerasProgram:
 
     def infer(self, raw: Features) -> Outputs:
         """Runs the model on raw features, in inference mode."""
-        return self._infer(self.front(raw))
+        return self._infer(self.preprocess(raw))
 
     def evaluate(
-        self, tables: Iterable[Examples], distribution: Distribution, task: str | None
-    ) -> dict[str, float]:
+        self, tables: Iterable[Examples], distribution: Distribution, task: str | None = None
+    ) -> Metrics:
         """Returns the model's metrics."""
         results = evaluation.evaluate(
             lambda raw: {"": self.infer(raw)}, self.head, tables, distribution, self._metric_fn
@@ -288,24 +281,18 @@ class KerasProgram:
         results["loss"] += results.pop("penalty")
         return results
 
-    def resolve(self, values: list[SummaryValue], raw: Features) -> list[SummaryValue]:
-        """Returns `values`, as this program adds no symbolic summaries."""
-        return values
-
     def _cut_off_lookups(self, model: keras.Model) -> None:
         sources = graphs.walk(model.outputs, graphs.is_lookup)[1]
         if all(graphs.node_of(source).is_input for source in sources):
             return
-        self._core, lookups = (
-            graphs.Section(model.outputs, graphs.is_lookup),
-            graphs.Section(sources),
-        )
+        self._core = graphs.Section(model.outputs, graphs.is_lookup)
         self._layout = model.outputs[0] if isinstance(model, keras.Sequential) else model.output
+        lookups = graphs.Section(sources)
 
         def look_up(columns: NestedTensors) -> list[tf.Tensor]:
             return graphs.fill(sources, lookups.compute(graphs.bind(model.inputs, columns)))
 
-        self._traced_front = jit(look_up, xla=False, any_rows=True)
+        self._look_up = jit(look_up, xla=False, any_rows=True)
 
     def _logits(self, inputs: NestedTensors, training: bool) -> Logits:
         logits = self._core(inputs, training=training)

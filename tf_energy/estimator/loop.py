@@ -7,7 +7,7 @@ import enum
 import math
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -24,13 +24,14 @@ from tf_energy._runtime.steps import (
     Steps,
     uninterrupted,
 )
-from tf_energy.estimator import checkpoints, inputs
+from tf_energy.estimator import checkpoints, graphs, inputs
 from tf_energy.estimator.base import RunConfig
+from tf_energy.estimator.evaluation import Metrics
 from tf_energy.estimator.heads import Head
 from tf_energy.estimator.hooks import Hook, HookRunner, RunContext
-from tf_energy.estimator.inputs import Examples, Features, Variable
+from tf_energy.estimator.inputs import Examples, Features, Symbolic, Variable
 from tf_energy.estimator.streams import Stream
-from tf_energy.estimator.summaries import Summary, SummaryValue
+from tf_energy.estimator.summaries import Summary
 from tf_energy.estimator.train_ops import Batch, Minimize, TrainOpSpec
 
 MAIN_STREAM = ""
@@ -72,14 +73,16 @@ class Program(Protocol):
     Attributes:
         counter: The int64 number of steps taken, for train ops to read.
         constants: Model variables that steps may read but never train.
+        features: The symbolic features, if summaries may be computed from them.
     """
 
     head: Head
     tasks: Sequence[TrainingTask]
     counter: tf.Variable
     constants: Sequence[Variable]
+    features: Symbolic
 
-    def front(self, features: Features) -> NestedTensors:
+    def preprocess(self, features: Features) -> NestedTensors:
         """Maps raw features to the tensors that `step` reads, row by row and outside XLA."""
 
     def step(self, batches: Mapping[str, Batch], active: Collection[str]) -> Sequence[tf.Tensor]:
@@ -87,11 +90,8 @@ class Program(Protocol):
 
     def evaluate(
         self, tables: Iterable[Examples], distribution: Distribution, task: str | None
-    ) -> dict[str, float]:
+    ) -> Metrics:
         """Returns the metrics of one task, or of the best one that competes."""
-
-    def resolve(self, values: list[SummaryValue], features: Features) -> list[SummaryValue]:
-        """Returns `values` with any symbolic tensors computed on some raw features."""
 
 
 class Ending(enum.StrEnum):
@@ -134,7 +134,7 @@ class Loop:
         program: What to train.
         config: How to run.
         distribution: Where to run.
-        most_steps: The most steps that it will ever take, if known. A few may not repay compiling.
+        max_steps: The most steps that it will ever take; 0 if unknown. A few may not repay XLA.
 
     Attributes:
         step: Steps taken.
@@ -147,7 +147,7 @@ class Loop:
         program: Program,
         config: RunConfig,
         distribution: Distribution,
-        most_steps: int | None = None,
+        max_steps: int = 0,
     ) -> None:
         self.program, self._config, self._distribution = program, config, distribution
         self._tasks = {task.name: task for task in program.tasks}
@@ -156,20 +156,16 @@ class Loop:
         self.recent = dict.fromkeys(self._tasks, math.nan)
         self._ending: str | None = None
         self._loss_totals = np.zeros(len(self._tasks))
-        self._xla, self._few_steps = bool(config.jit_compile), 0
         is_one_cpu = distribution.replicas == 1 and not tf.config.get_visible_devices("GPU")
-        if (
-            config.jit_compile == "auto"
-            and is_one_cpu
-            and most_steps
-            and most_steps < ALWAYS_REPAYS
-        ):
-            self._xla, self._few_steps = False, most_steps
+        may_skip_xla = config.jit_compile == "auto" and is_one_cpu
+        # If not 0, the first call decides whether XLA pays over so many steps.
+        self._few_steps = max_steps if may_skip_xla and 0 < max_steps < ALWAYS_REPAYS else 0
+        self._xla = bool(config.jit_compile) and not self._few_steps
         self._compiled_shapes: list[str] = []
         self._traces: dict[Hashable, Steps] = {}
         self._prepared: dict[str, tuple[Examples, NestedTensors]] = {}
         self._hooks: list[HookRunner] = []
-        self._hook_states: list[Any] = []
+        self._hook_states: list[list] = []
         self._steps_per_call = 16
         self._summarized, self._next_summary_at = 0, 0.0
         self._slots = checkpoints.Slots()
@@ -225,14 +221,12 @@ class Loop:
                 task.summary.close()
 
     def _begin(self, run: Run) -> None:
-        groups: list[tuple[Iterable[object] | None, str | None, bool]] = [(run.hooks, None, False)]
+        hooks, is_chief = [HookRunner(hook) for hook in run.hooks], self._distribution.is_chief
         for name, task in self._tasks.items():
-            groups += [(task.spec.hooks, name, False), (task.spec.chief_hooks, name, True)]
-        hooks = [
-            HookRunner(hook, owner, chief_only, self._distribution.is_chief)
-            for group, owner, chief_only in groups
-            for hook in group or ()
-        ]
+            hooks += [HookRunner(hook, name) for hook in task.spec.hooks or ()]
+            hooks += [
+                HookRunner(hook, name, True, is_chief) for hook in task.spec.chief_hooks or ()
+            ]
         if run.until is None and not hooks and all(s.is_endless for s in run.streams.values()):
             raise inputs.endless_error("train", ", or set `max_iteration_steps`")
         resumes = [hook.name for hook in hooks] == [state[0] for state in self._hook_states]
@@ -282,7 +276,7 @@ class Loop:
             self._next_summary_at = started + min(took / _SUMMARY_SHARE, 1.0)
         return count
 
-    def _next_batches(self, run: Run) -> tuple[dict[str, Batches], int]:
+    def _next_batches(self, run: Run) -> tuple[dict[str, Batches[Examples]], int]:
         """The batches of each stream that is still needed, and how many steps to run on them."""
         needed = sorted({MAIN_STREAM} | {self._tasks[name].stream for name in self._active()})
         found = {name: run.streams[name].peek(self.step - run.input_start) for name in needed}
@@ -299,7 +293,7 @@ class Loop:
         batches = {name: each for name, each in found.items() if each and agreed[name]}
         return batches, int(min(agreed[name] for name in batches))
 
-    def _train(self, batches: Mapping[str, Batches], count: int, run: Run) -> None:
+    def _train(self, batches: Mapping[str, Batches[Examples]], count: int, run: Run) -> None:
         tables = {name: self._prepare(name, each) for name, each in batches.items()}
         indices = {name: each.indices[:count] for name, each in batches.items()}
         sizes = {name: rows.shape[1] for name, rows in indices.items()}
@@ -317,9 +311,8 @@ class Loop:
         if self._slots.variables is None:
             self._find_slots(tables, fixed, run)
         steps = self._trace(self._active(), tables, fixed, run)
-        shape = str(
-            [list(sizes.values()), *(column.shape.as_list() for column in tf.nest.flatten(tables))]
-        )
+        shapes = (column.shape.as_list() for column in tf.nest.flatten(tables))
+        shape = str([list(sizes.values()), *shapes])
         has_room = self._xla and len(self._compiled_shapes) < _MAX_COMPILED_SHAPES
         if has_room and shape not in self._compiled_shapes:
             self._compiled_shapes.append(shape)
@@ -336,12 +329,12 @@ class Loop:
         affordable = int(count * _SECONDS_PER_CALL / (time.perf_counter() - started))
         self._steps_per_call = min(max(1, affordable), MAX_STEPS_PER_CALL)
 
-    def _prepare(self, stream: str, batches: Batches) -> NestedTensors:
-        """A table's checked targets and the front's outputs, computed once for all its batches."""
+    def _prepare(self, stream: str, batches: Batches[Examples]) -> NestedTensors:
+        """A table's preprocessed features and checked targets, made once for all its batches."""
         table = batches.table
         if stream not in self._prepared or self._prepared[stream][0] is not table:
             targets = self.program.head.targets(table)
-            blocks = [self.program.front(block.features) for block in table.blocks()]
+            blocks = [self.program.preprocess(block.features) for block in table.blocks()]
             joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *blocks)
             prepared = tf.nest.map_structure(
                 lambda column: pad_rows(tf.convert_to_tensor(column), batches.capacity),
@@ -364,7 +357,7 @@ class Loop:
             program, ops = self.program, [self._tasks[name].spec.train_op for name in active]
 
             def step(parts: Mapping[str, ReplicaBatch]) -> Sequence[tf.Tensor]:
-                batches = {name: Batch(x, y, share) for name, ((x, y), share) in parts.items()}
+                batches = {name: Batch._make([*x, share]) for name, (x, share) in parts.items()}
                 return program.step(batches, active)
 
             self._traces[key] = Steps(
@@ -419,7 +412,7 @@ class Loop:
         best = min(filter(math.isfinite, competing), default=math.nan)
         distribution = Distribution() if hook.chief_only else self._distribution
 
-        def evaluate(input_fn: inputs.Input, steps: int | None = None) -> dict[str, float]:
+        def evaluate(input_fn: inputs.Input, steps: int | None = None) -> Metrics:
             tables = inputs.read_blocks(input_fn, "a hook's evaluation", steps, distribution)
             return self.program.evaluate(tables, distribution, hook.task)
 
@@ -445,15 +438,17 @@ class Loop:
             self._ending = Ending.HOOK
 
     def _summarize(self, run: Run) -> None:
-        if self._config.save_summary_steps and self.step > self._summarized:
-            self._summarized = self.step
-            for name, task in self._tasks.items():
-                if task.summary.folder is not None:
-                    if values := task.summary.values:
-                        rows = run.streams[MAIN_STREAM].sample[0].take(slice(128))
-                        values = self.program.resolve(values, rows.features)
-                    results = {"loss": self.recent[name]}
-                    task.summary.write(self.step + run.global_offset, results, values)
+        if not self._config.save_summary_steps or self.step <= self._summarized:
+            return
+        self._summarized = self.step
+        for name, task in self._tasks.items():
+            values = task.summary.values
+            if task.summary.folder and graphs.symbolic(values):
+                rows = run.streams[MAIN_STREAM].sample[0].take(slice(128))
+                values = graphs.Inference(self.program.features, values, traced=False)(
+                    rows.features
+                )
+            task.summary.write(self.step + run.global_offset, {"loss": self.recent[name]}, values)
 
     def _active(self) -> list[str]:
         return [name for name in self._tasks if name not in self.ended]

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
+
+from tf_energy._runtime.records import State
 
 # The area under the curve is exact up to this many distinct scores, and within 1e-5 beyond.
 MAX_SCORES = 2**20
 
-Totals = dict[str, Any]
+# Numbers, arrays and lists of `ranking` pieces, in nested dicts. Workers exchange them.
+Totals = State
 
 
-def add(totals: Totals, more: Mapping[str, Any]) -> Totals:
+def add(totals: Totals, more: Totals) -> Totals:
     """Adds `more` into `totals`. Numbers and arrays sum; lists are `ranking` pieces, and join."""
     for key, value in more.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             add(totals.setdefault(key, {}), value)
         elif isinstance(value, list):
             pieces = totals[key] = totals.get(key, []) + value

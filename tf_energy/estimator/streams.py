@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_energy._runtime import padded_size
 from tf_energy._runtime.batches import Batches, Feeder, in_batches, row_order
+from tf_energy._runtime.compiler import leaves
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._runtime.records import State
 from tf_energy._runtime.steps import MAX_STEPS_PER_CALL, most_steps
@@ -49,30 +50,28 @@ class Stream:
         self.length: int | None = None
         self._distribution = distribution
         data = inputs.open_input(source, distribution)
-        self.is_endless = inputs.is_endless(data)
-        self.is_even, self._size = self.is_endless or isinstance(data, Arrays), 0
         self._arrays = data if isinstance(data, Arrays) else None
+        self.is_endless = self._arrays.epochs is None if self._arrays else inputs.is_endless(data)
+        self.is_even, self._size = self.is_endless or isinstance(data, Arrays), 0
+        self.sample: list[Examples] = []
         if isinstance(data, Arrays):
-            self._feeder = Feeder(self._draw(data))
+            table, self._feeder = data.table, Feeder(self._draw(data))
             if data.epochs:
-                self.length = math.ceil(data.epochs * data.table.rows / data.batch_size)
-            self.sample = [
-                data.table.take(row_order(data.table.rows, [data.seed, 0])[:sample_rows])
-            ]
+                self.length = math.ceil(data.epochs * table.rows / data.batch_size)
+            self.sample.append(table.take(row_order(table.rows, [data.seed, 0])[:sample_rows]))
         else:
-            self.sample = []
             batches = self._read_pass(data)
             self._feeder = Feeder(itertools.chain(self._read_sample(batches, sample_rows), batches))
-        first = self.sample[0].take(slice(64)).columns
+        first = leaves(self.sample[0].take(slice(64)))
         text = repr([np.asarray(column).tolist() for column in first])
         self.fingerprint = hashlib.sha256(text.encode()).hexdigest()
 
     def sample_blocks(self) -> Iterator[Examples]:
         """Yields this worker's share of the sample."""
-        among = Distribution() if self.is_own_shard else self._distribution
-        return (block for table in self.sample for block in inputs.share_of(table, among))
+        for table in self.sample:
+            yield from inputs.share_of(table, self.source, self._distribution)
 
-    def peek(self, seen: int = 0) -> Batches | None:
+    def peek(self, seen: int = 0) -> Batches[Examples] | None:
         """Returns the next batches, or `None` if a run that has `seen` so many has had a pass."""
         self._feeder.peek(1)  # Reaching the end of a pass tells its length.
         left = MAX_STEPS_PER_CALL if self.length is None else self.length - seen
@@ -95,7 +94,7 @@ class Stream:
         while self.position < position and (batches := self.peek()):
             self.advance(min(len(batches.indices), position - self.position))
 
-    def _read_pass(self, dataset: tf.data.Dataset) -> Iterator[Batches]:
+    def _read_pass(self, dataset: tf.data.Dataset) -> Iterator[Batches[Examples]]:
         length = 0
         for batches in inputs.read_batches(dataset, ahead=_TABLES_AHEAD):
             length += len(batches.indices)
@@ -104,12 +103,14 @@ class Stream:
             yield batches
         self.length = length
 
-    def _read_sample(self, source: Iterator[Batches], rows: int) -> list[Batches]:
+    def _read_sample(
+        self, source: Iterator[Batches[Examples]], rows: int
+    ) -> list[Batches[Examples]]:
         """Fills `sample`, and returns the batches that were read for it."""
         read, sample = [], self.sample
         for batches in source:
             read.append(batches)
-            if not sample or sample[-1] is not batches.table:
+            if batches.starts_table:
                 sample.append(batches.table)
             enough = sum(table.rows for table in sample) >= rows or len(sample) == _SAMPLE_TABLES
             if enough or sum(table.nbytes for table in sample) >= _SAMPLE_BYTES:
@@ -118,7 +119,7 @@ class Stream:
             raise inputs.empty_error("train")
         return read
 
-    def _draw(self, arrays: Arrays) -> Iterator[Batches]:
+    def _draw(self, arrays: Arrays) -> Iterator[Batches[Examples]]:
         rows, size = arrays.table.rows, arrays.batch_size
         first, used = divmod(self.position * size, rows)
         seeds = ([arrays.seed, e] if arrays.shuffle else None for e in itertools.count(first))

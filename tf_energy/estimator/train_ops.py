@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -17,7 +17,7 @@ from tf_energy._runtime.compiler import Nested, NestedTensors
 from tf_energy._runtime.distribution import end_to_end, split_like
 from tf_energy._runtime.steps import defer
 from tf_energy._weights import apply_constraints
-from tf_energy.estimator.heads import Head
+from tf_energy.estimator.heads import Head, Targets
 from tf_energy.estimator.hooks import Hook
 from tf_energy.estimator.inputs import Logits, Variable
 
@@ -46,7 +46,7 @@ class TrainOpSpec:
     >>> spec = TrainOpSpec(keras.optimizers.Adam(), hooks=[estimator.EarlyStopping()])
     """
 
-    train_op: Any
+    train_op: TrainOp
     chief_hooks: Iterable[Hook] | None = None
     hooks: Iterable[Hook] | None = None
 
@@ -65,7 +65,7 @@ class Batch(NamedTuple):
     """
 
     inputs: NestedTensors
-    targets: Any
+    targets: Targets
     share: tf.Tensor
 
     def mean(self, row_losses: tf.Tensor, penalties: Iterable[tf.Tensor | float] = ()) -> tf.Tensor:
@@ -80,11 +80,11 @@ class Batch(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """One forward pass: the scalar loss, the logits, and anything else that the step needs."""
+    """One forward pass: the scalar loss, the logits, and other values by their symbols' `id`."""
 
     loss: tf.Tensor
     logits: Logits
-    values: Any = None
+    values: Mapping[int, tf.Tensor] = {}
 
 
 class Loss:
@@ -102,7 +102,7 @@ class Loss:
 
     def forward(self) -> Forward:
         """Runs the model and returns its `loss` and `logits`, for a train op with its own loss."""
-        result = self._current("forward")()
+        result = self._current().forward()
         # A pass inside a `tf.cond` is of no use outside it.
         if result.loss.graph is self._step.graph:
             self._step.passes.append(result)
@@ -111,33 +111,31 @@ class Loss:
     @property
     def batch(self) -> Batch:
         """The current batch."""
-        return self._current("batch")
+        return self._current().batch
 
     def labels(self) -> Nested[tf.Tensor]:
         """Returns the current `(batch, width)` labels, or a dict of them for a `MultiHead`."""
         return Head.labels_of(self.batch.targets)
 
-    def run_step(
-        self, train_op: Callable[[], object] | None, forward: Callable[[], Forward], batch: Batch
-    ) -> Forward:
+    def run_step(self, train_op: TrainOp, forward: Callable[[], Forward], batch: Batch) -> Forward:
         """Runs `train_op`, and returns the pass that it made before it changed any weight."""
         state = vars(self._step)
         state.update(forward=forward, batch=batch, graph=tf.constant(0).graph, passes=[])
         try:
-            if train_op is not None:
+            if callable(train_op):
                 train_op()
             return state["passes"][0] if state["passes"] else forward()
         finally:
             state.clear()
 
-    def _current(self, name: str) -> Any:
-        if not hasattr(self._step, name):
+    def _current(self) -> threading.local:
+        if not vars(self._step):
             raise RuntimeError(
                 "The loss and labels exist only during a training step. Use them inside the "
                 "function that you return as the train op, or return "
                 "`tf_energy.estimator.minimize(optimizer, loss, var_list)`."
             )
-        return getattr(self._step, name)
+        return self._step
 
 
 def new_optimizer(optimizer: OptimizerLike, owner: str) -> keras.optimizers.Optimizer:
@@ -175,9 +173,7 @@ class FlatVariables:
     def __init__(self, variables: Sequence[keras.Variable]) -> None:
         self._variables = variables
         size = sum(math.prod(variable.shape) for variable in variables)
-        self.variable = keras.Variable(
-            keras.initializers.Zeros(), (size,), variables[0].dtype, name="flat"
-        )
+        self.variable = keras.Variable("zeros", (size,), variables[0].dtype, name="flat")
 
     @staticmethod
     def suit(optimizer: keras.optimizers.Optimizer, variables: Sequence[Variable]) -> bool:

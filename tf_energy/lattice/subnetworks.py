@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
 from tf_energy._runtime.compiler import Nested, NestedTensors
+from tf_energy._runtime.records import State
 from tf_energy._tables import Table, select
 from tf_energy.adanet import subnetwork
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureWeightType
@@ -70,7 +71,7 @@ class Generator(subnetwork.Generator):
 
     def generate_candidates(
         self,
-        previous_ensemble: Any,
+        previous_ensemble: subnetwork.Ensemble | None,
         iteration_number: int,
         previous_ensemble_reports: Sequence[subnetwork.MaterializedReport],
         all_reports: Sequence[subnetwork.MaterializedReport],
@@ -89,21 +90,16 @@ class Generator(subnetwork.Generator):
         config = self._first["model_config"]
         rank = config["lattice_rank"]
         if previous_ensemble is not None:
-            rank = previous_ensemble.subnetworks[-1].shared["rank"]
+            rank = cast(Mapping[str, int], previous_ensemble.subnetworks[-1].shared)["rank"]
         seed = config["random_seed"] + iteration_number
-        return [
-            _Builder(
-                self._first
-                | {"model_config": config | {"lattice_rank": each, "random_seed": seed}},
-                self._optimizer,
-            )
-            for each in sorted({rank, max(rank, min(rank + 1, len(config["feature_configs"])))})
-        ]
+        ranks = sorted({rank, max(rank, min(rank + 1, len(config["feature_configs"])))})
+        configs = [config | {"lattice_rank": each, "random_seed": seed} for each in ranks]
+        return [_Builder(self._first | {"model_config": each}, self._optimizer) for each in configs]
 
 
 @dataclasses.dataclass(eq=False)
 class _Builder(subnetwork.Builder):
-    described: Mapping[str, Any]
+    described: State
     optimizer: OptimizerLike
 
     def __post_init__(self) -> None:
@@ -113,9 +109,8 @@ class _Builder(subnetwork.Builder):
         model = CalibratedLatticeEnsemble.from_config({**self.described, "name": None})
         if isinstance(features, Mapping):
             features = select(features, model.encoder.names)
-        encoding = TableEncoding(
-            self.described["model_config"]["feature_configs"], dtype=model.dtype
-        )
+        configs = self.described["model_config"]["feature_configs"]
+        encoding = TableEncoding(configs, dtype=model.dtype)
         logits, rank = model({ENCODED: encoding(features)}), model.model_config.lattice_rank
         return subnetwork.Subnetwork(logits, logits, math.sqrt(rank), shared={"rank": rank})
 
@@ -133,7 +128,7 @@ class TableEncoding(keras.Layer):
         feature_configs: As in the `get_config` of the model's config.
     """
 
-    def __init__(self, feature_configs: Sequence[Mapping[str, Any]], **kwargs: Any) -> None:
+    def __init__(self, feature_configs: Sequence[State], **kwargs: Any) -> None:
         super().__init__(**kwargs | {"autocast": False})
         configs = [FeatureConfig.from_config(each["config"]) for each in feature_configs]
         self._config = CalibratedLatticeEnsembleConfig(configs)
@@ -154,7 +149,7 @@ class TableEncoding(keras.Layer):
         """Tells `lattice.certify` that the columns pass unchanged."""
         return signals.join(keras.tree.flatten(inputs))
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> State:
         """Returns the arguments of this layer."""
         described = self._config.get_config()["feature_configs"]
         return super().get_config() | {"feature_configs": described}

@@ -1,8 +1,6 @@
 """Ensembles, the ensemblers that learn them, and the strategies that group subnetworks."""
 
-from tf_energy.adanet.ensemble.convex import ConvexEnsembler
-from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler
-from tf_energy.adanet.ensemble.mean import MeanEnsemble, MeanEnsembler
+from tf_energy.adanet.ensemble.ensemblers import Ensembler, MeanEnsemble, MeanEnsembler
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureWeightType
 from tf_energy.adanet.ensemble.strategies import (
     AllStrategy,
@@ -14,8 +12,10 @@ from tf_energy.adanet.ensemble.strategies import (
 from tf_energy.adanet.ensemble.weighted import (
     ComplexityRegularized,
     ComplexityRegularizedEnsembler,
+    ConvexEnsembler,
     WeightedSubnetwork,
 )
+from tf_energy.adanet.subnetwork import Ensemble
 from tf_energy.estimator import TrainOpSpec
 
 __all__ = [

@@ -98,7 +98,7 @@ class Mixture(keras.Layer):
         """Returns the shape of the logits."""
         return (*input_shape[0][:-1], self.logits_dimension)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns the arguments of this layer."""
         return super().get_config() | {
             "logits_dimension": self.logits_dimension,
@@ -131,11 +131,12 @@ class MixtureTerms(keras.Layer):
         """Returns their shapes."""
         return [self.mixture.compute_output_shape(input_shape)] * len(input_shape)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns the arguments of this layer."""
         return super().get_config() | {"mixture": keras.saving.serialize_keras_object(self.mixture)}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> MixtureTerms:
+    def from_config(cls, config: dict[str, object]) -> MixtureTerms:
         """Returns the layer that `get_config` described."""
-        return cls(**config | {"mixture": keras.saving.deserialize_keras_object(config["mixture"])})
+        arguments = dict(config)
+        return cls(keras.saving.deserialize_keras_object(arguments.pop("mixture")), **arguments)

@@ -1,4 +1,4 @@
-"""AdaNet's own ensemble: learned mixture weights under a complexity penalty."""
+"""Weighted ensembles under a complexity penalty, whose weights are trained or solved for."""
 
 from __future__ import annotations
 
@@ -6,23 +6,26 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import keras
 import numpy as np
 import tensorflow as tf
+from scipy import optimize
 
 from tf_energy._checks import check_number, invalid
 from tf_energy._runtime.compiler import Nested
 from tf_energy._runtime.distribution import end_to_end
-from tf_energy.adanet.ensemble.interfaces import Ensemble, Ensembler, all_members, by_head, of_head
+from tf_energy.adanet.ensemble.ensemblers import Ensembler, all_members, by_head, of_head
 from tf_energy.adanet.ensemble.mixture import Mixture, MixtureTerms, MixtureWeightType
-from tf_energy.adanet.subnetwork import Subnetwork, as_rows
+from tf_energy.adanet.subnetwork import Ensemble, Subnetwork, as_rows, penalty_of
 from tf_energy.estimator import Loss, Summary, TrainOpSpec, minimize
-from tf_energy.estimator.inputs import Symbolic, Variable
+from tf_energy.estimator.inputs import Logits, Symbolic, Variable
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 
 _OWNER = "ComplexityRegularizedEnsembler"
+# A smaller weight is not worth running its member.
+_SMALLEST_WEIGHT = 0.01
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -170,15 +173,15 @@ class ComplexityRegularizedEnsembler(Ensembler):
         if summary is not None:
             summary.scalar("complexity_regularization", penalty)
             for each in weighted:
-                tag = f"t{each.iteration_number}_{each.name}"
+                norm = functools.partial(_l1_norm, each.weight)
                 summary.scalar(
-                    tag, functools.partial(_l1_norm, each.weight), "mixture_weight_norms"
+                    f"t{each.iteration_number}_{each.name}", norm, "mixture_weight_norms"
                 )
         return ComplexityRegularized(weighted, bias, by_head(logits), members, penalty)
 
     def build_train_op(
         self,
-        ensemble: ComplexityRegularized,
+        ensemble: Ensemble,
         loss: Callable[[], tf.Tensor] | None = None,
         var_list: Sequence[Variable] = (),
         labels: object = None,
@@ -195,11 +198,7 @@ class ComplexityRegularizedEnsembler(Ensembler):
             return TrainOpSpec(None)
         if not callable(loss):
             raise invalid("loss", _OWNER, "a function that computes the loss", loss)
-
-        def penalized() -> tf.Tensor:
-            return loss() + ensemble.complexity_regularization
-
-        objective = loss if isinstance(loss, Loss) else penalized
+        objective = loss if isinstance(loss, Loss) else lambda: loss() + penalty_of(ensemble)
         return TrainOpSpec(minimize(self.optimizer, objective, var_list))
 
     def _mixture(
@@ -246,18 +245,92 @@ class ComplexityRegularizedEnsembler(Ensembler):
         return penalty
 
 
+class ConvexEnsembler(ComplexityRegularizedEnsembler):
+    """Finds the weights, at least 0 and summing to 1, with the lowest loss plus penalty.
+
+    They are solved for when an iteration ends, on the rows that choose its winner. So there is no
+    rate to tune, and a newcomer joins with whatever share it deserves.
+
+    Args:
+        adanet_lambda: The penalty on weight times complexity.
+        name: By default `"convex"`.
+    """
+
+    def __init__(self, adanet_lambda: float = 0.0, name: str | None = None) -> None:
+        super().__init__(adanet_lambda=adanet_lambda, name=name or "convex")
+
+    def fit_ensemble(
+        self,
+        ensemble: ComplexityRegularized,
+        logits: Sequence[Nested[np.ndarray]],
+        loss: Callable[[Logits], tf.Tensor],
+        previous_ensemble: Ensemble | None,
+    ) -> None:
+        """Sets the weights, given each member's logits and the head's loss of any such logits."""
+        members = ensemble.weighted_subnetworks
+        stacks = [np.stack(own, -1) for own in zip(*map(tf.nest.flatten, logits), strict=True)]
+        if not all(np.isfinite(stack).all() for stack in stacks):
+            return
+        rates = self.adanet_lambda * np.array([float(s.complexity) for s in ensemble.subnetworks])
+        # Rows are heads. Where the previous weights are a start, its loss is the one to beat.
+        earlier = _weights_of(previous_ensemble)
+        is_new = np.array([id(each.subnetwork) not in earlier for each in members])
+        start = np.zeros((len(stacks), len(members)))
+        for place in np.flatnonzero(~is_new):
+            kept = tf.nest.flatten(earlier[id(members[place].subnetwork)])
+            start[:, place] = [np.mean(weight.numpy()) for weight in kept]
+        if not (is_warm := (start >= 0).all() and np.allclose(start.sum(axis=1), 1)):
+            start[:] = 1 / len(members)
+
+        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            weights = flat.reshape(start.shape)
+            mixed = [tf.constant(stack @ own) for stack, own in zip(stacks, weights, strict=True)]
+            with tf.GradientTape() as tape:
+                tape.watch(mixed)
+                value = loss(tf.nest.pack_sequence_as(logits[0], mixed))
+            slopes = zip(tape.gradient(value, mixed), stacks, strict=True)
+            gradient = np.array([np.tensordot(slope, stack, 2) for slope, stack in slopes])
+            # Along the simplex only differences count, and labels far from 0 would drown them.
+            gradient += rates - (gradient + rates).mean(axis=1, keepdims=True)
+            return float(value) + (weights @ rates).sum(), gradient.ravel()
+
+        first = objective(start)[0]
+        unit, sums = abs(first) or 1.0, np.kron(np.eye(len(stacks)), np.ones(len(members)))
+        found = optimize.minimize(
+            lambda flat: tuple(part / unit for part in objective(flat)),
+            start.ravel(),
+            method="SLSQP",
+            jac=True,
+            bounds=optimize.Bounds(0, 1),
+            constraints=optimize.LinearConstraint(sums, 1, 1),
+            options={"ftol": 1e-8, "maxiter": 50},
+        ).x.reshape(start.shape)
+        found[found < min(_SMALLEST_WEIGHT, 0.5 / len(members))] = 0
+        found /= found.sum(axis=1, keepdims=True)
+        if not objective(found)[0] < first or (is_warm and not found[:, is_new].any()):
+            found = start
+        for member, values in zip(members, found.T, strict=True):
+            for variable, value in zip(tf.nest.flatten(member.weight), values, strict=True):
+                variable.assign(value)
+
+
+def _weights_of(ensemble: Ensemble | None) -> dict[int, Nested[keras.Variable]]:
+    """Returns an ensemble's mixture weights, if it has any, by the `id` of their subnetworks."""
+    members = getattr(ensemble, "weighted_subnetworks", ())
+    return {id(member.subnetwork): member.weight for member in members}
+
+
 def _l1_norm(weight: Nested[keras.Variable]) -> tf.Tensor:
     return tf.add_n([tf.reduce_sum(tf.abs(own)) for own in tf.nest.flatten(weight)])
 
 
 def _warm_start(
-    mixture: Mixture, members: Sequence[Subnetwork], previous: Any, head: str | None
+    mixture: Mixture, members: Sequence[Subnetwork], previous: Ensemble | None, head: str | None
 ) -> None:
     """Copies what the previous ensemble learned. One from another ensembler may have nothing."""
-    earlier = getattr(previous, "weighted_subnetworks", ())
-    learned = {id(each.subnetwork): of_head(each.weight, head) for each in earlier}
+    learned = {key: of_head(weight, head) for key, weight in _weights_of(previous).items()}
     for member, weight in zip(members, mixture.mixture_weights, strict=True):
         if id(member) in learned and tuple(learned[id(member)].shape) == tuple(weight.shape):
             weight.assign(learned[id(member)])
     if learned and set(learned) <= set(map(id, members)):
-        mixture.bias.assign(of_head(previous.bias, head))
+        mixture.bias.assign(of_head(cast(ComplexityRegularized, previous).bias, head))

@@ -123,7 +123,7 @@ class CompiledLoop:
         """Trains, with the arguments of `keras.Model.fit`."""
         model, logs = self._model, None
         listed = self._list(callbacks, verbose, epochs, steps_per_epoch or source.steps, True)
-        feeder = Feeder(())
+        feeder: Feeder = Feeder(())
         model.stop_training = False
         listed.on_train_begin()
         for epoch in range(internals.first_epoch(model) or initial_epoch, epochs):

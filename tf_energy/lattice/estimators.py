@@ -1,20 +1,22 @@
-"""Estimators that build a premade model from their data."""
+"""Premade models behind `train`, `evaluate`, `predict` and `export_saved_model`."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, cast
 
 import keras
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
 from tf_energy import estimator
-from tf_energy._checks import check_choice, check_integer, check_list, invalid
-from tf_energy._runtime.distribution import Distribution
+from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy._runtime.compiler import leaves
+from tf_energy._runtime.internals import FeatureColumn
 from tf_energy._runtime.records import State
 from tf_energy._tables import Table
 from tf_energy.estimator import inputs
@@ -24,11 +26,18 @@ from tf_energy.estimator.inputs import Examples, Input
 from tf_energy.estimator.streams import Stream
 from tf_energy.estimator.train_ops import OptimizerLike
 from tf_energy.lattice.configs import AggregateFunctionConfig, ModelConfig
-from tf_energy.lattice.estimators.sampling import SAMPLE_ROWS, representative_rows
 from tf_energy.lattice.premade.from_data import from_data, resolve_features
 from tf_energy.lattice.premade.models import MODELS
+from tf_energy.lattice.spec.features import MAX_BUCKETS
 from tf_energy.lattice.spec.fitted import FittedModel
 
+__all__ = ["CannedClassifier", "CannedEstimator", "CannedRegressor"]
+
+SAMPLE_ROWS = 100_000
+# A numeric column with no more values than this may be categorical, so all of them are kept.
+_FEW_VALUES = 1_000
+# Several, as the most extreme values may be special codes.
+_EXTREMES = 8
 _LEARNING_RATE = 0.01
 _FEWEST_ENDLESS_BATCHES, _MOST_ENDLESS_BATCHES = 1024, 50_000
 
@@ -58,7 +67,6 @@ class CannedEstimator(estimator.Estimator):
     """
 
     _sample_rows = SAMPLE_ROWS
-    _limit: int | None = None
 
     def __init__(
         self,
@@ -86,17 +94,15 @@ class CannedEstimator(estimator.Estimator):
         optimizer = optimizer or (lambda: keras.optimizers.Adam(_LEARNING_RATE))
         super().__init__(self._build, head, optimizer, model_dir=model_dir, config=config)
         self._uses_all_columns = feature_columns is None
-        self._model_config: Any = model_config.copy()
+        self._model_config = model_config.copy()
         if feature_columns is not None:
             self._model_config = _with_columns(model_config, list(feature_columns), owner)
         self._configured = [feature.name for feature in model_config.feature_configs or ()]
-        self._analysis_input, self._prefitting_input = (
-            feature_analysis_input_fn,
-            prefitting_input_fn,
-        )
+        self._analysis_input = feature_analysis_input_fn
+        self._prefitting_input = prefitting_input_fn
         self._prefitting_steps, self._prefitting_optimizer = prefitting_steps, prefitting_optimizer
-        weight_column = feature_analysis_weight_column
-        self._analysis_weight: Any = getattr(weight_column, "key", weight_column)
+        column = feature_analysis_weight_column
+        self._analysis_weight = cast(str, getattr(column, "key", column))
         self._reduction = check_choice(
             "feature_analysis_weight_reduction",
             owner,
@@ -105,29 +111,6 @@ class CannedEstimator(estimator.Estimator):
         )
         self._dtype = tf.as_dtype(dtype).name
         self._samples: list[Examples | None] = []
-
-    def train(
-        self,
-        input_fn: Input,
-        hooks: Iterable[object] | None = None,
-        steps: int | None = None,
-        max_steps: int | None = None,
-    ) -> Self:
-        """Trains the model. The first call reads the analysis input, and builds the model from it.
-
-        Args:
-            input_fn: `Arrays`, a dataset of `(features, labels)` batches, or a function for one.
-            hooks: As for `estimator.Estimator.train`.
-            steps: How many more batches to train on. By default, until the input ends.
-            max_steps: The step to stop at, counting earlier calls.
-
-        Returns:
-            This estimator.
-        """
-        hooks = check_list("hooks", "train", hooks)
-        limit = steps or max_steps
-        self._limit = check_integer("steps", "train", limit) if limit else 0 if hooks else None
-        return super().train(input_fn, hooks, steps, max_steps)
 
     def fitted(self) -> FittedModel:
         """Copies the trained model into NumPy arrays.
@@ -138,40 +121,28 @@ class CannedEstimator(estimator.Estimator):
         classes = tuple(self.head.classes or ())
         return dataclasses.replace(self.model.fitted(), link=self.head.loss.link, classes=classes)
 
-    def _batches_to_analyse(self, source: Input) -> int | None:
-        """All of an input that ends. Of another, at least as many as training will take."""
-        data = inputs.open_input(source, Distribution())
-        if isinstance(data, estimator.Arrays) or data.cardinality() >= 0:
-            return None
-        if inputs.is_endless(data):
-            return min(max(self._limit or 0, _FEWEST_ENDLESS_BATCHES), _MOST_ENDLESS_BATCHES)
-        # Without a limit or a hook, training too relies on an end.
-        return None if self._limit is None else max(self._limit, _MOST_ENDLESS_BATCHES)
-
-    def _open_stream(self, input_fn: Input, resumed: bool) -> Stream:
+    def _before_reading(
+        self, input_fn: Input, resumed: bool, limit: int | None, hooks: Sequence[estimator.Hook]
+    ) -> None:
         # Reading a shuffled dataset advances its seed. So every worker reads these, and so does
         # a resumed run, for the training input to come out the same.
-        if self._loop is None or (resumed and self._position.stream is None):
-            source, steps = self._analysis_input, None
-            if source is None:
-                source, steps = input_fn, self._batches_to_analyse(input_fn)
-            is_crystals = getattr(self._model_config, "lattices", None) == "crystals"
-            prefitting = self._prefitting_input if is_crystals else None
-            samples = [
-                self._sample(
-                    source, "feature_analysis_input_fn" if self._analysis_input else "train", steps
-                ),
-                self._sample(prefitting, "prefitting_input_fn", self._prefitting_steps),
-            ]
-            self._samples = samples if self._loop is None else []
-        return super()._open_stream(input_fn, resumed)
+        if self._loop and not (resumed and self._position.stream is None):
+            return
+        if self._analysis_input is None:
+            steps = _batches_to_analyse(input_fn, limit, bool(hooks))
+            analysis = self._sample(input_fn, "train", steps)
+        else:
+            analysis = self._sample(self._analysis_input, "feature_analysis_input_fn", None)
+        prefitting = None
+        if self._prefitting_input and getattr(self._model_config, "lattices", None) == "crystals":
+            source, steps = self._prefitting_input, self._prefitting_steps
+            prefitting = self._sample(source, "prefitting_input_fn", steps)
+        self._samples = [] if self._loop else [analysis, prefitting]
 
-    def _sample(self, source: Input | None, owner: str, steps: int | None) -> Examples | None:
-        if source is None:
-            return None
-        data = inputs.open_input(source, Distribution())
+    def _sample(self, source: Input, owner: str, steps: int | None) -> Examples:
+        data = inputs.open_input(source)
         if isinstance(data, estimator.Arrays):
-            return data.table.take(slice(steps and steps * data.batch_size))
+            return data.first_rows(steps)
         tables = inputs.read_blocks(data, owner, steps)
         return representative_rows(self._with_progress("analysis", tables))
 
@@ -186,17 +157,14 @@ class CannedEstimator(estimator.Estimator):
         self, analysis: Examples, prefitting: Examples | None, training: Examples
     ) -> State:
         """Returns the config of the model that suits the data."""
-        if isinstance(analysis.features, Mapping):
-            # `feature_columns` may leave a configured feature out, but not a misspelled one.
-            for name in self._configured:
-                check_choice("feature_configs", "the model", name, list(analysis.features))
+        named = cast(dict, analysis.features) if isinstance(analysis.features, Mapping) else {}
+        # `feature_columns` may leave a configured feature out, but not a misspelled one.
+        for name in self._configured if named else ():
+            check_choice("feature_configs", "the model", name, list(named))
         columns, weights = self._columns(analysis), None
         if self._analysis_weight is not None:
-            names = list(analysis.features)
-            key = check_choice(
-                "feature_analysis_weight_column", "train", self._analysis_weight, names
-            )
-            weights = analysis.features[key]
+            argument = "feature_analysis_weight_column"
+            weights = named[check_choice(argument, "train", self._analysis_weight, list(named))]
         labelled = training if analysis.labels is None else analysis
         labels = self.head.targets(labelled).labels if labelled is analysis else None
         known = np.full(analysis.rows, np.nan) if labels is None else labels
@@ -217,12 +185,12 @@ class CannedEstimator(estimator.Estimator):
         )
         return model.get_config() | {"name": "canned"}
 
-    def _columns(self, table: Examples) -> Any:
+    def _columns(self, table: Examples) -> Table:
         """The features that the model may use."""
         columns = without(table.features, self.head.weight_columns | {self._analysis_weight})
         if self._uses_all_columns or not isinstance(columns, Mapping):
-            return columns
-        configs = self._model_config.feature_configs
+            return cast(Table, columns)
+        configs = self._model_config.feature_configs or ()
         named = {name for feature in configs for name in (feature.name, feature.is_missing_name)}
         return {name: column for name, column in columns.items() if name in named}
 
@@ -230,8 +198,9 @@ class CannedEstimator(estimator.Estimator):
         labels, weights = self.head.targets(table)
         return self._columns(table), labels, weights
 
-    def _build(self, blueprint: Any) -> keras.Model:
-        return MODELS[type(self._model_config)].from_config(blueprint)
+    def _build(self, schema: State | None) -> keras.Model:
+        assert schema is not None
+        return MODELS[type(self._model_config)].from_config(schema)
 
     def _describe(self) -> State:
         config = self._model_config
@@ -360,7 +329,18 @@ class CannedRegressor(CannedEstimator):
         )
 
 
-def _with_columns(config: ModelConfig, columns: Iterable[Any], owner: str) -> ModelConfig:
+def _batches_to_analyse(source: Input, limit: int | None, has_hooks: bool) -> int | None:
+    """All of an input that ends. Of another, at least as many as training will take."""
+    data = inputs.open_input(source)
+    if isinstance(data, estimator.Arrays) or data.cardinality() >= 0:
+        return None
+    if inputs.is_endless(data):
+        return min(max(limit or 0, _FEWEST_ENDLESS_BATCHES), _MOST_ENDLESS_BATCHES)
+    # Without a limit or a hook, training too relies on an end.
+    return max(limit or 0, _MOST_ENDLESS_BATCHES) if limit or has_hooks else None
+
+
+def _with_columns(config: ModelConfig, columns: list[FeatureColumn], owner: str) -> ModelConfig:
     """Returns a copy of `config` whose features are exactly those of `columns`.
 
     Args:
@@ -389,3 +369,50 @@ def _with_columns(config: ModelConfig, columns: Iterable[Any], owner: str) -> Mo
         raise invalid("feature_columns", owner, "None or at least one column", [])
     copied.feature_configs = features
     return copied.copy()
+
+
+def representative_rows(tables: Iterable[Examples], size: int = SAMPLE_ROWS) -> Examples:
+    """Returns all rows if there are at most `size`, and otherwise that many at random.
+
+    The random rows are joined by one row for each category, and by each column's extremes.
+    """
+    random = np.random.default_rng(0)
+    held: list[Examples] = []
+    keys: list[np.ndarray] = []
+    new_rows = 0
+    for table in tables:
+        held.append(table)
+        keys.append(random.random(table.rows))
+        new_rows += table.rows
+        if new_rows > max(size, held[0].rows):
+            sample, kept_keys = _subsample(held, keys, size)
+            held, keys, new_rows = [sample], [kept_keys], 0
+    return _subsample(held, keys, size)[0]
+
+
+def _subsample(
+    tables: list[Examples], keys: list[np.ndarray], size: int
+) -> tuple[Examples, np.ndarray]:
+    """Keeps the rows with the lowest random keys, which are a uniform sample of all so far."""
+    if len(tables) == 1 and tables[0].rows <= size:
+        return tables[0], keys[0]
+    table, order = inputs.join_rows(tables), np.concatenate(keys)
+    if table.rows <= size:
+        return table, order
+    kept = order <= np.partition(order, size - 1)[size - 1]
+    for column in leaves(table):
+        for values in column.reshape(table.rows, -1).T:
+            kept[_rows_to_keep(values)] = True
+    return table.take(kept), order[kept]
+
+
+def _rows_to_keep(values: np.ndarray) -> np.ndarray:
+    """The first row of each category, or of the lowest and the highest numbers."""
+    distinct = pd.Series(values, dtype=values.dtype if values.dtype == object else None)
+    distinct = distinct.dropna().drop_duplicates()
+    if values.dtype.kind in "fiu" and len(distinct) > _FEW_VALUES:
+        distinct = pd.concat([distinct.nsmallest(_EXTREMES), distinct.nlargest(_EXTREMES)])
+    if len(distinct) > MAX_BUCKETS:
+        allowed = f"free of text columns with more than {MAX_BUCKETS:,} categories"
+        raise invalid("input_fn", "feature analysis", allowed, distinct.iloc[:3].tolist())
+    return distinct.index.to_numpy()

@@ -47,6 +47,17 @@ def test_a_dataset_may_have_batches_of_any_shapes_and_unknown_rank(shapes, most)
     assert fed(READER(dataset), most) == [batch.tolist() for batch in batches if len(batch)]
 
 
+@pytest.mark.parametrize("rows", [0, 5, 128, 131])
+def test_rows_of_known_and_of_open_shape_may_come_together(rows):
+    def widened(x):
+        return {"known": tf.stack([x, -x], 1), "open": tf.tile(x[:, None], [1, 1 + x[0] // 100])}
+
+    dataset, found = tf.data.Dataset.range(rows).batch(2).map(widened), []
+    for table, indices, _ in READER(dataset):
+        found += [{k: v.numpy()[batch].tolist() for k, v in table.items()} for batch in indices]
+    assert found == [{k: v.numpy().tolist() for k, v in batch.items()} for batch in dataset]
+
+
 def test_an_unbatched_dataset_is_refused():
     with pytest.raises(ValueError, match=r"batch\(size\)"):
         next(READER(tf.data.Dataset.range(5)))

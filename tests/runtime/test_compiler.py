@@ -131,6 +131,14 @@ def test_a_full_cache_frees_its_executables_and_they_still_run(monkeypatch):
     assert functions[2](tf.zeros(3)).numpy().tolist() == [2, 2, 2]
 
 
+def test_a_full_cache_keeps_its_latest_entries(monkeypatch):
+    made = [compiler.cached(("entry", n), object) for n in range(20)]
+    monkeypatch.setattr(compiler, "_MAX_OPERATIONS", -1)
+    jit(tf.cos)(tf.zeros(3))
+    assert compiler.cached(("entry", 19), object) is made[19]
+    assert compiler.cached(("entry", 0), object) is not made[0]
+
+
 def test_nothing_is_freed_under_a_thread_that_runs_tensorflow():
     inside, may_leave = threading.Event(), threading.Event()
     wait = lambda: tf.py_function(lambda: inside.set() or may_leave.wait(), [], tf.bool)  # noqa: E731

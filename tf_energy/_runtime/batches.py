@@ -31,7 +31,8 @@ U = TypeVar("U")
 # A table that is made for one call holds about this many batches and numbers at most.
 BATCHES_PER_TABLE = 64
 NUMBERS_PER_TABLE = 2**21
-_Read: TypeAlias = tuple[list[tf.Tensor], tf.Tensor]
+# What `_read_table` returns.
+_Read: TypeAlias = tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]
 _Encoder: TypeAlias = Callable[[NestedTensors], NestedTensors]
 
 
@@ -147,76 +148,87 @@ class DatasetReader:
             dataset = dataset.with_options(options)
         trace, layout = self._trace(dataset.element_spec)
         iterator = iter(dataset)
-        limits = tf.constant([BATCHES_PER_TABLE * (4 if rows else 1), rows or 2**31 - 1])
+        most = [BATCHES_PER_TABLE * (4 if rows else 1), rows or 2**31 - 1, NUMBERS_PER_TABLE]
+        limits = tf.constant(np.int32(most))
 
-        def read() -> list[Batches] | None:
-            parts, shapes = trace(tf.nest.flatten(iterator, expand_composites=True), limits)
-            return list(_cut(layout, parts, shapes.numpy())) if len(shapes) else None
+        def read() -> tuple[list[Batches], bool]:
+            parts, shapes, has_more = trace.run([*_flat(iterator), limits])
+            return list(_cut(layout, parts, shapes.numpy())), bool(has_more)
 
+        found, has_more = read()  # A short dataset needs no thread.
         reader = concurrent.futures.ThreadPoolExecutor(1)
+        upcoming: collections.deque[concurrent.futures.Future] = collections.deque()
         try:
-            upcoming = collections.deque([reader.submit(read)])
-            while (found := upcoming.popleft().result()) is not None:
+            while has_more:
                 numbers = sum(math.prod(x.shape) for each in found for x in leaves(each.table))
                 wanted = np.clip(2 * NUMBERS_PER_TABLE // max(1, numbers), 1, ahead)
                 upcoming.extend(reader.submit(read) for _ in range(wanted - len(upcoming)))
                 yield from found
+                found, has_more = upcoming.popleft().result()
         finally:
             reader.shutdown(wait=False, cancel_futures=True)
+        yield from found
 
     def _trace(self, element_spec: Nested[tf.TypeSpec]) -> tuple[Trace[_Read], object]:
         if (key := repr(element_spec)) not in self._traces:
             spec = tf.data.IteratorSpec(element_spec)
-            handles = tf.nest.flatten(spec, expand_composites=True)
-            rebuilt = functools.partial(tf.nest.pack_sequence_as, spec, expand_composites=True)
-            one = jit(lambda each: self._encode(rebuilt(each).get_next()), xla=False).trace(handles)
-            dtypes = [part.dtype for part in one.graph.outputs]
+            encoder = jit(lambda *flat: self._encode(_nested(element_spec, flat)), xla=False)
+            encode = encoder.trace(*_flat(element_spec))
 
-            def read(each: list[tf.Tensor], limits: tf.Tensor) -> _Read:
-                return _read_table(rebuilt(each), self._encode, dtypes, limits)
+            def read(handles: list[tf.Tensor], limits: tf.Tensor) -> _Read:
+                return _read_table(_nested(spec, handles), encode, limits)
 
-            trace = jit(read, xla=False).trace(handles, tf.TensorSpec([2], tf.int32))
-            self._traces[key] = trace, one.layout
+            trace = jit(read, xla=False).trace(_flat(spec), tf.TensorSpec([3], tf.int32))
+            self._traces[key] = trace, encode.layout
         return self._traces[key]
 
 
-def _read_table(
-    iterator: tf.data.Iterator,
-    encode: _Encoder,
-    dtypes: Sequence[tf.DType],
-    limits: tf.Tensor,
-) -> _Read:
-    """Each part's values, flat, and for each batch the parts' shapes and then their ranks."""
+_flat = functools.partial(tf.nest.flatten, expand_composites=True)
+_nested = functools.partial(tf.nest.pack_sequence_as, expand_composites=True)
+
+
+def _read_table(iterator: tf.data.Iterator, encode: Trace, limits: tf.Tensor) -> _Read:
+    """Reads up to some numbers of batches, rows and values.
+
+    Returns:
+        Each encoded part end to end, flat if its rows may differ in shape; for each batch the
+        parts' shapes and then their ranks; and whether the iterator may have more.
+    """
+    outputs = encode.graph.outputs
+    rows = [x.shape[1:] if x.shape.rank and None not in x.shape[1:] else None for x in outputs]
 
     def attempt(_: tf.Tensor, sizes: tf.Tensor, held: list[tf.TensorArray]) -> tuple[object, ...]:
         batch = iterator.get_next_as_optional()
 
         def keep() -> tuple[object, ...]:
-            parts = leaves(encode(batch.get_value()))
-            flat = [tf.reshape(part, [-1]) for part in parts]
+            parts = leaves(encode(_flat(batch.get_value())))
             shapes = tf.concat([*map(tf.shape, parts), list(map(tf.rank, parts))], 0)
-            kept = [a.write(sizes[0], x) for a, x in zip(held, [*flat, shapes], strict=True)]
-            return True, sizes + tf.stack([1, shapes[0], sum(map(tf.size, flat))]), kept
+            pairs = zip(parts, rows, strict=True)
+            parts = [tf.reshape(part, [-1]) if row is None else part for part, row in pairs]
+            done = sizes[0]
+            kept = [each.write(done, x) for each, x in zip(held, [*parts, shapes], strict=True)]
+            return True, sizes + tf.stack([1, shapes[0], tf.add_n([*map(tf.size, parts)])]), kept
 
         return tf.cond(batch.has_value(), keep, lambda: (False, sizes, held))
 
-    limits = tf.concat([limits, [NUMBERS_PER_TABLE]], 0)
-    held = [
-        tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None])
-        for dtype in (*dtypes, tf.int32)
-    ]
-    _, sizes, held = tf.while_loop(
+    kinds = zip([*(x.dtype for x in outputs), tf.int32], [*rows, None], strict=True)
+    array = functools.partial(tf.TensorArray, size=0, dynamic_size=True, infer_shape=False)
+    held = [array(dtype, element_shape=[None, *(row or ())]) for dtype, row in kinds]
+    has_more, sizes, held = tf.while_loop(
         lambda has_more, sizes, _: has_more & tf.reduce_all(sizes < limits),
         attempt,
         (True, tf.zeros(3, tf.int32), held),
         parallel_iterations=1,
     )
     *parts, shapes = (each.concat() for each in held)
-    return parts, tf.reshape(shapes, [sizes[0], tf.size(shapes) // tf.maximum(sizes[0], 1)])
+    count = sizes[0]
+    return parts, tf.reshape(shapes, [count, tf.size(shapes) // tf.maximum(count, 1)]), has_more
 
 
 def _cut(layout: object, parts: list[tf.Tensor], shapes: np.ndarray) -> Iterator[Batches]:
     """Makes a table of each run of batches whose rows are alike."""
+    if not len(shapes):
+        return
     ranks = shapes[0, -len(parts) :]
     starts = np.cumsum(ranks) - ranks
     lengths = shapes[:, starts]
@@ -231,9 +243,10 @@ def _cut(layout: object, parts: list[tf.Tensor], shapes: np.ndarray) -> Iterator
         sizes, columns, width = [size for _, size in run], [], 0
         for index, (part, start, rank) in enumerate(zip(parts, starts, ranks, strict=True)):
             row = shape[start + 1 : start + rank]
-            first, count = offsets[index], sum(sizes) * math.prod(row)
+            # A flat part is counted in numbers, and any other in rows.
+            first, count = offsets[index], sum(sizes) * math.prod(row[part.ndim - 1 :])
             values = part if count == len(part) else part[first : first + count]
-            columns.append(tf.reshape(values, [sum(sizes), *row]))
+            columns.append(values if part.ndim == rank else tf.reshape(values, [sum(sizes), *row]))
             offsets[index], width = first + count, width + math.prod(row)
         capacity = max(_batches_per_table(max(sizes) * width) * max(sizes), sum(sizes))
         table, first = packed(layout, columns), 0

@@ -6,6 +6,7 @@ traced but not compiled. When the cache is full it is emptied, and XLA's memory 
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 import gc
@@ -34,6 +35,8 @@ NestedTensors: TypeAlias = Nested[tf.Tensor | np.ndarray]
 _MAX_OPERATIONS = 10_000
 _OPERATIONS_OF_ANY_EXECUTABLE = 100
 _MAX_ENTRIES = 256
+# So many of the latest entries outlive a full cache, as the running job will ask for them again.
+_RECENT_ENTRIES = 8
 # TensorFlow writes a tensor into the graph as a constant unless it has this many numbers.
 _CAPTURED_SIZE = 129
 _NAMING_ATTRIBUTES = {"_class", "_gradient_op_type", "_user_specified_name"}
@@ -123,15 +126,17 @@ def cached(key: Hashable, make: Callable[[], T]) -> T:
     return cast(T, found)
 
 
-def release() -> bool:
-    """Empties the cache, if no other thread is inside TensorFlow, and returns whether it did.
+def release(keep: int = 0) -> bool:
+    """Empties the cache but for the `keep` latest entries, and returns whether it could.
 
-    TensorFlow cannot free a single executable, so those still in use are compiled again.
+    It cannot while another thread is inside TensorFlow. TensorFlow frees all executables or none,
+    so those still in use are compiled again.
     """
     if not internals.free_executables():
         return False
     with _cache.lock:
-        _cache.entries, _cache.operations = {}, 0
+        _cache.entries = dict(collections.deque(_cache.entries.items(), keep))
+        _cache.operations = 0
     gc.collect()  # Graphs are cycles, and too few objects for Python to hurry.
     return True
 
@@ -290,7 +295,7 @@ class _Cache:
 
     def make_room(self, executable: _Executable) -> None:
         """Counts a compilation that is about to happen, and first starts afresh if need be."""
-        if self.operations > _MAX_OPERATIONS and release():
+        if self.operations > _MAX_OPERATIONS and release(_RECENT_ENTRIES):
             cached(executable, lambda: executable)
         self.operations += executable.operations + _OPERATIONS_OF_ANY_EXECUTABLE
 

@@ -67,6 +67,11 @@ def map_blocks(function: Callable[[ArrayT, int], T], x: ArrayT, block: int, free
         if size > count:
             part = tf.nest.map_structure(functools.partial(_head, count=count), part)
         parts.append(part)
+    return concatenate(parts)
+
+
+def concatenate(parts: list[T]) -> T:
+    """Puts `(rows, ...)` arrays or tensors that are nested alike end to end."""
     return parts[0] if len(parts) == 1 else tf.nest.map_structure(_joined, *parts)
 
 

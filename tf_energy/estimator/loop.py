@@ -12,10 +12,10 @@ from typing import Protocol
 import numpy as np
 import tensorflow as tf
 
-from tf_energy._runtime import pad_rows
 from tf_energy._runtime.batches import Batches
 from tf_energy._runtime.compiler import NestedTensors
 from tf_energy._runtime.distribution import Distribution
+from tf_energy._runtime.padding import concatenate, pad_rows
 from tf_energy._runtime.records import State
 from tf_energy._runtime.steps import (
     ALWAYS_REPAYS,
@@ -335,10 +335,9 @@ class Loop:
         if stream not in self._prepared or self._prepared[stream][0] is not table:
             targets = self.program.head.targets(table)
             blocks = [self.program.preprocess(block.features) for block in table.blocks()]
-            joined = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *blocks)
             prepared = tf.nest.map_structure(
-                lambda column: pad_rows(tf.convert_to_tensor(column), batches.capacity),
-                (joined, targets),
+                lambda column: tf.convert_to_tensor(pad_rows(column, batches.capacity)),
+                (concatenate(blocks), targets),
             )
             self._prepared[stream] = table, prepared
         return self._prepared[stream][1]

@@ -76,3 +76,11 @@ def test_text_that_the_start_of_a_dataset_lacks_still_has_codes():
 def test_a_simple_dnn_builder_also_builds_outside_a_search():
     builder = adanet.simple_dnn.Generator().generate_candidates(None, 0, [], [])[1]
     assert builder.build_subnetwork({"x": keras.Input((3,))}, 2).logits.shape == (None, 2)
+
+
+def test_labels_that_are_each_constant_do_not_diverge():
+    rows = estimator.Arrays({"x": np.arange(8.0)}, np.full((8, 2), [1.0, 3.0]))
+    search = adanet.Estimator(
+        estimator.RegressionHead(2), adanet.simple_dnn.Generator(), 2, config=PLAIN
+    )
+    assert np.isfinite(search.train(rows, steps=2).history["loss"]).all()

@@ -13,6 +13,7 @@ from tests.estimator.problems import (
     PLAIN,
     Crash,
     CrashAt,
+    CrashAtEnd,
     assert_same_weights,
     batches,
     classification,
@@ -65,6 +66,17 @@ def test_bagging_stopped_members_and_finite_input_resume_too(tmp_path):
     with pytest.raises(Crash):
         train(tmp_path, 9)
     assert_same_weights(train(tmp_path, None).model, train(None, None).model)
+
+
+def test_a_crash_after_an_iterations_last_step_keeps_its_moving_losses(tmp_path):
+    def train(folder, hooks):
+        config = dataclasses.replace(PLAIN, save_checkpoints_steps=2)
+        fitted = search([Dense()], adanet_loss_decay=0.9, model_dir=folder, config=config)
+        return fitted.train(batches(*classification()), hooks).history["score"].tolist()
+
+    with pytest.raises(Crash):
+        train(tmp_path, [CrashAtEnd()])
+    assert train(tmp_path, []) == train(None, [])
 
 
 def stored_search(folder, layer_size=3, initial_num_layers=0, head=None):

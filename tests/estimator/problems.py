@@ -37,6 +37,11 @@ class CrashAt(estimator.Hook):
             raise Crash
 
 
+class CrashAtEnd(estimator.Hook):
+    def end(self, run_context):
+        raise Crash
+
+
 def assert_same_weights(first, second):
     for one, other in zip(first.get_weights(), second.get_weights(), strict=True):
         np.testing.assert_array_equal(one, other)

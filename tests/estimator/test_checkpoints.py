@@ -12,6 +12,7 @@ from tests.estimator.problems import (
     PLAIN,
     Crash,
     CrashAt,
+    CrashAtEnd,
     assert_same_weights,
     batches,
     classification,
@@ -54,6 +55,33 @@ def test_the_same_call_resumes_to_the_same_weights(tmp_path):
     assert (resumed.global_step, resumed_checks) == (25, checks)
     assert_same_weights(whole.model, resumed.model)
     assert_same_weights(whole.model, trainer(tmp_path).model)
+
+
+def test_a_crash_after_the_last_step_keeps_the_moving_averages(tmp_path):
+    def train(folder, hooks):
+        fitted = trainer(folder, optimizer=keras.optimizers.SGD(use_ema=True))
+        return fitted.train(batches(*classification()).repeat(), hooks, steps=5)
+
+    with pytest.raises(Crash):
+        train(tmp_path, [CrashAtEnd()])
+    assert_same_weights(train(tmp_path, []).model, train(None, []).model)
+
+
+def test_a_hook_that_resumes_between_its_calls_gets_the_values_that_it_asked_for(tmp_path):
+    class Bias(estimator.Hook):
+        every_n_steps = 4
+
+        def before_run(self, run_context):
+            return run_context.variables[-1]
+
+        def after_run(self, run_context, run_values):
+            seen[run_context.step] = run_values.results.tolist()
+
+    seen, data = {}, batches(*classification()).repeat()
+    with pytest.raises(Crash):
+        trainer(tmp_path).train(data, [Bias(), CrashAt(7)], steps=8)
+    resumed = trainer(tmp_path).train(data, [Bias(), CrashAt(None)], steps=8)
+    assert seen[8] == resumed.model.variables[-1].numpy().tolist()
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,8 @@ def test_a_multi_head_weighs_its_heads():
     got = metrics_of(estimator.MultiHead(heads, [0.5, 2]), np.zeros((6, 3)), labels)
     assert got["average_loss/size"] == pytest.approx(5)
     assert got["average_loss"] == pytest.approx(0.5 * 5 + 2 * np.log(2))
+    with pytest.raises(ValueError, match=r"`weights`.*'size', 'kind'.*'w'"):
+        estimator.MultiHead(heads).targets(Examples(np.zeros((6, 3)), labels, {"w": np.ones(6)}))
 
 
 @pytest.mark.parametrize(

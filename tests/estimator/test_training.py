@@ -1,4 +1,5 @@
 import dataclasses
+import types
 
 import keras
 import numpy as np
@@ -91,6 +92,14 @@ def test_a_lattice_model_packs_its_own_table_and_stops_early():
     error = np.mean((model.predict(table[200:], verbose=0)[:, 0] - labels[200:]) ** 2)
     assert error == pytest.approx(min(value for _, value in stopping.history), rel=1e-4)
     assert error < 0.16
+
+
+def test_a_model_that_packs_its_own_features_needs_a_serving_spec_to_export(tmp_path):
+    model = linear()
+    model.build((None, 4))
+    model.encoder = types.SimpleNamespace(pack=lambda features: features["x"])
+    with pytest.raises(ValueError, match="serving_spec"):
+        trainer(model).train(batches(*classification())).export_saved_model(tmp_path)
 
 
 def test_calls_continue_one_another():

@@ -327,7 +327,7 @@ def label_scale(head: Head, targets: Targets) -> State:
         spread = np.average(head.loss(labels, center), axis=0, weights=weights)
         scale = spread if head.loss.name == "absolute_error" else np.sqrt(spread)
         scale[scale <= 1e-9 * abs(center)] = 1
-    loss = float(np.mean(head.loss(labels, center))) if np.ptp(labels) else 1.0
+    loss = float(np.mean(head.loss(labels, center))) if np.ptp(labels, axis=0).any() else 1.0
     return {"center": center.tolist(), "scale": scale.tolist(), "loss": loss}
 
 

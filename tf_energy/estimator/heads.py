@@ -491,6 +491,9 @@ class MultiHead(Head):
             raise invalid("labels", "MultiHead", f"a dict with the keys {list(self.heads)}", found)
         if not isinstance(weights, Mapping):
             weights = dict.fromkeys(self.heads, weights)
+        elif weights and not weights.keys() & self.heads.keys():
+            allowed = f"one array, or keyed by some of the heads, {list(self.heads)}"
+            raise invalid("weights", "MultiHead", allowed, list(weights))
         return {
             name: head.targets(Examples(table.features, labels[name], weights.get(name)))
             for name, head in self.heads.items()

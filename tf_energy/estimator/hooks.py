@@ -81,7 +81,7 @@ class Hook:
         """Called when a run starts or resumes."""
 
     def before_run(self, run_context: RunContext) -> Nested[Variable] | None:
-        """Called before each `every_n_steps` steps.
+        """Called before each `every_n_steps` steps, and when a run resumes among them.
 
         Args:
             run_context: The state of the run.
@@ -215,6 +215,8 @@ class HookRunner:
         task: The name of what the hook belongs to; `None` for the whole run.
         period: Steps between its calls; 0 if it does not watch steps.
         mark: The step and the loss totals when it last ran.
+        lacks_before: Whether its `after_run` relies on a `before_run` that has not been called,
+            as when a run resumes between the two.
     """
 
     def __init__(
@@ -223,9 +225,9 @@ class HookRunner:
         methods = {"begin", "before_run", "after_run", "end"}
         if not any(hasattr(hook, name) for name in methods) or isinstance(hook, type):
             raise invalid("hooks", "train", "instances of `tf_energy.estimator.Hook`", hook)
-        watches = any(_overrides(hook, name) for name in ("before_run", "after_run"))
+        watches = [_overrides(hook, name) for name in ("before_run", "after_run")]
         period = check_integer("every_n_steps", "a hook", getattr(hook, "every_n_steps", 1))
-        self.period = period if watches else 0
+        self.period, self.lacks_before = period if any(watches) else 0, all(watches)
         self.task, self.chief_only = task, chief_only
         self.name = type(hook).__name__
         self.mark: tuple[int, np.ndarray | float] = (0, 0.0)
@@ -248,7 +250,7 @@ class HookRunner:
     def before(self, context: RunContext) -> None:
         """Calls `before_run`, and notes what it asks for."""
         asked = self.call("before_run", context)
-        self._fetches = getattr(asked, "fetches", asked)
+        self._fetches, self.lacks_before = getattr(asked, "fetches", asked), False
 
     def after(self, context: RunContext) -> None:
         """Calls `after_run` with what was asked for."""

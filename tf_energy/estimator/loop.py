@@ -241,9 +241,14 @@ class Loop:
         self._distribution.synchronize(self._variables(None))
 
     def _end(self, run: Run) -> None:
+        if self.step and self._slots.variables is None:
+            # It was resumed after its last step, so no call has restored its moving averages.
+            sample = run.streams[MAIN_STREAM].sample[0]
+            table = self._prepare(MAIN_STREAM, sample, sample.rows)
+            self._find_slots({MAIN_STREAM: table}, None, run)
         with self._distribution.scope():
             for task in self._tasks.values():
-                if isinstance(task.spec.train_op, Minimize):
+                if self.step and isinstance(task.spec.train_op, Minimize):
                     task.spec.train_op.finish()
         for hook in self._hooks:
             hook.call("end", self._context(hook, run))
@@ -257,7 +262,7 @@ class Loop:
         if self._ending is not None:
             return 0
         watching = [hook for hook in self._hooks if hook.period and hook.task not in self.ended]
-        starting = [hook for hook in watching if hook.mark[0] == self.step]
+        starting = [hook for hook in watching if hook.mark[0] == self.step or hook.lacks_before]
         self._run_hooks(starting, HookRunner.before, run)
         if self._ending is not None:
             return 0
@@ -294,7 +299,7 @@ class Loop:
         return batches, int(min(agreed[name] for name in batches))
 
     def _train(self, batches: Mapping[str, Batches[Examples]], count: int, run: Run) -> None:
-        tables = {name: self._prepare(name, each) for name, each in batches.items()}
+        tables = {name: self._prepare(name, b.table, b.capacity) for name, b in batches.items()}
         indices = {name: each.indices[:count] for name, each in batches.items()}
         sizes = {name: rows.shape[1] for name, rows in indices.items()}
         # Where a short batch has come or will come, one trace serves all sizes.
@@ -329,14 +334,13 @@ class Loop:
         affordable = int(count * _SECONDS_PER_CALL / (time.perf_counter() - started))
         self._steps_per_call = min(max(1, affordable), MAX_STEPS_PER_CALL)
 
-    def _prepare(self, stream: str, batches: Batches[Examples]) -> NestedTensors:
+    def _prepare(self, stream: str, table: Examples, capacity: int) -> NestedTensors:
         """A table's preprocessed features and checked targets, made once for all its batches."""
-        table = batches.table
         if stream not in self._prepared or self._prepared[stream][0] is not table:
             targets = self.program.head.targets(table)
             blocks = [self.program.preprocess(block.features) for block in table.blocks()]
             prepared = tf.nest.map_structure(
-                lambda column: tf.convert_to_tensor(pad_rows(column, batches.capacity)),
+                lambda column: tf.convert_to_tensor(pad_rows(column, capacity)),
                 (concatenate(blocks), targets),
             )
             self._prepared[stream] = table, prepared

@@ -139,6 +139,19 @@ def test_a_full_cache_keeps_its_latest_entries(monkeypatch):
     assert compiler.cached(("entry", 0), object) is not made[0]
 
 
+def test_one_large_executable_does_not_fill_the_cache(monkeypatch):
+    freed = []
+    monkeypatch.setattr(compiler, "_cache", compiler._Cache())
+    monkeypatch.setattr(compiler, "_MAX_OPERATIONS", 250)
+    monkeypatch.setattr(internals, "free_executables", lambda: freed.append(None))
+    jit(lambda x: tf.add_n([x * n for n in range(150)]))(tf.zeros(3))
+    for function in (tf.sin, tf.cos):
+        jit(function)(tf.zeros(3))
+    assert not freed
+    jit(tf.exp)(tf.zeros(3))
+    assert freed
+
+
 def test_nothing_is_freed_under_a_thread_that_runs_tensorflow():
     inside, may_leave = threading.Event(), threading.Event()
     wait = lambda: tf.py_function(lambda: inside.set() or may_leave.wait(), [], tf.bool)  # noqa: E731

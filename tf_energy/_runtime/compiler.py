@@ -31,7 +31,8 @@ T = TypeVar("T")
 Nested: TypeAlias = Union[T, Mapping[str, "Nested[T]"], Sequence["Nested[T]"]]  # noqa: UP007
 NestedTensors: TypeAlias = Nested[tf.Tensor | np.ndarray]
 
-# The cache is full at this many compiled operations, which take some 120 MB.
+# The cache is full at this many compiled operations, which take some 120 MB. Its largest
+# executable is not counted, or a job with a very large one would empty it midway.
 _MAX_OPERATIONS = 10_000
 _OPERATIONS_OF_ANY_EXECUTABLE = 100
 _MAX_ENTRIES = 256
@@ -136,7 +137,7 @@ def release(keep: int = 0) -> bool:
         return False
     with _cache.lock:
         _cache.entries = dict(collections.deque(_cache.entries.items(), keep))
-        _cache.operations = 0
+        _cache.operations = _cache.largest = 0
     gc.collect()  # Graphs are cycles, and too few objects for Python to hurry.
     return True
 
@@ -180,7 +181,7 @@ class Trace(Generic[T]):
         self.xla = owner.xla
         if self.xla and any(spec.dtype == tf.string for spec in self._flat_specs):
             self.refuse("it reads text")
-        self.graph = self._traced(self.xla)
+        self.graph, self._traced_for_xla = self._traced(self.xla), self.xla
         self._executable: _Executable | None = None
 
     def __call__(self, *arguments: object, xla: bool = True) -> T:
@@ -203,8 +204,7 @@ class Trace(Generic[T]):
 
     @functools.cached_property
     def _plain(self) -> internals.ConcreteFunction:
-        is_compiled = self.graph.function_def.attr["_XlaMustCompile"].b
-        return self._traced(False) if is_compiled else self.graph
+        return self._traced(False) if self._traced_for_xla else self.graph
 
     def _traced(self, xla: bool) -> internals.ConcreteFunction:
         def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -290,14 +290,15 @@ class _Cache:
     def __init__(self) -> None:
         self.entries: dict[Hashable, object] = {}
         self.lock = threading.RLock()
-        self.operations = 0
+        self.operations = self.largest = 0
         self.is_forked = False
 
     def make_room(self, executable: _Executable) -> None:
         """Counts a compilation that is about to happen, and first starts afresh if need be."""
-        if self.operations > _MAX_OPERATIONS and release(_RECENT_ENTRIES):
+        if self.operations - self.largest > _MAX_OPERATIONS and release(_RECENT_ENTRIES):
             cached(executable, lambda: executable)
         self.operations += executable.operations + _OPERATIONS_OF_ANY_EXECUTABLE
+        self.largest = max(self.largest, executable.operations)
 
     def note_fork(self) -> None:
         self.is_forked, self.lock = internals.has_started(), threading.RLock()

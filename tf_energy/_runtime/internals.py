@@ -79,7 +79,8 @@ def own_custom_gradients() -> None:
     nodes = [op.node_def for op in graph.get_operations() if op.type == "IdentityN"]
     nodes += [node for body in bodies for node in body.node_def if node.op == "IdentityN"]
     graph.custom_gradients = []
-    for node in nodes:
+    # Reading an absent attribute would add an empty one, which TensorFlow then cannot parse.
+    for node in (node for node in nodes if "_gradient_op_type" in node.attr):
         entry = ops._gradient_registry._registry.get(node.attr["_gradient_op_type"].s.decode())
         if entry and type(entry["type"]) not in weakref.ProxyTypes:
             graph.custom_gradients.append(entry["type"])

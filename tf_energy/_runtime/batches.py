@@ -149,7 +149,7 @@ class DatasetReader:
         trace, layout = self._trace(dataset.element_spec)
         iterator = iter(dataset)
         most = [BATCHES_PER_TABLE * (4 if rows else 1), rows or 2**31 - 1, NUMBERS_PER_TABLE]
-        limits = tf.constant(np.int32(most))
+        limits = tf.constant(most)
 
         def read() -> tuple[list[Batches], bool]:
             parts, shapes, has_more = trace.run([*_flat(iterator), limits])

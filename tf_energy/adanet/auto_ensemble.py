@@ -244,8 +244,8 @@ def _default_logits(
     def undo(output: keras.KerasTensor, key: str | None) -> keras.KerasTensor:
         heads = head.readers(key)
         loss = _logits.cross_entropy(losses.get(key) if isinstance(losses, Mapping) else losses)
-        is_bounded = all(tf.nest.flatten(bounded[key] if isinstance(bounded, Mapping) else bounded))
-        is_probability = is_bounded or (loss and not loss.from_logits)
+        own_bounds = bounded[key] if key and isinstance(bounded, Mapping) else bounded
+        is_probability = all(tf.nest.flatten(own_bounds)) or (loss and not loss.from_logits)
         if not is_probability or tf.nest.is_nested(output) or not heads:
             return output
         link = activations.get(key, (None, None))[1] or (loss and loss.link)

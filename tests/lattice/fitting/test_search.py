@@ -16,7 +16,7 @@ from tf_energy.lattice.configs import (
     FeatureConfig,
     TrustConfig,
 )
-from tf_energy.lattice.fitting import newton, search
+from tf_energy.lattice.fitting import boosting, newton, search
 from tf_energy.lattice.fitting.bases import Basis
 from tf_energy.lattice.fitting.quadratic import Quadratic
 
@@ -234,6 +234,16 @@ def test_blocks_and_a_sample_of_rows_give_the_fit_on_all_at_once(random, monkeyp
         assert abs(fit() - whole).mean() < 0.03
     monkeypatch.setattr(search, "SEARCH_ROWS", 1500)
     assert abs(fit() - whole).mean() < 0.04
+
+
+def test_boosting_a_few_lattices_at_a_time_changes_nothing(random, monkeypatch):
+    x = random.normal(size=(800, 4))
+    labels = np.digitize(x[:, :3].clip(0).prod(axis=1) + x[:, 3] * x[:, 0].clip(0), [-0.1, 0.1])
+    model = lattice.LatticeClassifier({1: 1, 2: 1, 3: 1}, max_steps=8, random_state=0)
+    whole = model.fit(x, labels).predict_proba(x)
+    monkeypatch.setattr(boosting, "_NUMBERS_PER_BATCH", 3 * 2**boosting.RANK * len(x))
+    np.testing.assert_allclose(model.fit(x, labels).predict_proba(x), whole, atol=1e-6)
+    assert boosting.RANK in ranks(model)
 
 
 @pytest.mark.parametrize("table", [[[1.0, "a"], [1.0, "a"]], [[np.nan, "a"], [2.0, None]]])

@@ -42,6 +42,8 @@ TOP_EFFORT = 2.0
 RIDGE, SLOPE_RIDGE = 2.0, 5.0
 # The prior correlation of neighbouring vertices.
 CORRELATION = 0.3
+# A round fits as many lattices at once as have this many weights of corners on the rows.
+_NUMBERS_PER_BATCH = 2**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -182,7 +184,7 @@ class Booster:
         random: np.random.Generator,
     ) -> None:
         self._problem, self._ramps, self._random = problem, ramps, random
-        self.scores = scores.astype(np.float32)
+        self.scores = scores.astype(np.float32, order="C")
         self._weights = weights[:, None, None].astype(np.float32)
         self._rank = min(RANK, len(ramps.curves))
         neighbours = np.array([[1, CORRELATION], [CORRELATION, 1]])
@@ -190,8 +192,8 @@ class Booster:
         self._counts = np.bincount(ramps.columns)[ramps.columns]
         self._uses = np.zeros(len(ramps.curves))
         self._rounds: list[tuple[np.ndarray, np.ndarray]] = []
-        lattices = scores.shape[0] * scores.shape[1]
-        self._corners = np.empty((2, lattices, 2**self._rank, problem.rows), np.float32)
+        batch = max(1, _NUMBERS_PER_BATCH // (2**self._rank * problem.rows))
+        self._corners = np.empty((2, batch, 2**self._rank, problem.rows), np.float32)
 
     def step(self, chosen: np.ndarray | None = None) -> None:
         """Adds a round, on the best `(lattices, rank)` ramps unless they are given."""
@@ -201,26 +203,30 @@ class Booster:
         row = (0.2 if problem.has_classes else float(derivatives[:, 1].mean())) / growth
         if chosen is None:
             chosen = self._choose(derivatives, SLOPE_RIDGE * row, min(growth, TOP_EFFORT))
-        corners, weighted = self._corners
-        corners[:, 0] = 1
-        for level, ramp in enumerate(chosen.T):
-            _split(corners, 2**level, self._ramps.outputs[ramp, None] * np.float32(1 / LEVELS))
-        np.multiply(corners, derivatives[:, 1:], out=weighted)
-        grams = weighted @ corners.swapaxes(1, 2) + RIDGE * row / growth * self._penalty
-        values = -np.linalg.solve(grams, corners @ derivatives[:, 0, :, None])[..., 0]
-        if problem.loss.link is not Link.IDENTITY:  # The quadratic model reaches no further.
-            values = np.clip(values, -3, 3)
-        values *= min(TOP_RATE, RATE * growth)
-        _make_rising(values, abs(grams.sum(axis=2)), self._ramps.monotone[chosen])
-        self.scores += (values[:, None].astype(np.float32) @ corners).reshape(self.scores.shape)
-        self._rounds.append((chosen, values))
+        monotone, size = self._ramps.monotone[chosen], self._corners.shape[1]
+        scores, values = self.scores.reshape(len(chosen), -1), []
+        for start in range(0, len(chosen), size):
+            batch = slice(start, start + size)
+            corners, weighted = self._corners[:, : len(chosen[batch])]
+            corners[:, 0] = 1
+            for level, ramp in enumerate(chosen[batch].T):
+                _split(corners, 2**level, self._ramps.outputs[ramp, None] * np.float32(1 / LEVELS))
+            np.multiply(corners, derivatives[batch, 1:], out=weighted)
+            grams = weighted @ corners.swapaxes(1, 2) + RIDGE * row / growth * self._penalty
+            own = -np.linalg.solve(grams, corners @ derivatives[batch, 0, :, None])[..., 0]
+            if problem.loss.link is not Link.IDENTITY:  # The quadratic model reaches no further.
+                own = np.clip(own, -3, 3)
+            own *= min(TOP_RATE, RATE * growth)
+            _make_rising(own, abs(grams.sum(axis=2)), monotone[batch], monotone.sum(axis=1).max())
+            scores[batch] += (own[:, None].astype(np.float32) @ corners)[:, 0]
+            values.append(own)
+        self._rounds.append((chosen, np.concatenate(values)))
 
     def on_all_rows(self, folds: slice, rounds: int, start: np.ndarray) -> Booster:
         """Returns some folds' first rounds, refitted on all rows from `(units, rows)` scores."""
         problem, count = self._problem, len(self.scores[folds])
         starts, weights = np.tile(start, (count, 1, 1)), np.tile(problem.weights, (count, 1))
         other = Booster(problem, self._ramps, starts, weights, self._random)
-        other._corners = self._corners[:, : count * problem.units]  # They can take gigabytes.
         for chosen, _ in self._rounds[:rounds]:
             other.step(chosen.reshape(len(self.scores), -1)[folds].reshape(-1, self._rank))
         return other
@@ -284,12 +290,13 @@ def _split(cells: np.ndarray, count: int, ramp: np.ndarray) -> None:
     cells[:, :count] -= cells[:, count : 2 * count]
 
 
-def _make_rising(values: np.ndarray, mass: np.ndarray, monotone: np.ndarray) -> None:
+def _make_rising(values: np.ndarray, mass: np.ndarray, monotone: np.ndarray, passes: int) -> None:
     """Makes `(lattices, vertices)` values rise along the marked `(lattices, rank)` axes.
 
-    Neighbours that fall are pooled. That can undo another axis, so a last pass only raises.
+    Neighbours that fall are pooled, in up to three `passes`. That can undo another axis, so a last
+    pass only raises.
     """
-    for pools in [True] * min(3, monotone.sum(axis=1).max()) + [False]:
+    for pools in [True] * min(3, passes) + [False]:
         for level in np.flatnonzero(monotone.any(axis=0)):
             grid, weights = (each.reshape(len(values), -1, 2, 2**level) for each in (values, mass))
             low, high = grid[:, :, 0], grid[:, :, 1]

@@ -62,6 +62,19 @@ def test_a_regressor_keeps_its_link(tmp_path):
     )
 
 
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_dates_as_classes_are_weighed_stored_and_exported(tmp_path, unit):
+    x = np.random.default_rng(0).random((200, 1))
+    days = pd.Series(pd.date_range("2024-05-01", periods=3, unit=unit)[(3 * x[:, 0]).astype(int)])
+    model = lattice.LatticeClassifier(class_weight=1 / days.value_counts(), random_state=0)
+    model.fit(x, days).save(tmp_path / "model.keras")
+    loaded = lattice.load(tmp_path / "model.keras")
+    assert (loaded.predict(x) == days).mean() > 0.9
+    assert "probability_2024-05-03" in lattice.to_sql(loaded, "orders")
+    balanced = model.set_params(class_weight="balanced").fit(x, days)
+    np.testing.assert_allclose(loaded.predict_proba(x), balanced.predict_proba(x), atol=1e-5)
+
+
 def test_the_first_format_opens():
     model = lattice.load(FIXTURES / "estimator_v1.keras")
     expected = json.loads((FIXTURES / "estimator_v1.json").read_text())

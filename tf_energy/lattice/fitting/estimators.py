@@ -17,7 +17,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from tf_energy import estimator
 from tf_energy._checks import check_number, invalid
 from tf_energy._losses import Link, LogLoss, PointwiseLoss, SoftmaxLoss, regression_loss
-from tf_energy._tables import Table
+from tf_energy._tables import Table, canonical
 from tf_energy.estimator.heads import with_head
 from tf_energy.lattice.fitting import inputs, storage
 from tf_energy.lattice.fitting.base import LatticeEstimator
@@ -245,24 +245,25 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
         return dataclasses.replace(rows, weights=rows.weights * self._class_weights[rows.labels])
 
     def _weights_by_rank(self, rows: Rows) -> np.ndarray:
-        given, labels = {} if self.class_weight is None else self.class_weight, self._ranked()
+        given = {} if self.class_weight is None else self.class_weight
         if isinstance(given, str) and given == "balanced":
             totals = np.bincount(rows.labels, rows.weights)
-            return np.divide(1, totals, np.zeros(len(labels)), where=totals > 0)
-        if not isinstance(given, Mapping):
+            return np.divide(1, totals, np.zeros(len(totals)), where=totals > 0)
+        if not isinstance(given, Mapping | pd.Series):
             raise invalid("class_weight", self._owner, "a dict by label or 'balanced'", given)
-        if unknown := [label for label in given if label not in labels]:
-            allowed = f"about the labels {self.classes_.tolist()}"
-            raise invalid("class_weight", self._owner, allowed, unknown[0])
-        each = (given.get(label, 1) for label in labels)
-        return np.array([check_number("class_weight", self._owner, one, 0) for one in each])
-
-    def _ranked(self) -> tuple[str | int | float | bool, ...]:
-        """The labels, in the order in which the rules rank them."""
-        return tuple(self.classes_[self._ranks.argsort()].tolist())
+        labels, weights = list(map(canonical, self.classes_)), np.ones(len(self.classes_))
+        for label, weight in given.items():
+            if canonical(label) not in labels:
+                raise invalid("class_weight", self._owner, f"about the labels {labels}", label)
+            rank = self._ranks[labels.index(canonical(label))]
+            weights[rank] = check_number("class_weight", self._owner, weight, 0)
+        return weights
 
     def _keep(self, fitted: FittedModel) -> None:
-        self.fitted_ = dataclasses.replace(fitted, classes=self._ranked())
+        ranked = self.classes_[self._ranks.argsort()]
+        # Files and exports spell dates and durations as text.
+        classes = map(canonical, ranked) if ranked.dtype.kind in "mM" else ranked.tolist()
+        self.fitted_ = dataclasses.replace(fitted, classes=tuple(classes))
         if hasattr(self, "held_out_scores_"):
             self.held_out_scores_ = self.arrange_outputs(self.held_out_scores_)
 

@@ -117,7 +117,7 @@ class LatticeEstimator(base.BaseEstimator):
         if hasattr(new, "held_out_scores_"):  # Rows without weight were never scored.
             scores = new.held_out_scores_[np.cumsum(kept) - 1]
             new.held_out_scores_ = np.where(kept[:, None], scores, np.nan)
-        self.__dict__ = vars(new)
+        self.__dict__ = new.__dict__
         return self
 
     @functools.cached_property

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.terms import Curve, Factored, Term
@@ -31,7 +32,6 @@ class Namespace:
     """The array functions that scoring needs, in NumPy. A graph overrides them."""
 
     index: type = np.intp
-    where: ClassVar[Callable[..., Array]] = staticmethod(np.where)
     floor: ClassVar[Callable[..., Array]] = staticmethod(np.floor)
     matmul: ClassVar[Callable[..., Array]] = staticmethod(np.matmul)
     concatenate: ClassVar[Callable[..., Array]] = staticmethod(np.concatenate)
@@ -40,11 +40,15 @@ class Namespace:
         """Returns an operand that differs among models of one shape."""
         return values
 
-    def cast(self, values: Array, dtype: np.typing.DTypeLike) -> Array:
+    def cast(self, values: Array, dtype: DTypeLike) -> Array:
         """Returns `values` in that dtype."""
         return values.astype(dtype, copy=False)
 
-    def clip(self, values: Array, low: Array, high: Array) -> Array:
+    def where(self, condition: Array, chosen: Array, other: Array) -> Array:
+        """Returns `chosen` where the condition holds, and elsewhere `other`."""
+        return np.where(condition, chosen, other)
+
+    def clip(self, values: Array, low: ArrayLike, high: ArrayLike) -> Array:
         """Returns `values` within the limits."""
         return values.clip(low, high)
 
@@ -99,7 +103,7 @@ class Gaps:
     def __init__(
         self, features: Sequence[Feature], dtype: str, curves: Sequence[Curve] = ()
     ) -> None:
-        def each(values: np.typing.ArrayLike) -> np.ndarray:
+        def each(values: ArrayLike) -> np.ndarray:
             return np.array(values, dtype)[..., None]
 
         first, last = ([float(f.keypoints[end]) for f in features] for end in (0, -1))
@@ -427,7 +431,7 @@ class _Products:
         self._factors = np.transpose(factors, (2, 3, 1, 0))[..., None].astype(gaps.span.dtype)
 
     def __call__(self, x: Array, xp: Namespace) -> Array:
-        product = 1.0
+        product = np.ones((), self._factors.dtype)
         for curves, factors in zip(self._axes, self._factors, strict=True):
             point, factor = curves(x, xp), factors[0]
             for vertex, rise in enumerate(np.diff(factors, axis=0)):

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tf_energy._checks import require_extra
 from tf_energy._threads import thread_map
 from tf_energy.adanet.trees import Trees, objective_of
 from tf_energy.automl.folds import Deadline, Fitted, Folds
@@ -61,10 +62,8 @@ class _Run:
     """One fold's booster, which starts from the offsets, the constant scores and any base."""
 
     def __init__(self, folds: Folds, fold: int, parameters: Mapping[str, str | float]) -> None:
-        try:
-            import xgboost
-        except ImportError as error:
-            raise ImportError("automl needs XGBoost: pip install 'tf_energy[automl]'.") from error
+        require_extra("automl", "automl", "xgboost")
+        import xgboost
 
         self._units = units = len(folds.start)
         rows = np.flatnonzero(folds.training[fold])

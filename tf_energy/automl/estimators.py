@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 import keras
 import numpy as np
+import pandas as pd
 from sklearn import base
 
 from tf_energy._checks import check_number
@@ -154,7 +155,7 @@ class AdaNetClassifier(_AdaNetEstimator, LatticeClassifier):
         random_state: int | np.random.RandomState | None = None,
         *,
         cv: inputs.Splitter | None = None,
-        class_weight: Mapping[object, float] | str | None = None,
+        class_weight: Mapping[object, float] | pd.Series | str | None = None,
         offset: str | int | None = None,
         verbose: bool = True,
     ) -> None:

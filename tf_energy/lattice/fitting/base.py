@@ -17,7 +17,7 @@ from sklearn import base
 from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from tf_energy._checks import check_choice, check_integer, check_number, invalid
+from tf_energy._checks import check_choice, check_limit, check_number, invalid
 from tf_energy._losses import Link, PointwiseLoss
 from tf_energy._progress import progress_bar
 from tf_energy._runtime.distribution import Distribution
@@ -169,8 +169,7 @@ class LatticeEstimator(base.BaseEstimator):
     def _given_config(self) -> ModelConfig | None:
         owner = self._owner
         check_choice("interactions", owner, self.interactions, INTERACTIONS)
-        if self.max_steps is not None:
-            check_integer("max_steps", owner, self.max_steps)
+        check_limit("max_steps", owner, self.max_steps)
         if self.model_config is None:
             return None
         if not isinstance(self.model_config, ModelConfig) or self.feature_configs:

@@ -161,7 +161,7 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
     monotonicity: inputs.Directions = None
     interactions: str = "auto"
     cv: inputs.Splitter | None = None
-    class_weight: Mapping[object, float] | str | None = None
+    class_weight: Mapping[object, float] | pd.Series | str | None = None
     offset: str | int | None = None
     _: dataclasses.KW_ONLY
     feature_configs: Sequence[FeatureConfig] | None = None

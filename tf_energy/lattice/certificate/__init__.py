@@ -1,8 +1,16 @@
 """Proofs, from the weights, that a model obeys its rules."""
 
 from tf_energy.lattice.certificate.certify import certificate_assets, certify
-from tf_energy.lattice.certificate.facts import Facts, Span, affine_limits, facts_of
-from tf_energy.lattice.certificate.records import Certificate, Entry, Scope, Status
+from tf_energy.lattice.certificate.records import (
+    Certificate,
+    Entry,
+    Facts,
+    Scope,
+    Span,
+    Status,
+    facts_of,
+)
+from tf_energy.lattice.certificate.signals import affine_limits
 
 __all__ = [
     "Certificate",

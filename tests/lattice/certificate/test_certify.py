@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn import base, model_selection, pipeline, preprocessing
 
 import tf_energy
-from tf_energy.lattice import certify, layers
+from tf_energy.lattice import certify, configs, layers, premade
 
 UNIT = {"output_min": 0.0, "output_max": 1.0}
 
@@ -142,6 +142,12 @@ def patched():
     return layer
 
 
+def less_a_premade_model(key):
+    rising = configs.CalibratedLinearConfig([configs.FeatureConfig("a", monotonicity=1)])
+    inner = premade.from_data(rising, {"a": [0, 1]}, [0, 9])
+    return functional(lambda x: curve()(x) - inner({key: x}))
+
+
 def masked_mean():
     x = keras.Input((3, 1), name="x")
     both = keras.layers.Concatenate()([keras.layers.Masking(0.5)(x), x])
@@ -199,6 +205,9 @@ def masked_mean():
         (lambda: functional(lambda x: curve()(x) - x), "disagree"),
         (lambda: functional(lambda x: curve()(x) * x), "unconstrained"),
         (lambda: functional(lambda x: keras.ops.flip(curve()(x), 0)), "unconstrained"),
+        (lambda: functional(lambda x: curve()(x[::-1, 1:]), 2), "unconstrained"),
+        (lambda: less_a_premade_model("a"), "disagree"),
+        (lambda: less_a_premade_model("tfl_input_a"), "disagree"),
         (
             lambda: functional(
                 lambda x: layers.CategoricalCalibration(2, monotonicities=[(1, 0)])(x) + x
@@ -226,6 +235,16 @@ def test_slices_sums_activations_and_nested_models_are_followed():
         "increasing in x[0]": "holds",
         "decreasing in x[2]": "holds",
     }
+
+
+def test_a_verdict_names_its_columns_if_others_move_another_way():
+    def parts(other):
+        model = functional(lambda x: keras.ops.concatenate([curve()(x), other * x], 1))
+        entry = certify(model).entries[0]
+        return entry.statement, entry.part.removeprefix(model.name)
+
+    assert parts(1) == ("increasing in x", "")
+    assert parts(-1) == ("increasing in x", ", columns [0] only")
 
 
 def test_stacked_ensembles_and_unimodal_axes_are_proved():

@@ -106,6 +106,32 @@ def test_a_factored_lattice_is_proved_from_its_factors():
     assert certify(model(UP, {}, [Term(0, axes, Factored(rising[..., ::-1]))])).violations
 
 
+@pytest.mark.parametrize("vertices", [(0, 0, 1), (1, 0, 0)])
+def test_categories_at_the_vertices_of_a_factored_lattice_must_keep_their_order(vertices):
+    axes = curve(0, vertices, np.arange(3.0)), curve(1, [0, 0.5, 1])
+    term = Term(0, axes, Factored(np.array([[[1.0, 2], [3, 1]]])))
+    fitted = model(CODES | {"pairs": ((0, 2),)}, {}, [term])
+    f = surface(fitted, [np.arange(3), GRIDS[1]])
+    assert certify(fitted).ok == (f[0] <= f[2]).all()
+
+
+@pytest.mark.parametrize("factor", [[1.0, 3], [3.0, 1]])
+def test_a_trust_is_checked_in_a_factored_lattice(factor):
+    axes = curve(0, [0, 0.5, 1]), curve(1, [0, 0.5, 1])
+    term = Term(0, axes, Factored(np.array([[[1.0, 2], factor]])))
+    fitted = model(UP, TRUSTED, [term], relations=Relations(((0, 1, 1),)))
+    assert certify(fitted).ok == (np.diff(np.diff(surface(fitted), axis=0)).min() > 0)
+
+
+@pytest.mark.parametrize("top", [1, 3])
+def test_categories_that_leave_their_bounds_can_break_a_dominance(top):
+    weak = Term(0, (curve(0, [0, 0, top], np.arange(3.0)),), ends=np.array([0, 1.0]))
+    strong = Term(0, (curve(1, [0, 1, 2]),), ends=np.array([0, 2.0]))
+    rules = CODES | {"pairs": ((0, 2),)}, UP | {"clamps": (True, True)}
+    fitted = model(*rules, [weak, strong], relations=Relations(dominances=((1, 0),)))
+    assert certify(fitted).ok == (top <= 2)
+
+
 @pytest.mark.parametrize(
     ("bounds", "scope"),
     [((0.5, 9), "end to end"), ((0.5, np.inf), "end to end"), ((0, 2), "one part")],

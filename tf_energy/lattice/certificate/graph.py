@@ -299,9 +299,9 @@ def _linear_map(node: Node) -> tuple[np.ndarray, np.ndarray] | None:
         return np.concatenate([result.reshape(len(result), -1) for result in results], axis=1)
 
     probes = np.eye(sum(sizes) + 1, sum(sizes)) * _PROBE
-    answers, alone = answer(probes), answer(probes[:1])
+    answers, longer = answer(probes), answer(np.r_[probes, probes[-1:]])
     # An operation that mixes or reorders the rows of a batch is no map of one row.
-    is_by_row = len(answers) == len(probes) and np.array_equal(alone, answers[:1])
+    is_by_row = len(answers) == len(probes) and np.array_equal(longer[:-1], answers)
     if not is_by_row or not np.isfinite(answers).all():
         return None
     return (answers[:-1] - answers[-1]).T / _PROBE, answers[-1]

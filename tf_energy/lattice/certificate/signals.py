@@ -250,7 +250,10 @@ class Claims:
                 verdict = Status.HOLDS, Scope.END_TO_END, 0.0, ""
                 if strays[claims[:, way]].any() or len(self._orders[source]) > 1:
                     verdict = Status.UNPROVEN, Scope.END_TO_END, 0.0, self._why(source)
-                yield Entry("monotonicity", statement, part, *verdict)
+                subject = part
+                if strays[~claims[:, way]].any():  # The verdict must not seem to cover those.
+                    subject += f", columns {np.flatnonzero(claims[:, way]).tolist()} only"
+                yield Entry("monotonicity", statement, subject, *verdict)
 
     def _why(self, source: int) -> str:
         obstacles = "; ".join(self._obstacles[source])

@@ -142,7 +142,7 @@ class _Check:
         # For each rules record: the arrays under it, with their features and their names.
         self._queue: dict[_Rules, list[tuple[np.ndarray, tuple[int, ...], str]]]
         self._queue = collections.defaultdict(list)
-        self._axes: dict[tuple[Curve, int], int] = {}
+        self._axes: dict[tuple[Curve, int, bool], int] = {}
         self._uses: collections.Counter[int] = collections.Counter()
 
     def failures(self) -> Iterator[_Failure]:
@@ -210,29 +210,33 @@ class _Check:
                 rules = CurveRules(points, direction, convexity, *limits)
             self._queue[rules].append((outputs, (curve.feature,), part))
 
-    def _axis(self, curve: Curve, size: int) -> int:
+    def _axis(self, curve: Curve, size: int, factored: bool) -> int:
         """Queues a calibrator. Returns the way that a lattice must then run along it, or 0."""
-        if (curve, size) not in self._axes:
+        if (key := (curve, size, factored)) not in self._axes:
             f, outputs, top = self._features[curve.feature], curve.outputs, size - 1.0
             part = f"calibrator {self._uses[curve.feature]} of {f.name}"
             self._uses[curve.feature] += 1
-            way = int(f.monotone)
+            way, at_vertices = int(f.monotone), not (factored or (outputs % 1).any())
             if f.monotone and f.direction * (outputs[0] - outputs[-1]) > 1e3 * TOLERANCE:
                 way, outputs = -1, top - outputs
-            elif f.pairs and curve.feature not in self._related and not (outputs % 1).any():
+            elif f.pairs and curve.feature not in self._related and at_vertices:
                 way = 0  # Each category has a vertex, and `_lattice` compares those.
             direction = way if f.categorical else f.direction
             self._curve(curve, outputs, part, direction, f.convexity, (0.0, top))
             every = np.concatenate([curve.outputs, curve.missing])
             self._queue[CategoryRules(len(every), (), 0, top)].append((every, (), part))
-            self._axes[curve, size] = way
-        return self._axes[curve, size]
+            self._axes[key] = way
+        return self._axes[key]
 
     def _lattice(self, term: Term, part: str) -> Iterator[_Failure]:
         assert term.values is not None
         values, sizes, columns = term.values, term.values.shape, term.features
-        ways = [self._axis(curve, size) for curve, size in zip(term.curves, sizes, strict=True)]
         features = [self._features[column] for column in columns]
+        local = self._model.relations.within(columns)
+        if local.all or any(feature.unimodality for feature in features):
+            values = np.asarray(values)  # Factors prove monotonicity alone.
+        factored = isinstance(values, Factored)
+        ways = [self._axis(*axis, factored) for axis in zip(term.curves, sizes, strict=True)]
         if isinstance(values, Factored):
             falling = np.less(ways, 0)[:, None]
             values = Factored(np.where(falling, values.factors[..., ::-1], values.factors))
@@ -249,7 +253,6 @@ class _Check:
                 faces = np.moveaxis(values, axis, 0)[vertices[np.array(feature.pairs).T]]
                 rising = LatticeRules((2, faces[0].size), (1, 0), (0, 0))
                 self._queue[rising].append((faces.reshape(2, -1), (columns[axis],), part))
-        local = self._model.relations.within(columns)
         rules_of_grid = LatticeRules(
             sizes,
             tuple(map(abs, ways)),
@@ -287,7 +290,7 @@ class _Check:
         ranges = np.zeros((len(self._features), len(self._model.intercept)))
         for term in self._model.terms if self._model.relations.dominances else ():
             if term.values is None:
-                reach = term.curves[0].outputs if term.ends is None else term.ends
+                reach = np.append(term.curves[0].outputs, () if term.ends is None else term.ends)
                 ranges[term.features[0], term.unit] += np.ptp(reach)
         for strong, weak in self._model.relations.dominances:
             excess = (ranges[weak] - (1 + TOLERANCE + _ROUNDING) * ranges[strong]).max()

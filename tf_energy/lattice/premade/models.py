@@ -16,10 +16,10 @@ from numpy.typing import DTypeLike
 from tf_energy._checks import check_choice, check_format_version, check_integer, invalid
 from tf_energy._losses import Link
 from tf_energy._runtime import require_tensorflow
+from tf_energy._runtime.compiler import Nested
 from tf_energy._tables import TIMES, Table, is_table, read_column, select
 from tf_energy.lattice import configs
-from tf_energy.lattice.certificate import Facts, terms
-from tf_energy.lattice.certificate.certify import certificate_assets
+from tf_energy.lattice.certificate import Facts, Span, certificate_assets, terms
 from tf_energy.lattice.ops.backend import Tensor, constant, matmul
 from tf_energy.lattice.premade.bodies import Design, LatticeBody, LinearBody, OutputStage, SetBody
 from tf_energy.lattice.premade.encoder import ABSENT_ID, Encoder, SetEncoder, is_packed
@@ -27,7 +27,7 @@ from tf_energy.lattice.premade.regularization import feature_amounts
 from tf_energy.lattice.premade.structure import resolve_lattices
 from tf_energy.lattice.premade.table_model import TableModel
 from tf_energy.lattice.spec.feature_config import ColumnSummary
-from tf_energy.lattice.spec.features import parse_features
+from tf_energy.lattice.spec.features import Feature, parse_features
 from tf_energy.lattice.spec.fitted import FittedModel
 from tf_energy.lattice.spec.relations import Relations
 from tf_energy.serving import ServingSpec
@@ -80,15 +80,15 @@ class LatticeModel(TableModel):
             series.append(pd.Series(grid.ravel(), index, name=number))
         return series
 
-    def shape_facts(self, inputs: Any) -> Facts:
+    def shape_facts(self, inputs: Nested[Span] | None) -> Facts:
         """Tells `lattice.certify` what the weights prove."""
         first, *later = stages = self._stages()
-        features: list[Any] = list(self.encoder.features)
+        features: list[Feature | None] = list(self.encoder.features)
+        columns = [] if inputs is None else keras.tree.flatten(inputs)
         if isinstance(inputs, Mapping) and not is_packed(inputs):
-            features = list(
-                map(dict(zip(self.encoder.names, features, strict=True)).get, sorted(inputs))
-            )
-        if len(columns := keras.tree.flatten(inputs)) == len(features) and inputs is not None:
+            read = dict(zip(select(inputs, self.encoder.names), features, strict=True))
+            features = [read.get(column) for column in columns]
+        if len(columns) == len(features):
             # A column of a set model has an entry for each item.
             features = [f for f, span in zip(features, columns, strict=True) for _ in span.low.flat]
         numeric = {at: f for at, f in enumerate(features) if f and not f.categorical}

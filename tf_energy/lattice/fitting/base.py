@@ -23,6 +23,7 @@ from tf_energy._progress import progress_bar
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import Column, Table, check_finite, column_names, read
 from tf_energy._threads import one_blas_thread
+from tf_energy.lattice.configs import ModelConfig
 from tf_energy.lattice.fitting import inputs, storage
 from tf_energy.lattice.fitting.configured import dtype_for, fit_config
 from tf_energy.lattice.fitting.search import INTERACTIONS, SearchSettings, search
@@ -31,7 +32,6 @@ from tf_energy.lattice.premade import from_fitted
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.features import encode
 from tf_energy.lattice.spec.fitted import FittedModel
-from tf_energy.lattice.spec.model_configs import ModelConfig
 
 MAX_FEATURES = 2000
 _PROGRESS_DELAY = 3

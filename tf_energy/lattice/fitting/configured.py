@@ -13,10 +13,10 @@ from tf_energy._checks import invalid
 from tf_energy._losses import Link, Tweedie
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._tables import Table
+from tf_energy.lattice.configs import ModelConfig
 from tf_energy.lattice.fitting.problem import location_and_scale
 from tf_energy.lattice.fitting.task import Rows, Task, prepare
 from tf_energy.lattice.premade import PremadeModel, from_data
-from tf_energy.lattice.spec.model_configs import ModelConfig
 from tf_energy.lattice.spec.shapes import parse_bounds
 
 # With fewer steps than this, compiling costs more than it saves.

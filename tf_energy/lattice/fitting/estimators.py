@@ -19,13 +19,13 @@ from tf_energy._checks import check_number, invalid
 from tf_energy._losses import Link, LogLoss, PointwiseLoss, SoftmaxLoss, regression_loss
 from tf_energy._tables import Table, canonical
 from tf_energy.estimator.heads import with_head
+from tf_energy.lattice.configs import ModelConfig
 from tf_energy.lattice.fitting import inputs, storage
 from tf_energy.lattice.fitting.base import LatticeEstimator
 from tf_energy.lattice.fitting.quantile_regressor import LatticeQuantileRegressor
 from tf_energy.lattice.fitting.task import Rows
 from tf_energy.lattice.spec.feature_config import FeatureConfig
 from tf_energy.lattice.spec.fitted import FittedModel
-from tf_energy.lattice.spec.model_configs import ModelConfig
 from tf_energy.serving import ServingSpec
 
 MAX_CLASSES = 100

@@ -145,6 +145,8 @@ def test_ordinary_slips_are_named(model):
         (lambda: model.evaluate(batches().unbatch()), "batch a dataset"),
         (lambda: model.evaluate(batches().map(lambda x, y: (x, y[:2]))), "equally long"),
         (lambda: model.train_on_batch(TABLE, LABELS[:5]), "equally long"),
+        (lambda: model.fit(TABLE, LABELS, steps_per_epoch=-1), "`steps_per_epoch` of fit"),
+        (lambda: model.evaluate(TABLE, LABELS, steps=2.5), "`steps` of evaluate"),
         (lambda: lattice.premade.from_data(lone, TABLE, LABELS), "a list of FeatureConfig"),
         (lambda: lattice.premade.from_data(type(lone)(), "table.csv", LABELS), "a DataFrame"),
     ]:
@@ -229,8 +231,8 @@ def test_a_save_that_fails_leaves_the_earlier_file(model, tmp_path, monkeypatch)
 def test_the_global_seed_reaches_the_shuffling(model):
     def order(seed):
         keras.utils.set_random_seed(seed)
-        source = model._graphs.trainer.arrays((LABELS, LABELS), 32, shuffle=True)
-        return next(source.read()).table[1].tolist()
+        one_pass, _ = model._graphs.loop._passes((LABELS, LABELS), 32, shuffle=True)
+        return next(one_pass()).table[1].numpy().tolist()
 
     assert order(1) == order(1) != order(2)
 

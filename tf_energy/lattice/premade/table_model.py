@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy import _logits
-from tf_energy._checks import check_number, invalid
+from tf_energy._checks import invalid
 from tf_energy._files import atomic_path
 from tf_energy._progress import progress_bar
 from tf_energy._runtime import Function, check_process, jit, map_blocks
@@ -27,12 +26,12 @@ from tf_energy._tables import Table, check_finite, is_table
 from tf_energy._weights import apply_constraints
 from tf_energy.lattice.premade import trainer
 from tf_energy.lattice.premade.encoder import Encoder, is_packed
-from tf_energy.lattice.premade.trainer import BAD_LABELS, CompiledLoop, EncodedRows, Logs
+from tf_energy.lattice.premade.trainer import BAD_LABELS, CompiledLoop, EncodedRows, Logs, Results
 
 # A block's intermediate values should about fit the processor's cache.
 _NUMBERS_PER_BLOCK = 2**22
 _MAX_BLOCK = 4096
-_LOOP_OPTIONS = {"epochs", "verbose", "callbacks", "initial_epoch", "steps_per_epoch"}
+_DATA_ARGUMENTS = ("x", "y", "sample_weight")
 _ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
@@ -65,7 +64,7 @@ class TableModel(keras.Model):
         raise NotImplementedError
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, inputs: Table, *args: Any, **kwargs: Any) -> tf.Tensor:
+    def __call__(self, inputs: Table, *args: object, **kwargs: Any) -> tf.Tensor:
         if not any(map(keras.backend.is_keras_tensor, keras.tree.flatten(inputs))):
             check_process()
             inputs = self.encoder.pack(inputs)
@@ -83,7 +82,7 @@ class TableModel(keras.Model):
         rows = keras.tree.flatten(inputs)[0].shape[0]
         return keras.KerasTensor((rows, self.units), self.compute_dtype)
 
-    def compile(self, *args: Any, **kwargs: Any) -> None:
+    def compile(self, *args: object, **kwargs: Any) -> None:
         """As `keras.Model.compile`, but XLA and many steps a call are on by default."""
         given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
         if not self._is_loading:  # A stored model opens whatever its loss.
@@ -95,12 +94,12 @@ class TableModel(keras.Model):
         super().compile(**given)
         self._graphs = graphs
 
-    def get_compile_config(self) -> dict[str, Any]:
+    def get_compile_config(self) -> dict[str, object]:
         """Returns the arguments of `compile`, as the caller gave them."""
         config = super().get_compile_config()
         return config and config | {"jit_compile": self._graphs.jit_compile}
 
-    def compile_from_config(self, config: dict[str, Any]) -> None:
+    def compile_from_config(self, config: Mapping[str, object]) -> None:
         """Compiles a loaded model, with an optimizer that is ready for its stored state."""
         self._is_loading = True
         self.compile(**keras.saving.deserialize_keras_object(config))
@@ -108,53 +107,29 @@ class TableModel(keras.Model):
         if self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
 
-    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+    def fit(self, *args: object, **kwargs: Any) -> keras.callbacks.History:
         """As `keras.Model.fit`. `x` is a table or a dataset of batched tables."""
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
-        arrays, x = self._encode_in(given, "fit"), given.get("x")
+        given |= self._encoded("fit", given)
         if isinstance(held_out := given.get("validation_data"), list | tuple):
-            held_out = given["validation_data"] = self._arrays("validation_data", *held_out)
-        elif held_out is not None:
-            given["validation_data"] = self._for_keras(held_out)
-        if not (self._has_own_loop() and (arrays or _is_stream(given))):
-            with _clear_label_errors():
-                history = super().fit(**given)
-            self._restore_rules()
-            return history
-
-        loop, size, validate = self._graphs.trainer, given.get("batch_size"), None
-        if arrays:
-            if given.get("validation_split") and held_out is None:
-                arrays, held_out = _split(arrays, given["validation_split"])
-            arrays = trainer.with_class_weights(arrays, given.get("class_weight"))
-            source = loop.arrays(arrays, size, given.get("shuffle", True))
-            source = source.repeated() if given.get("steps_per_epoch") else source
+            given["validation_data"] = self._arrays("validation_data", *held_out)
         else:
-            source = loop.stream(x, given.get("class_weight"))
-        if held_out is not None:
-            parts = held_out if isinstance(held_out, tuple) else [held_out]
-            validate = functools.partial(
-                self.evaluate,
-                **dict(zip(("x", "y", "sample_weight"), parts, strict=False)),
-                batch_size=given.get("validation_batch_size") or size,
-                steps=given.get("validation_steps"),
-            )
-        options = {name: given[name] for name in given.keys() & {*_LOOP_OPTIONS, "validation_freq"}}
-        history = loop.fit(source, validate, **options)
+            given["validation_data"] = self._for_keras(held_out)
+        loop = self._graphs.loop if self._has_own_loop() and _suits_loop(given) else super()
+        with _clear_label_errors():
+            history = loop.fit(**given)
         self._restore_rules()
         return history
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> float | list[float] | Logs:
+    def evaluate(self, *args: object, **kwargs: Any) -> Results:
         """As `keras.Model.evaluate`. `x` is a table or a dataset of batched tables."""
         given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
-        arrays, others = self._encode_in(given, "evaluate"), given.pop("kwargs", {})
-        if others or not (self._has_own_loop() and (arrays or _is_stream(given))):
-            with _clear_label_errors():
-                return super().evaluate(**given, **others)
-        loop = self._graphs.trainer
-        source = loop.arrays(arrays, given.get("batch_size")) if arrays else loop.stream(given["x"])
-        options = {name: given[name] for name in given.keys() & {*_LOOP_OPTIONS, "steps"}}
-        return _as_asked(loop.evaluate(source, **options), given.get("return_dict", False))
+        given |= self._encoded("evaluate", given)
+        others = given.pop("kwargs", {})  # Keras's own `fit` passes some.
+        if not others and self._has_own_loop() and _suits_loop(given):
+            return self._graphs.loop.evaluate(**given)
+        with _clear_label_errors():
+            return super().evaluate(**given, **others)
 
     def train_on_batch(
         self,
@@ -163,14 +138,13 @@ class TableModel(keras.Model):
         sample_weight: ArrayLike | None = None,
         class_weight: Mapping[int, float] | None = None,
         return_dict: bool = False,
-    ) -> float | list[float] | Logs:
+    ) -> Results:
         """As `keras.Model.train_on_batch`, for a table."""
         arrays = self._arrays("train_on_batch", x, y, sample_weight)
         arrays = trainer.with_class_weights(arrays, class_weight)
         if not self._has_own_loop():
             return super().train_on_batch(*arrays, return_dict=return_dict)
-        self.reset_metrics()
-        return _as_asked(self._graphs.trainer.run("train", trainer.one_batch(arrays)), return_dict)
+        return self._graphs.loop.on_batch("train", arrays, return_dict)
 
     def test_on_batch(
         self,
@@ -178,13 +152,12 @@ class TableModel(keras.Model):
         y: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
         return_dict: bool = False,
-    ) -> float | list[float] | Logs:
+    ) -> Results:
         """As `keras.Model.test_on_batch`, for a table."""
         arrays = self._arrays("test_on_batch", x, y, sample_weight)
         if not self._has_own_loop():
             return super().test_on_batch(*arrays, return_dict=return_dict)
-        self.reset_metrics()
-        return _as_asked(self._graphs.trainer.run("test", trainer.one_batch(arrays)), return_dict)
+        return self._graphs.loop.on_batch("test", arrays, return_dict)
 
     def predict(
         self,
@@ -213,11 +186,11 @@ class TableModel(keras.Model):
         """As `keras.Model.predict_on_batch`, for a table."""
         return self.predict(x, verbose=0)
 
-    def save(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    def save(self, filepath: str | os.PathLike[str], *args: object, **kwargs: Any) -> None:
         """As `keras.Model.save`. If it fails, a file that was there stays as it was."""
         self._write(super().save, filepath, *args, **kwargs)
 
-    def save_weights(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    def save_weights(self, filepath: str | os.PathLike[str], *args: object, **kwargs: Any) -> None:
         """As `keras.Model.save_weights`. If it fails, a file that was there stays as it was."""
         self._write(super().save_weights, filepath, *args, **kwargs)
 
@@ -264,16 +237,13 @@ class TableModel(keras.Model):
                 bar.update(len(matrix))
         return np.concatenate(outputs)
 
-    def _encode_in(self, given: dict[str, Any], owner: str) -> EncodedRows | None:
-        """Encodes the input in a Keras method's arguments. Returns its arrays if it is a table."""
+    def _encoded(self, owner: str, given: Mapping[str, Table]) -> dict[str, object]:
+        """What takes the place of the data among a Keras method's arguments."""
         check_process()
         if not _is_table(given.get("x")):
-            given["x"] = self._for_keras(given.get("x"))
-            return None
-        names = ("x", "y", "sample_weight")
-        arrays = self._arrays(owner, given["x"], given.get("y"), given.get("sample_weight"))
-        given.update(zip(names, arrays, strict=False))
-        return arrays
+            return {"x": self._for_keras(given.get("x"))}
+        arrays = self._arrays(owner, *(given.get(name) for name in _DATA_ARGUMENTS))
+        return dict(zip(_DATA_ARGUMENTS, arrays, strict=False))
 
     def _arrays(
         self, owner: str, x: Table, y: ArrayLike | None = None, weights: ArrayLike | None = None
@@ -317,8 +287,8 @@ class TableModel(keras.Model):
         self,
         write: Callable[..., None],
         filepath: str | os.PathLike[str],
-        overwrite: bool = True,
-        *args: Any,
+        overwrite: object = True,
+        *args: object,
         **kwargs: Any,
     ) -> None:
         self._restore_rules()
@@ -339,7 +309,7 @@ class _Graphs:
     jit_compile: bool | str = "auto"
 
     @functools.cached_property
-    def trainer(self) -> CompiledLoop:
+    def loop(self) -> CompiledLoop:
         return CompiledLoop(self.model)
 
     @functools.cached_property
@@ -369,28 +339,11 @@ def _is_table(x: object) -> bool:
     return isinstance(x, tf.Tensor) or is_table(x)
 
 
-def _is_stream(given: Mapping[str, Any]) -> bool:
-    """Whether `x` gives batches, and no argument that is meant for tables has Keras refuse it."""
+def _suits_loop(given: Mapping[str, object]) -> bool:
+    """Whether `x` is a table, or gives batches without an argument that Keras refuses for those."""
     is_alone = given.get("y") is None and given.get("sample_weight") is None
-    is_whole = not given.get("validation_split")
-    return is_alone and is_whole and isinstance(given["x"], tf.data.Dataset | Iterator)
-
-
-def _split(arrays: EncodedRows, fraction: float) -> tuple[EncodedRows, EncodedRows]:
-    """Returns the leading rows, and the trailing `fraction` of them."""
-    check_number("validation_split", "fit", fraction, 0, 1)
-    cut = math.floor(len(arrays[1]) * (1 - fraction))
-    if not 0 < cut < len(arrays[1]):
-        raise invalid("validation_split", "fit", "such that both parts have rows", fraction)
-    return (
-        keras.tree.map_structure(lambda array: array[:cut], arrays),
-        keras.tree.map_structure(lambda array: array[cut:], arrays),
-    )
-
-
-def _as_asked(logs: Logs, return_dict: bool) -> float | list[float] | Logs:
-    values = list(logs.values())
-    return logs if return_dict else values[0] if len(values) == 1 else values
+    is_stream = isinstance(given["x"], tf.data.Dataset | Iterator)
+    return is_packed(given["x"]) or (is_stream and is_alone and not given.get("validation_split"))
 
 
 @contextlib.contextmanager

@@ -7,18 +7,17 @@ loop as Keras documents it: around the model's `train_step` and `test_step`, its
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy._checks import check_integer, invalid
+from tf_energy._checks import check_integer, check_number, invalid
 from tf_energy._runtime import internals, pad_rows
 from tf_energy._runtime.batches import (
     BATCHES_PER_TABLE,
@@ -33,9 +32,11 @@ from tf_energy._runtime.steps import ReplicaBatch, Steps, most_steps
 
 Phase: TypeAlias = Literal["train", "test"]
 Callbacks: TypeAlias = Sequence[keras.callbacks.Callback] | keras.callbacks.CallbackList | None
-Logs: TypeAlias = dict[str, Any]
+Logs: TypeAlias = dict[str, float]
+Results: TypeAlias = float | list[float] | Logs
+Stream: TypeAlias = tf.data.Dataset | Iterator[NestedTensors]
 # The packed features, the labels and perhaps the weights.
-EncodedRows: TypeAlias = tuple[Any, ...]
+EncodedRows: TypeAlias = tuple[tf.Tensor, ...]
 
 BAD_LABELS = (
     "`y` and `sample_weight` must be finite; a batch has a NaN or infinite label or weight."
@@ -47,97 +48,68 @@ _BATCH_HOOKS = [
 ]
 
 
-@dataclasses.dataclass
-class BatchSource:
-    """Training or test data: `read` yields one pass, of `steps` batches if that is known."""
-
-    read: Callable[[], Iterator[Batches]]
-    steps: int | None
-
-    def repeated(self) -> BatchSource:
-        """Returns pass after pass."""
-        return BatchSource(lambda: (each for _ in itertools.count() for each in self.read()), None)
-
-
 class CompiledLoop:
-    """The compiled steps of one model, from one `compile` to the next."""
+    """The compiled steps of one model, from one `compile` to the next.
+
+    `fit` and `evaluate` have the arguments of `keras.Model`'s, with tables packed already.
+    """
 
     def __init__(self, model: keras.Model) -> None:
-        self._model, self._steps = model, dict[str, Steps]()
+        self._model, self._steps = model, dict[object, Steps]()
         self._reader = DatasetReader(self._encode)
-        self._converted: tuple[Any, Any] = None, None
-
-    def arrays(
-        self, arrays: EncodedRows, batch_size: int | None, shuffle: bool = False
-    ) -> BatchSource:
-        """Returns the batches of an encoded table."""
-        size = 32 if batch_size is None else check_integer("batch_size", "fit", batch_size)
-        arrays, rows = keras.tree.map_structure(np.ascontiguousarray, arrays), len(arrays[1])
-        random = None
-        if shuffle:
-            seed = [int(self._model.optimizer.iterations), abs(internals.global_seed() or 0)]
-            random = np.random.default_rng(seed)
-
-        def read() -> Iterator[Batches]:
-            order = random.permutation(rows) if random else row_order(rows, None)
-            return array_batches(arrays, order, size)
-
-        return BatchSource(read, math.ceil(rows / size))
-
-    def stream(
-        self,
-        x: tf.data.Dataset | Iterator[NestedTensors],
-        class_weight: Mapping[int, float] | None = None,
-    ) -> BatchSource:
-        """Returns the batches of a dataset or generator, encoded and checked."""
-
-        def checked(batches: Batches) -> Batches:
-            if not batches.starts_table:
-                return batches._replace(table=latest[0])
-            table = tf.nest.map_structure(np.asarray, batches.table)
-            if not all(np.isfinite(target).all() for target in tf.nest.flatten(table[1:])):
-                raise ValueError(BAD_LABELS)
-            latest[:] = [with_class_weights(table, class_weight)]
-            return batches._replace(table=latest[0])
-
-        latest: list[EncodedRows] = []
-        if isinstance(x, tf.data.Dataset):
-            length = int(x.cardinality())
-            return BatchSource(
-                lambda: map(checked, self._reader(x)), length if length >= 0 else None
-            )
-        return BatchSource(lambda: (checked(one_batch(self._encode(batch))) for batch in x), None)
 
     def fit(
         self,
-        source: BatchSource,
-        validate: Callable[..., Any] | None,
-        *,
+        x: NestedTensors | Stream,
+        y: np.ndarray | None = None,
+        batch_size: int | None = None,
         epochs: int = 1,
         verbose: int | str = "auto",
         callbacks: Callbacks = None,
+        validation_split: float = 0.0,
+        validation_data: EncodedRows | Stream | None = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: np.ndarray | None = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
         validation_freq: int | Collection[int] = 1,
     ) -> keras.callbacks.History:
-        """Trains, with the arguments of `keras.Model.fit`."""
+        """Trains the model."""
         model, logs = self._model, None
-        listed = self._list(callbacks, verbose, epochs, steps_per_epoch or source.steps, True)
         feeder: Feeder = Feeder(())
+        data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+        if validation_split and validation_data is None:
+            data, validation_data = _split(data, validation_split)
+        one_pass, steps = self._passes(data, batch_size, shuffle, class_weight)
+        if steps_per_epoch is not None:
+            steps = check_integer("steps_per_epoch", "fit", steps_per_epoch)
+        if not isinstance(validation_freq, Collection):
+            validation_freq = range(0, epochs + 1, validation_freq)
+        listed = self._listed(callbacks, verbose, add_history=True, epochs=epochs, steps=steps)
         model.stop_training = False
         listed.on_train_begin()
         for epoch in range(internals.first_epoch(model) or initial_epoch, epochs):
             model.reset_metrics()
             listed.on_epoch_begin(epoch)
             if not steps_per_epoch or not feeder.peek(1):
-                feeder = Feeder(source.read())
+                # An epoch of a given length runs on through the end of a table.
+                passes = itertools.count() if steps_per_epoch and y is not None else [0]
+                feeder = Feeder(batches for _ in passes for batches in one_pass())
             logs = self._run_epoch("train", feeder, steps_per_epoch, listed)
-            if isinstance(validation_freq, Collection):
-                is_due = epoch + 1 in validation_freq
-            else:
-                is_due = (epoch + 1) % validation_freq == 0
-            if validate and is_due:
-                results = validate(callbacks=listed, return_dict=True)
+            if validation_data is not None and epoch + 1 in validation_freq:
+                val_x, val_y, val_weights = keras.utils.unpack_x_y_sample_weight(validation_data)
+                results = model.evaluate(
+                    x=val_x,
+                    y=val_y,
+                    sample_weight=val_weights,
+                    batch_size=validation_batch_size or batch_size,
+                    steps=validation_steps,
+                    callbacks=listed,
+                    return_dict=True,
+                )
                 logs |= {f"val_{name}": value for name, value in results.items()}
             listed.on_epoch_end(epoch, logs)
             if model.stop_training:
@@ -149,29 +121,65 @@ class CompiledLoop:
 
     def evaluate(
         self,
-        source: BatchSource,
-        *,
+        x: NestedTensors | Stream,
+        y: np.ndarray | None = None,
+        batch_size: int | None = None,
         verbose: int | str = "auto",
+        sample_weight: np.ndarray | None = None,
         steps: int | None = None,
         callbacks: Callbacks = None,
-    ) -> Logs:
-        """Returns the metrics, with the arguments of `keras.Model.evaluate`."""
-        steps = min(filter(None, [steps, source.steps]), default=None)
-        listed = self._list(callbacks, verbose, 1, steps, False)
+        return_dict: bool = False,
+    ) -> Results:
+        """Returns the loss and the metrics."""
+        data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+        one_pass, limit = self._passes(data, batch_size)
+        if steps:
+            limit = min(check_integer("steps", "evaluate", steps), limit or steps)
+        listed = self._listed(callbacks, verbose, epochs=1, steps=limit)
         self._model.stop_evaluating = False
         listed.on_test_begin()
         self._model.reset_metrics()
-        logs = self._run_epoch("test", Feeder(source.read()), steps, listed)
+        logs = self._run_epoch("test", Feeder(one_pass()), limit, listed)
         listed.on_test_end(logs)
-        return logs
+        return _as_asked(logs, return_dict)
 
-    def run(self, phase: Phase, batches: Batches) -> Logs:
+    def on_batch(self, phase: Phase, arrays: EncodedRows, return_dict: bool) -> Results:
+        """Takes one step on all the rows, and returns its loss and metrics."""
+        self._model.reset_metrics()
+        (batch,) = _as_tensors([_one_batch(arrays)])
+        return _as_asked(self._run(phase, batch), return_dict)
+
+    def _passes(
+        self,
+        data: EncodedRows | Stream,
+        batch_size: int | None,
+        shuffle: bool = False,
+        class_weight: Mapping[int, float] | None = None,
+    ) -> tuple[Callable[[], Iterator[Batches]], int | None]:
+        """A function that yields one pass over the data, and its number of steps if known."""
+        if isinstance(data, tf.data.Dataset):
+            steps = max(int(data.cardinality()), 0) or None
+            return lambda: _as_tensors(self._reader(data), class_weight), steps
+        if not isinstance(data, tuple):
+            return lambda: _as_tensors(map(_one_batch, map(self._encode, data)), class_weight), None
+        size = 32 if batch_size is None else check_integer("batch_size", "fit", batch_size)
+        arrays = with_class_weights(data, class_weight)
+        arrays, rows = keras.tree.map_structure(np.ascontiguousarray, arrays), len(arrays[1])
+        random = None
+        if shuffle:
+            seed = [int(self._model.optimizer.iterations), abs(internals.global_seed() or 0)]
+            random = np.random.default_rng(seed)
+
+        def one_pass() -> Iterator[Batches]:
+            order = random.permutation(rows) if random else row_order(rows, None)
+            return _as_tensors(array_batches(arrays, order, size))
+
+        return one_pass, math.ceil(rows / size)
+
+    def _run(self, phase: Phase, batches: Batches) -> Logs:
         """Takes a step on each batch, and returns the metrics."""
-        if self._converted[0] is not batches.table:
-            padded = lambda array: tf.constant(pad_rows(array, batches.capacity))  # noqa: E731
-            self._converted = batches.table, tf.nest.map_structure(padded, batches.table)
-        tables, model = {"": self._converted[1]}, self._model
-        key = repr((phase, tf.nest.map_structure(lambda x: (x.dtype, x.shape[1:]), batches.table)))
+        tables, model = {"": batches.table}, self._model
+        key = phase, *((part.dtype, *tuple(part.shape)[1:]) for part in tf.nest.flatten(tables))
         if key not in self._steps:
             take_step = model.train_step if phase == "train" else model.test_step
             # Variables made inside the step would have it traced twice.
@@ -200,13 +208,12 @@ class CompiledLoop:
             count = min(len(batches.indices), most_steps(batches.indices.shape[1]))
             count = min(count, limit - done) if limit else count
             getattr(callbacks, f"on_{phase}_batch_begin")(done)
-            logs = self.run(phase, batches._replace(indices=batches.indices[:count]))
+            logs = self._run(phase, batches._replace(indices=batches.indices[:count]))
             feeder.advance(count)
             done += count
             getattr(callbacks, f"on_{phase}_batch_end")(done - 1, logs)
             if model.stop_training if phase == "train" else model.stop_evaluating:
                 return dict(logs)
-        self._converted = None, None
         if logs is None:
             raise invalid("x", "the model", "at least one batch in every epoch", "none")
         if done < (limit or 0):
@@ -214,24 +221,13 @@ class CompiledLoop:
             warnings.warn(message, stacklevel=4)
         return dict(logs)
 
-    def _list(
-        self,
-        callbacks: Callbacks,
-        verbose: int | str,
-        epochs: int,
-        steps: int | None,
-        history: bool,
+    def _listed(
+        self, callbacks: Callbacks, verbose: int | str, **options: int | None
     ) -> keras.callbacks.CallbackList:
         if isinstance(callbacks, keras.callbacks.CallbackList):
             return callbacks
         return keras.callbacks.CallbackList(
-            callbacks,
-            history,
-            verbose != 0,
-            self._model,
-            verbose=verbose,
-            epochs=epochs,
-            steps=steps,
+            callbacks, add_progbar=verbose != 0, model=self._model, verbose=verbose, **options
         )
 
     def _encode(self, batch: NestedTensors) -> EncodedRows:
@@ -239,9 +235,8 @@ class CompiledLoop:
         given = [t for t in targets if not isinstance(t, tf.experimental.Optional | None)]
         dtypes = [tf.convert_to_tensor(each).dtype.name for each in tf.nest.flatten(given)]
         if not given or "string" in dtypes:
-            raise invalid(
-                "y", "the dataset", "numbers, second in each (x, y) batch", dtypes or None
-            )
+            allowed = "numbers, second in each (x, y) batch"
+            raise invalid("y", "the dataset", allowed, dtypes or None)
         return self._model.encoder.pack(x), *given
 
 
@@ -266,12 +261,6 @@ def count_rows(owner: str, arrays: EncodedRows) -> int:
     return rows[0]
 
 
-def one_batch(arrays: EncodedRows) -> Batches:
-    """Returns all the rows as one batch."""
-    rows = count_rows("a batch", arrays)
-    return Batches(tf.nest.map_structure(np.asarray, arrays), row_order(rows, None)[None], rows)
-
-
 def with_class_weights(
     arrays: EncodedRows, class_weight: Mapping[int, float] | None
 ) -> EncodedRows:
@@ -284,3 +273,40 @@ def with_class_weights(
     labels = y.reshape(len(y), -1)
     classes = labels.argmax(axis=1) if labels.shape[1] > 1 else np.rint(labels[:, 0]).astype(int)
     return x, y, np.array([class_weight.get(c, 1.0) for c in classes.tolist()], np.float32)
+
+
+def _split(arrays: EncodedRows, fraction: float) -> tuple[EncodedRows, EncodedRows]:
+    """The leading rows, and the trailing `fraction` of them."""
+    check_number("validation_split", "fit", fraction, 0, 1)
+    cut = math.floor(len(arrays[1]) * (1 - fraction))
+    if not 0 < cut < len(arrays[1]):
+        raise invalid("validation_split", "fit", "such that both parts have rows", fraction)
+    return (
+        keras.tree.map_structure(lambda array: array[:cut], arrays),
+        keras.tree.map_structure(lambda array: array[cut:], arrays),
+    )
+
+
+def _one_batch(arrays: EncodedRows) -> Batches:
+    rows = count_rows("a batch", arrays)
+    return Batches(arrays, row_order(rows, None)[None], rows)
+
+
+def _as_tensors(
+    source: Iterable[Batches], class_weight: Mapping[int, float] | None = None
+) -> Iterator[Batches]:
+    """Checks, weighs and pads each table once, for all the batches that are cut from it."""
+    for batches in source:
+        if batches.starts_table:
+            arrays = tf.nest.map_structure(np.asarray, batches.table)
+            if not all(np.isfinite(target).all() for target in tf.nest.flatten(arrays[1:])):
+                raise ValueError(BAD_LABELS)
+            arrays = with_class_weights(arrays, class_weight)
+            padded = [pad_rows(array, batches.capacity) for array in tf.nest.flatten(arrays)]
+            table = tf.nest.pack_sequence_as(arrays, list(map(tf.constant, padded)))
+        yield batches._replace(table=table)
+
+
+def _as_asked(logs: Logs, return_dict: bool) -> Results:
+    values = list(logs.values())
+    return logs if return_dict else values[0] if len(values) == 1 else values

@@ -114,6 +114,15 @@ def test_the_logs_of_a_subclass_are_kept():
     assert model.fit(TABLE, LABELS, verbose=0).history["extra"] == [7]
 
 
+@pytest.mark.parametrize("method", ["call", "predict_step"])
+def test_predict_goes_through_the_methods_of_a_subclass(method):
+    plain = credit_model()
+    inherited = getattr(type(plain), method)
+    negated = type("Negated", (type(plain),), {method: lambda self, x: -inherited(self, x)})
+    outputs = negated(plain.model_config).predict(TABLE, verbose=0)
+    np.testing.assert_allclose(outputs, -plain(TABLE), atol=1e-5)
+
+
 @pytest.mark.parametrize("source", ["table", "dataset of unknown length"])
 def test_the_progress_bar_counts_the_steps_that_were_taken(model, source, capsys):
     data = (TABLE, LABELS) if source == "table" else (batches().filter(lambda *_: True),)

@@ -40,7 +40,7 @@ class TableModel(keras.Model):
 
     A table is a DataFrame, a dict of columns, a list of columns in config order, or a matrix.
     Subclasses implement `compute_outputs` and set `row_cost`. Under a strategy, on another back
-    end, or with a step of a subclass's own, the table is encoded and Keras runs its own loop.
+    end, or with a subclass's own step, the table is encoded and Keras runs its own loop.
 
     Attributes:
         encoder: Turns tables into the matrix that `compute_outputs` takes.
@@ -169,7 +169,8 @@ class TableModel(keras.Model):
     ) -> np.ndarray:
         """As `keras.Model.predict`. For a table, the model picks the batch size that is fastest."""
         check_process()
-        is_free = not (steps or callbacks or self._is_distributed)
+        is_plain = self._inherits("__call__", "call", "predict_step")
+        is_free = is_plain and not (steps or callbacks or self._is_distributed)
         if is_free and self._uses_xla() and (_is_table(x) or isinstance(x, tf.data.Dataset)):
             return self._predict_compiled(x, verbose != 0)
         if not _is_table(x):
@@ -211,9 +212,12 @@ class TableModel(keras.Model):
 
     def _has_own_loop(self) -> bool:
         # A subclass's own step may return logs, which the compiled loop would drop.
-        steps = ("train_step", "test_step")
-        is_plain = all(getattr(type(self), step) is getattr(TableModel, step) for step in steps)
-        return self.compiled and is_plain and self._uses_xla()
+        return self.compiled and self._inherits("train_step", "test_step") and self._uses_xla()
+
+    def _inherits(self, *methods: str) -> bool:
+        """Whether a user's subclass leaves these methods as they are."""
+        modules = (getattr(type(self), method).__module__ for method in methods)
+        return all(module.startswith(("tf_energy.", "keras.")) for module in modules)
 
     def _predict_compiled(self, x: Table | tf.data.Dataset, progress: bool) -> np.ndarray:
         block = min(1 << max(1, _NUMBERS_PER_BLOCK // self.row_cost).bit_length() - 1, _MAX_BLOCK)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -28,61 +27,27 @@ from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
 from tf_energy.lattice.ops.linear_projections import linear_projection
 from tf_energy.lattice.premade.calibrators import (
     Calibrators,
-    Range,
     add_weight,
     cut,
     initial_outputs,
     rearrange,
 )
+from tf_energy.lattice.premade.design import (
+    LATTICE_PENALTIES,
+    Amounts,
+    Design,
+    Range,
+    model_amounts,
+    warn_unused,
+)
 from tf_energy.lattice.premade.lattices import Combination, KroneckerGroup, LatticeGroup
-from tf_energy.lattice.premade.regularization import Amounts, model_amounts, warn_unused
 from tf_energy.lattice.spec.features import Feature, learns_keypoints
 from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term, rounded_inwards
 from tf_energy.lattice.spec.linear_rules import LinearRules
 from tf_energy.lattice.spec.relations import Relations
 from tf_energy.lattice.spec.shapes import Monotonicity, parse_bounds
 
-_LATTICE_PENALTIES = {"laplacian", "torsion", "pair_torsion"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Design:
-    """What a body is built from. The options are those of `CalibratedLatticeEnsembleConfig`.
-
-    Attributes:
-        features: The rows of its input.
-        relations: The trusts and dominances among them.
-        amounts: Their penalties.
-        lattices: The feature positions of each lattice of one output.
-        units: The number of outputs. They share no weights.
-        bounds: The range of the outputs.
-        scale: Output units in one unit of the weights.
-    """
-
-    features: Sequence[Feature]
-    relations: Relations
-    amounts: Amounts
-    lattices: Sequence[Sequence[int]]
-    units: int
-    bounds: Range
-    scale: float
-    interpolation: str = "hypercube"
-    parameterization: str = "all_vertices"
-    num_terms: int = 2
-    separate_calibrators: bool = True
-    use_linear_combination: bool = False
-    use_bias: bool = False
-
-    def axis_order(self, index: int) -> list[int]:
-        """Returns the order in which a lattice's axes are stored: by size, for fewer shapes."""
-        sizes = [self.features[column].lattice_size for column in self.lattices[index]]
-        return sorted(range(len(sizes)), key=sizes.__getitem__)
-
-    def fitted(self, terms: Sequence[Term], bias: keras.Variable | None) -> FittedModel:
-        """Returns the sum of a body's terms and its bias."""
-        intercept = np.zeros(self.units) if bias is None else bias.numpy()[:, 0].astype(float)
-        features, intercept = tuple(self.features), self.scale * intercept
-        return FittedModel(features, tuple(terms), intercept, relations=self.relations)
+_GROUPS = {"all_vertices": LatticeGroup, "kronecker_factored": KroneckerGroup}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,9 +81,9 @@ class LinearBody(keras.layers.Layer):
             for f, n in zip(features, uses, strict=True)
         ]
         penalties = design.amounts.under("calib_").scaled(design.scale)
-        self.calibrators = Calibrators(features, uses, bounds, initial, penalties, dtype=self.dtype)
+        self.calibrators = Calibrators(features, bounds, initial, penalties, dtype=self.dtype)
         self._route = self.calibrators.rows(*np.indices((count, units))).ravel().astype(np.int32)
-        average = bool(np.isfinite(design.bounds).any())
+        average = design.is_bounded
         rules = LinearRules.parse(
             "the model",
             count,
@@ -171,28 +136,24 @@ class LatticeBody(keras.layers.Layer):
         initial = [
             initial_outputs(*each, random) for each in zip(features, uses, spans, strict=True)
         ]
-        # An ensemble that is merely monotone is spared the cost of projecting its gradients.
-        self._projects_all = len(design.lattices) == 1
         penalties = design.amounts.under("calib_")
         self.calibrators = Calibrators(
-            features, uses.tolist(), spans, initial, penalties, self._projects_all, dtype=self.dtype
+            features, spans, initial, penalties, design.projects_all, dtype=self.dtype
         )
+        check_choice("interpolation", "the model", design.interpolation, INTERPOLATIONS)
+        group = _GROUPS[
+            check_choice("parameterization", "the model", design.parameterization, _GROUPS)
+        ]
         routes = []
         for index, members in enumerate(shapes.values()):
             columns = np.array([member.columns for member in members]).T
             routes.append(self.calibrators.rows(columns, np.array([m.uses for m in members]).T))
             # One attribute each: `tf.train.Checkpoint` silently skips a Keras layer's lists.
-            setattr(self, f"lattices_{index}", self._make_group(columns, random))
+            setattr(self, f"lattices_{index}", group(design, columns, random, dtype=self.dtype))
         self._route = np.concatenate([route.ravel() for route in routes]).astype(np.int32)
         self._route_shapes = tuple(route.shape for route in routes)
-        self.combination = Combination(
-            (design.units, len(design.lattices)),
-            learned=design.use_linear_combination,
-            normalized=bool(np.isfinite(design.bounds).any()),
-            use_bias=design.use_bias,
-            dtype=self.dtype,
-        )
-        factored = design.parameterization != "all_vertices"
+        self.combination = Combination(design, dtype=self.dtype)
+        factored = group is KroneckerGroup
         self.row_cost = len(self._route) + sum(
             len(members)
             * (design.num_terms if factored else min(math.isqrt(math.prod(sizes)), 4096))
@@ -240,39 +201,6 @@ class LatticeBody(keras.layers.Layer):
             terms.append(Term(member.unit, axes, grid, simplex=design.interpolation == "simplex"))
         return design.fitted(terms, self.combination.bias)
 
-    def _make_group(
-        self, columns: np.ndarray, random: np.random.Generator
-    ) -> LatticeGroup | KroneckerGroup:
-        design, features, owner = self.design, self.design.features, "the model"
-        check_choice("interpolation", owner, design.interpolation, INTERPOLATIONS)
-        kinds = ("all_vertices", "kronecker_factored")
-        if check_choice("parameterization", owner, design.parameterization, kinds) == kinds[0]:
-            low, high = design.bounds
-            rules = {
-                axes: dataclasses.replace(
-                    design.relations.rules(features, axes), output_min=low, output_max=high
-                )
-                for axes in dict.fromkeys(map(tuple, columns.T.tolist()))
-            }
-            each = [rules[tuple(axes)] for axes in columns.T.tolist()]
-            options = design.interpolation, design.amounts, design.scale, random
-            return LatticeGroup(each, columns, *options, self._projects_all, dtype=self.dtype)
-        sizes = {features[column].lattice_size for column in columns.flat}
-        obstacles = {
-            "unequal lattice sizes": len(sizes) > 1,
-            "simplex interpolation": design.interpolation == "simplex",
-            "unimodality": any(feature.unimodality for feature in features),
-            "trust or dominance": design.relations.all,
-            "a lattice regularizer": _LATTICE_PENALTIES & set(design.amounts.by_name),
-        }
-        if found := [obstacle for obstacle, present in obstacles.items() if present]:
-            raise invalid("parameterization", owner, f"{kinds[0]!r} with {found[0]}", kinds[1])
-        increasing = np.array([feature.monotone for feature in features])[columns]
-        terms = check_integer("num_terms", owner, design.num_terms)
-        return KroneckerGroup(
-            sizes.pop(), increasing, terms, design.bounds, random, dtype=self.dtype
-        )
-
 
 class SetBody(keras.layers.Layer):
     """Lattices on each item of a set, a mean, and a lattice on the means. An empty set scores 0."""
@@ -287,11 +215,9 @@ class SetBody(keras.layers.Layer):
         super().__init__(autocast=False, **kwargs)
         self.design, replace = design, dataclasses.replace
         width = check_integer("middle_dimension", type(config).__name__, config.middle_dimension)
-        interpolation = config.aggregation_lattice_interpolation
         items = replace(design, units=width, bounds=(-0.5, 0.5), scale=2.0)
-        self.items = LatticeBody(
-            replace(items, interpolation=interpolation), random, dtype=self.dtype
-        )
+        items = replace(items, interpolation=config.aggregation_lattice_interpolation)
+        self.items = LatticeBody(items, random, dtype=self.dtype)
         self.calibrators = self.items.calibrators
         score = _score(config, monotone=any(feature.monotone for feature in design.features))
         curves = {n: a for n, a in model_amounts(config, width).by_name.items() if "calib_" in n}
@@ -340,16 +266,11 @@ class OutputStage(keras.layers.Layer):
         if config.output_calibration:
             self.body_bounds, self.body_scale = (-0.5, 0.5), 1.0
             if isinstance(config.output_initialization, str):
-                argument = "output_calibration_num_keypoints"
-                count = check_integer(argument, owner, getattr(config, argument), 2)
-                outputs = np.linspace(outputs[0], outputs[-1], count)
-            argument = "output_calibration_input_keypoints_type"
-            learned = learns_keypoints(argument, owner, getattr(config, argument))
-            keypoints = np.linspace(-0.5, 0.5, len(outputs))
-            curve = Feature("the output", keypoints, direction=1, learned_keypoints=learned)
+                outputs = np.linspace(outputs[0], outputs[-1], _num_keypoints(config, "output"))
+            curves = [_score_curve(config, "output", len(outputs), direction=1)] * units
             initial = [(outputs[None] - self.center) / self.scale] * units
-            each = [curve] * units, [1] * units, [(low, high)] * units, initial
-            self.calibrators = Calibrators(*each, amounts, dtype=self.dtype)
+            bounds = [(low, high)] * units
+            self.calibrators = Calibrators(curves, bounds, initial, amounts, dtype=self.dtype)
         else:
             for name in amounts.by_name:
                 warn_unused(f"output_calib_{name}", "a model without `output_calibration`")
@@ -371,12 +292,12 @@ class OutputStage(keras.layers.Layer):
         body = dataclasses.replace(body, bounds=self.bounds, link=self._link)
         if self.calibrators is None:
             return dataclasses.replace(body, intercept=self.center + body.intercept)
-        curves = (
-            Curve(
-                unit, c.keypoints, *(self.center + self.scale * y for y in (c.outputs, c.missing))
+        curves = []
+        for curve in self.calibrators.read().values():
+            outputs, missing = (
+                self.center + self.scale * y for y in (curve.outputs, curve.missing)
             )
-            for (unit, _), c in self.calibrators.read().items()
-        )
+            curves.append(dataclasses.replace(curve, outputs=outputs, missing=missing))
         return dataclasses.replace(body, output_curves=tuple(curves))
 
 
@@ -384,10 +305,8 @@ def _place(design: Design) -> dict[tuple[int, ...], list[PlacedLattice]]:
     """The lattices of each shape. A feature's calibrators are numbered in order of use."""
     shapes: dict[tuple[int, ...], list[PlacedLattice]] = {}
     counters = [itertools.count() for _ in design.features]
-    for unit, (index, lattice) in itertools.product(
-        range(design.units), enumerate(design.lattices)
-    ):
-        columns = tuple(lattice[axis] for axis in design.axis_order(index))
+    for unit, index in np.ndindex(design.units, len(design.lattices)):
+        columns = tuple(design.lattices[index][axis] for axis in design.axis_order(index))
         uses = tuple(next(counters[c]) if design.separate_calibrators else unit for c in columns)
         sizes = tuple(design.features[column].lattice_size for column in columns)
         shapes.setdefault(sizes, []).append(PlacedLattice(unit, index, columns, uses))
@@ -403,7 +322,7 @@ def _refuse_lattice_rules(design: Design) -> None:
         if columns:
             allowed = "unset, since it needs a lattice"
             raise invalid(argument, "a linear model", allowed, features[columns[0]].name)
-    for name in _LATTICE_PENALTIES & set(design.amounts.by_name):
+    for name in LATTICE_PENALTIES & set(design.amounts.by_name):
         warn_unused(name.removeprefix("pair_"), "a linear model")
 
 
@@ -412,9 +331,8 @@ def _score(config: AggregateFunctionConfig, monotone: bool) -> Feature:
     owner = type(config).__name__
     size = check_integer("middle_lattice_size", owner, config.middle_lattice_size, 2)
     given = config.middle_monotonicity
-    direction = Monotonicity.parse(
-        "middle_monotonicity", owner, int(monotone) if given is None else given
-    )
+    wanted = int(monotone) if given is None else given
+    direction = Monotonicity.parse("middle_monotonicity", owner, wanted)
     if not config.middle_calibration:
         if direction < 0:
             raise invalid("middle_monotonicity", owner, "set with `middle_calibration`", given)
@@ -424,13 +342,21 @@ def _score(config: AggregateFunctionConfig, monotone: bool) -> Feature:
     if monotone and direction != 1:
         allowed = "'increasing' or None, or else the monotone features would not be"
         raise invalid("middle_monotonicity", owner, allowed, given)
-    argument = "middle_calibration_num_keypoints"
-    keypoints = np.linspace(-0.5, 0.5, check_integer(argument, owner, getattr(config, argument), 2))
-    argument = "middle_calibration_input_keypoints_type"
-    learned = learns_keypoints(argument, owner, getattr(config, argument))
-    return Feature(
-        "", keypoints, size, monotone=True, direction=direction, learned_keypoints=learned
-    )
+    curve = _score_curve(config, "middle", _num_keypoints(config, "middle"), direction)
+    return dataclasses.replace(curve, lattice_size=size, monotone=True)
+
+
+def _num_keypoints(config: ModelConfig, stage: str) -> int:
+    argument = f"{stage}_calibration_num_keypoints"
+    return check_integer(argument, type(config).__name__, getattr(config, argument), 2)
+
+
+def _score_curve(config: ModelConfig, stage: str, count: int, direction: int) -> Feature:
+    """A score in `[-1/2, 1/2]`, as the feature of the output's or the middle calibrator."""
+    argument = f"{stage}_calibration_input_keypoints_type"
+    learned = learns_keypoints(argument, type(config).__name__, getattr(config, argument))
+    keypoints = np.linspace(-0.5, 0.5, count)
+    return Feature(f"the {stage}", keypoints, direction=direction, learned_keypoints=learned)
 
 
 def _initial_scores(config: ModelConfig, bounds: Range, link: Link) -> tuple[Range, np.ndarray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -22,14 +22,12 @@ from tf_energy.lattice.ops.gradients import normal_component, with_projected_gra
 from tf_energy.lattice.ops.linear_projections import order_approach
 from tf_energy.lattice.ops.monotone import monotone_pairs
 from tf_energy.lattice.ops.penalties import CURVE_ORDERS, curve_penalty
-from tf_energy.lattice.premade.regularization import Amounts
-from tf_energy.lattice.spec.calibrator_rules import CurveRules
+from tf_energy.lattice.premade.design import Amounts, Range
+from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.scorer import Gaps, Namespace
 from tf_energy.lattice.spec.shapes import close_order
 from tf_energy.lattice.spec.terms import Curve
-
-Range = tuple[float, float]
 
 # Up to this many categories are the keypoints of a curve. More are looked up.
 _MAX_RAMP_CATEGORIES = 32
@@ -84,9 +82,8 @@ class Calibrators(keras.layers.Layer):
 
     Args:
         features: The columns of the input.
-        uses: The number of calibrators of each.
         bounds: The range of each one's outputs.
-        initial: Each one's first `(uses, keypoints)` outputs.
+        initial: Each one's first `(uses, keypoints)` outputs, with a calibrator for each use.
         amounts: Their penalties.
         projects_all: Whether the gradients of monotone curves and ordered categories are
             projected, as those of convex curves are.
@@ -95,7 +92,6 @@ class Calibrators(keras.layers.Layer):
     def __init__(
         self,
         features: Sequence[Feature],
-        uses: Sequence[int],
         bounds: Sequence[Range],
         initial: Sequence[np.ndarray],
         amounts: Amounts,
@@ -105,20 +101,18 @@ class Calibrators(keras.layers.Layer):
         super().__init__(autocast=False, **kwargs)
         self.features, self.bounds, self._amounts = tuple(features), tuple(bounds), amounts
         widths = [1 + len(f.special_values) + len(f.keypoints) for f in features]
-        ends = np.cumsum(np.multiply(uses, widths))
+        ends = np.cumsum(np.multiply(list(map(len, initial)), widths))
         positions = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
         # For each feature, the `(uses, offsets + keypoints)` positions in the kernel.
         self._places = tuple(p.reshape(-1, w) for p, w in zip(positions, widths, strict=True))
         weights, logits, orders = np.zeros(ends[-1]), np.zeros(ends[-1]), []
-        for feature, place, outputs, limits in zip(
-            features, self._places, initial, bounds, strict=True
-        ):
-            feature.rules(*limits)  # Refuses those that contradict each other.
+        rules = [feature.rules(*limits) for feature, limits in zip(features, bounds, strict=True)]
+        for feature, place, outputs in zip(features, self._places, initial, strict=True):
             place = place[:, -len(feature.keypoints) :]
             weights[place], logits[place[:, 1:]] = outputs, _logits(feature.keypoints)
             orders.append(place[:, _order(feature)].reshape(-1, 2))
         self._blocks = tuple(
-            _Block(columns, features, self._places, bounds, projects_all)
+            _Block(columns, features, self._places, rules, projects_all)
             for columns in _group(features, self._places)
         )
         self._padded = np.concatenate([block.index.ravel() for block in self._blocks])
@@ -221,7 +215,7 @@ class _Block:
         columns: Sequence[int],
         features: Sequence[Feature],
         places: Sequence[np.ndarray],
-        bounds: Sequence[Range],
+        rules: Sequence[CurveRules | CategoryRules],
         projects_all: bool,
     ) -> None:
         own = [features[column] for column in columns]
@@ -234,14 +228,11 @@ class _Block:
         self._is_real = np.zeros(self.index.shape, bool)
         self._is_real.flat[np.unique(self.index, return_index=True)[1]] = True
         self._mean_weights = _stack([_mean_weights(f) for f in own], "constant")[:, None]
-        self._low, self._high = np.array(bounds)[self.columns].T[..., None, None]
         self._categorical = np.array([[feature.categorical] for feature in own])
-        # The order of categories is not a rule of curves, so it is enforced before these.
-        rules = [
-            CurveRules((0, 1), 0, 0, False, False, *ends) if f.categorical else f.rules(*ends)
-            for f, ends in zip(own, (bounds[column] for column in columns), strict=True)
-        ]
-        each: list[Any] = [rule for rule in rules for _ in range(uses)]
+        curves = [_as_curve_rules(rules[column]) for column in columns]
+        bounds = np.array([(curve.output_min, curve.output_max) for curve in curves])
+        self._low, self._high = bounds.T[..., None, None]
+        each = [curve for curve in curves for _ in range(uses)]
         self._project_curves = curve_projection(each)
         self._normal = curve_normal_component(each, projects_all)
 
@@ -256,9 +247,8 @@ class _Block:
             entries = ops.cast(ops.where(is_gap, outputs.shape[2], x), "int32")
             table = ops.reshape(ops.concatenate([outputs, missing], axis=2), [-1])
             starts = np.arange(0, self.index.size, self.index.shape[2], dtype=np.int32)
-            calibrated = gather(
-                table, entries[:, None] + constant(starts.reshape(features, uses, 1), entries)
-            )
+            starts = constant(starts.reshape(features, uses, 1), entries)
+            calibrated = gather(table, entries[:, None] + starts)
         else:
             calibrated = self._interpolate(x, gaps, missing, outputs, logits)
         return ops.reshape(calibrated, [features * uses, -1])
@@ -268,9 +258,8 @@ class _Block:
         offsets, outputs = split(view, [self._offsets, -1], axis=2)
         curves = self._project_curves(self._as_curves(outputs))
         outputs = ops.reshape(ops.transpose(curves), outputs.shape)
-        low, high = (
-            model_constant(end, view) - self._mean(outputs) for end in (self._low, self._high)
-        )
+        mean = self._mean(outputs)
+        low, high = (model_constant(end, view) - mean for end in (self._low, self._high))
         return ops.concatenate([ops.minimum(ops.maximum(offsets, low), high), outputs], axis=2)
 
     def penalty(self, view: Tensor, amounts: Amounts) -> Tensor:
@@ -315,16 +304,14 @@ class _Block:
             x = (x - model_constant(first, x)) * model_constant(scale, x)
             edges, keypoints = (edges - first) * scale, (keypoints - first) * scale
         if self.kind == "fixed":
-            return piecewise_linear(
-                x, model_constant(np.c_[keypoints, edges], x), heights, finite=True
-            )
+            points = model_constant(np.c_[keypoints, edges], x)
+            return piecewise_linear(x, points, heights, finite=True)
         uses, is_real = outputs.shape[1], self._is_real[:, :1, count + 1 :]
         logits = logits[:, :, count + 1 :] + model_constant(np.where(is_real, 0, -np.inf), logits)
         logits = ops.reshape(logits, [-1, is_real.shape[2]])
         moved = spaced(constant([[0, 1]], logits), logits)
-        moved = ops.concatenate(
-            [moved, model_constant(np.repeat(edges, uses, axis=0), moved)], axis=1
-        )
+        steps = model_constant(np.repeat(edges, uses, axis=0), moved)
+        moved = ops.concatenate([moved, steps], axis=1)
         x = gather(ops.cast(x, moved.dtype), np.repeat(np.arange(len(edges)), uses))
         return piecewise_linear(x, moved, ops.reshape(heights, [-1, 1, heights.shape[2]]))
 
@@ -359,10 +346,10 @@ def initial_outputs(
     return span[0] + (span[1] - span[0]) * shares
 
 
-def add_weight(layer: keras.Layer, name: str, values: np.ndarray, **options: Any) -> keras.Variable:
+def add_weight(layer: keras.Layer, name: str, values: np.ndarray, **kwargs: Any) -> keras.Variable:
     """Gives a layer a weight that starts at these values."""
     start = keras.initializers.Constant(values)
-    return layer.add_weight(name=name, shape=values.shape, initializer=start, **options)
+    return layer.add_weight(name=name, shape=values.shape, initializer=start, **kwargs)
 
 
 def rearrange(values: Tensor, index: np.ndarray) -> Tensor:
@@ -424,11 +411,20 @@ def _mean_weights(feature: Feature) -> np.ndarray:
     return np.full(count, 1 / count) if is_learned or feature.shares is None else feature.shares
 
 
+def _as_curve_rules(rules: CurveRules | CategoryRules) -> CurveRules:
+    """The order of categories is not a rule of curves, so it is enforced before these."""
+    if isinstance(rules, CurveRules):
+        return rules
+    return CurveRules((0, 1), output_min=rules.output_min, output_max=rules.output_max)
+
+
 def _order(feature: Feature) -> np.ndarray:
     return close_order("monotonicity", f"feature {feature.name!r}", feature.pairs)
 
 
-def _stack(arrays: Sequence[np.ndarray], padding: Any = "edge") -> np.ndarray:
+def _stack(
+    arrays: Sequence[np.ndarray], padding: Literal["edge", "constant"] = "edge"
+) -> np.ndarray:
     shape = np.max([array.shape for array in arrays], axis=0)
     return np.stack([np.pad(a, np.c_[0 * shape, shape - a.shape], padding) for a in arrays])
 

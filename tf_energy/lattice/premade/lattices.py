@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from tf_energy._checks import check_integer, invalid
 from tf_energy.lattice.layers.constraints import Projection
 from tf_energy.lattice.ops import backend, kronecker, penalties
 from tf_energy.lattice.ops.backend import Tensor, as_tensor
@@ -17,8 +19,8 @@ from tf_energy.lattice.ops.gradients import normal_component, with_projected_gra
 from tf_energy.lattice.ops.interpolation import INTERPOLATIONS
 from tf_energy.lattice.ops.lattice_projections import lattice_projection
 from tf_energy.lattice.ops.monotone import simplex_threshold
-from tf_energy.lattice.premade.calibrators import Range, add_weight
-from tf_energy.lattice.premade.regularization import Amounts
+from tf_energy.lattice.premade.calibrators import add_weight
+from tf_energy.lattice.premade.design import LATTICE_PENALTIES, Design
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 from tf_energy.lattice.spec.shapes import count_vertices
 from tf_energy.lattice.spec.terms import Factored
@@ -31,37 +33,34 @@ class LatticeGroup(keras.layers.Layer):
     """Lattices of one shape, each with its own rules. They start inside `[-1/2, 1/2]`.
 
     Args:
-        rules: One for each lattice.
+        design: That of the body.
         columns: The `(axes, lattices)` features that they read.
-        interpolation: `"hypercube"` or `"simplex"`.
-        amounts: The penalties of all the model's features.
-        scale: Output units in one unit of the kernel.
         random: The source of initial slopes.
-        projects_all: Whether gradients are projected even if the rules are merely monotone.
     """
 
     def __init__(
-        self,
-        rules: Sequence[LatticeRules],
-        columns: np.ndarray,
-        interpolation: str,
-        amounts: Amounts,
-        scale: float,
-        random: np.random.Generator,
-        projects_all: bool,
-        **kwargs: Any,
+        self, design: Design, columns: np.ndarray, random: np.random.Generator, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.sizes, self._scale = rules[0].sizes, scale
-        self._interpolate = INTERPOLATIONS[interpolation]
+
+        @functools.cache
+        def rules_on(*axes: int) -> LatticeRules:
+            unbounded, (low, high) = design.relations.rules(design.features, axes), design.bounds
+            return dataclasses.replace(unbounded, output_min=low, output_max=high)
+
+        rules, amounts = [rules_on(*axes) for axes in columns.T.tolist()], design.amounts
+        self.sizes, self._scale = rules[0].sizes, design.scale
+        self._interpolate = INTERPOLATIONS[design.interpolation]
         self._laplacian = amounts.of("laplacian")[:, columns]
         self._torsions = (amounts.of("torsion")[:, 0], amounts.of("pair_torsion")[:, columns])
         count_vertices("the model", self.sizes, len(rules))
         project, self._normal = lattice_projection(rules), None
-        if any((projects_all and any(r.monotonicities)) or not r.only_monotone for r in rules):
+        if any(
+            (design.projects_all and any(r.monotonicities)) or not r.only_monotone for r in rules
+        ):
             rough = lattice_projection(rules, exact=False)
             self._normal = normal_component(rough, least_spread=0.1)
-        initial = np.clip(_ramps(rules, random), rules[0].output_min, rules[0].output_max)
+        initial = np.clip(_ramps(rules, random), *design.bounds)
         if any(rule.links for rule in rules):
             with backend.untraced():
                 initial = ops.convert_to_numpy(project(as_tensor(initial.astype(self.dtype))))
@@ -90,31 +89,28 @@ class LatticeGroup(keras.layers.Layer):
 
 
 class KroneckerGroup(keras.layers.Layer):
-    """Lattices that are each a mean of products of one curve an axis.
-
-    Args:
-        size: Vertices along every axis.
-        increasing: Booleans `(axes, lattices)`.
-        terms: Products in each lattice.
-        bounds: The range of the outputs.
-        random: The source of initial factors.
-    """
+    """Lattices that are each a mean of products of one curve an axis. Arguments are as above."""
 
     def __init__(
-        self,
-        size: int,
-        increasing: np.ndarray,
-        terms: int,
-        bounds: Range,
-        random: np.random.Generator,
-        **kwargs: Any,
+        self, design: Design, columns: np.ndarray, random: np.random.Generator, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        axes, lattices = increasing.shape
+        size, *other_sizes = {design.features[column].lattice_size for column in columns.flat}
+        obstacles = {
+            "unequal lattice sizes": other_sizes,
+            "simplex interpolation": design.interpolation == "simplex",
+            "unimodality": any(feature.unimodality for feature in design.features),
+            "trust or dominance": design.relations.all,
+            "a lattice regularizer": LATTICE_PENALTIES & set(design.amounts.by_name),
+        }
+        if found := [obstacle for obstacle, present in obstacles.items() if present]:
+            allowed = f"'all_vertices' with {found[0]}"
+            raise invalid("parameterization", "the model", allowed, design.parameterization)
+        terms = check_integer("num_terms", "the model", design.num_terms)
+        increasing = np.array([feature.monotone for feature in design.features])[columns]
+        (axes, lattices), bounds = columns.shape, design.bounds
         limits = kronecker.scale_limits(bounds)
-        signs = (
-            np.where(np.arange(terms) % 2, -1, 1) if all(limits) else np.sign([sum(limits)] * terms)
-        )
+        signs = (-1) ** np.arange(terms) if all(limits) else np.sign([sum(limits)] * terms)
         scale = np.clip(np.tile(signs[:, None], lattices), *limits)
         project = functools.partial(kronecker.project_scale, bounds=bounds)
         self.scale = add_weight(self, "scale", scale, constraint=Projection(project))
@@ -126,7 +122,7 @@ class KroneckerGroup(keras.layers.Layer):
         constraint = Projection(project, [self.scale])
         self.factors = add_weight(self, "factors", factors, constraint=constraint)
         bias = np.full((lattices, 1), kronecker.fixed_bias(bounds))
-        self.bias = add_weight(self, "bias", bias, trainable=bool(np.isinf(bounds).all()))
+        self.bias = add_weight(self, "bias", bias, trainable=not design.is_bounded)
         self.built = True
 
     def call(self, inputs: Tensor) -> Tensor:
@@ -148,24 +144,18 @@ class Combination(keras.layers.Layer):
     """The mean of the lattices, each times a non-negative weight.
 
     Weights start at 1 instead of `1 / lattices`, so one learning rate suits any ensemble size.
-
-    Args:
-        shape: The number of outputs, and of the lattices of each.
-        learned: Whether the weights are trained. Otherwise they are all 1 and are not stored.
-        normalized: Whether they keep a mean of 1, so that the lattices' bounds carry over.
-        use_bias: Whether a bias is added.
+    Under a bound they keep a mean of 1. If they are not trained, they are not stored.
     """
 
-    def __init__(
-        self, shape: tuple[int, int], learned: bool, normalized: bool, use_bias: bool, **kwargs: Any
-    ) -> None:
+    def __init__(self, design: Design, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.kernel = self.bias = None
-        if learned:
-            constraint = Projection(_onto_mean_one if normalized else ops.relu)
-            self.kernel = add_weight(self, "kernel", np.ones(shape), constraint=constraint)
-        if use_bias:
-            self.bias = add_weight(self, "bias", np.zeros((shape[0], 1)))
+        if design.use_linear_combination:
+            ones = np.ones((design.units, len(design.lattices)))
+            constraint = Projection(_onto_mean_one if design.is_bounded else ops.relu)
+            self.kernel = add_weight(self, "kernel", ones, constraint=constraint)
+        if design.use_bias:
+            self.bias = add_weight(self, "bias", np.zeros((design.units, 1)))
         self.built = True
 
     def call(self, inputs: Tensor) -> Tensor:

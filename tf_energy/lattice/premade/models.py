@@ -21,9 +21,9 @@ from tf_energy._tables import TIMES, Table, is_table, read_column, select
 from tf_energy.lattice import configs
 from tf_energy.lattice.certificate import Facts, Span, certificate_assets, terms
 from tf_energy.lattice.ops.backend import Tensor, constant, matmul
-from tf_energy.lattice.premade.bodies import Design, LatticeBody, LinearBody, OutputStage, SetBody
+from tf_energy.lattice.premade.bodies import LatticeBody, LinearBody, OutputStage, SetBody
+from tf_energy.lattice.premade.design import Design, feature_amounts
 from tf_energy.lattice.premade.encoder import ABSENT_ID, Encoder, SetEncoder, is_packed
-from tf_energy.lattice.premade.regularization import feature_amounts
 from tf_energy.lattice.premade.structure import resolve_lattices
 from tf_energy.lattice.premade.table_model import TableModel
 from tf_energy.lattice.spec.feature_config import ColumnSummary
@@ -380,9 +380,7 @@ class CalibratedLatticeEnsemble(PremadeModel):
 
     def _make_body(self, design: Design, random: np.random.Generator) -> LatticeBody:
         config = self.model_config
-        if config.use_bias and (
-            np.isfinite(design.bounds).any() or not config.use_linear_combination
-        ):
+        if config.use_bias and (design.is_bounded or not config.use_linear_combination):
             allowed = "False, unless a linear combination has no output bound or calibration"
             raise invalid("use_bias", type(config).__name__, allowed, config.use_bias)
         names = [feature.name for feature in config.feature_configs]

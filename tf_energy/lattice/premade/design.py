@@ -1,4 +1,4 @@
-"""From regularizer configs to arrays of amounts."""
+"""What the layers of a premade model are built from: its checked options and penalties."""
 
 from __future__ import annotations
 
@@ -6,13 +6,19 @@ import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 
+import keras
 import numpy as np
 
 from tf_energy._checks import check_choice, check_number
 from tf_energy.lattice.configs import ModelConfig, RegularizerConfig
 from tf_energy.lattice.ops.penalties import CURVE_ORDERS
 from tf_energy.lattice.spec.features import Feature
+from tf_energy.lattice.spec.fitted import FittedModel, Term
+from tf_energy.lattice.spec.relations import Relations
 
+Range = tuple[float, float]
+
+LATTICE_PENALTIES = {"laplacian", "torsion", "pair_torsion"}
 _CURVES = [f"calib_{name}" for name in CURVE_ORDERS]
 _OF_FEATURES = (*_CURVES, "calib_shrinkage", "laplacian", "torsion")
 _OF_MODELS = (*_OF_FEATURES, *(f"output_{name}" for name in _CURVES))
@@ -41,6 +47,56 @@ class Amounts:
 
     def __bool__(self) -> bool:
         return any(each.any() for each in self.by_name.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """What a body is built from. The options are those of `CalibratedLatticeEnsembleConfig`.
+
+    Attributes:
+        features: The rows of its input.
+        relations: The trusts and dominances among them.
+        amounts: Their penalties.
+        lattices: The feature positions of each lattice of one output.
+        units: The number of outputs. They share no weights.
+        bounds: The range of the outputs.
+        scale: Output units in one unit of the weights.
+    """
+
+    features: Sequence[Feature]
+    relations: Relations
+    amounts: Amounts
+    lattices: Sequence[Sequence[int]]
+    units: int
+    bounds: Range
+    scale: float
+    interpolation: str = "hypercube"
+    parameterization: str = "all_vertices"
+    num_terms: int = 2
+    separate_calibrators: bool = True
+    use_linear_combination: bool = False
+    use_bias: bool = False
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether the outputs have a bound at either end."""
+        return bool(np.isfinite(self.bounds).any())
+
+    @property
+    def projects_all(self) -> bool:
+        """Whether merely monotone rules project gradients too. An ensemble is spared that cost."""
+        return len(self.lattices) == 1
+
+    def axis_order(self, index: int) -> list[int]:
+        """Returns the order in which a lattice's axes are stored: by size, for fewer shapes."""
+        sizes = [self.features[column].lattice_size for column in self.lattices[index]]
+        return sorted(range(len(sizes)), key=sizes.__getitem__)
+
+    def fitted(self, terms: Sequence[Term], bias: keras.Variable | None) -> FittedModel:
+        """Returns the sum of a body's terms and its bias."""
+        intercept = np.zeros(self.units) if bias is None else bias.numpy()[:, 0].astype(float)
+        features, intercept = tuple(self.features), self.scale * intercept
+        return FittedModel(features, tuple(terms), intercept, relations=self.relations)
 
 
 def model_amounts(config: ModelConfig, count: int) -> Amounts:

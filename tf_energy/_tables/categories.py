@@ -156,17 +156,10 @@ class Vocabulary:
             column: The values.
             warn: Whether to warn about a sizeable column in which no value is known.
         """
-        is_numeric = column.kind in ("number", "flag")
-        if (
-            self.is_text
-            and is_numeric
-            and any(self.categories)
-            and not self._parsed
-            and not column.gaps().all()
-        ):
-            raise invalid(
-                column.name, "the input", f"text, such as {self.categories[0]!r}", "numbers"
-            )
+        got_numbers = self.is_text and any(self.categories) and column.kind in ("number", "flag")
+        if got_numbers and not self._parsed and not column.gaps().all():
+            allowed = f"text, such as {self.categories[0]!r}"
+            raise invalid(column.name, "the input", allowed, "numbers")
         gap = self.spellings.get("", np.nan)
         codes = column.map(lambda values: self._codes(column, values, gap), gap)
         if len(codes) >= _SIZEABLE_BATCH and warn and np.isnan(codes).all():
@@ -202,9 +195,8 @@ class Vocabulary:
         if not len(long):
             return
         with np.errstate(over="ignore"):
-            rounded = pd.Series(
-                range(len(self.categories)), np.array(self.categories, values.dtype).astype(float)
-            )
+            keys = np.array(self.categories, values.dtype).astype(float)
+        rounded = pd.Series(range(len(keys)), keys)
         if (merged := np.isin(values[long], rounded.index[rounded.index.duplicated()])).any():
             allowed = f"integers, as {values.dtype} merges its ids (with gaps, use the dtype Int64)"
             raise invalid(name, "the input", allowed, values[long][merged].tolist())
@@ -252,7 +244,8 @@ def _variants(category: Category) -> Iterator[Category]:
             yield from (canonical(time), str(time), iso := time.isoformat().lower())
             yield iso.replace("+00:00", "z")
     elif re.fullmatch(r"[12]\d{3}(-0[1-9]|-1[0-2]|Q[1-4])", text):  # A period stands for its start.
-        yield canonical(pd.Period(text).start_time)
+        with contextlib.suppress(ValueError):  # pandas 2 has only the years 1677 to 2262.
+            yield canonical(pd.Period(text).start_time)
     elif text.endswith(" days 00:00:00"):
         yield text.removesuffix(" 00:00:00")
 

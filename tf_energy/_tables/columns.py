@@ -112,19 +112,15 @@ class Column:
 
         def parse(values: np.ndarray) -> np.ndarray:
             numbers, unread = parse_numbers(values)
-            if unread.any() and len(words := self._in_use(values, unread)):
+            if unread.any() and self.codes is not None:  # A declared category may have no rows.
+                unread &= np.isin(np.arange(len(values)), self.codes)
+            if unread.any():
                 kind = _kind_of_text(values)
                 allowed = "numbers or gaps" if kind == "text" else f"{_PLURALS[kind]}, or gaps"
-                raise invalid(self.name, "the input", allowed, pd.unique(words).tolist())
+                raise invalid(self.name, "the input", allowed, pd.unique(values[unread]).tolist())
             return numbers
 
         return self.map(parse)
-
-    def _in_use(self, values: np.ndarray, marked: np.ndarray) -> np.ndarray:
-        """The marked values, less declared categories that no row has."""
-        if self.codes is not None:
-            marked = marked & np.isin(np.arange(len(values)), self.codes)
-        return values[marked]
 
 
 ColumnLike: TypeAlias = Column | ArrayLike | IntoSeries

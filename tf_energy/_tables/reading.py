@@ -9,11 +9,12 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import math
 import numbers
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
 
 import narwhals as nw
 import numpy as np
@@ -27,6 +28,7 @@ from tf_energy._tables.columns import FEW_ROWS, Column, ColumnLike, Kind
 if TYPE_CHECKING:
     import pyarrow as pa
 
+T = TypeVar("T")
 Table: TypeAlias = IntoFrame | Mapping[str, ColumnLike] | Sequence[ColumnLike] | ArrayLike
 
 _KINDS: dict[str, Kind] = {
@@ -58,10 +60,13 @@ def read(table: Table, names: Sequence[str] | None = None) -> dict[str, Column]:
     """
     table = _opened(table)
     if names is None and (names := column_names(table)) is None:
-        if not isinstance(table, list | tuple) and np.ndim(table) not in (1, 2):
+        if isinstance(table, list | tuple):
+            width = len(table)
+        elif len(shape := np.shape(cast(ArrayLike, table))) in (1, 2):
+            width = math.prod(shape[1:])
+        else:
             allowed = "a DataFrame, a dict or list of columns, or a dense matrix"
             raise invalid("features", "the input", allowed, table)
-        width = len(table) if isinstance(table, list | tuple) else (*np.shape(table), 1)[1]
         names = [f"x{index}" for index in range(width)]
     columns = list(map(read_column, names, select(table, names)))
     for column in columns:
@@ -96,7 +101,7 @@ def column_names(table: Table) -> list[str] | None:
     return names
 
 
-def select(table: Table, names: Sequence[str]) -> list[Any]:
+def select(table: Table, names: Sequence[str]) -> list[ColumnLike]:
     """Returns the columns for `names` as the table holds them, tensors included."""
     table = _opened(table)
     if (present := column_names(table)) is None:
@@ -120,17 +125,16 @@ def select(table: Table, names: Sequence[str]) -> list[Any]:
         return [table.get_column(name) for name in names]
     if isinstance(table, pd.DataFrame) and len(present) > 2 * len(names):
         return [table[table.columns[places[name]]] for name in names]
-    columns = [column for _, column in table.items()]
+    columns = [column for _, column in cast(Mapping, table).items()]
     return [columns[places[name]] for name in names]
 
 
-def as_matrix(table: Any, names: Sequence[str]) -> Any:
-    """Returns an array or tensor as `(rows, features)`. One feature may come as `(rows,)`."""
-    is_tensor = hasattr(getattr(table, "shape", None), "rank") or any(
-        hasattr(table, mark)
-        for mark in ("aval", "requires_grad")  # JAX's and PyTorch's.
-    )
-    matrix = table if is_tensor or np.ma.isMaskedArray(table) else np.asarray(table)
+def as_matrix(table: Table, names: Sequence[str]) -> np.ndarray:
+    """Returns `(rows, features)`: an array, or a tensor as such. One feature may be flat."""
+    is_jax_or_torch = hasattr(table, "aval") or hasattr(table, "requires_grad")
+    is_tensor = is_jax_or_torch or hasattr(getattr(table, "shape", None), "rank")
+    is_kept = is_tensor or np.ma.isMaskedArray(table)
+    matrix = cast(np.ndarray, table) if is_kept else np.asarray(table)
     if len(matrix.shape) == 1 and len(names) == 1:
         return matrix[:, None]
     if len(matrix.shape) != 2 or matrix.shape[1] not in (None, len(names)):
@@ -156,9 +160,7 @@ def read_column(name: str, column: ColumnLike) -> Column:
         series = nw.from_native(column, pass_through=True, allow_series=True)
         if isinstance(series, nw.Series):
             return _from_narwhals(name, series)
-        if series is column and hasattr(
-            column, "__arrow_c_array__"
-        ):  # One chunk of an Arrow column.
+        if series is column and hasattr(column, "__arrow_c_array__"):  # One chunk of a column.
             return _from_arrow(name, column)
     return _from_numpy(name, np.asarray(column))
 
@@ -181,7 +183,7 @@ def check_finite(argument: str, owner: str, values: ArrayLike) -> np.ndarray:
     return parsed
 
 
-def _opened(table: Any) -> Any:
+def _opened(table: T) -> T | pd.DataFrame | dict:
     """The table as a pandas or Narwhals frame or a dict if it has names, else as it came."""
     if isinstance(table, pd.DataFrame | Mapping | nw.DataFrame | nw.LazyFrame):
         return table
@@ -288,7 +290,7 @@ def _from_pandas(name: str, array: pd.api.extensions.ExtensionArray) -> Column:
     return _from_numpy(name, np.asarray(array))
 
 
-def _from_narwhals(name: str, series: nw.Series[Any]) -> Column:
+def _from_narwhals(name: str, series: nw.Series) -> Column:
     if series.implementation.is_pyarrow():
         # Categories may be of any type, and an extension type holds periods or intervals.
         held = series.to_native().type

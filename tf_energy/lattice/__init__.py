@@ -1,7 +1,7 @@
 """Models that provably obey shape rules."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tf_energy.lattice import (
     aggregation_layer,
@@ -64,7 +64,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Loads what needs scikit-learn or Matplotlib on first use."""
     if name in ("LatticeClassifier", "LatticeQuantileRegressor", "LatticeRegressor", "load"):
         return getattr(importlib.import_module(f"{__name__}.fitting.estimators"), name)

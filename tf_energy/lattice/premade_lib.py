@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 from tf_energy._tables import Table, read
 from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig, ModelConfig
 from tf_energy.lattice.premade import structure
-from tf_energy.lattice.premade.models import MODELS, PremadeModel
-from tf_energy.lattice.premade.structure import resolve_lattices
+from tf_energy.lattice.premade.models import PremadeModel, model_class
 from tf_energy.lattice.spec.analysis import compute_keypoints, keypoints_of, summarize
 from tf_energy.lattice.spec.feature_config import ColumnSummary
 from tf_energy.lattice.spec.features import is_categorical, parse_features
@@ -173,9 +172,8 @@ def set_random_lattice_ensemble(
     >>> np.shape(config.lattices)
     (3, 2)
     """
-    model_config.lattices = resolve_lattices(
-        model_config.copy(), _names(model_config, feature_names)
-    )
+    names = _names(model_config, feature_names)
+    model_config.lattices = structure.resolve_lattices(model_config.copy(), names)
 
 
 def construct_prefitting_model_config(
@@ -207,10 +205,11 @@ def set_crystals_lattice_ensemble(
         prefitting_model: The `CalibratedLatticeEnsemble` of that config, after some training.
         feature_names: The features to arrange. By default all that the config lists.
     """
-    names = _names(prefitting_model_config, feature_names)
-    model_config.lattices = structure.grow_crystals(
-        model_config, names, prefitting_model.learned_lattices()
+    names, trained = (
+        _names(prefitting_model_config, feature_names),
+        prefitting_model.learned_lattices(),
     )
+    model_config.lattices = structure.grow_crystals(model_config, names, trained)
 
 
 def verify_config(model_config: ModelConfig) -> None:
@@ -219,7 +218,7 @@ def verify_config(model_config: ModelConfig) -> None:
     Args:
         model_config: A config with its keypoints, vocabularies and `output_initialization` set.
     """
-    MODELS[type(model_config)](model_config)
+    model_class("model_config", "verify_config", model_config)(model_config)
 
 
 def _names(config: ModelConfig, given: Sequence[str] | None) -> list[str]:

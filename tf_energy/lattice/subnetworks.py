@@ -65,7 +65,7 @@ class Generator(subnetwork.Generator):
         if getattr(model_config, "lattices", None) not in ("random", "rtl_layer"):
             allowed = "an ensemble config with 'random' or 'rtl_layer' lattices"
             raise invalid("model_config", "lattice.subnetworks.Generator", allowed, model_config)
-        self._first = from_data(model_config, features, labels, **options).get_config()
+        self._first: dict = from_data(model_config, features, labels, **options).get_config()
         self._first["model_config"]["lattices"] = model_config.lattices
         self._optimizer = optimizer or (lambda: keras.optimizers.Adam(_LEARNING_RATE))
 
@@ -111,7 +111,8 @@ class _Builder(subnetwork.Builder):
             features = select(features, model.encoder.names)
         configs = self.described["model_config"]["feature_configs"]
         encoding = TableEncoding(configs, dtype=model.dtype)
-        logits, rank = model({ENCODED: encoding(features)}), model.model_config.lattice_rank
+        rank = self.described["model_config"]["lattice_rank"]
+        logits = model({ENCODED: encoding(features)})
         return subnetwork.Subnetwork(logits, logits, math.sqrt(rank), shared={"rank": rank})
 
     def build_subnetwork_train_op(  # type: ignore[override]
@@ -134,7 +135,7 @@ class TableEncoding(keras.Layer):
         self._config = CalibratedLatticeEnsembleConfig(configs)
         self._encoder = Encoder(parse_features("TableEncoding", configs), self.dtype)
 
-    def call(self, inputs: NestedTensors) -> tf.Tensor:
+    def call(self, inputs: Table) -> tf.Tensor:
         """Maps a list of columns, or a matrix, to the packed `(batch, features)` matrix."""
         return self._encoder.pack(inputs)[ENCODED]
 

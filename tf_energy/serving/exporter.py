@@ -1,10 +1,9 @@
 """`tf_energy.export`: check a model, write it, verify what was written, publish it."""
 
-import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import keras
@@ -58,7 +57,10 @@ def export(
         spec = dataclasses.replace(spec, example=example)
     _check_model(spec)
     signatures = signatures_of(spec)
-    with _staging(base) as folder:
+    base.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".staging-", dir=base) as ignored_by_servers:
+        # A subfolder gets ordinary permissions, so a server under another user can read it.
+        folder = Path(ignored_by_servers, "model")
         saved_model.write(folder, signatures, spec.variables, spec.resources)
         saved_model.verify(folder, signatures)
         _write_assets(folder / "assets.extra", spec.assets)
@@ -113,15 +115,6 @@ def _local_folder(base_dir: str | os.PathLike[str]) -> Path:
         allowed = "free of *, ? and [, which TensorFlow reads as a pattern when it loads"
         raise invalid("base_dir", "export", allowed, path)
     return Path(path).expanduser()
-
-
-@contextlib.contextmanager
-def _staging(base: Path) -> Iterator[Path]:
-    """Yields a path on the file system of `base` that a server ignores, and removes it after."""
-    base.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=base) as private:
-        # A subfolder gets ordinary permissions, so a server under another user can read it.
-        yield Path(private) / "model"
 
 
 def publish(folder: Path, base: Path) -> Path:

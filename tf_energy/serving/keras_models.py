@@ -41,23 +41,17 @@ def serving_spec(model: keras.Model) -> ServingSpec:
 
     # A layer's `export_audit(model)` checks the whole model, and returns files to publish. It
     # stands for the layer's own check, and equal ones run once.
-    audits = dict.fromkeys(
-        getattr(p, "export_audit", None) for p in parts if isinstance(p, keras.Layer)
-    )
-    assets = {name: text for audit in audits if audit for name, text in audit(model).items()}
-
+    layers = [part for part in parts if isinstance(part, keras.Layer)]
+    audits = dict.fromkeys(layer.export_audit for layer in layers if hasattr(layer, "export_audit"))
+    lookup_tables = tf.saved_model.experimental.TrackableResource
     return ServingSpec(
-        assets=assets,
         inputs=inputs,
         predict=predict,
         variables=[*model.variables, *(part for part in parts if isinstance(part, tf.Variable))],
-        example={
-            name: _made_up_rows(spec, seed) for seed, (name, spec) in enumerate(inputs.items())
-        },
+        example={name: _made_up_rows(inputs[name], seed) for seed, name in enumerate(inputs)},
         check=check,
-        resources=[
-            p for p in parts if isinstance(p, tf.saved_model.experimental.TrackableResource)
-        ],
+        resources=[part for part in parts if isinstance(part, lookup_tables)],
+        assets={name: text for audit in audits for name, text in audit(model).items()},
     )
 
 

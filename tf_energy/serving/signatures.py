@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -40,7 +41,7 @@ def signatures_of(spec: ServingSpec) -> dict[str, TracedSignature]:
     """Returns every signature of `spec`, by name."""
     if reserved := {PREDICT, CLASSIFY, REGRESS} & set(spec.signatures):
         raise invalid("signatures", "ServingSpec", "free of the standard names", sorted(reserved))
-    request = spec.request(spec.example) if spec.request else spec.example
+    request = spec.request(spec.example) if spec.request else cast(NamedArrays, spec.example)
     declared = {PREDICT: Signature(spec.inputs, spec.predict, request), **spec.signatures}
     traced = {name: _trace(name, signature) for name, signature in declared.items()}
     if spec.reference:

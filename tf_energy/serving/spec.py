@@ -2,17 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import keras
 import numpy.typing as npt
 import tensorflow as tf
 
+from tf_energy._tables import Table
+
 Tensors = dict[str, tf.Tensor]
 NamedArrays = Mapping[str, npt.ArrayLike]
 Variable: TypeAlias = tf.Variable | keras.Variable
 Resource: TypeAlias = tf.saved_model.experimental.TrackableResource
-Example = Any  # Whatever the model's own `predict` reads.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +72,7 @@ class ServingSpec:
     inputs: Mapping[str, tf.TensorSpec]
     predict: Callable[[Tensors], Tensors]
     variables: Sequence[Variable]
-    example: Example
+    example: Table
     check: Callable[[], object] | None = None
     resources: Sequence[Resource] = ()
     missing: Mapping[str, float | int | str | None] = dataclasses.field(default_factory=dict)
@@ -80,8 +81,8 @@ class ServingSpec:
     classes: Sequence[object] | None = None
     signatures: Mapping[str, Signature] = dataclasses.field(default_factory=dict)
     assets: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)
-    request: Callable[[Example], NamedArrays] | None = None
-    reference: Callable[[Example], NamedArrays] | None = None
+    request: Callable[[Table], NamedArrays] | None = None
+    reference: Callable[[Table], NamedArrays] | None = None
 
 
 @runtime_checkable

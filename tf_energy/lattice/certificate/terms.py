@@ -55,9 +55,8 @@ def entries(model: FittedModel, name: str, then: FittedModel | None = None) -> l
     for failure in _Check(model).failures():
         failures[failure.features].append(failure)
     if then:
-        failures[()] += [
-            _Failure((), size, f"the middle {place}") for _, size, place in _Check(then).failures()
-        ]
+        for _, size, place in _Check(then).failures():
+            failures[()].append(_Failure((), size, f"the middle {place}"))
     prediction, score = _subjects(then or model, name)
     verdicts = []
     for rule, statement, is_end_to_end, features in _Statements(model, then):
@@ -65,13 +64,11 @@ def entries(model: FittedModel, name: str, then: FittedModel | None = None) -> l
         scope = Scope.END_TO_END if is_end_to_end else Scope.PART
         passes_link = rule == "monotonicity" or (not features and _is_exponential(then or model))
         part = prediction if passes_link else score
+        verdict = Status.HOLDS, scope, 0.0, ""
         if relevant := [failure for key in sorted(about) for failure in failures[key]]:
             _, size, place = max(relevant, key=lambda failure: failure.size)
-            verdicts.append(
-                Entry(rule, statement, part, Status.VIOLATED, scope, size, f"in {place}")
-            )
-        else:
-            verdicts.append(Entry(rule, statement, part, Status.HOLDS, scope))
+            verdict = Status.VIOLATED, scope, size, f"in {place}"
+        verdicts.append(Entry(rule, statement, part, *verdict))
     return verdicts
 
 
@@ -148,9 +145,8 @@ class _Check:
     def failures(self) -> Iterator[_Failure]:
         model = self._model
         curves = [*model.curves, *model.output_curves]
-        grids = [
-            getattr(t.values, "factors", t.values) for t in model.terms if t.values is not None
-        ]
+        lattices = [term.values for term in model.terms if term.values is not None]
+        grids = [each.factors if isinstance(each, Factored) else each for each in lattices]
         outputs = [each for c in curves for each in (c.keypoints, c.outputs, c.missing)]
         if not np.isfinite(np.concatenate([model.intercept, *grids, *outputs], axis=None)).all():
             yield _Failure((), math.inf, "a weight that is not finite")
@@ -324,15 +320,14 @@ class _Statements:
             a, b = self._features[strong], self._features[weak]
             words = f"over its range, {a.name} moves the output at least as far as {b.name}"
             alone = self._is_alone(strong) and self._is_alone(weak)
-            whole = self._spans(strong) and (alone or self._always_with(weak, strong))
+            whole = self._spans(strong, strong) and (alone or self._always_with(weak, strong))
             yield self._on_differences("monotonic_dominance", words, whole, (strong, weak))
 
     def _own(self, column: int) -> Iterator[tuple[str, str, bool]]:
         f, terms = self._features[column], self._terms[column]
         # A curve that was fitted as a term is nobody's calibrator.
-        has_calibrators = not terms or any(
-            t.values is not None or t.ends is not None for t in terms
-        )
+        is_term = [term.values is None and term.ends is None for term in terms]
+        has_calibrators = not terms or not all(is_term)
         if f.pairs:
             yield "monotonicity", f"increasing along the declared order of {f.name}", True
         elif f.direction and (f.monotone or has_calibrators):
@@ -371,7 +366,7 @@ class _Statements:
             trend = "widens" if sign * (b.direction or 1) > 0 else "narrows"
             words = f"the range over {a.name} {trend} at both ends with {b.name}"
             whole = not b.categorical and self._always_with(conditional, main)
-            whole &= all(_spans(term, main, a.clamps) for term in self._terms[conditional] if whole)
+            whole = whole and self._spans(main, conditional)
             yield self._on_differences("trapezoid_trust", words, whole, (main, conditional))
 
     def _on_differences(
@@ -386,9 +381,10 @@ class _Statements:
     def _is_alone(self, column: int) -> bool:
         return all(term.values is None for term in self._terms[column])
 
-    def _spans(self, column: int) -> bool:
-        clamps = self._features[column].clamps
-        return all(_spans(term, column, clamps) for term in self._terms[column])
+    def _spans(self, column: int, other: int) -> bool:
+        """Whether a feature covers its axis, by rule or by design, in each term of `other`."""
+        is_clamped = all(self._features[column].clamps)
+        return is_clamped or all(_fills_axis(term, column) for term in self._terms[other])
 
     def _always_with(self, follower: int, leader: int) -> bool:
         return all(leader in term.features for term in self._terms[follower])
@@ -406,10 +402,9 @@ class _Statements:
         return limits.min() < low - rounding, limits.max() > high + rounding
 
 
-def _spans(term: Term, column: int, clamps: tuple[bool, bool]) -> bool:
-    """Whether a feature's range covers the whole of its axis in a term, by rule or by design."""
-    if all(clamps) or term.values is None:
-        return all(clamps) or term.ends is None
+def _fills_axis(term: Term, column: int) -> bool:
+    if term.values is None:
+        return term.ends is None
     axis = term.features.index(column)
     outputs = term.curves[axis].outputs
     return (outputs.min(), outputs.max()) == (0, term.values.shape[axis] - 1)

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import tempfile
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -63,7 +64,7 @@ def to_litert(model: object, path: str | os.PathLike[str]) -> None:
     def run(columns: Columns) -> np.ndarray:
         return runner(**columns)[answers.name]
 
-    answers.check(run, spec.example, 1e-4)
+    answers.check(run, cast(Columns, spec.example), 1e-4)
     with atomic_path(path) as partial:
         partial.write_bytes(contents)
 

@@ -37,6 +37,5 @@ def get_custom_objects(custom_objects: Mapping[str, object] | None = None) -> di
     Returns:
         Those and the premade classes, by name.
     """
-    return {model.__name__: model for model in (*MODELS.values(), FrozenModel)} | dict(
-        custom_objects or {}
-    )
+    own = {model.__name__: model for model in (*MODELS.values(), FrozenModel)}
+    return {**own, **(custom_objects or {})}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeGuard
 
 import keras
 import numpy as np
@@ -13,7 +13,17 @@ import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import invalid
-from tf_energy._tables import TIMES, Column, Table, as_matrix, as_text, read, read_column, select
+from tf_energy._tables import (
+    TIMES,
+    Column,
+    ColumnLike,
+    Table,
+    as_matrix,
+    as_text,
+    read,
+    read_column,
+    select,
+)
 from tf_energy._tables.categories import ABSENT_ID
 from tf_energy._tables.lookup import count_below, look_up
 from tf_energy._tables.reading import check_column_shape
@@ -42,8 +52,8 @@ class Encoder:
         self.features = tuple(features)
         self.names = tuple(feature.name for feature in features)
         self._model_dtype = model_dtype
-        precise = any(f.needs_float64 and not f.categorical for f in features)
-        self.dtype = "float64" if precise else model_dtype
+        self._precise = [f.name for f in features if f.needs_float64 and not f.categorical]
+        self.dtype = "float64" if self._precise else model_dtype
         self._takes_raw_matrix = not any(f.vocabulary for f in features)
 
     @property
@@ -53,7 +63,6 @@ class Encoder:
 
     def input_specs(self) -> dict[str, tf.TensorSpec]:
         """Returns what an exported model takes for each feature."""
-
         return {f.name: tf.TensorSpec([None], self._served_dtype(f)) for f in self.features}
 
     def _served_dtype(self, feature: Feature) -> str:
@@ -71,10 +80,10 @@ class Encoder:
 
     def request(self, table: Table) -> dict[str, np.ndarray]:
         """Returns a table's columns as a client sends them to the exported model."""
-        specs, request = Encoder.input_specs(self), {}
-        for feature, column in zip(self.features, read(table, self.names).values(), strict=True):
-            request[feature.name] = _as_sent(feature, column, specs[feature.name].dtype)
-        return request
+        pairs = zip(self.features, read(table, self.names).values(), strict=True)
+        return {
+            f.name: _as_sent(f, column, tf.as_dtype(self._served_dtype(f))) for f, column in pairs
+        }
 
     def read_example(self, table: Table) -> dict[str, Column]:
         """Reads a raw table, or columns as a client sends them, with times as seconds."""
@@ -88,8 +97,7 @@ class Encoder:
 
     def example(self, rows: int = 8) -> dict[str, np.ndarray]:
         """Returns rows that span each feature's keypoints or categories."""
-        example = {}
-        specs = self.input_specs()
+        example, specs = {}, self.input_specs()
         for feature in self.features:
             spec = specs[feature.name]
             values = np.array(feature.vocabulary or feature.keypoints, spec.dtype.as_numpy_dtype)
@@ -100,7 +108,7 @@ class Encoder:
         """Returns the table that the inputs of an exported model stand for."""
         return columns
 
-    def pack(self, table: Any) -> dict[str, Tensor]:
+    def pack(self, table: Table | Tensor) -> dict[str, Tensor]:
         """Returns the encoded table in a form that Keras can batch and `encode` recognizes."""
         return table if is_packed(table) else self.wrap(self.encode(table))
 
@@ -109,37 +117,34 @@ class Encoder:
         if self.dtype != "float64":
             return {ENCODED: matrix}
         if keras.config.x64_mode() == "off":
-            precise = [f.name for f in self.features if f.needs_float64 and not f.categorical]
             raise RuntimeError(
-                f"The model needs float64 for {precise or 'its weights'}, and Keras computes in 32 "
-                "bits on this back end. Set KERAS_X64_MODE=explicit_x64 before importing Keras."
+                f"The model needs float64 for {self._precise or 'its weights'}, and Keras "
+                "computes in 32 bits on this back end. Set KERAS_X64_MODE=explicit_x64 before "
+                "importing Keras."
             )
         # Keras casts float arrays to float32, and JAX narrows 64-bit integers too.
         return {ENCODED: _viewed(matrix, "int64" if _ON_TENSORFLOW else "int32")}
 
-    def encode(self, table: Any) -> Tensor:
+    def encode(self, table: Table | Tensor) -> Tensor:
         """Returns the `(rows, features)` matrix: a tensor if the table holds any, else an array."""
         if is_packed(table):
             matrix = table[ENCODED]
             return _viewed(matrix, self.dtype) if self.dtype == "float64" else matrix
-        if not _ON_TENSORFLOW and (
-            keras.ops.is_tensor(table) or _holds(keras.ops.is_tensor, table)
-        ):
+        if not _ON_TENSORFLOW and any(map(keras.ops.is_tensor, _parts(table))):
             return self._encode_foreign(table)
-        # `tf.is_tensor` takes a tenth of the time of a one-row prediction to say no.
-        is_tensor = not isinstance(table, dict | np.ndarray) and tf.is_tensor(table)
-        if is_tensor and self._takes_raw_matrix and table.dtype != tf.string:
+        if not any(isinstance(part, _TENSORS) for part in _parts(table)):
+            return encode(self.features, table, self.dtype)
+        if isinstance(table, _TENSORS) and self._takes_raw_matrix and table.dtype != tf.string:
             return tf.cast(as_matrix(table, self.names), self.dtype)
-        if is_tensor or _holds(lambda c: isinstance(c, _TENSORS), table):
-            return self._encode_tensors(select(table, self.names))
-        return encode(self.features, table, self.dtype)
+        return self._encode_tensors(select(table, self.names))
 
     def _encode_foreign(self, table: Table) -> Tensor:
         """JAX's and PyTorch's tensors of numbers keep their gradients. The host reads the rest."""
         if self._takes_raw_matrix and keras.ops.is_tensor(table):
             return keras.ops.cast(as_matrix(table, self.names), self.dtype)
         columns = []
-        for feature, column in zip(self.features, select(table, self.names), strict=True):
+        given: list[Tensor] = select(table, self.names)
+        for feature, column in zip(self.features, given, strict=True):
             is_tensor = keras.ops.is_tensor(column)
             if is_tensor and not feature.vocabulary:
                 check_column_shape(feature.name, column.shape)
@@ -175,19 +180,20 @@ class Encoder:
                 block = _codes(block, [self.features[index] for index in members])
             blocks.append(tf.cast(block, self.dtype))
         order = np.argsort([index for members in groups.values() for index in members])
-        return tf.transpose(
-            blocks[0] if len(blocks) == 1 else tf.gather(tf.concat(blocks, 0), order)
-        )
+        rows = blocks[0] if len(blocks) == 1 else tf.gather(tf.concat(blocks, 0), order)
+        return tf.transpose(rows)
 
 
-def is_packed(table: object) -> bool:
+def is_packed(table: object) -> TypeGuard[dict[str, Tensor]]:
     """Whether `table` came from `pack`."""
     return isinstance(table, Mapping) and len(table) == 1 and ENCODED in table
 
 
-def _holds(is_tensor: Callable[[object], bool], table: Any) -> bool:
-    columns = table.values() if isinstance(table, Mapping) else table
-    return isinstance(table, Mapping | list | tuple) and any(map(is_tensor, columns))
+def _parts(table: Table) -> Iterable[object]:
+    """The columns of a dict or a list, and any other table by itself."""
+    if isinstance(table, Mapping):
+        return table.values()
+    return table if isinstance(table, list | tuple) else [table]
 
 
 def _viewed(matrix: Tensor, dtype: str) -> Tensor:
@@ -210,14 +216,11 @@ def _codes(block: tf.Tensor, features: Sequence[Feature]) -> tf.Tensor:
         if feature.steps:
             midpoints, ranked = feature.steps
             sizes = tf.cast(block[row], tf.float64)
-            nearest = tf.gather(
-                ranked.astype(np.int32), count_below(sizes[None], midpoints[None])[0]
-            )
+            below = count_below(sizes[None], midpoints[None])[0]
             unseen = (rows[row] < 0) & tf.equal(sizes, sizes) & tf.not_equal(sizes, ABSENT_ID)
             if isinstance(default := feature.default_value, int | float):
-                unseen &= tf.not_equal(sizes, default) & tf.not_equal(
-                    sizes, float(np.float32(default))
-                )
+                unseen &= (sizes != default) & (sizes != float(np.float32(default)))
+            nearest = tf.gather(ranked.astype(np.int32), below)
             rows[row] = tf.where(unseen, nearest, rows[row])
     return tf.stack(rows)
 
@@ -238,10 +241,8 @@ def _as_sent(feature: Feature, column: Column, dtype: tf.DType) -> np.ndarray:
             allowed = "true or false in every row, as in training, for an export to take it"
             raise invalid(feature.name, "the input", allowed, np.asarray(column).tolist())
         return column.numbers().astype(bool)
-    ids = [
-        *(feature.vocabulary or range(len(feature.keypoints))),
-        ABSENT_ID % 2**64 if dtype.is_unsigned else ABSENT_ID,
-    ]
+    absent = ABSENT_ID % 2**64 if dtype.is_unsigned else ABSENT_ID
+    ids = [*(feature.vocabulary or range(len(feature.keypoints))), absent]
     return np.array(ids, dtype.as_numpy_dtype)[codes.astype(int)]
 
 
@@ -266,53 +267,44 @@ class SetEncoder(Encoder):
 
     def example(self, rows: int = 8) -> dict[str, np.ndarray]:
         """Returns sets of one or two items."""
-        items = {
-            name: values.reshape(rows, 2) for name, values in super().example(2 * rows).items()
-        }
+        items = {name: each.reshape(rows, 2) for name, each in super().example(2 * rows).items()}
         return {**items, SET_SIZE: 1 + np.arange(rows) % 2}
 
     def from_served(self, columns: dict[str, tf.Tensor]) -> Table:
         """Cuts off the padding."""
-        return [
-            tf.RaggedTensor.from_tensor(columns[name], columns[SET_SIZE]) for name in self.names
-        ]
+        sizes = columns[SET_SIZE]
+        return [tf.RaggedTensor.from_tensor(columns[name], sizes) for name in self.names]
 
-    def pack(self, table: Any) -> dict[str, Tensor]:
+    def pack(self, table: Table) -> dict[str, Tensor]:
         """Returns the encoded table in a form that Keras can batch and `encode` recognizes."""
         if is_packed(table):
             return table
-        split = [
-            flatten_sets(name, column)
-            for name, column in zip(self.names, select(table, self.names), strict=True)
-        ]
-        sizes = split[0][1]
-        for name, (_, own) in zip(self.names, split, strict=True):
+        values, sizes = zip(*map(flatten_sets, self.names, select(table, self.names)), strict=True)
+        for name, own in zip(self.names, sizes, strict=True):
             message = f"`{name}` must have as many items as {self.names[0]!r} in every example."
-            tf.debugging.assert_equal(own, sizes, message)
-        items = Encoder.encode(self, [values for values, _ in split])
-        stored = tf.bitcast(items, tf.int64) if self.dtype == "float64" else items
-        return {ENCODED: tf.RaggedTensor.from_row_lengths(stored, sizes, validate=False)}
+            tf.debugging.assert_equal(own, sizes[0], message)
+        stored = self.wrap(super().encode(values))[ENCODED]
+        return {ENCODED: tf.RaggedTensor.from_row_lengths(stored, sizes[0], validate=False)}
 
-    def encode(self, table: Any) -> Tensor:
+    def encode(self, table: Table) -> Tensor:
         """Returns the ragged `(batch, items, features)`."""
         sets = self.pack(table)[ENCODED]
         return sets.with_values(tf.bitcast(sets.values, self.dtype))
 
 
-def flatten_sets(name: str, column: Any) -> tuple[Any, Any]:
+def flatten_sets(name: str, column: Tensor) -> tuple[ColumnLike, Tensor]:
     """Returns the values of all items in one flat column, and the number in each set.
 
     As in TensorFlow Lattice, a column that is flat already holds sets of one item.
     """
-    is_tensor = isinstance(column, tf.Tensor | tf.RaggedTensor)
-    if is_tensor and len(column.shape) == 1:
-        return column, tf.ones_like(column, tf.int64)
-    if not is_tensor and not any(map(is_list, column)):
+    if isinstance(column, tf.Tensor | tf.RaggedTensor):
+        if len(column.shape) == 1:
+            return column, tf.ones_like(column, tf.int64)
+        if len(column.shape) > 1:
+            sets = tf.RaggedTensor.from_tensor(column) if isinstance(column, tf.Tensor) else column
+            return sets.flat_values, tf.cast(sets.row_lengths(), tf.int64)
+    elif not any(map(is_list, column)):
         return column, np.ones(len(column), np.int64)
-    if len(column.shape) < 2 if is_tensor else not all(map(is_list, column)):
-        raise invalid(name, "the input", "a list of values for each example, one an item", column)
-    if isinstance(column, tf.Tensor):
-        column = tf.RaggedTensor.from_tensor(column)
-    if isinstance(column, tf.RaggedTensor):
-        return column.flat_values, tf.cast(column.row_lengths(), tf.int64)
-    return list(itertools.chain(*column)), np.array([len(items) for items in column], np.int64)
+    elif all(map(is_list, column)):
+        return list(itertools.chain(*column)), np.array(list(map(len, column)), np.int64)
+    raise invalid(name, "the input", "a list of values for each example, one an item", column)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 import numpy as np
@@ -14,10 +15,15 @@ from tf_energy._checks import invalid
 from tf_energy._losses import Tweedie
 from tf_energy._tables import Table, check_finite, column_names, read, select
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
-from tf_energy.lattice.configs import AggregateFunctionConfig, FeatureConfig, ModelConfig
+from tf_energy.lattice.configs import (
+    AggregateFunctionConfig,
+    CalibratedLatticeEnsembleConfig,
+    FeatureConfig,
+    ModelConfig,
+)
 from tf_energy.lattice.premade import structure
 from tf_energy.lattice.premade.encoder import flatten_sets
-from tf_energy.lattice.premade.models import MODELS, PremadeModel
+from tf_energy.lattice.premade.models import PremadeModel, model_class
 from tf_energy.lattice.spec.analysis import compute_keypoints, input_names, resolve_configs
 from tf_energy.lattice.spec.shapes import parse_bounds
 
@@ -37,7 +43,9 @@ def from_data(
     units: int | None = None,
     num_classes: int | None = None,
     link: str = "identity",
-    prefitting_data: tuple[Any, ...] | None = None,
+    prefitting_data: tuple[Table, ArrayLike]
+    | tuple[Table, ArrayLike, ArrayLike | None]
+    | None = None,
     prefitting_optimizer: OptimizerLike | None = None,
     dtype: tf.DType | DTypeLike = tf.float32,
 ) -> PremadeModel:
@@ -73,14 +81,11 @@ def from_data(
     >>> model.model_config.feature_config_by_name("home").vocabulary_list
     ['own', 'rent']
     """
-    if type(config) not in MODELS:
-        raise invalid(
-            "config", "from_data", "one of the model configs of `lattice.configs`", config
-        )
+    kind = model_class("config", "from_data", config)
     targets = check_finite("labels", "from_data", labels)
     if not targets.size or targets.ndim not in (1, 2):
         raise invalid("labels", "from_data", "of shape (rows,) or (rows, units)", targets.shape)
-    resolved: Any = resolve_features(config, features, targets, sample_weight)
+    resolved = resolve_features(config, features, targets, sample_weight)
     if link == "log":
         logits_output = False
         Tweedie(1).check_labels("labels", "from_data", targets)
@@ -93,21 +98,16 @@ def from_data(
         unbounded = config.output_min is None and config.output_max is None
         logits_output = unbounded and bool(num_classes or np.isin(targets, (0, 1)).all())
     if isinstance(resolved.output_initialization, str):
-        resolved.output_initialization = initial_outputs(config, targets, logits_output).tolist()
-    width = 1 if num_classes else targets.size // len(targets)
-    options: dict[str, Any] = {
-        "dtype": dtype,
-        "units": units or width,
-        "num_classes": num_classes,
-        "link": link,
-    }
-    if getattr(config, "lattices", None) == "crystals":
-        names = [feature.name for feature in resolved.feature_configs]
-        trial = MODELS[type(config)](structure.prefitting_config(resolved, names), **options)
+        resolved.output_initialization = _output_keypoints(config, targets, logits_output).tolist()
+    units = units or (1 if num_classes else targets.size // len(targets))
+    build = functools.partial(kind, dtype=dtype, units=units, num_classes=num_classes, link=link)
+    if isinstance(resolved, CalibratedLatticeEnsembleConfig) and resolved.lattices == "crystals":
+        names = [feature.name for feature in resolved.feature_configs or ()]
+        trial = build(structure.prefitting_config(resolved, names))
         examples = prefitting_data or (features, targets, sample_weight)
         _prefit(trial, logits_output, prefitting_optimizer, *examples)
         resolved.lattices = structure.grow_crystals(resolved, names, trial.learned_lattices())
-    return MODELS[type(config)](resolved, **options)
+    return build(resolved)
 
 
 def resolve_features(
@@ -140,17 +140,15 @@ def resolve_features(
     return config
 
 
-def initial_outputs(config: ModelConfig, labels: np.ndarray, logits_output: bool) -> np.ndarray:
-    """Returns the `output_initialization` that suits the labels."""
+def _output_keypoints(config: ModelConfig, labels: np.ndarray, logits_output: bool) -> np.ndarray:
+    """The `output_initialization` that suits the labels."""
     count = config.output_calibration_num_keypoints
     if logits_output:
         return np.linspace(-2, 2, count)
     # A bound far from the labels should not stretch the initial range.
     limits = parse_bounds("from_data", config.output_min, config.output_max)
-    inside = np.clip(labels.astype(float).ravel(), *limits)
-    points = compute_keypoints(
-        inside, count, str(config.output_initialization), feature_name="labels"
-    )
+    inside, rule = np.clip(labels.astype(float).ravel(), *limits), str(config.output_initialization)
+    points = compute_keypoints(inside, count, rule, feature_name="labels")
     return np.interp(np.linspace(0, len(points) - 1, count), np.arange(len(points)), points)
 
 
@@ -162,7 +160,7 @@ def _default_features(config: ModelConfig, table: Table) -> list[FeatureConfig]:
         # A list's columns may hold sets, so they are counted and not read.
         width = len(table) if isinstance(table, list | tuple) else len(read(table))
         names = [f"x{index}" for index in range(width)]
-    if not isinstance(lattices := getattr(config, "lattices", ""), str):
+    if isinstance(lattices := getattr(config, "lattices", None), list):
         names = [name for name in names if any(name in lattice for lattice in lattices)]
     return [FeatureConfig(name) for name in names if name not in declared]
 
@@ -172,25 +170,29 @@ def _prefit(
     logits: bool,
     optimizer: OptimizerLike | None,
     features: Table,
-    labels: np.ndarray,
+    labels: ArrayLike,
     weights: ArrayLike | None = None,
 ) -> None:
     """Trains the throwaway ensemble of Crystals for a fixed number of steps."""
     loss: keras.Loss | str = "poisson" if model.link == "log" else "mse"
-    if logits and (model.num_classes or model.units > np.size(labels) // len(labels)):
+    if logits and (model.num_classes or model.units > math.prod(np.shape(labels)[1:])):
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     elif logits:
         loss = keras.losses.BinaryCrossentropy(from_logits=True)
     # Adam moves each lattice by about its rate, so a mean of many needs a higher one.
-    rate = min(0.02 * math.sqrt(len(model.model_config.lattices)), 0.1)
+    rate = min(0.02 * math.sqrt(len(model.body.design.lattices)), 0.1)
     schedule = keras.optimizers.schedules.CosineDecay(rate, _PREFITTING_STEPS)
     default = keras.optimizers.Adam(schedule, epsilon=1e-12)
     model.compile(default if optimizer is None else new_optimizer(optimizer, "from_data"), loss)
+    steps = _PREFITTING_STEPS
+    if keras.backend.backend() != "tensorflow":  # There, an epoch ends with the table.
+        steps = min(steps, math.ceil(np.shape(labels)[0] / _PREFITTING_BATCH))
     model.fit(
         features,
         labels,
         _PREFITTING_BATCH,
+        epochs=_PREFITTING_STEPS // steps,
         sample_weight=weights,
-        steps_per_epoch=_PREFITTING_STEPS,
+        steps_per_epoch=steps,
         verbose=0,
     )

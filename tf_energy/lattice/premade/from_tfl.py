@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import keras
 import numpy as np
 
 from tf_energy._checks import invalid
+from tf_energy.lattice import configs
 from tf_energy.lattice.premade.bodies import LatticeBody, LinearBody, SetBody
 from tf_energy.lattice.premade.lattices import KroneckerGroup
 from tf_energy.lattice.premade.models import MODELS, PremadeModel
@@ -43,13 +44,12 @@ def from_tfl(trained_model: keras.Layer) -> PremadeModel:
     Returns:
         Our model of the same name, not yet compiled.
     """
-    known = {model.__name__: model for model in MODELS.values()}
+    known = [model.__name__ for model in MODELS.values()]
     if type(trained_model).__name__ not in known or isinstance(trained_model, PremadeModel):
         allowed = "a model from `tensorflow_lattice.premade`"
         raise invalid("trained_model", "from_tfl", allowed, type(trained_model).__name__)
-    model_class = known[type(trained_model).__name__]
-    config = _convert_config(trained_model.model_config)
-    for feature in config.feature_configs:  # The peer's models ignore these.
+    config = cast(configs.ModelConfig, _convert_config(trained_model.model_config))
+    for feature in config.feature_configs or ():  # The peer's models ignore these.
         feature.pwl_calibration_clip_min = feature.pwl_calibration_clip_max = None
         feature.is_missing_name = None
         if feature.num_buckets and not isinstance(feature.monotonicity, list):
@@ -57,35 +57,33 @@ def from_tfl(trained_model: keras.Layer) -> PremadeModel:
         if not all(isinstance(category, str) for category in feature.vocabulary_list or [0]):
             feature.vocabulary_list = None
     if getattr(config, "parameterization", None) == "kronecker_factored":
-        config.interpolation = "hypercube"
-    layers = {layer.name: layer for layer in trained_model.layers}
-    if hasattr(config, "lattices"):
+        config = dataclasses.replace(config, interpolation="hypercube")  # type: ignore[call-arg]
+    layers, sources = {layer.name: layer for layer in trained_model.layers}, None
+    if isinstance(config, configs.CalibratedLatticeEnsembleConfig):
         sources = _ensemble_sources(config, layers)
         config.lattices = [[name for name, _ in source.inputs] for source in sources]
         config.fix_ensemble_for_2d_constraints = False
         config.use_bias = config.use_bias and config.use_linear_combination
-    model = model_class(config, trained_model.outputs[0].dtype.name)
+    model = MODELS[type(config)](config, trained_model.outputs[0].dtype.name)
 
     stage, body = model.output_stage, model.body
     center, scale = (0.5, 1.0) if stage.calibrators else (stage.center, stage.scale)
     if stage.calibrators:
         curve = _curve(layers["tfl_output_calib"], 0)
         outputs = (curve.outputs - stage.center) / stage.scale
-        stage.calibrators.write(
-            {(0, 0): dataclasses.replace(curve, keypoints=curve.keypoints - 0.5, outputs=outputs)}
-        )
+        stage.calibrators.write({(0, 0): Curve(0, curve.keypoints - 0.5, outputs, curve.missing)})
     if isinstance(body, LinearBody):
         _copy_linear(body, layers, center, scale)
-    elif isinstance(body, SetBody):
+    elif isinstance(config, configs.AggregateFunctionConfig):
         _copy_sets(body, layers, config, center, scale)
     else:
-        sources = sources if hasattr(config, "lattices") else [_only_lattice(config, layers)]
         shift = _copy_combination(body, layers, center, scale)
-        _copy_lattices(body, [(sources, layers)], center - shift, scale)
+        lattices = sources or [_only_lattice(config, layers)]
+        _copy_lattices(body, [(lattices, layers)], center - shift, scale)
     return model
 
 
-def _convert_config(value: Any) -> Any:
+def _convert_config(value: object) -> object:
     if kind := BaseConfig._classes.get(type(value).__name__):
         shared = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
         return kind(**{name: _convert_config(getattr(value, name)) for name in shared})
@@ -96,25 +94,26 @@ def _lattice_layer(layers: _Layers, index: int) -> keras.Layer:
     return layers.get(f"tfl_lattice_{index}") or layers[f"tfl_kronecker_factored_lattice_{index}"]
 
 
-def _only_lattice(config: Any, layers: _Layers) -> _Source:
-    return _Source(_lattice_layer(layers, 0), 0, [(f.name, 0) for f in config.feature_configs])
+def _only_lattice(config: configs.ModelConfig, layers: _Layers) -> _Source:
+    inputs = [(feature.name, 0) for feature in config.feature_configs or ()]
+    return _Source(_lattice_layer(layers, 0), 0, inputs)
 
 
-def _ensemble_sources(config: Any, layers: _Layers) -> list[_Source]:
+def _ensemble_sources(
+    config: configs.CalibratedLatticeEnsembleConfig, layers: _Layers
+) -> list[_Source]:
     """The peer's lattices, in the order of their weights in its linear combination."""
+    features = config.feature_configs or ()
     if config.lattices != "rtl_layer":
-        counters = {feature.name: itertools.count() for feature in config.feature_configs}
+        # Without separate calibrators, every use of a feature is of its first.
+        uses = {f.name: itertools.count(step=int(config.separate_calibrators)) for f in features}
         return [
-            _Source(
-                _lattice_layer(layers, index),
-                0,
-                [(n, next(counters[n]) if config.separate_calibrators else 0) for n in names],
-            )
+            _Source(_lattice_layer(layers, index), 0, [(name, next(uses[name])) for name in names])
             for index, names in enumerate(config.lattices)
         ]
     rtl = layers["tfl_rtl_0"]
     monotone = (1, -1, "increasing", "decreasing")
-    features = sorted(config.feature_configs, key=lambda f: f.monotonicity not in monotone)
+    features = sorted(features, key=lambda f: f.monotonicity not in monotone)
     inputs = [
         (f.name, unit) for f in features for unit in range(layers[f"tfl_calib_{f.name}"].units)
     ]
@@ -141,7 +140,8 @@ def _copy_combination(body: LatticeBody, layers: _Layers, center: float, scale: 
     if (source := layers.get("tfl_output_linear_combination")) is None:
         return 0.0
     weights = source.kernel.numpy()[[member.index for member in body.members], 0].astype(float)
-    combination: Any = body.combination
+    combination = body.combination
+    assert combination.kernel is not None
     combination.kernel.assign(weights[None] * len(weights))
     offset = center * (weights.sum() - 1)
     if combination.bias is not None:
@@ -169,11 +169,9 @@ def _copy_lattices(
                 curves[column, use] = _curve(layers[f"tfl_calib_{name}"], unit)
             kernel = source.layer.kernel.numpy()
             if isinstance(group, KroneckerGroup):
-                rank = len(order)
+                axes = source.unit * len(order) + np.arange(len(order))
                 stored[0][:, position] = source.layer.scale.numpy()[source.unit] / scale
-                stored[1][..., position] = kernel[
-                    0, :, source.unit * rank : (source.unit + 1) * rank
-                ]
+                stored[1][..., position] = kernel[0][:, axes]
                 stored[2][position] = (source.layer.bias.numpy()[source.unit] - center) / scale
             else:
                 grid = kernel[:, source.unit].reshape(source.layer.lattice_sizes).transpose(order)
@@ -200,7 +198,13 @@ def _copy_linear(body: LinearBody, layers: _Layers, center: float, scale: float)
     body.kernel.assign(weights)
 
 
-def _copy_sets(body: SetBody, layers: _Layers, config: Any, center: float, scale: float) -> None:
+def _copy_sets(
+    body: SetBody,
+    layers: _Layers,
+    config: configs.AggregateFunctionConfig,
+    center: float,
+    scale: float,
+) -> None:
     if not config.middle_calibration:
         allowed = "True: without it the peer reads its middle lattice outside the grid"
         raise invalid("middle_calibration", "the model given to from_tfl", allowed, False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypedDict, TypeVar
 
 import keras
 import numpy as np
@@ -20,6 +20,8 @@ from tf_energy.lattice.ops.backend import Tensor, untraced
 from tf_energy.lattice.premade.calibrators import GRAPH
 from tf_energy.lattice.premade.encoder import Encoder
 from tf_energy.lattice.premade.models import LatticeModel
+from tf_energy.lattice.premade.trainer import Callbacks
+from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.feature_config import ColumnSummary, plain
 from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term
@@ -30,6 +32,23 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 # A graph has one block of terms for so many rows: fewer operations, against less memory.
 _GRAPH_ROWS = 512
+
+
+class _FrozenConfig(TypedDict):
+    """A frozen model's Keras config: the fields of its `FittedModel` that are no weights."""
+
+    format_version: int
+    features: list[dict[str, object]]
+    relations: dict[str, object]
+    units: int
+    bounds: list[float | None]
+    link: str
+    offset: int | None
+    classes: list[str | float]
+    ordered: bool
+    lengths: list[int]
+    dtype: str
+    name: str
 
 
 def from_fitted(fitted: FittedModel, **kwargs: Any) -> FrozenModel:
@@ -56,7 +75,7 @@ def from_fitted(fitted: FittedModel, **kwargs: Any) -> FrozenModel:
     return model
 
 
-@keras.saving.register_keras_serializable(package="tf_energy")
+@register
 class FrozenModel(LatticeModel):
     """A fitted model whose arrays are weights that do not train. Make one with `from_fitted`.
 
@@ -98,22 +117,29 @@ class FrozenModel(LatticeModel):
         scores = ops.transpose(latest.score(ops.transpose(encoded)))
         return ops.cast(ops.exp(scores) if fitted.link is Link.LOG else scores, self.dtype)
 
-    def predict(self, x: Table | tf.data.Dataset, *args: Any, **kwargs: Any) -> np.ndarray:
+    def predict(
+        self,
+        x: Table | tf.data.Dataset,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Callbacks = None,
+    ) -> np.ndarray:
         """As `keras.Model.predict`. A table is scored in NumPy, so nothing is compiled."""
-        if not is_table(x) or len(args) > 2 or kwargs.get("steps") or kwargs.get("callbacks"):
-            return super().predict(x, *args, **kwargs)
+        if not is_table(x) or steps or callbacks:
+            return super().predict(x, batch_size, verbose, steps, callbacks)
         fitted = self.fitted()
         scores = fitted.scores(np.asarray(self.encoder.encode(x)))
         return (np.exp(scores) if fitted.link is Link.LOG else scores).astype(self.dtype)
 
-    def fit(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def fit(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuses, since no weight would change."""
         raise ValueError(
             f"{self.name!r} is frozen. Fit its estimator again, or train a model from "
             "`lattice.premade.from_data`."
         )
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns, as JSON-safe values, all of the model but its weights."""
         outline = self._latest.fitted
         return {
@@ -132,12 +158,12 @@ class FrozenModel(LatticeModel):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: object = None) -> Self:
+    def from_config(cls, config: _FrozenConfig, custom_objects: object = None) -> Self:
         """Returns a model that is ready for the weights of the one that gave this config."""
         check_format_version(cls.__name__, config.get("format_version"), FORMAT_VERSION)
         low, high = config["bounds"]
         outline = FittedModel(
-            tuple(Feature(**_revive(feature)) for feature in config["features"]),
+            tuple(_revive(Feature, feature) for feature in config["features"]),
             (),
             np.zeros(config["units"]),
             (-math.inf if low is None else low, math.inf if high is None else high),
@@ -145,7 +171,7 @@ class FrozenModel(LatticeModel):
             config["offset"],
             tuple(config["classes"]),
             config["ordered"],
-            Relations(**_revive(config["relations"])),
+            _revive(Relations, config["relations"]),
         )
         return cls(outline, config["lengths"], dtype=config["dtype"], name=config["name"])
 
@@ -159,19 +185,24 @@ class _Unpacked:
     score: Callable[[Tensor], Tensor] | None = None
 
 
-def _describe(record: Feature | Relations) -> dict[str, Any]:
+def _describe(record: Feature | Relations) -> dict[str, object]:
     """The fields that are set. One whose default is NaN is left out while it has that value."""
     values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     return {name: each for name, value in values.items() if (each := plain(value)) == each}
 
 
-def _revive(described: Mapping[str, Any]) -> dict[str, Any]:
-    def tuples(value: Any) -> Any:
+def _revive(kind: Callable[..., T], described: Mapping[str, object]) -> T:
+    """The inverse of `_describe`."""
+
+    def tuples(value: object) -> object:
         if isinstance(value, Mapping):
             return ColumnSummary.from_config(value["config"])
         return tuple(map(tuples, value)) if isinstance(value, list) else value
 
-    return {n: np.array(v, float) if n == "keypoints" else tuples(v) for n, v in described.items()}
+    fields = {
+        n: np.array(v, float) if n == "keypoints" else tuples(v) for n, v in described.items()
+    }
+    return kind(**fields)
 
 
 def _flatten(fitted: FittedModel) -> list[np.ndarray]:
@@ -207,21 +238,21 @@ def _unflatten(outline: FittedModel, layout: np.ndarray, numbers: np.ndarray) ->
     def counted(read: Callable[[], T]) -> tuple[T, ...]:
         return tuple([read() for _ in range(next(integers))])
 
-    def array() -> Any:
+    def array() -> np.ndarray:
         nonlocal numbers
-        if not (shape := counted(integers.__next__)):
-            return None
-        values, numbers = numbers[: math.prod(shape)], numbers[math.prod(shape) :]
-        return values.reshape(shape)
+        shape = counted(integers.__next__)
+        values, numbers = np.split(numbers, [math.prod(shape) if shape else 0])
+        return values.reshape(shape or 0)
 
     def curve() -> Curve:
         return Curve(next(integers), array(), array(), array())
 
     def term() -> Term:
         unit, simplex, is_factored = next(integers), next(integers), next(integers)
-        axes, values = counted(lambda: curves[next(integers)]), array()
-        values = Factored(values) if is_factored else values
-        return Term(unit, axes, values, array(), bool(simplex), array())
+        axes = counted(lambda: curves[next(integers)])
+        values, errors, ends = (each if each.size else None for each in (array(), array(), array()))
+        grid = Factored(np.asarray(values)) if is_factored else values
+        return Term(unit, axes, grid, errors, bool(simplex), ends)
 
     curves, output_curves = counted(curve), counted(curve)
     terms = counted(term)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import keras
 import numpy as np
@@ -26,6 +26,7 @@ from tf_energy.lattice.premade.design import Design, feature_amounts
 from tf_energy.lattice.premade.encoder import ABSENT_ID, Encoder, SetEncoder, is_packed
 from tf_energy.lattice.premade.structure import resolve_lattices
 from tf_energy.lattice.premade.table_model import TableModel
+from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.feature_config import ColumnSummary
 from tf_energy.lattice.spec.features import Feature, parse_features
 from tf_energy.lattice.spec.fitted import FittedModel
@@ -33,8 +34,6 @@ from tf_energy.lattice.spec.relations import Relations
 from tf_energy.serving import ServingSpec
 
 FORMAT_VERSION = 1
-
-_serializable = keras.saving.register_keras_serializable(package="tf_energy")
 
 
 class LatticeModel(TableModel):
@@ -86,7 +85,7 @@ class LatticeModel(TableModel):
         features: list[Feature | None] = list(self.encoder.features)
         columns = [] if inputs is None else keras.tree.flatten(inputs)
         if isinstance(inputs, Mapping) and not is_packed(inputs):
-            read = dict(zip(select(inputs, self.encoder.names), features, strict=True))
+            read = dict(zip(select(cast(Table, inputs), self.encoder.names), features, strict=True))
             features = [read.get(column) for column in columns]
         if len(columns) == len(features):
             # A column of a set model has an entry for each item.
@@ -128,7 +127,7 @@ class LatticeModel(TableModel):
             reference=lambda table: {"output": self(read(table))},
         )
 
-    def export(self, *args: Any, **kwargs: Any) -> None:
+    def export(self, *args: object, **kwargs: Any) -> None:
         """As `keras.Model.export`, given an `input_signature`. `tf_energy.export` needs none."""
         if len(args) < 4 and kwargs.get("input_signature") is None:
             allowed = "given. For a SavedModel, `tf_energy.export(model, base_dir)` needs none"
@@ -183,7 +182,7 @@ class PremadeModel(LatticeModel):
         dtype = check_choice("dtype", owner, tf.as_dtype(dtype).name, ("float32", "float64"))
         features = parse_features(owner, config.feature_configs)
         super().__init__(self.encoder_class(features, dtype), dtype=dtype, **kwargs)
-        self.model_config: Any = config
+        self.model_config = config
         self.units, self.num_classes = check_integer("units", owner, units), num_classes
         self.link = Link(check_choice("link", owner, link, ("identity", "log")))
         if num_classes is not None:
@@ -232,7 +231,7 @@ class PremadeModel(LatticeModel):
         return dataclasses.replace(fitted, features=self.encoder.features)
 
     def fit(
-        self, x: Table | tf.data.Dataset = None, *args: Any, **kwargs: Any
+        self, x: Table | tf.data.Dataset = None, *args: object, **kwargs: Any
     ) -> keras.callbacks.History:
         """Trains the model, with the arguments of `keras.Model.fit`.
 
@@ -249,7 +248,7 @@ class PremadeModel(LatticeModel):
             self._record_kinds(x)
         return history
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns the JSON-safe arguments of this model."""
         return {
             "format_version": FORMAT_VERSION,
@@ -264,10 +263,10 @@ class PremadeModel(LatticeModel):
 
     @classmethod
     def from_config(
-        cls, config: dict[str, Any], custom_objects: Mapping[str, type] | None = None
+        cls, config: Mapping[str, object], custom_objects: Mapping[str, type] | None = None
     ) -> Self:
         """Returns an untrained model with the arguments that `get_config` gave."""
-        arguments = dict(config)
+        arguments: dict = dict(config)
         version = arguments.pop("format_version", FORMAT_VERSION)
         check_format_version(cls.__name__, version, FORMAT_VERSION)
         described = arguments.pop("model_config")
@@ -280,7 +279,7 @@ class PremadeModel(LatticeModel):
     def _record_kinds(self, table: Table) -> None:
         """Notes whether given keypoints are numbers or times, so that a swap is refused later."""
         features = list(self.encoder.features)
-        configs = self.model_config.feature_configs
+        configs = self.model_config.feature_configs or ()  # A flag's column has none.
         unknown = [at for at, f in enumerate(features) if not (f.categorical or f.training_column)]
         columns = select(table, self.encoder.names) if unknown else []
         for at in unknown:
@@ -311,7 +310,7 @@ class PremadeModel(LatticeModel):
         return [(each.index, each.columns, center + np.asarray(grid)) for each, grid in grids]
 
 
-@_serializable
+@register
 class CalibratedLinear(PremadeModel):
     """A weighted sum of calibrated features, as a Keras model.
 
@@ -335,7 +334,7 @@ class CalibratedLinear(PremadeModel):
         return LinearBody(design, random, dtype=self.dtype)
 
 
-@_serializable
+@register
 class CalibratedLattice(PremadeModel):
     """One lattice on calibrated features, as a Keras model.
 
@@ -356,7 +355,7 @@ class CalibratedLattice(PremadeModel):
     config_class = configs.CalibratedLatticeConfig
 
 
-@_serializable
+@register
 class CalibratedLatticeEnsemble(PremadeModel):
     """Many small lattices on calibrated features, as a Keras model.
 
@@ -377,13 +376,14 @@ class CalibratedLatticeEnsemble(PremadeModel):
     """
 
     config_class = configs.CalibratedLatticeEnsembleConfig
+    model_config: configs.CalibratedLatticeEnsembleConfig
 
     def _make_body(self, design: Design, random: np.random.Generator) -> LatticeBody:
         config = self.model_config
         if config.use_bias and (design.is_bounded or not config.use_linear_combination):
             allowed = "False, unless a linear combination has no output bound or calibration"
             raise invalid("use_bias", type(config).__name__, allowed, config.use_bias)
-        names = [feature.name for feature in config.feature_configs]
+        names = [feature.name for feature in config.feature_configs or ()]
         position = {name: column for column, name in enumerate(names)}
         lattices = [[position[name] for name in each] for each in resolve_lattices(config, names)]
         if config.fix_ensemble_for_2d_constraints:
@@ -392,7 +392,7 @@ class CalibratedLatticeEnsemble(PremadeModel):
         return super()._make_body(dataclasses.replace(design, lattices=lattices), random)
 
 
-@_serializable
+@register
 class AggregateFunction(PremadeModel):
     """A function of a set of items, whatever their order, as a Keras model.
 
@@ -400,8 +400,12 @@ class AggregateFunction(PremadeModel):
     `(batch, items)` array. A flat column holds sets of one item.
 
     Args:
-        *args: As for `PremadeModel`, with an `AggregateFunctionConfig`.
-        **kwargs: Likewise.
+        model_config: An `AggregateFunctionConfig` with keypoints and vocabularies.
+            `from_data` finds those, and builds the model for you.
+        dtype: float32 or float64.
+        units: The number of outputs. The model maps a table to `(rows, units)`.
+        num_classes: Makes the outputs the logits of that many classes, as in `PremadeModel`.
+        link: `"identity"`, or `"log"` for counts and costs.
 
     >>> from tf_energy import lattice
     >>> baskets = {"price": [[2.0, 5.0], [9.0], [1.0, 1.0, 4.0]]}
@@ -412,11 +416,7 @@ class AggregateFunction(PremadeModel):
 
     config_class = configs.AggregateFunctionConfig
     encoder_class = SetEncoder
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        require_tensorflow("AggregateFunction")  # Only it has ragged tensors.
-        super().__init__(*args, **kwargs)
-        self.supports_jit = False  # XLA would compile anew for each number of items in a batch.
+    model_config: configs.AggregateFunctionConfig
 
     def fitted(self) -> FittedModel:
         """Refuses: a function of a set is not a sum of terms on one row."""
@@ -426,6 +426,8 @@ class AggregateFunction(PremadeModel):
         return [self.body.items.fitted(), self._with_outputs(self.body.middle.fitted())]
 
     def _make_body(self, design: Design, random: np.random.Generator) -> SetBody:
+        require_tensorflow("AggregateFunction")  # Only it has ragged tensors.
+        self.supports_jit = False  # XLA would compile anew for each number of items in a batch.
         return SetBody(design, random, self.model_config, dtype=self.dtype)
 
     def _run_body(self, encoded: tf.RaggedTensor) -> tf.Tensor:
@@ -436,3 +438,10 @@ MODELS: dict[type, type[PremadeModel]] = {
     model.config_class: model
     for model in (CalibratedLinear, CalibratedLattice, CalibratedLatticeEnsemble, AggregateFunction)
 }
+
+
+def model_class(argument: str, owner: str, config: object) -> type[PremadeModel]:
+    """Returns the premade model for that kind of config."""
+    if type(config) not in MODELS:
+        raise invalid(argument, owner, "one of the model configs of `lattice.configs`", config)
+    return MODELS[type(config)]

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from tf_energy._checks import brief, check_choice, check_integer, invalid
-from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig, FeatureConfig
+from tf_energy.lattice.configs import CalibratedLatticeEnsembleConfig
 from tf_energy.lattice.spec.arrangement import random_arrangement, rtl_arrangement
 
 # The last two compare all pairs of lattices, and Crystals trains on all pairs of features.
@@ -33,7 +33,6 @@ def resolve_lattices(
     owner = type(config).__name__
     if not isinstance(config.lattices, str):
         return _check_explicit(owner, config.lattices, names)
-    check_choice("lattices", owner, config.lattices, ("random", "rtl_layer", "crystals"))
     if config.lattices == "crystals":
         allowed = "resolved from data: use `lattice.premade.from_data`"
         raise invalid("lattices", owner, allowed, config.lattices)
@@ -48,6 +47,7 @@ def resolve_lattices(
 def ensemble_shape(config: CalibratedLatticeEnsembleConfig, features: int) -> tuple[int, int]:
     """Returns the checked number and rank of the lattices to be chosen."""
     owner = type(config).__name__
+    check_choice("lattices", owner, config.lattices, MAX_LATTICES)
     count = check_integer("num_lattices", owner, config.num_lattices)
     rank = check_integer("lattice_rank", owner, config.lattice_rank)
     if count > (most := MAX_LATTICES[str(config.lattices)]):
@@ -86,7 +86,7 @@ def prefitting_config(
     trial.lattices = [[names[index] for index in lattice] for lattice in cover]
     trial.parameterization = "all_vertices"
     for name in names:
-        feature: FeatureConfig = trial.feature_config_by_name(name)
+        feature = trial.feature_config_by_name(name)
         feature.lattice_size, feature.unimodality = 2, "none"
         feature.dominates = feature.reflects_trust_in = None
     return trial
@@ -128,9 +128,8 @@ def _measure(names: Sequence[str], trained: Sequence[pd.Series]) -> tuple[np.nda
         columns = [position[name] for name in vertices.index.names]
         for a, b in itertools.product(range(grid.ndim), repeat=2):
             slope = np.diff(grid, axis=a)
-            totals[columns[a], columns[b]] += np.mean(
-                (slope if a == b else np.diff(slope, axis=b)) ** 2
-            )
+            change = slope if a == b else np.diff(slope, axis=b)
+            totals[columns[a], columns[b]] += np.mean(change**2)
             counts[columns[a], columns[b]] += 1
     means = totals / np.maximum(counts, 1)
     return np.diag(means), means - np.diag(np.diag(means))

@@ -31,7 +31,6 @@ from tf_energy.lattice.premade.trainer import BAD_LABELS, CompiledLoop, EncodedR
 # A block's intermediate values should about fit the processor's cache.
 _NUMBERS_PER_BLOCK = 2**22
 _MAX_BLOCK = 4096
-_DATA_ARGUMENTS = ("x", "y", "sample_weight")
 _ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
@@ -115,9 +114,9 @@ class TableModel(keras.Model):
             given["validation_data"] = self._arrays("validation_data", *held_out)
         else:
             given["validation_data"] = self._for_keras(held_out)
-        loop = self._graphs.loop if self._has_own_loop() and _suits_loop(given) else super()
+        fit = self._graphs.loop.fit if self._has_own_loop() and _suits_loop(given) else super().fit
         with _clear_label_errors():
-            history = loop.fit(**given)
+            history = fit(**given)
         self._restore_rules()
         return history
 
@@ -241,13 +240,13 @@ class TableModel(keras.Model):
                 bar.update(len(matrix))
         return np.concatenate(outputs)
 
-    def _encoded(self, owner: str, given: Mapping[str, Table]) -> dict[str, object]:
+    def _encoded(self, owner: str, given: Mapping[str, np.ndarray]) -> dict[str, object]:
         """What takes the place of the data among a Keras method's arguments."""
         check_process()
         if not _is_table(given.get("x")):
             return {"x": self._for_keras(given.get("x"))}
-        arrays = self._arrays(owner, *(given.get(name) for name in _DATA_ARGUMENTS))
-        return dict(zip(_DATA_ARGUMENTS, arrays, strict=False))
+        arrays = self._arrays(owner, given["x"], given.get("y"), given.get("sample_weight"))
+        return dict(zip(("x", "y", "sample_weight"), arrays, strict=False))
 
     def _arrays(
         self, owner: str, x: Table, y: ArrayLike | None = None, weights: ArrayLike | None = None

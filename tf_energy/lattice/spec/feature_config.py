@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from tf_energy._checks import invalid
 from tf_energy._tables import Category, Kind, canonical
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,7 +25,7 @@ class BaseConfig:
     def __init_subclass__(cls) -> None:
         BaseConfig._classes[cls.__name__] = cls
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Describes the config for `json.dump` or `from_config`.
 
         Returns:
@@ -32,7 +35,7 @@ class BaseConfig:
 
     @classmethod
     def from_config(
-        cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None
+        cls, config: Mapping[str, object], custom_objects: Mapping[str, type] | None = None
     ) -> Self:
         """Rebuilds a config.
 
@@ -51,8 +54,10 @@ class BaseConfig:
 
     @classmethod
     def deserialize_nested_configs(
-        cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
+        cls,
+        config: Mapping[str, object],
+        custom_objects: Mapping[str, type[BaseConfig]] | None = None,
+    ) -> dict[str, object]:
         """Rebuilds the configs inside a description.
 
         Args:
@@ -64,7 +69,7 @@ class BaseConfig:
         """
         classes = {**BaseConfig._classes, **(custom_objects or {})}
 
-        def revive(value: Any) -> Any:
+        def revive(value: object) -> object:
             if isinstance(value, list | tuple):
                 return [revive(item) for item in value]
             if not isinstance(value, Mapping):
@@ -82,7 +87,7 @@ class BaseConfig:
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self.get_config() == other.get_config()
 
-    def _entry_by_name(self, field: str, name: str, default: type[Any]) -> Any:
+    def _entry_by_name(self, field: str, name: str, default: Callable[[str], T]) -> T:
         """Returns the entry of a list field with that name, adding a default one if need be."""
         entries = list(getattr(self, field) or ())
         for entry in entries:
@@ -92,7 +97,7 @@ class BaseConfig:
         return added
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> object:
     """Returns a value as lists, dicts, strings and numbers."""
     if type(value) in (str, int, float):
         return value
@@ -250,7 +255,7 @@ class FeatureConfig(RegularizedConfig):
     is_missing_name: str | None = None
     default_value: Any = None
     lattice_size: int = 2
-    monotonicity: str | int | Sequence[Any] | None = "none"
+    monotonicity: str | int | Sequence[object] | None = "none"
     unimodality: str | int | None = "none"
     reflects_trust_in: Sequence[TrustConfig] | None = None
     dominates: Sequence[DominanceConfig] | None = None
@@ -264,24 +269,20 @@ class FeatureConfig(RegularizedConfig):
     pwl_calibration_clamp_min: bool = False
     pwl_calibration_clamp_max: bool = False
     num_buckets: int | None = 0
-    vocabulary_list: Sequence[Any] | None = None
+    vocabulary_list: Sequence[Category] | None = None
     regularizer_configs: Sequence[RegularizerConfig] | None = None
     training_column: ColumnSummary | None = dataclasses.field(default=None, repr=False)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, object]:
         """Returns the options as plain lists, dicts, strings and numbers."""
-        options = ("monotonicity", "vocabulary_list")
-        spelled = {name: _canonical(getattr(self, name)) for name in options}
-        return BaseConfig.get_config(dataclasses.replace(self, **spelled))
+        spelled = copy.copy(self)
+        for name in ("monotonicity", "vocabulary_list"):
+            setattr(spelled, name, _canonical(getattr(self, name)))
+        return BaseConfig.get_config(spelled)
 
 
-def _canonical(value: Any) -> Any:
-    if isinstance(value, str | None):
-        return value
-    if (
-        isinstance(value, Iterable)
-        and not isinstance(value, bytes | Mapping)
-        and getattr(value, "shape", None) != ()
-    ):
-        return [_canonical(item) for item in value]
-    return canonical(value) if pd.api.types.is_scalar(value) else value
+def _canonical(value: object) -> object:
+    """Categories, at any depth of lists, in the form in which they are stored."""
+    if isinstance(value, Iterable) and pd.api.types.is_list_like(value):
+        return value if isinstance(value, Mapping) else list(map(_canonical, value))
+    return canonical(value) if value is not None and pd.api.types.is_scalar(value) else value

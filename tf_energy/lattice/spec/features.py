@@ -9,8 +9,8 @@ import math
 import numbers
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -29,9 +29,9 @@ from tf_energy._tables import (
     read_column,
 )
 from tf_energy._tables.columns import parse_numbers
-from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules
+from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules, parse_keypoints
 from tf_energy.lattice.spec.feature_config import ColumnSummary, FeatureConfig
-from tf_energy.lattice.spec.shapes import Convexity, Monotonicity, Unimodality
+from tf_energy.lattice.spec.shapes import Convexity, Monotonicity, Unimodality, is_list
 
 MAX_BUCKETS = 1_000_000
 MAX_KEYPOINTS = 10_000
@@ -93,7 +93,7 @@ class Feature:
     @property
     def is_text(self) -> bool:
         """Whether the raw values are strings."""
-        return bool(self.vocabulary) and isinstance(self.vocabulary[0], str)
+        return self.known.is_text
 
     @property
     def kind(self) -> Kind | None:
@@ -158,9 +158,8 @@ class Feature:
             column = column.without(column.map(lambda each: parse_numbers(each)[1], gap=True))
         values = self._without_default(column.numbers())
         if self.categorical:
-            return np.where(
-                (values >= 0) & (values < len(self.keypoints)), np.floor(values), np.nan
-            )
+            is_code = (values >= 0) & (values < len(self.keypoints))
+            return np.where(is_code, np.floor(values), np.nan)
         for code in self.special_values:
             values = np.where(_equals(values, code), np.float64(code), values)
         return values
@@ -252,7 +251,13 @@ def is_categorical(config: FeatureConfig) -> bool:
 
 def special_codes(config: FeatureConfig) -> list[Category]:
     """Returns the codes in `default_value`, if it is a list."""
-    return list(config.default_value) if np.ndim(config.default_value) else []
+    codes = config.default_value
+    return list(codes) if isinstance(codes, Iterable) and is_list(codes) else []
+
+
+def lone_default(config: FeatureConfig) -> Category | None:
+    """Returns the `default_value`, unless it is a list."""
+    return None if is_list(config.default_value) else cast(Category | None, config.default_value)
 
 
 def _parse(config: FeatureConfig) -> Feature:
@@ -261,7 +266,7 @@ def _parse(config: FeatureConfig) -> Feature:
     return dataclasses.replace(
         feature,
         lattice_size=check_integer("lattice_size", owner, config.lattice_size, 2),
-        default_value=None if special_codes(config) else config.default_value,
+        default_value=lone_default(config),
         training_column=config.training_column,
         missing_flag=config.is_missing_name,
         unimodality=Unimodality.parse("unimodality", owner, config.unimodality),
@@ -274,9 +279,9 @@ def _numeric(config: FeatureConfig, owner: str) -> Feature:
     if isinstance(given, str):
         allowed = "a list of numbers (`lattice.premade.from_data` computes them from your data)"
         raise invalid(argument, owner, allowed, given)
-    keypoints = np.array([check_number(argument, owner, value) for value in given])
-    if not 2 <= len(keypoints) <= MAX_KEYPOINTS or (np.diff(keypoints) <= 0).any():
-        raise invalid(argument, owner, f"2 to {MAX_KEYPOINTS:,} strictly increasing numbers", given)
+    keypoints = np.array(parse_keypoints(argument, owner, given))
+    if len(keypoints) > MAX_KEYPOINTS:
+        raise invalid(argument, owner, f"at most {MAX_KEYPOINTS:,} numbers", given)
     limits = config.pwl_calibration_clip_min, config.pwl_calibration_clip_max
     if limits != (None, None):
         keypoints = np.unique(np.clip(keypoints, *limits))
@@ -361,33 +366,33 @@ def _categorical(config: FeatureConfig, owner: str) -> Feature:
     )
 
 
-def _takes_codes(config: FeatureConfig, vocabulary: tuple[Any, ...]) -> bool:
+def _takes_codes(config: FeatureConfig, vocabulary: tuple[Category, ...]) -> bool:
     """Whether bucket codes may stand in for categories, because neither could be the other."""
     words = all(isinstance(category, str) and not category.isdecimal() for category in vocabulary)
     return bool(config.num_buckets) and words
 
 
 def _ordered_pairs(
-    config: FeatureConfig, owner: str, vocabulary: tuple[Any, ...], buckets: int
+    config: FeatureConfig, owner: str, vocabulary: tuple[Category, ...], buckets: int
 ) -> list[tuple[int, ...]]:
-    monotonicity: Any = config.monotonicity
+    monotonicity = config.monotonicity
     if not isinstance(monotonicity, list | tuple):
         direction = Monotonicity.parse("monotonicity", owner, monotonicity)
         special = set(map(Vocabulary(vocabulary).code, special_codes(config)))
         ranked = [code for code in range(len(vocabulary) or buckets) if code not in special]
         return list(itertools.pairwise(ranked[::direction])) if direction else []
-    if not any(isinstance(entry, list | tuple) for entry in monotonicity):
-        monotonicity = list(itertools.pairwise(monotonicity))
-    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in monotonicity):
+    pairs = [entry for entry in monotonicity if isinstance(entry, list | tuple)]
+    if pairs and (len(pairs) < len(monotonicity) or any(len(pair) != 2 for pair in pairs)):
         raise invalid("monotonicity", owner, "a list of (low, high) pairs", monotonicity)
+    pairs = pairs or list(itertools.pairwise(monotonicity))
     codes = {category: code for code, category in enumerate(vocabulary)}
     # An order must spell its words exactly, but dates and intervals may come in any spelling.
     codes |= {s: c for s, c in Vocabulary(vocabulary).spellings.items() if not str(s)[:1].isalpha()}
     if not vocabulary or _takes_codes(config, vocabulary):
         codes |= {code: code for code in range(buckets)}
-    if config.num_buckets and config.default_value is not None:
-        codes.setdefault(config.default_value, buckets - 1)
-    if unknown := [c for pair in monotonicity for c in pair if c not in codes]:
+    if config.num_buckets and (default := lone_default(config)) is not None:
+        codes.setdefault(default, buckets - 1)
+    if unknown := [c for pair in pairs for c in pair if c not in codes]:
         known = list(vocabulary[:20]) or f"0 to {buckets - 1}"
         raise invalid("monotonicity", owner, f"an order among its categories {known}", unknown[0])
-    return [tuple(codes[category] for category in pair) for pair in monotonicity]
+    return [tuple(codes[category] for category in pair) for pair in pairs]

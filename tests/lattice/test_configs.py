@@ -9,7 +9,9 @@ from tf_energy.lattice.configs import (
     CalibratedLatticeEnsembleConfig,
     FeatureConfig,
     RegularizerConfig,
+    TrustConfig,
 )
+from tf_energy.lattice.premade import from_data
 
 
 @given(st.text(min_size=1), st.lists(st.floats(allow_nan=False, allow_infinity=False)))
@@ -50,3 +52,19 @@ def test_unknown_keys_and_classes_are_named():
         FeatureConfig.from_config({"name": "a", "latice_size": 2})
     with pytest.raises(ValueError, match="Mystery"):
         FeatureConfig.from_config({"name": "a", "dominates": [{"class_name": "Mystery"}]})
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "allowed"),
+    [
+        ("regularizer_configs", RegularizerConfig("torsion"), "list of RegularizerConfig"),
+        ("regularizer_configs", [("torsion", 0, 1)], "list of RegularizerConfig"),
+        ("dominates", ["b"], "list of DominanceConfig"),
+        ("reflects_trust_in", TrustConfig("b"), "list of TrustConfig"),
+        ("pwl_calibration_input_keypoints", 5, "increasing numbers"),
+    ],
+)
+def test_an_option_of_the_wrong_kind_is_named(option, value, allowed):
+    config = CalibratedLatticeEnsembleConfig([FeatureConfig("a", **{option: value})])
+    with pytest.raises(ValueError, match=f"`{option}`.*{allowed}"):
+        from_data(config, {"a": [0, 1], "b": [0, 1]}, [0, 1])

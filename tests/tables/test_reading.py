@@ -140,6 +140,13 @@ def test_an_unseen_number_of_an_ordered_category_counts_as_the_nearest(rule):
     np.testing.assert_array_equal(in_graph, np.nan_to_num(wanted, nan=-1))
 
 
+def test_a_default_among_codes_that_stand_for_text_is_a_gap_in_the_graph_too():
+    features = trained_on(["x", "y"], num_buckets=3, vocabulary_list=["x", "y"], default_value=1)
+    assert codes(features, [0, 1]).tolist() == [0, 2]
+    in_graph = Encoder(features, "float32").encode({"c": tf.constant([0, 1])})
+    assert in_graph[:, 0].numpy().tolist() == [0, -1]
+
+
 def test_special_codes_stay_out_of_keypoints_and_orders():
     (number,) = trained_on([-9, -8.1, 1, 2, 3], default_value=[-9, -8.1], monotonicity=1)
     assert number.keypoints.tolist() == [1, 2, 3] and number.special_values == (-9, -8.1)

@@ -101,7 +101,7 @@ def column_names(table: Table) -> list[str] | None:
     return names
 
 
-def select(table: Table, names: Sequence[str]) -> list[ColumnLike]:
+def select(table: Table, names: Sequence[str]) -> list[ArrayLike]:
     """Returns the columns for `names` as the table holds them, tensors included."""
     table = _opened(table)
     if (present := column_names(table)) is None:

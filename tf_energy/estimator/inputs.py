@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_energy import _tables
 from tf_energy._checks import check_integer, check_limit, invalid
@@ -138,7 +139,7 @@ class Arrays:
 Input: TypeAlias = tf.data.Dataset | Arrays | Callable[..., tf.data.Dataset | Arrays]
 
 
-def _as_feature(name: str, column: _tables.ColumnLike) -> np.ndarray | _tables.Column:
+def _as_feature(name: str, column: ArrayLike) -> np.ndarray | _tables.Column:
     """Plain numbers as an array. Text, categories and times keep what an array would lose."""
     # A column that cannot be read is refused only if a model asks for it.
     with contextlib.suppress(ValueError):

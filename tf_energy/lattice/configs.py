@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Self
 
 from tf_energy._checks import invalid
 from tf_energy.lattice.spec.feature_config import (
@@ -55,14 +54,6 @@ class ModelConfig(RegularizedConfig):
     output_calibration_num_keypoints: int
     output_initialization: str | Sequence[float]
     output_calibration_input_keypoints_type: str
-
-    def copy(self) -> Self:
-        """Returns a deep copy, with NumPy values turned into plain ones."""
-        copied = super().copy()
-        given = copied.feature_configs or []
-        if not isinstance(given, list) or not all(isinstance(f, FeatureConfig) for f in given):
-            raise invalid("feature_configs", type(self).__name__, "a list of FeatureConfig", given)
-        return copied
 
     def feature_config_by_name(self, feature_name: str) -> FeatureConfig:
         """Finds a feature, or adds one with default options.

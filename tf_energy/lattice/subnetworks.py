@@ -65,7 +65,7 @@ class Generator(subnetwork.Generator):
         if getattr(model_config, "lattices", None) not in ("random", "rtl_layer"):
             allowed = "an ensemble config with 'random' or 'rtl_layer' lattices"
             raise invalid("model_config", "lattice.subnetworks.Generator", allowed, model_config)
-        self._first: dict = from_data(model_config, features, labels, **options).get_config()
+        self._first = cast(dict, from_data(model_config, features, labels, **options).get_config())
         self._first["model_config"]["lattices"] = model_config.lattices
         self._optimizer = optimizer or (lambda: keras.optimizers.Adam(_LEARNING_RATE))
 

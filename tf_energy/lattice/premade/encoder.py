@@ -172,7 +172,10 @@ class Encoder:
                 raise invalid(feature.name, "the input", allowed, "numbers")
             flat = tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])
             looked_up = bool(feature.vocabulary) and is_text == feature.is_text
-            groups.setdefault((tensor.dtype, looked_up), {})[index] = flat
+            if feature.is_text and not is_text:  # Calibrators know no default beside a vocabulary.
+                flat = tf.cast(flat, self.dtype)
+                flat = tf.where(_is_default(feature, flat), tf.constant(-1, self.dtype), flat)
+            groups.setdefault((flat.dtype, looked_up), {})[index] = flat
         blocks = []
         for (_, looked_up), members in groups.items():
             block = tf.stack(list(members.values()))
@@ -218,11 +221,16 @@ def _codes(block: tf.Tensor, features: Sequence[Feature]) -> tf.Tensor:
             sizes = tf.cast(block[row], tf.float64)
             below = count_below(sizes[None], midpoints[None])[0]
             unseen = (rows[row] < 0) & tf.equal(sizes, sizes) & tf.not_equal(sizes, ABSENT_ID)
-            if isinstance(default := feature.default_value, int | float):
-                unseen &= (sizes != default) & (sizes != float(np.float32(default)))
+            unseen &= ~_is_default(feature, sizes)
             nearest = tf.gather(ranked.astype(np.int32), below)
             rows[row] = tf.where(unseen, nearest, rows[row])
     return tf.stack(rows)
+
+
+def _is_default(feature: Feature, values: tf.Tensor) -> tf.Tensor:
+    """Marks the floats that are the feature's `default_value`, in either precision."""
+    default = np.nan if isinstance(feature.default_value, str | None) else feature.default_value
+    return tf.equal(values, float(default)) | tf.equal(values, float(np.float32(default)))
 
 
 def _as_sent(feature: Feature, column: Column, dtype: tf.DType) -> np.ndarray:

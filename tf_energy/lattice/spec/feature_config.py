@@ -50,6 +50,10 @@ class BaseConfig:
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in options if name not in known]:
             raise invalid("config", cls.__name__, f"a dict with keys among {known}", unknown)
+        for name, kind in _LISTS_OF_CONFIGS.items():
+            given = options.get(name) or []
+            if not isinstance(given, list) or not all(isinstance(each, kind) for each in given):
+                raise invalid(name, cls.__name__, f"a list of {kind.__name__}", given)
         return cls(**options)
 
     @classmethod
@@ -279,6 +283,14 @@ class FeatureConfig(RegularizedConfig):
         for name in ("monotonicity", "vocabulary_list"):
             setattr(spelled, name, _canonical(getattr(self, name)))
         return BaseConfig.get_config(spelled)
+
+
+_LISTS_OF_CONFIGS = {
+    "feature_configs": FeatureConfig,
+    "regularizer_configs": RegularizerConfig,
+    "reflects_trust_in": TrustConfig,
+    "dominates": DominanceConfig,
+}
 
 
 def _canonical(value: object) -> object:

@@ -67,4 +67,4 @@ def test_unknown_keys_and_classes_are_named():
 def test_an_option_of_the_wrong_kind_is_named(option, value, allowed):
     config = CalibratedLatticeEnsembleConfig([FeatureConfig("a", **{option: value})])
     with pytest.raises(ValueError, match=f"`{option}`.*{allowed}"):
-        from_data(config, {"a": [0, 1], "b": [0, 1]}, [0, 1])
+        from_data(config, {"a": [0, 1], "b": [0, 1]}, [2, 3])

@@ -206,8 +206,8 @@ def masked_mean():
         (lambda: functional(lambda x: curve()(x) * x), "unconstrained"),
         (lambda: functional(lambda x: keras.ops.flip(curve()(x), 0)), "unconstrained"),
         (lambda: functional(lambda x: curve()(x[::-1, 1:]), 2), "unconstrained"),
-        (lambda: less_a_premade_model("a"), "disagree"),
-        (lambda: less_a_premade_model("tfl_input_a"), "disagree"),
+        (lambda: less_a_premade_model("a"), "reverses"),
+        (lambda: less_a_premade_model("tfl_input_a"), "reverses"),
         (
             lambda: functional(
                 lambda x: layers.CategoricalCalibration(2, monotonicities=[(1, 0)])(x) + x

@@ -109,9 +109,8 @@ class KroneckerGroup(keras.layers.Layer):
         terms = check_integer("num_terms", "the model", design.num_terms)
         increasing = np.array([feature.monotone for feature in design.features])[columns]
         (axes, lattices), bounds = columns.shape, design.bounds
-        limits = kronecker.scale_limits(bounds)
-        signs = (-1) ** np.arange(terms) if all(limits) else np.sign([sum(limits)] * terms)
-        scale = np.clip(np.tile(signs[:, None], lattices), *limits)
+        signs = kronecker.initial_signs(terms, bounds)
+        scale = np.clip(np.tile(signs[:, None], lattices), *kronecker.scale_limits(bounds))
         project = functools.partial(kronecker.project_scale, bounds=bounds)
         self.scale = add_weight(self, "scale", scale, constraint=Projection(project))
         # Factors near 1 keep the product of many axes from vanishing.

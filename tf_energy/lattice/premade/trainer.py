@@ -28,7 +28,7 @@ from tf_energy._runtime.batches import (
     row_order,
 )
 from tf_energy._runtime.compiler import NestedTensors
-from tf_energy._runtime.steps import ReplicaBatch, Steps, most_steps
+from tf_energy._runtime.steps import ReplicaBatch, Steps
 
 Phase: TypeAlias = Literal["train", "test"]
 Callbacks: TypeAlias = Sequence[keras.callbacks.Callback] | keras.callbacks.CallbackList | None
@@ -204,13 +204,12 @@ class CompiledLoop:
         model, done, logs = self._model, 0, None
         per_call = model.steps_per_execution
         per_call = per_call if per_call > 1 else steps_per_call(callbacks.callbacks)
-        while done != limit and (batches := feeder.peek(per_call)):
-            count = min(len(batches.indices), most_steps(batches.indices.shape[1]))
-            count = min(count, limit - done) if limit else count
+        last = limit or math.inf
+        while done < last and (batches := feeder.peek(int(min(per_call, last - done)))):
             getattr(callbacks, f"on_{phase}_batch_begin")(done)
-            logs = self._run(phase, batches._replace(indices=batches.indices[:count]))
-            feeder.advance(count)
-            done += count
+            logs = self._run(phase, batches)
+            feeder.advance(len(batches.indices))
+            done += len(batches.indices)
             getattr(callbacks, f"on_{phase}_batch_end")(done - 1, logs)
             if model.stop_training if phase == "train" else model.stop_evaluating:
                 return dict(logs)

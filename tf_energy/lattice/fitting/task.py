@@ -17,7 +17,13 @@ from tf_energy.lattice.fitting.problem import Problem
 from tf_energy.lattice.fitting.splits import Splits, find_groups, group_size
 from tf_energy.lattice.spec.analysis import resolve_configs
 from tf_energy.lattice.spec.feature_config import FeatureConfig
-from tf_energy.lattice.spec.features import Feature, encode, is_categorical, parse_features
+from tf_energy.lattice.spec.features import (
+    Feature,
+    encode,
+    is_categorical,
+    parse_features,
+    special_codes,
+)
 from tf_energy.lattice.spec.fitted import FittedModel
 from tf_energy.lattice.spec.relations import Relations
 
@@ -246,7 +252,7 @@ def _refine(
         if not is_fixed:
             ordinary = values[feature.is_ordinary(values)]
             config.pwl_calibration_input_keypoints = choose_keypoints(ordinary, feature).tolist()
-    elif not (is_categorical(declared) or feature.pairs or np.ndim(config.default_value)):
+    elif not (is_categorical(declared) or feature.pairs or special_codes(config)):
         codes = np.nan_to_num(values, nan=-1).astype(int)
         counts = np.bincount(codes + 1, minlength=len(feature.vocabulary) + 1)[1:]
         commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
@@ -204,8 +205,8 @@ class CompiledLoop:
         model, done, logs = self._model, 0, None
         per_call = model.steps_per_execution
         per_call = per_call if per_call > 1 else steps_per_call(callbacks.callbacks)
-        last = limit or math.inf
-        while done < last and (batches := feeder.peek(int(min(per_call, last - done)))):
+        last = limit or sys.maxsize
+        while done < last and (batches := feeder.peek(min(per_call, last - done))):
             getattr(callbacks, f"on_{phase}_batch_begin")(done)
             logs = self._run(phase, batches)
             feeder.advance(len(batches.indices))

@@ -24,7 +24,7 @@ from tf_energy._tables import (
 )
 from tf_energy._tables.columns import parse_numbers
 from tf_energy.lattice.spec.feature_config import ColumnSummary, FeatureConfig
-from tf_energy.lattice.spec.features import is_categorical, special_codes
+from tf_energy.lattice.spec.features import is_categorical, lone_default, special_codes
 from tf_energy.lattice.spec.shapes import Monotonicity
 
 # Amounts and dates as spreadsheets show them: "1,200", "USD 5", "12 kg", "2020-01", "1-Feb-2020".
@@ -108,7 +108,7 @@ def compute_keypoints(
     keypoints: str = "quantiles",
     clip_min: float | None = None,
     clip_max: float | None = None,
-    default_value: float | Sequence[float] | None = None,
+    default_value: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     weight_reduction: str = "mean",
     feature_name: str = "",
@@ -177,7 +177,7 @@ def _weighted_ranks(mass: np.ndarray, levels: np.ndarray) -> list[int]:
     return indices[~free].tolist()
 
 
-def _is_ordinary(numbers: np.ndarray, default_value: float | Sequence[float] | None) -> np.ndarray:
+def _is_ordinary(numbers: np.ndarray, default_value: ArrayLike | None) -> np.ndarray:
     """Marks the numbers that are no gap, default value or special code, in either precision."""
     codes = np.array([] if default_value is None else default_value, float).ravel()
     with np.errstate(over="ignore"):
@@ -186,7 +186,7 @@ def _is_ordinary(numbers: np.ndarray, default_value: float | Sequence[float] | N
 
 def _marks(config: FeatureConfig) -> list[Category | None]:
     """The values that are no measurement or category: the special codes, or the default value."""
-    return [*special_codes(config)] or [config.default_value]
+    return [*special_codes(config)] or [lone_default(config)]
 
 
 def _find_categories(config: FeatureConfig, column: Column) -> None:

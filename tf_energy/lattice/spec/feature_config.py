@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -257,7 +257,7 @@ class FeatureConfig(RegularizedConfig):
 
     name: str
     is_missing_name: str | None = None
-    default_value: Any = None
+    default_value: Category | Sequence[Category] | None = None
     lattice_size: int = 2
     monotonicity: str | int | Sequence[object] | None = "none"
     unimodality: str | int | None = "none"

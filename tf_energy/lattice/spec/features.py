@@ -9,7 +9,7 @@ import math
 import numbers
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -251,8 +251,8 @@ def is_categorical(config: FeatureConfig) -> bool:
 
 def special_codes(config: FeatureConfig) -> list[Category]:
     """Returns the codes in `default_value`, if it is a list."""
-    codes = config.default_value
-    return list(codes) if isinstance(codes, Iterable) and is_list(codes) else []
+    codes = cast(Sequence[Category], config.default_value)
+    return list(codes) if np.ndim(codes) else []
 
 
 def lone_default(config: FeatureConfig) -> Category | None:

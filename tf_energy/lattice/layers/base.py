@@ -167,8 +167,10 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
                 "gaps, or read their column with PWLCalibration(impute_missing=True)."
             )
             return run(refusing(x, has_nan(x), message), *others)
-        outputs = run(ops.where(ops.isnan(x), 0.0, x), *others)
-        rows = has_nan(x, axis=tuple(range(1, len(x.shape))))
+        # Not `has_nan`: XLA would hand its sum to a library, which wakes other threads.
+        gaps = ops.isnan(x)
+        outputs = run(ops.where(gaps, 0.0, x), *others)
+        rows = ops.any(gaps, axis=tuple(range(1, len(x.shape))))
         return ops.where(ops.reshape(rows, [-1] + [1] * (len(outputs.shape) - 1)), np.nan, outputs)
 
     def _entries(self, names: Sequence[str] | None = None) -> list[Entry]:

@@ -175,12 +175,10 @@ def summed_over_replicas(gradient: Tensor, weights: Tensor) -> tuple[Tensor, int
     return context.all_reduce("SUM", gradient), context.num_replicas_in_sync
 
 
-def has_nan(values: Tensor, axis: Sequence[int] | None = None) -> Tensor:
-    """Returns `any(isnan(values), axis)`. Reducing floats is vectorized, and booleans are not."""
+def has_nan(values: Tensor) -> Tensor:
+    """Returns `any(isnan(values))`. Reducing floats is vectorized, and booleans are not."""
     values = ops.stop_gradient(values)
-    if _IS_TF and axis is None:
-        return tf.math.is_nan(tf.nn.l2_loss(values))
-    return ops.isnan(ops.sum(values * values, axis))
+    return tf.math.is_nan(tf.nn.l2_loss(values)) if _IS_TF else ops.isnan(ops.sum(values * values))
 
 
 def can_raise(values: Tensor) -> bool:

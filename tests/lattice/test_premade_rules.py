@@ -190,6 +190,9 @@ def test_more_features_may_be_ranked_than_one_lattice_could_link():
         strong.dominates = [DominanceConfig(weak.name)]
     x, config = np.random.default_rng(0).random((40, 30)), configs.CalibratedLinearConfig(features)
     assert certify(from_data(config, x, x.sum(axis=1))).ok
+    features[-2].reflects_trust_in = [TrustConfig("x29", "trapezoid")]
+    with pytest.raises(ValueError, match="no effect"):
+        from_data(config, x, x.sum(axis=1))
     features[-1].dominates = [DominanceConfig("x27")]
     with pytest.raises(ValueError, match="cycle"):
         from_data(config, x, x.sum(axis=1))

@@ -12,7 +12,7 @@ from tf_energy.lattice.spec.features import Feature
 from tf_energy.lattice.spec.lattice_rules import LatticeRules, refuse_contradictions
 from tf_energy.lattice.spec.shapes import TrustDirection, Tuples
 
-# The most linked features whose rules are studied on the vertices of one imagined lattice.
+# Up to this many linked features are studied as one lattice, and more in pairs: 13 take seconds.
 _MAX_CHECKED_TOGETHER = 10
 
 
@@ -54,15 +54,8 @@ class Relations:
                 check_choice("dominance_type", owner, dominance.dominance_type, ["monotonic"])
                 dominances.append((column, find("dominates", column, dominance.feature_name)))
         relations = cls(tuple(trusts["edgeworth"]), tuple(trusts["trapezoid"]), tuple(dominances))
-        # Two rules can contradict each other without ever sharing a lattice.
-        rising, count = tuple(int(feature.monotone) for feature in features), len(features)
-        paired = relations.edgeworth, relations.trapezoid, relations.dominances
-        whole = LatticeRules((2,) * count, rising, (0,) * count, *paired)
-        refuse_contradictions("the model", whole, [feature.name for feature in features])
-        for group in whole.linked_axes:
-            if 1 < len(group) <= _MAX_CHECKED_TOGETHER:
-                small = [dataclasses.replace(f, lattice_size=2, unimodality=0) for f in features]
-                relations.rules(small, group)
+        if relations.all:
+            relations._check_together(features)
         return relations
 
     @property
@@ -110,3 +103,14 @@ class Relations:
             local.range_dominances(sizes),
             names=[axis.name for axis in axes],
         )
+
+    def _check_together(self, features: Sequence[Feature]) -> None:
+        """Two rules can contradict each other without ever sharing a lattice."""
+        rising, count = tuple(int(feature.monotone) for feature in features), len(features)
+        paired = self.edgeworth, self.trapezoid, self.dominances
+        whole = LatticeRules((2,) * count, rising, (0,) * count, *paired)
+        refuse_contradictions("the model", whole, [feature.name for feature in features])
+        small = [dataclasses.replace(f, lattice_size=2, unimodality=0) for f in features]
+        for group in whole.linked_axes + whole.links:
+            if 1 < len(group) <= _MAX_CHECKED_TOGETHER:
+                self.rules(small, group)

@@ -58,9 +58,10 @@ def check_number(
 
 
 def check_list(argument: str, owner: str, values: Iterable[T] | None) -> list[T]:
-    """Returns some objects as a list, and `None` as an empty one. Classes are refused."""
+    """Returns some objects as a list, and `None` as an empty one. Classes and text are refused."""
     items = list(values) if isinstance(values, Iterable) else []
-    if not isinstance(values, Iterable | None) or any(isinstance(item, type) for item in items):
+    is_list = isinstance(values, Iterable | None) and not isinstance(values, str)
+    if not is_list or any(isinstance(item, type) for item in items):
         raise invalid(argument, owner, "a list of instances", values)
     return items
 

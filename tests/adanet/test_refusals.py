@@ -2,7 +2,7 @@ import keras
 import pytest
 
 from tests.adanet.builders import Constant, Dense, constant_labels, search
-from tf_energy import adanet
+from tf_energy import adanet, lattice
 
 
 def test_layers_that_another_search_froze_are_refused():
@@ -41,3 +41,16 @@ def test_an_ensemblers_loss_must_be_a_function():
 def test_a_bad_argument_is_named(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
         search([Constant("one", 1.0)], **options)
+
+
+@pytest.mark.parametrize("argument", ["evaluator", "report_materializer", "replay_config"])
+def test_an_option_of_the_wrong_type_is_refused_before_training(argument):
+    with pytest.raises(ValueError, match=f"`{argument}`"):
+        search([Dense()], **{argument: [0]})
+
+
+def test_a_columns_name_is_not_read_as_a_list_of_letters():
+    with pytest.raises(ValueError, match=r"`feature_columns`.*a list.*'ab'"):
+        adanet.simple_dnn.Generator("ab")
+    with pytest.raises(ValueError, match=r"`feature_columns`.*a list.*'ab'"):
+        lattice.estimators.CannedRegressor(lattice.configs.CalibratedLinearConfig(), "ab")

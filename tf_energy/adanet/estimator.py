@@ -139,6 +139,11 @@ class Estimator(BaseEstimator):
             raise invalid("subnetwork_generator", owner, allowed, subnetwork_generator)
         if not isinstance(evaluator, Evaluator | None):
             raise invalid("evaluator", owner, "an `adanet.Evaluator`", evaluator)
+        if not isinstance(report_materializer, ReportMaterializer | None):
+            allowed = "an `adanet.ReportMaterializer`"
+            raise invalid("report_materializer", owner, allowed, report_materializer)
+        if not isinstance(replay_config, replay.Config | None):
+            raise invalid("replay_config", owner, "an `adanet.replay.Config`", replay_config)
         self._max_iteration_steps = check_limit("max_iteration_steps", owner, max_iteration_steps)
         self._max_iterations = check_limit("max_iterations", owner, max_iterations)
         ensemblers = check_list("ensemblers", owner, ensemblers)

@@ -10,7 +10,7 @@ from typing import cast
 
 import keras
 
-from tf_energy._checks import check_integer, check_number, invalid
+from tf_energy._checks import check_integer, check_list, check_number, invalid
 from tf_energy._runtime.distribution import Distribution
 from tf_energy.adanet import subnetwork
 from tf_energy.adanet.preprocessing import Preprocessing
@@ -58,8 +58,9 @@ class Generator(subnetwork.Generator):
         seed: int | None = None,
     ) -> None:
         if feature_columns is not None:
+            feature_columns = check_list("feature_columns", _OWNER, feature_columns)
             # A set of columns has no order of its own.
-            feature_columns = sorted(feature_columns, key=lambda c: str(getattr(c, "name", c)))
+            feature_columns.sort(key=lambda c: str(getattr(c, "name", c)))
             if not feature_columns:
                 raise invalid("feature_columns", _OWNER, "None or at least one column", [])
         optimizer = optimizer or (lambda: keras.optimizers.Adam(_LEARNING_RATE))

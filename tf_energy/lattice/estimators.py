@@ -14,7 +14,7 @@ import tensorflow as tf
 from numpy.typing import DTypeLike
 
 from tf_energy import estimator
-from tf_energy._checks import check_choice, check_integer, invalid
+from tf_energy._checks import check_choice, check_integer, check_list, invalid
 from tf_energy._runtime.compiler import leaves
 from tf_energy._runtime.internals import FeatureColumn
 from tf_energy._runtime.records import State
@@ -96,7 +96,8 @@ class CannedEstimator(estimator.Estimator):
         self._uses_all_columns = feature_columns is None
         self._model_config = model_config.copy()
         if feature_columns is not None:
-            self._model_config = _with_columns(model_config, list(feature_columns), owner)
+            columns = check_list("feature_columns", owner, feature_columns)
+            self._model_config = _with_columns(model_config, columns, owner)
         self._configured = [feature.name for feature in model_config.feature_configs or ()]
         self._analysis_input = feature_analysis_input_fn
         self._prefitting_input = prefitting_input_fn

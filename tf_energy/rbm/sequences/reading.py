@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_energy._checks import brief, check_choice
+from tf_energy._checks import brief, check_choice, require_extra
 from tf_energy.rbm import alphabets
 from tf_energy.rbm.sequences.alignment import Alignment
 
@@ -112,9 +112,7 @@ def _records(path: str | os.PathLike[str], encoding: str) -> tuple[list[Record],
         if first.startswith(_STOCKHOLM):
             records, reference = _stockholm(lines)
         else:
-            with needing_biopython():
-                records = list(_fasta(itertools.chain([first], lines)))
-            reference = ""
+            records, reference = list(_fasta(itertools.chain([first], lines))), ""
     if not records:
         raise ValueError("It is empty: it holds no sequence.")
     return records, reference
@@ -131,17 +129,8 @@ def open_text(
             yield text
 
 
-@contextlib.contextmanager
-def needing_biopython() -> Iterator[None]:
-    """Says how to install Biopython if an import fails."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        error.add_note('Install Biopython with: pip install "tf_energy[bio]"')
-        raise
-
-
 def _fasta(lines: Iterable[str]) -> Iterator[Record]:
+    require_extra("read_alignment", "bio", "Bio")
     from Bio.SeqIO.FastaIO import SimpleFastaParser
 
     content = (line for line in lines if line and line[0] not in "#;")

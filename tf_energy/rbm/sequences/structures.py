@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from tf_energy._checks import check_choice, check_number, invalid
+from tf_energy._checks import check_choice, check_number, invalid, require_extra
 from tf_energy.rbm import alphabets
 from tf_energy.rbm.sequences.alignment import Alignment, one_sequence
-from tf_energy.rbm.sequences.reading import needing_biopython, open_text
+from tf_energy.rbm.sequences.reading import open_text
 
 _OWNER = "read_contacts"
 # Unrelated chains reach these over a short stretch, but not over half of a sequence.
@@ -92,8 +92,8 @@ def read_contacts(
     residues = letters.replace(alphabets.GAP, "")
     if not residues:
         raise invalid("sequence", _OWNER, "one that has a residue", letters)
-    with needing_biopython():
-        chains = list(_chains(path, kind, atoms))
+    require_extra(_OWNER, "bio", "Bio")
+    chains = list(_chains(path, kind, atoms))
     if not chains:
         raise ValueError(f"The structure {os.fspath(path)!r} holds no {kind} chain.")
     if chain is not None:

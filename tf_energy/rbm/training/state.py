@@ -170,13 +170,13 @@ class TrainingState(tf.Module):
     @property
     def position(self) -> Position:
         """The epoch, from 0, and how many of its rows have been used."""
-        _, epoch, used = self._progress.numpy().tolist()
+        _, epoch, used = self._progress.value().numpy().tolist()
         return epoch, used
 
     @property
     def seed(self) -> int:
         """Together with `iteration` and `position`, this fixes every random number to come."""
-        return int(self._seed.numpy())
+        return int(self._seed.value())
 
     def advance(self, chains: Chains, iteration: int, position: Position) -> None:
         """Records the outcome of some updates."""

@@ -193,7 +193,8 @@ class PCDTrainer:
                     self._keep(result.values, result.progress, done, block.positions[last - 1])
                     self._after_updates()
                     yield LastUpdate(block.packed[last - 1], weights[last - 1], result.gradient)
-                    self._take_changes()
+                    if periods:  # Otherwise there is no callback that could change the model.
+                        self._take_changes()
                     continue
                 self._keep(job.values, job.progress, done, state.position)
                 if last - first == 1:

@@ -145,6 +145,8 @@ def as_matrix(table: Table, names: Sequence[str]) -> np.ndarray:
 
 def read_column(name: str, column: ColumnLike) -> Column:
     """Returns a `(rows,)` or `(rows, 1)` series, array or list as a `Column`."""
+    if type(column) is np.ndarray:  # First, since the other tests take longer than reading it.
+        return _from_numpy(name, column)
     if isinstance(column, Column):
         return column if column.name == name else dataclasses.replace(column, name=name)
     if isinstance(column, pd.Series | pd.Index):
@@ -156,12 +158,11 @@ def read_column(name: str, column: ColumnLike) -> Column:
         return _from_numpy(name, np.array(column, object))
     if np.ma.isMaskedArray(column):
         return _from_numpy(name, np.array(np.ma.asarray(column).tolist(), object))
-    if not isinstance(column, np.ndarray):
-        series = nw.from_native(column, pass_through=True, allow_series=True)
-        if isinstance(series, nw.Series):
-            return _from_narwhals(name, series)
-        if series is column and hasattr(column, "__arrow_c_array__"):  # One chunk of a column.
-            return _from_arrow(name, column)
+    series = nw.from_native(column, pass_through=True, allow_series=True)
+    if isinstance(series, nw.Series):
+        return _from_narwhals(name, series)
+    if series is column and hasattr(column, "__arrow_c_array__"):  # One chunk of an Arrow column.
+        return _from_arrow(name, column)
     return _from_numpy(name, np.asarray(column))
 
 

@@ -101,13 +101,15 @@ def argument_names(names: Iterable[str]) -> dict[str, str]:
 
 def _flat_function(signature: TracedSignature) -> tf.types.experimental.ConcreteFunction:
     arguments = argument_names(signature.inputs)
+    ranks = {spec.shape.rank or 1 for spec in signature.inputs.values()}
 
     def serve(*columns: tf.Tensor) -> Tensors:
         # A server checks no shapes, and clients send a scalar a row as [B] or as [B, 1].
         batch = tf.concat([tf.shape(columns[0]), [1]], 0)[:1]
         # Through one axis more: the graph optimizer drops a reshape to the declared shape.
+        longer = {rank: tf.concat([batch, [1] * rank], 0) for rank in ranks}
         shaped = [
-            tf.squeeze(tf.reshape(column, tf.concat([batch, [1] * column.shape.rank], 0)), -1)
+            tf.squeeze(tf.reshape(column, longer[column.shape.rank]), -1)
             if column.shape[1:].num_elements() == 1
             else column
             for column in columns

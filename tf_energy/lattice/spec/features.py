@@ -90,12 +90,12 @@ class Feature:
             owner, self.keypoints, self.direction, self.convexity, clamp_min, clamp_max, *bounds
         )
 
-    @property
+    @functools.cached_property
     def is_text(self) -> bool:
         """Whether the raw values are strings."""
         return self.known.is_text
 
-    @property
+    @functools.cached_property
     def kind(self) -> Kind | None:
         """The kind of the training column, if it is known."""
         return self.training_column.kind if self.training_column else None

@@ -90,6 +90,14 @@ def test_a_premade_model_fits_a_table_with_text(config):
     assert lattice.certify(model).ok
 
 
+@pytest.mark.filterwarnings("error:Your input ran out of data")
+def test_crystals_pass_over_a_short_table_until_they_have_taken_their_steps():
+    optimizer = keras.optimizers.SGD(0.01)
+    config = configs.CalibratedLatticeEnsembleConfig(None, "crystals", 1, 2)
+    lattice.premade.from_data(config, X, X.sum(axis=1), prefitting_optimizer=lambda: optimizer)
+    assert int(optimizer.iterations) == 600
+
+
 def test_times_are_read_in_full_or_refused():
     seconds = np.arange(200)
     table = pd.DataFrame({"at": pd.Timestamp("2024-01-01") + pd.to_timedelta(seconds, "s")})

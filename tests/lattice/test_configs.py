@@ -68,3 +68,10 @@ def test_an_option_of_the_wrong_kind_is_named(option, value, allowed):
     config = CalibratedLatticeEnsembleConfig([FeatureConfig("a", **{option: value})])
     with pytest.raises(ValueError, match=f"`{option}`.*{allowed}"):
         from_data(config, {"a": [0, 1], "b": [0, 1]}, [2, 3])
+
+
+@pytest.mark.parametrize("weights", [[1, 2], np.zeros(40), -np.ones(40)])
+def test_weights_that_do_not_suit_the_rows_are_named(weights):
+    config, values = CalibratedLatticeEnsembleConfig(lattices=[["a"]]), np.arange(40)
+    with pytest.raises(ValueError, match=r"`sample_weight` of from_data.*40 rows"):
+        from_data(config, {"a": values}, -values, sample_weight=weights)

@@ -85,13 +85,18 @@ def from_data(
     targets = check_finite("labels", "from_data", labels)
     if not targets.size or targets.ndim not in (1, 2):
         raise invalid("labels", "from_data", "of shape (rows,) or (rows, units)", targets.shape)
-    resolved = resolve_features(config, features, targets, sample_weight)
+    weights = None
+    if sample_weight is not None:
+        weights = check_finite("sample_weight", "from_data", sample_weight).ravel()
+        if len(weights) != len(targets) or weights.sum() <= 0:
+            allowed = f"one number for each of {len(targets)} rows, with a positive sum"
+            raise invalid("sample_weight", "from_data", allowed, weights.tolist())
+    resolved = resolve_features(config, features, targets, weights)
     if link == "log":
         logits_output = False
         Tweedie(1).check_labels("labels", "from_data", targets)
         if isinstance(config.output_initialization, str):
             factors = np.exp(np.linspace(-1, 1, config.output_calibration_num_keypoints))
-            weights = None if sample_weight is None else np.ravel(sample_weight)
             mean = np.average(targets, 0, weights).mean() or 1.0
             resolved.output_initialization = (mean * factors).tolist()
     if logits_output is None:
@@ -104,7 +109,7 @@ def from_data(
     if isinstance(resolved, CalibratedLatticeEnsembleConfig) and resolved.lattices == "crystals":
         names = [feature.name for feature in resolved.feature_configs or ()]
         trial = build(structure.prefitting_config(resolved, names))
-        examples = prefitting_data or (features, targets, sample_weight)
+        examples = prefitting_data or (features, targets, weights)
         _prefit(trial, logits_output, prefitting_optimizer, *examples)
         resolved.lattices = structure.grow_crystals(resolved, names, trial.learned_lattices())
     return build(resolved)

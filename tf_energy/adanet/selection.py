@@ -56,6 +56,7 @@ class Evaluator:
         objective: `"minimize"` or `"maximize"`.
         steps: How many batches to read; by default all.
 
+    >>> from tf_energy.estimator import Arrays
     >>> held_out = Arrays({"x": np.array([0.2, 0.9])}, [0, 1])
     >>> evaluator = Evaluator(held_out, metric_name="auc", objective="maximize")
     """
@@ -84,6 +85,7 @@ class ReportMaterializer:
         input_fn: Batches as for `evaluate`.
         steps: How many to read; by default all.
 
+    >>> from tf_energy.estimator import Arrays
     >>> materializer = ReportMaterializer(Arrays({"x": np.array([0.2, 0.9])}, [0, 1]))
     """
 

@@ -92,7 +92,7 @@ def program_for(
     recipe = optimizers.recipe(optimizer)
     if recipe is None and replicas.strategy:
         allowed = "one of Keras's own, described in full by its config, to use several replicas"
-        raise invalid("optimizer", "pcd", allowed, optimizer)
+        raise invalid("optimizer", "training", allowed, optimizer)
     # Without a recipe, the program works on this very optimizer and model.
     owner = recipe or (optimizer, *(leaf.ref() for leaf in model.leaves()))
     tensors = (x if x is None else (x.dtype, *x.shape) for x in tf.nest.flatten(job))
@@ -105,7 +105,7 @@ def program_for(
             work_optimizer = optimizers.clone(optimizer, work_model) if recipe else optimizer
         shapes = [variable.shape for variable in variables_of(work_model, work_optimizer)]
         if shapes != [value.shape for value in job.values]:
-            raise invalid("optimizer", "pcd", "new, or built for this model", optimizer)
+            raise invalid("optimizer", "training", "new, or built for this model", optimizer)
         program = _Program(work_model, work_optimizer, static, replicas)
         spec_of = tf.TensorSpec.from_tensor
         specs = tf.nest.map_structure(lambda x: x if x is None else spec_of(x), job)

@@ -76,10 +76,10 @@ def built(
         name = optimizer
         optimizer = outside_strategy(lambda: keras.optimizers.get(name) or default_optimizer())
     if not isinstance(optimizer, keras.optimizers.Optimizer):
-        raise invalid("optimizer", "pcd", "a Keras optimizer or its name", optimizer)
+        raise invalid("optimizer", "training", "a Keras optimizer or its name", optimizer)
     if optimizer.use_ema:
         allowed = "without `use_ema`: gauge moves between updates make such an average meaningless"
-        raise invalid("optimizer", "pcd", allowed, optimizer)
+        raise invalid("optimizer", "training", allowed, optimizer)
     if not optimizer.built:
         # Keras wants both made in one scope. Its slots only store values here, so a copy will do.
         home = optimizer.variables[0].value

@@ -87,3 +87,30 @@ def test_new_weights_are_used_and_missing_ones_are_noticed():
     np.testing.assert_allclose(model(table), before + 1, atol=1e-5)
     with pytest.raises(ValueError, match="frozen"):
         model.fit(table, np.zeros(9))
+
+
+def test_evaluate_follows_new_weights():
+    table, labels = {"x": np.arange(4.0)}, np.array([1.0, 2, 4, 8])
+    fitted = from_data(configs.CalibratedLinearConfig(), table, labels).fitted()
+    model = from_fitted(fitted)
+    model.compile(loss="mse")
+    model.evaluate(table, labels, verbose=0)
+    moved = dataclasses.replace(fitted, intercept=fitted.intercept + 5)
+    model.set_weights(from_fitted(moved).get_weights())
+    expected = np.mean((model.predict(table)[:, 0] - labels) ** 2)
+    assert model.evaluate(table, labels, verbose=0) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("vocabulary", [[0, 1], [1, 0]])
+def test_a_flag_of_gaps_may_be_a_categorical_feature_too(vocabulary):
+    features = [
+        configs.FeatureConfig("x", is_missing_name="lost"),
+        configs.FeatureConfig("lost", vocabulary_list=vocabulary),
+    ]
+    table = {"x": np.tile([0.0, 1.0], 3), "lost": np.repeat([0, 1, np.nan], 2)}
+    model = scramble(from_data(configs.CalibratedLinearConfig(features), table, range(6)), 0.3)
+    outputs = model.predict(table, verbose=0)[:, 0]
+    assert (outputs[::2] == outputs[1::2]).tolist() == [False, True, False]
+    tensors = keras.tree.map_structure(keras.ops.convert_to_tensor, table)
+    for form in (model, from_fitted(model.fitted())):
+        np.testing.assert_allclose(form(tensors)[:, 0], outputs, atol=1e-5)

@@ -104,6 +104,7 @@ class FrozenModel(LatticeModel):
             raise ValueError(f"{self.name!r} has no weights yet. Load them, or use `from_fitted`.")
         if (stored := [array.tobytes() for array in arrays]) != self._latest.stored:
             self._latest = _Unpacked(_unflatten(self._latest.fitted, *arrays), stored)
+            self._graphs = dataclasses.replace(self._graphs)  # They hold the earlier weights.
         return self._latest.fitted
 
     def call(self, inputs: Table) -> Tensor:
@@ -138,6 +139,10 @@ class FrozenModel(LatticeModel):
             f"{self.name!r} is frozen. Fit its estimator again, or train a model from "
             "`lattice.premade.from_data`."
         )
+
+    def _uses_xla(self) -> bool:
+        self.fitted()  # Notices new weights before a graph is reused.
+        return super()._uses_xla()
 
     def get_config(self) -> dict[str, object]:
         """Returns, as JSON-safe values, all of the model but its weights."""

@@ -184,6 +184,15 @@ def check_finite(argument: str, owner: str, values: ArrayLike) -> np.ndarray:
     return parsed
 
 
+def check_weights(argument: str, owner: str, weights: ArrayLike | None, rows: int) -> np.ndarray:
+    """Returns `(rows,)` sample weights, which are ones by default."""
+    checked = np.ones(rows) if weights is None else check_finite(argument, owner, weights)
+    if checked.shape != (rows,) or (checked < 0).any() or not checked.any():
+        allowed = f"a non-negative weight for each of {rows} rows, not all zero"
+        raise invalid(argument, owner, allowed, weights)
+    return checked
+
+
 def _opened(table: T) -> T | pd.DataFrame | dict:
     """The table as a pandas or Narwhals frame or a dict if it has names, else as it came."""
     if isinstance(table, pd.DataFrame | Mapping | nw.DataFrame | nw.LazyFrame):

@@ -84,25 +84,25 @@ class _Run:
             enable_categorical=True,
         )
         matrices: list[xgboost.DMatrix] = [self._training]
-        self._judged = None
-        if len(judged := folds.judged[1][folds.judged[0] == fold]):
-            codes, margins = folds.codes[judged], folds.start + base[judged]
-            self._judged = xgboost.DMatrix(
+        self._validated = None
+        if len(validated := folds.validated[1][folds.validated[0] == fold]):
+            codes, margins = folds.codes[validated], folds.start + base[validated]
+            self._validated = xgboost.DMatrix(
                 codes, base_margin=margins, feature_types=kinds, enable_categorical=True
             )
-            matrices.append(self._judged)
+            matrices.append(self._validated)
         self.booster, self._rate = xgboost.Booster(dict(parameters), matrices), 0.0
 
     def advance(self, rounds: range, rate: float) -> np.ndarray:
-        """Adds some rounds, and returns the `(judged, units)` held-out scores."""
+        """Adds some rounds, and returns the `(validated, units)` held-out scores."""
         if rate != self._rate:
             self.booster.set_param({"eta": rate})
             self._rate = rate
         for number in rounds:
             self.booster.update(self._training, number)
-        if self._judged is None:
+        if self._validated is None:
             return np.zeros((0, self._units))
-        return self.booster.predict(self._judged, output_margin=True).reshape(-1, self._units)
+        return self.booster.predict(self._validated, output_margin=True).reshape(-1, self._units)
 
 
 def _centred(trees: Trees, codes: np.ndarray) -> Trees:

@@ -20,7 +20,7 @@ from tf_energy.automl.folds import Deadline
 from tf_energy.automl.search import CANDIDATES, TableSearch
 from tf_energy.lattice.fitting import inputs, storage
 from tf_energy.lattice.fitting.base import LatticeEstimator
-from tf_energy.lattice.fitting.estimators import LatticeClassifier, LatticeRegressor
+from tf_energy.lattice.fitting.scikit import LatticeClassifier, LatticeRegressor
 from tf_energy.lattice.fitting.task import Task
 
 

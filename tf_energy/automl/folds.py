@@ -32,7 +32,7 @@ class Folds:
         labels: `(rows, units)` numbers, or the shares of the classes if there are more than two.
         offsets: `(rows,)`, added to a candidate's scores before the loss.
         training: `(folds, rows)` weights with which each fold trains; 0 on the rows it leaves out.
-        judged: The fold and the row of each held-out prediction.
+        validated: The fold and the row of each held-out prediction.
         weights: The weight of each.
         shares: `(folds,)` weights of the folds' models in the candidate.
         loss: What to minimize.
@@ -46,7 +46,7 @@ class Folds:
     labels: np.ndarray
     offsets: np.ndarray
     training: np.ndarray
-    judged: tuple[np.ndarray, np.ndarray]
+    validated: tuple[np.ndarray, np.ndarray]
     weights: np.ndarray
     shares: np.ndarray
     loss: PointwiseLoss
@@ -60,13 +60,13 @@ class Folds:
         return np.quantile(codes, np.linspace(0, 1, 17), axis=0, method="nearest").T
 
     def loss_of(self, held_out: np.ndarray) -> float:
-        """Returns the mean loss of `(judged, units)` held-out scores."""
-        labels, offsets = self._judged_rows
+        """Returns the mean loss of `(validated, units)` held-out scores."""
+        labels, offsets = self._validated_rows
         return mean_loss(self.loss, labels, held_out + offsets, self.weights)
 
     @functools.cached_property
-    def _judged_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.labels[self.judged[1]], self.offsets[self.judged[1], None]
+    def _validated_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.labels[self.validated[1]], self.offsets[self.validated[1], None]
 
 
 def mean_loss(
@@ -94,7 +94,7 @@ class LossHead(estimator.Head):
 
 
 class Fitted(NamedTuple):
-    """A layer from codes to the mean score of the folds, and `(judged, units)` held-out scores."""
+    """A layer from codes to the folds' mean score, and `(validated, units)` held-out scores."""
 
     layer: keras.Layer
     held_out: np.ndarray

@@ -113,7 +113,7 @@ def fit_kernels(folds: Folds, deadline: Deadline, seed: int) -> Fitted:
     centres = min(_CENTRES, int(np.count_nonzero(folds.training, axis=1).min()))
     kept = np.flatnonzero(folds.shares)
     layer = Kernels(encoder, folds.quantiles.tolist(), (len(kept), centres, len(folds.start)))
-    inputs, (owners, rows) = layer.inputs_of(tf.constant(folds.codes)).numpy(), folds.judged
+    inputs, (owners, rows) = layer.inputs_of(tf.constant(folds.codes)).numpy(), folds.validated
     # The metric and the ridge are chosen on the loss's quadratic model, where a fit is one solve.
     gradient, curvature = folds.loss.derivatives(folds.labels, folds.offsets[:, None] + folds.start)
     targets = (-gradient / curvature.mean()).astype(np.float32)

@@ -37,7 +37,7 @@ def fit_lattices(
         TimeoutError: If there is no time for any.
     """
     # One search for all folds would choose its terms on the rows that then judge them.
-    owners, outline = folds.judged[0], prepared.problem.outline
+    owners, outline = folds.validated[0], prepared.problem.outline
     whole = dataclasses.replace(prepared, is_time_ordered=False)
     used = [fold for fold, share in enumerate(folds.shares) if share or fold in owners]
     if deadline.remaining < _COST_OF_CURVES * folds.codes.size * len(used):

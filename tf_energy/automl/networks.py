@@ -169,7 +169,7 @@ class _BestAverage(estimator.Hook):
 
     Attributes:
         best: The weights.
-        held_out: Their `(judged, units)` held-out scores.
+        held_out: Their `(validated, units)` held-out scores.
     """
 
     def __init__(
@@ -183,21 +183,21 @@ class _BestAverage(estimator.Hook):
         self._layer = self._trainer.model.layers[-1]
         self._average = self._layer.get_weights()
         self._run = jit(lambda weights, x: self._layer.stateless_call(weights, [], x)[0])
-        self._judge(0)
+        self._validate(0)
 
     def after_run(self, run_context: estimator.RunContext, run_values: object) -> None:
         step, latest = run_context.step, self._layer.get_weights()
         # The average reaches back over about the last sixth of the steps.
         new = min(1, 6 * self.every_n_steps / (step + 5 * self.every_n_steps))
         self._average = [a + new * (b - a) for a, b in zip(self._average, latest, strict=True)]
-        self._judge(step)
+        self._validate(step)
         is_stale = step - self._best_step > max(200, 4 * self.every_n_steps, self._best_step / 3)
         if is_stale or self._deadline.has_passed:
             run_context.request_stop()
 
-    def _judge(self, step: int) -> None:
+    def _validate(self, step: int) -> None:
         folds, weights = self._folds, list(map(tf.constant, self._average))
-        own, rows = folds.judged
+        own, rows = folds.validated
         scores = map_blocks(
             lambda x, _: self._run(weights, x).numpy(), folds.codes[rows], _BLOCK_ROWS, _BLOCK_ROWS
         )

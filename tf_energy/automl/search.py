@@ -126,7 +126,7 @@ class TableSearch:
     def __init__(self, task: Task, deadline: Deadline) -> None:
         self._deadline, self._seed = deadline, task.seed
         # Trees and networks learn a group by heart sooner than lattices do.
-        self._prepared = prepared = prepare(task, eager=True)
+        self._prepared = prepared = prepare(task, prefers_groups=True)
         self.splits = prepared.splits
         problem, self._center, self._scale = prepared.problem.standardized()
         self._dtype = dtype_for(abs(self._center), self._scale)
@@ -146,7 +146,7 @@ class TableSearch:
         if prepared.splits.are_small(problem.weights):
             # Folds this small, as in a time-ordered split, only judge. One more has all rows.
             training, shares = np.r_[training, problem.weights[None]], np.r_[0 * shares, 1]
-        folds, rows = np.nonzero(prepared.splits.judging[:, :SEARCH_ROWS])
+        folds, rows = np.nonzero(prepared.splits.validation[:, :SEARCH_ROWS])
         self._folds = Folds(
             self._codes(tf.constant(problem.encoded)).numpy(),
             encodings,
@@ -154,7 +154,7 @@ class TableSearch:
             problem.offsets,
             training,
             (folds, rows),
-            prepared.splits.judging[folds, rows],
+            prepared.splits.validation[folds, rows],
             shares,
             problem.loss,
             problem.constant(),
@@ -209,7 +209,7 @@ class TableSearch:
             self._lattices, self._lattice_scores = fit_lattices(
                 self._prepared, folds, deadline, self._seed, self._dtype
             )
-            held_out = self._lattice_scores[folds.judged]
+            held_out = self._lattice_scores[folds.validated]
             return _Candidate(name, None, held_out, time.monotonic() - start)
         origins = self._center + self._prepared.problem.offsets[:, None]
         if kind.on_lattices:
@@ -220,7 +220,7 @@ class TableSearch:
                 folds, start=(1 - kind.on_lattices) * folds.start, base=base
             )
         layer, held_out = kind.fit(folds, deadline, self._seed)
-        held_out = origins[folds.judged[1]] + self._scale * held_out.astype(float)
+        held_out = origins[folds.validated[1]] + self._scale * held_out.astype(float)
         return _Candidate(name, layer, held_out, time.monotonic() - start)
 
     def _search(self, candidates: Sequence[_Candidate]) -> adanet.Estimator:

@@ -28,8 +28,8 @@ from tf_energy.lattice.exports import to_litert, to_onnx, to_sql
 
 if TYPE_CHECKING:
     from tf_energy.lattice import plots as plots
-    from tf_energy.lattice.fitting.estimators import LatticeClassifier, LatticeRegressor, load
     from tf_energy.lattice.fitting.quantile_regressor import LatticeQuantileRegressor
+    from tf_energy.lattice.fitting.scikit import LatticeClassifier, LatticeRegressor, load
     from tf_energy.lattice.review.page import report
 
 __all__ = [
@@ -67,7 +67,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Loads what needs scikit-learn or Matplotlib on first use."""
     if name in ("LatticeClassifier", "LatticeQuantileRegressor", "LatticeRegressor", "load"):
-        return getattr(importlib.import_module(f"{__name__}.fitting.estimators"), name)
+        return getattr(importlib.import_module(f"{__name__}.fitting.scikit"), name)
     if name == "report":
         return importlib.import_module(f"{__name__}.review.page").report
     if name == "plots":

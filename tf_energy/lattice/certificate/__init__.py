@@ -1,6 +1,6 @@
 """Proofs, from the weights, that a model obeys its rules."""
 
-from tf_energy.lattice.certificate.certify import certificate_assets, certify
+from tf_energy.lattice.certificate.certify import certify, certify_for_export
 from tf_energy.lattice.certificate.records import (
     Certificate,
     Entry,
@@ -20,7 +20,7 @@ __all__ = [
     "Span",
     "Status",
     "affine_limits",
-    "certificate_assets",
     "certify",
+    "certify_for_export",
     "facts_of",
 ]

@@ -52,7 +52,7 @@ def certify(model: object) -> Certificate:
     )
 
 
-def certificate_assets(model: object) -> dict[str, str]:
+def certify_for_export(model: object) -> dict[str, str]:
     """Returns the certificate as a file for an export.
 
     Raises:

@@ -19,7 +19,7 @@ import numpy as np
 from tf_energy.lattice.exports.onnx_graph import Graph, Value
 from tf_energy.lattice.exports.pieces import Pieces, cut, is_looked_up
 from tf_energy.lattice.spec.features import Feature
-from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term
+from tf_energy.lattice.spec.fitted import Curve, Factored, FittedModel, Term, ordered_logits
 from tf_energy.lattice.spec.scorer import centred_polynomials, distinct_curves, suits_float32
 
 T = TypeVar("T")
@@ -50,8 +50,9 @@ def scores(graph: Graph, fitted: FittedModel, columns: Sequence[Value], rows: Va
         totals = graph("Clip", totals, *np.array(fitted.bounds, float))
     if fitted.offset is not None:
         totals = graph("Add", totals, columns[fitted.offset])
-    units = len(fitted.intercept)
-    return graph("MatMul", np.tri(units + 1, units, -1), totals) if fitted.ordered else totals
+    if fitted.ordered:
+        totals = graph("MatMul", ordered_logits(len(fitted.intercept)), totals)
+    return totals
 
 
 class _Terms:

@@ -21,7 +21,7 @@ from tf_energy._checks import check_choice, check_limit, check_number, invalid
 from tf_energy._losses import Link, PointwiseLoss
 from tf_energy._progress import progress_bar
 from tf_energy._runtime.distribution import Distribution
-from tf_energy._tables import Column, Table, check_finite, column_names, read
+from tf_energy._tables import Column, Table, check_finite, check_weights, column_names, read
 from tf_energy._threads import one_blas_thread
 from tf_energy.lattice.configs import ModelConfig
 from tf_energy.lattice.fitting import inputs, storage
@@ -91,7 +91,7 @@ class LatticeEstimator(base.BaseEstimator):
             raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
         inputs.refuse_label_column(owner, columns, y)
         labels = new._learn_labels(y, features)
-        rows, kept = new._rows(columns, labels, sample_weight, judges=False)
+        rows, kept = new._rows(columns, labels, sample_weight, is_validation=False)
         if len(rows.labels) < 2:
             raise invalid("X", owner, "at least 2 rows", f"n_samples = {len(rows.labels)}")
         validation = folds = None
@@ -99,7 +99,7 @@ class LatticeEstimator(base.BaseEstimator):
             if X_val is None or y_val is None or self.cv is not None:
                 raise ValueError(f"{owner} needs `X_val` and `y_val` together, and then no `cv`.")
             held, truth = new._columns(X_val), new._labels("y_val", y_val)
-            validation, _ = new._rows(held, truth, sample_weight_val, judges=True)
+            validation, _ = new._rows(held, truth, sample_weight_val, is_validation=True)
         codes = None if groups is None else inputs.check_groups(owner, groups, len(kept))
         classes = len(getattr(new, "classes_", ()))
         if self.cv is not None:
@@ -213,15 +213,20 @@ class LatticeEstimator(base.BaseEstimator):
         return columns
 
     def _rows(
-        self, columns: dict[str, Column], labels: np.ndarray, given: ArrayLike | None, judges: bool
+        self,
+        columns: dict[str, Column],
+        labels: np.ndarray,
+        given: ArrayLike | None,
+        is_validation: bool,
     ) -> tuple[Rows, np.ndarray]:
         """The checked rows to which the `given` weights leave some weight, and a mask of them."""
         check_consistent_length(range(len(columns[self._names[0]])), labels)
-        argument = "sample_weight_val" if judges else "sample_weight"
-        weights = inputs.check_weights(argument, self._owner, given, len(labels))
+        argument = "sample_weight_val" if is_validation else "sample_weight"
+        weights = check_weights(argument, self._owner, given, len(labels))
+        weights = weights / weights.max()
         if self._offset is not None:
             inputs.check_offset(self._owner, columns[self._offset][weights > 0])
-        rows = self._adjusted(Rows(columns, labels, weights), judges)
+        rows = self._adjusted(Rows(columns, labels, weights), is_validation)
         kept = rows.weights > 0
         return rows if kept.all() else rows.take(kept), kept
 
@@ -250,15 +255,15 @@ class LatticeEstimator(base.BaseEstimator):
             prepared = prepare(task)
             fitted, scores = search(prepared, settings)
         first, scores = slice(scores.shape[2]), np.clip(scores, *fitted.bounds)
-        problem, judging = prepared.problem.take(first), prepared.splits.judging[:, first]
+        problem, weights = prepared.problem.take(first), prepared.splits.validation[:, first]
         if problem.units == 1:
             trained = ~prepared.splits.left_out[-1, first]
             inputs.check_directions(fitted, problem.take(trained), scores[-1][:, trained])
-        self.validation_loss_ = float(np.average(problem.losses(scores), weights=judging))
+        self.validation_loss_ = float(np.average(problem.losses(scores), weights=weights))
         self.validation_method_ = task.validation_method(prepared.splits)
         if task.folds:
             held_out = np.full(prepared.problem.labels.T.shape, np.nan)
-            folds, rows = np.nonzero(judging)
+            folds, rows = np.nonzero(weights)
             held_out[rows] = problem.outputs(scores)[folds, rows]
             self.held_out_scores_ = held_out[prepared.positions]
         self._keep(fitted)
@@ -290,7 +295,7 @@ class LatticeEstimator(base.BaseEstimator):
         self._loss().check_labels(argument, self._owner, labels)
         return labels.astype(float)
 
-    def _adjusted(self, rows: Rows, judges: bool) -> Rows:
+    def _adjusted(self, rows: Rows, is_validation: bool) -> Rows:
         """The rows with the labels and weights that the loss should see."""
         return rows
 

@@ -92,13 +92,13 @@ def blend_with_lattices(
 
     starts, weights = np.array([start(each) for each in values]), problem.weights * ~left_out
     booster = Booster(problem.take(slice(None), np.float32), ramps, starts, weights, random)
-    folds, rows = np.nonzero(splits.judging)
-    judged, weights = problem.take(rows), splits.judging[folds, rows]
+    folds, rows = np.nonzero(splits.validation)
+    validated, weights = problem.take(rows), splits.validation[folds, rows]
     before = base.scores[folds, :, rows].T
 
     def loss(scores: np.ndarray, share: float) -> float:
         blend = before + share * (scores[folds, :, rows].T - before)
-        return float(judged.losses(blend) @ weights / weights.sum())
+        return float(validated.losses(blend) @ weights / weights.sum())
 
     lowest, length, best = np.inf, 0, starts
     for done in range(1, (rounds or ROUNDS) + 1):
@@ -112,7 +112,7 @@ def blend_with_lattices(
     lowest, share = min((loss(best, each), each) for each in np.linspace(0, 1, 11))
     if not lowest < (1 - LATTICE_GAIN) * loss(best, 0):
         return None
-    # The base chose its terms on the judging rows too, so they favour it.
+    # The base chose its terms on the validation rows too, so they favour it.
     share = min(1.0, 1.2 * share + 0.15)
     final = booster.on_all_rows(kept, length, start(fit.values))
     terms, intercept = fit.terms(1 - share * (1 - shares))

@@ -80,7 +80,7 @@ def _split(task: Task) -> tuple[Rows, Rows]:
         prepared = prepare(task)
         splits = prepared.splits.take(prepared.positions)
     fold = -1 if task.folds else 0
-    return task.rows.take(~splits.left_out[fold]), task.rows.take(splits.judging[fold] > 0)
+    return task.rows.take(~splits.left_out[fold]), task.rows.take(splits.validation[fold] > 0)
 
 
 def _without_offset(task: Task, rows: Rows) -> Rows:

@@ -148,16 +148,6 @@ def check_groups(owner: str, groups: ArrayLike, rows: int) -> np.ndarray:
     return codes
 
 
-def check_weights(argument: str, owner: str, weights: ArrayLike | None, rows: int) -> np.ndarray:
-    """Returns a weight for each row."""
-    checked = check_finite(
-        argument, owner, np.ones(rows) if weights is None else np.asarray(weights)
-    )
-    if checked.shape != (rows,) or (checked < 0).any() or not checked.any():
-        raise invalid(argument, owner, f"{rows} non-negative weights, not all zero", weights)
-    return checked / checked.max()
-
-
 def check_offset(owner: str, column: Column) -> None:
     """Refuses an offset with a gap, which nothing could stand in for."""
     if column.kind != "number" or column.gaps().any():
@@ -257,10 +247,10 @@ def check_folds(
     marks = np.zeros((2, len(folds), len(rows)), bool)
     for fold, (train, test) in enumerate(folds):
         marks[0, fold, train] = marks[1, fold, test] = True
-    trains, judges = marks = marks.compress(kept, axis=2)
-    if not folds or not marks.any(axis=2).all() or (trains & judges).any():
+    trains, validates = marks = marks.compress(kept, axis=2)
+    if not folds or not marks.any(axis=2).all() or (trains & validates).any():
         raise invalid("cv", owner, "splits into two non-empty sets of rows that do not overlap", cv)
-    return Splits(~trains, judges.astype(float))
+    return Splits(~trains, validates.astype(float))
 
 
 def without_stray_labels(

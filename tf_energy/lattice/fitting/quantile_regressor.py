@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from tf_energy._checks import check_number, invalid
 from tf_energy._losses import PointwiseLoss
 from tf_energy._tables import Table
-from tf_energy.lattice.certificate.certify import certificate_assets
+from tf_energy.lattice.certificate.certify import certify_for_export
 from tf_energy.lattice.fitting import inputs
 from tf_energy.lattice.fitting.base import LatticeEstimator, keras_model
 from tf_energy.lattice.fitting.quantiles import calibrated, fit_quantiles
@@ -140,7 +140,7 @@ class LatticeQuantileRegressor(base.RegressorMixin, LatticeEstimator):
             predict=functools.partial(through_levels, spec.predict),
             reference=spec.reference and functools.partial(through_levels, spec.reference),
             regress=lambda outputs: outputs["predictions"],
-            assets={**certificate_assets(self), "levels.json": json.dumps(levels.tolist())},
+            assets={**certify_for_export(self), "levels.json": json.dumps(levels.tolist())},
         )
 
     def _parts(self, X: Table) -> np.ndarray:

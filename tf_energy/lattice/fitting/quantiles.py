@@ -100,7 +100,7 @@ def fit_quantiles(
     if _MASS <= np.mean(problem.labels == floor) < 1:
         typical, drawn = _below_floor(prepared, settings)
     center, scores = _center(prepared, typical, settings)
-    folds, rows = np.nonzero(prepared.splits.judging[:, : scores.shape[2]])
+    folds, rows = np.nonzero(prepared.splits.validation[:, : scores.shape[2]])
     chosen = np.unique(rows, return_index=True)[1][:_MOST_ROWS]
     folds, rows = folds[chosen], rows[chosen]
     held = dataclasses.replace(problem, labels=drawn).take(rows)

@@ -27,8 +27,8 @@ SEARCH_ROWS = 100_000
 # The pairs that may join in each round, and the features among which interactions are sought.
 PAIRS = (8, 8)
 INTERACTING_FEATURES = 150
-# The share of the held-out loss that pairs, repeated values, and people's effects must save.
-PAIR_GAIN, REPEAT_GAIN, PERSON_GAIN = 0.001, 0.003, 0.04
+# The share of the held-out loss that pairs, repeated values, and the effects of ids must save.
+PAIR_GAIN, REPEAT_GAIN, ID_GAIN = 0.001, 0.003, 0.04
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,16 +114,16 @@ class Search:
         settings = dataclasses.replace(self._settings, seed=int(self._random.integers(2**30)))
         wider = Search(dataclasses.replace(self._all, problem=problem), settings, added)
         best = wider._linear()
-        people = [c for c, one in zip(added, found, strict=True) if one.is_id(self._problem)]
-        effects = best.fold_effects(people)
-        # Folds that share people cannot tell their effects from curves that know them by heart.
-        has_people = self._held_out_loss(best.scores - effects) > (1 + PERSON_GAIN) * best.loss
-        needed = 1 + PERSON_GAIN / 2 if has_people else 1 - REPEAT_GAIN
+        ids = [c for c, one in zip(added, found, strict=True) if one.is_id(self._problem)]
+        effects = best.fold_effects(ids)
+        # Folds that share ids cannot tell their effects from curves that know them by heart.
+        has_ids = self._held_out_loss(best.scores - effects) > (1 + ID_GAIN) * best.loss
+        needed = 1 + ID_GAIN / 2 if has_ids else 1 - REPEAT_GAIN
         # Nor can grouped folds see what the effect of an id gains.
         if best.loss >= needed * plain.loss and len(wider._ids) <= len(self._ids):
             return None
         result = wider._finish(best)
-        # Like grouped folds, drawn ones should speak of new people.
+        # Like grouped folds, drawn ones should speak of new ids.
         fold_scores = result.fold_scores - effects * self._splits.is_drawn
         terms = repeats.on_numbers(result.terms, features, found)
         return dataclasses.replace(result, terms=terms, fold_scores=fold_scores)
@@ -159,7 +159,7 @@ class Search:
         return CrossValidated(fit, np.array(values), stacked, self._held_out_loss(stacked))
 
     def _held_out_loss(self, scores: np.ndarray) -> float:
-        return float(np.average(self._problem.losses(scores), weights=self._splits.judging))
+        return float(np.average(self._problem.losses(scores), weights=self._splits.validation))
 
     def _curves(self) -> CrossValidated:
         """One curve a feature. Related rows count for less if held-out groups say so."""
@@ -192,7 +192,7 @@ class Search:
         """Whether a feature's categories hardly occur on both sides of a split."""
         feature = self._features[curve.columns[0]]
         codes, splits = self._problem.encoded[:, curve.columns[0]], self._splits
-        shared = np.isin(codes[splits.judging[0] > 0], codes[~splits.left_out[0]])
+        shared = np.isin(codes[splits.validation[0] > 0], codes[~splits.left_out[0]])
         return feature.categorical and not feature.monotone and shared.mean() < 0.1
 
     def _id_terms(self, scores: np.ndarray) -> list[Term]:

@@ -33,14 +33,14 @@ class Splits:
 
     Attributes:
         left_out: `(folds, rows)` marks the rows that a fold does not train on.
-        judging: `(folds, rows)` weights of the rows that judge it.
+        validation: `(folds, rows)` weights of the rows that judge it.
         group_size: The size of the average row's group.
         groups: Each row's group, if drawn folds keep some rows together.
         is_drawn: Whether the folds are random, not the user's.
     """
 
     left_out: np.ndarray
-    judging: np.ndarray
+    validation: np.ndarray
     group_size: float = 1.0
     groups: np.ndarray | None = None
     is_drawn: bool = False
@@ -71,7 +71,7 @@ class Splits:
 
         They cannot if two of them each train on rows that judge the other.
         """
-        trains_on = ~self.left_out @ self.judging.T > 0
+        trains_on = ~self.left_out @ self.validation.T > 0
         return not (trains_on & trains_on.T).any()
 
     def are_small(self, weights: np.ndarray) -> bool:
@@ -82,7 +82,10 @@ class Splits:
         """Returns the folds of some rows."""
         groups = None if self.groups is None else self.groups[rows]
         return dataclasses.replace(
-            self, left_out=self.left_out[:, rows], judging=self.judging[:, rows], groups=groups
+            self,
+            left_out=self.left_out[:, rows],
+            validation=self.validation[:, rows],
+            groups=groups,
         )
 
 
@@ -91,7 +94,9 @@ def group_size(groups: np.ndarray | None) -> float:
     return 1.0 if groups is None else float(np.bincount(groups)[groups].mean())
 
 
-def find_groups(encoded: np.ndarray, labels: np.ndarray, eager: bool = False) -> np.ndarray | None:
+def find_groups(
+    encoded: np.ndarray, labels: np.ndarray, prefers_groups: bool = False
+) -> np.ndarray | None:
     """Returns a group for each row if rows that share an id-like value share their labels too.
 
     The value may be that of one column, or of several that agree more often than chance allows,
@@ -100,14 +105,14 @@ def find_groups(encoded: np.ndarray, labels: np.ndarray, eager: bool = False) ->
     Args:
         encoded: `(rows, features)`, shuffled.
         labels: `(outputs, rows)`.
-        eager: Whether less evidence is enough for a value that fixes several columns.
+        prefers_groups: Whether less evidence is enough for a value that fixes several columns.
     """
     if len(encoded) < 2 * _FEWEST_GROUPS:
         return None
     codes = repeating_columns(encoded)
     ranks, best, lowest = stats.rankdata(labels, axis=1), None, 1.0
     for key in itertools.chain(_near_copies(encoded), _id_like(codes) if codes else ()):
-        is_thing = eager and key.max() >= _FEWEST_THINGS and names_things(key, codes)
+        is_thing = prefers_groups and key.max() >= _FEWEST_THINGS and names_things(key, codes)
         if is_thing or (key.max() >= _FEWEST_GROUPS and group_size(key) <= _LARGEST_GROUP):
             order = np.argsort(key, kind="stable")
             differences = (np.diff(ranks[:, order]) ** 2).sum(axis=0)

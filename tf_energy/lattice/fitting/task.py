@@ -10,7 +10,7 @@ import numpy as np
 
 from tf_energy._checks import invalid
 from tf_energy._losses import PointwiseLoss
-from tf_energy._tables import Column
+from tf_energy._tables import Category, Column
 from tf_energy.lattice.fitting import copies
 from tf_energy.lattice.fitting.bases import choose_keypoints
 from tf_energy.lattice.fitting.problem import Problem
@@ -90,9 +90,9 @@ class Task:
         return dataclasses.replace(model, features=features, offset=len(model.features))
 
     def validation_method(self, splits: Splits | None = None) -> str:
-        """Returns in words which rows judged: those of `splits`, or else of a single split."""
+        """Returns in words the validation rows: those of `splits`, or else of a single split."""
         rows = f"{len(self.rows.labels):,} training rows"
-        count = len(splits.judging) if splits else 1
+        count = len(splits.validation) if splits else 1
         if self.validation:
             return f"{len(self.validation.labels):,} validation rows, given beside the {rows}"
         how = "as `cv` gave them" if self.folds else "drawn at random"
@@ -126,10 +126,12 @@ class Prepared:
 
         Its `positions` are those of its rows in this task, all `among` the first so many.
         """
-        left_out, judging = self.splits.left_out[index], self.splits.judging[index]
-        rows = np.flatnonzero((~left_out | (judging > 0))[:among])
+        left_out, validation = self.splits.left_out[index], self.splits.validation[index]
+        rows = np.flatnonzero((~left_out | (validation > 0))[:among])
         problem = dataclasses.replace(self.problem, weights=self.problem.weights * ~left_out)
-        splits = dataclasses.replace(self.splits, left_out=left_out[None], judging=judging[None])
+        splits = dataclasses.replace(
+            self.splits, left_out=left_out[None], validation=validation[None]
+        )
         return Prepared(problem.take(rows), splits.take(rows), rows, self.fixed, False)
 
     def relabelled(self, labels: np.ndarray, loss: PointwiseLoss) -> Prepared:
@@ -138,17 +140,23 @@ class Prepared:
         return dataclasses.replace(self, problem=problem)
 
 
-def prepare(task: Task, eager: bool = False) -> Prepared:
+def prepare(task: Task, prefers_groups: bool = False) -> Prepared:
     """Chooses keypoints and categories, merges copies of rows, and draws the folds.
 
-    `eager` is that of `find_groups`.
+    `prefers_groups` is that of `find_groups`.
     """
     configs = resolve_configs(task.configs, task.rows.columns, task.rows.weights)
     features = _outline(task, configs).features
     rows, encoded = _merged(task, encode(features, task.rows.columns))
     fixed = frozenset(c for c, config in enumerate(task.configs) if _sets_keypoints(config))
     for column, (config, declared) in enumerate(zip(configs, task.configs, strict=True)):
-        _refine(config, declared, features[column], encoded[:, column], column in fixed)
+        feature, values = features[column], encoded[:, column]
+        if feature.categorical:
+            if not (is_categorical(declared) or feature.pairs or special_codes(config)):
+                config.vocabulary_list, encoded[:, column] = _common_categories(feature, values)
+        elif column not in fixed:
+            ordinary = values[feature.is_ordinary(values)]
+            config.pwl_calibration_input_keypoints = choose_keypoints(ordinary, feature).tolist()
     outline = _outline(task, configs)
     # The rounding makes them the same however they were added up.
     weights = (rows.weights / rows.weights.mean()).astype(np.float32).astype(float)
@@ -156,19 +164,19 @@ def prepare(task: Task, eager: bool = False) -> Prepared:
     problem = Problem(outline, encoded, rows.labels, weights, offsets, task.loss)
     groups, positions = None if task.groups is None else task.groups[rows.origins], rows.positions
     if task.validation:
-        problem, judging, order = _with_validation(problem, task, task.validation)
-        splits = Splits(judging > 0, judging, group_size(groups))
+        problem, validation, order = _with_validation(problem, task, task.validation)
+        splits = Splits(validation > 0, validation, group_size(groups))
         positions = np.argsort(order)[positions]
     elif task.folds:
         given = task.folds.take(rows.origins)
-        judged = given.judging.any(axis=1)  # Not if its rows are all copies of training rows.
-        judging = given.judging[judged] * weights
-        splits = Splits(given.left_out[judged], judging, group_size(groups))
-        if given.left_out.all(axis=1).any() or not judged.any():
+        validated = given.validation.any(axis=1)  # Not if its rows are all copies of training rows.
+        validation = given.validation[validated] * weights
+        splits = Splits(given.left_out[validated], validation, group_size(groups))
+        if given.left_out.all(axis=1).any() or not validated.any():
             raise invalid("cv", "the estimator", "splits whose sides are not copies", "copies")
     else:
         if groups is None and not rows.are_dealt:
-            groups = find_groups(encoded, rows.labels, eager)
+            groups = find_groups(encoded, rows.labels, prefers_groups)
         splits = Splits.drawn(rows.labels, weights, groups, problem.units)
     return Prepared(
         problem, splits, positions, fixed, bool(task.folds and task.folds.are_time_ordered)
@@ -212,6 +220,7 @@ def _with_validation(
 
 
 def _outline(task: Task, configs: Sequence[FeatureConfig]) -> FittedModel:
+    """The model without any terms: its features, rules and link."""
     features = parse_features("the model", configs)
     relations = Relations.parse(configs, features)
     # Clamps, and calibrators that rise without a rule, matter only in front of a premade lattice.
@@ -225,8 +234,7 @@ def _outline(task: Task, configs: Sequence[FeatureConfig]) -> FittedModel:
         )
         for column, feature in enumerate(features)
     ]
-    ruled = any(f.monotone or f.unimodality or f.convexity for f in features)
-    ordered = task.classes > 2 and ruled
+    ordered = task.classes > 2 and any(feature.has_rule for feature in features)
     intercept = np.zeros(task.classes - ordered if task.classes > 2 else 1)
     outline = FittedModel(
         tuple(features), (), intercept, link=task.loss.link, ordered=ordered, relations=relations
@@ -240,24 +248,12 @@ def _sets_keypoints(config: FeatureConfig) -> bool:
     return any(not np.array_equal(getattr(config, o), getattr(default, o)) for o in options)
 
 
-def _refine(
-    config: FeatureConfig,
-    declared: FeatureConfig,
-    feature: Feature,
-    values: np.ndarray,
-    is_fixed: bool,
-) -> None:
-    """Sets a config's keypoints, or drops its rare categories, also from its encoded `values`."""
-    if not feature.categorical:
-        if not is_fixed:
-            ordinary = values[feature.is_ordinary(values)]
-            config.pwl_calibration_input_keypoints = choose_keypoints(ordinary, feature).tolist()
-    elif not (is_categorical(declared) or feature.pairs or special_codes(config)):
-        codes = np.nan_to_num(values, nan=-1).astype(int)
-        counts = np.bincount(codes + 1, minlength=len(feature.vocabulary) + 1)[1:]
-        commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
-        kept = np.sort(commonest[: max(1, (counts > 1).sum())])
-        config.vocabulary_list = [feature.vocabulary[code] for code in kept]
-        renumbered = np.full(len(counts) + 1, np.nan)
-        renumbered[kept] = np.arange(len(kept))
-        values[:] = renumbered[codes]
+def _common_categories(feature: Feature, values: np.ndarray) -> tuple[list[Category], np.ndarray]:
+    """The vocabulary without its rare categories, and the codes in it of encoded `values`."""
+    codes = np.nan_to_num(values, nan=-1).astype(int)
+    counts = np.bincount(codes + 1, minlength=len(feature.vocabulary) + 1)[1:]
+    commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
+    kept = np.sort(commonest[: max(1, (counts > 1).sum())])
+    renumbered = np.full(len(counts) + 1, np.nan)
+    renumbered[kept] = np.arange(len(kept))
+    return [feature.vocabulary[code] for code in kept], renumbered[codes]

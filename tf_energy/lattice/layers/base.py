@@ -15,7 +15,7 @@ from keras import ops
 from tf_energy._checks import invalid
 from tf_energy._runtime.compiler import Nested
 from tf_energy._weights import apply_constraints
-from tf_energy.lattice.certificate import Entry, Facts, Scope, Span, Status, certificate_assets
+from tf_energy.lattice.certificate import Entry, Facts, Scope, Span, Status, certify_for_export
 from tf_energy.lattice.layers.constraints import Projection
 from tf_energy.lattice.ops.backend import (
     Tensor,
@@ -49,7 +49,7 @@ class ConstrainedLayer(Configurable, keras.layers.Layer):
     """A layer whose rules hold from construction and after every optimizer step."""
 
     # Found by `tf_energy.export`.
-    export_audit = staticmethod(certificate_assets)
+    export_audit = staticmethod(certify_for_export)
     _projection: Projection
     # Whether NaN among the inputs has a meaning. Otherwise training refuses it.
     _reads_nan = False

@@ -21,10 +21,10 @@ from numpy.typing import ArrayLike
 from tf_energy._runtime import as_input, cached, jit, pad_rows, padded_size, under_xla
 
 _NAME = keras.backend.backend()
-_IS_TF = _NAME == "tensorflow"
+ON_TENSORFLOW = _NAME == "tensorflow"
 _FEW_ROWS = 256
 
-if _IS_TF:
+if ON_TENSORFLOW:
     from tensorflow import Tensor
 elif _NAME == "jax":
     import jax
@@ -60,7 +60,7 @@ without_autograph = tf.autograph.experimental.do_not_convert
 
 def as_tensor(values: Tensor | keras.Variable) -> Tensor:
     """Returns a dense tensor, and for a variable its present value."""
-    if not _IS_TF:
+    if not ON_TENSORFLOW:
         return ops.convert_to_tensor(values)
     return tf.convert_to_tensor(values.value if isinstance(values, keras.Variable) else values)
 
@@ -74,7 +74,7 @@ def model_constant(values: ArrayLike, like: Tensor | None = None) -> Tensor:
     """As `constant`, for what differs among models of one shape, which then share an executable."""
     dtype = None if like is None else keras.backend.standardize_dtype(like.dtype)
     array = np.asarray(values, dtype)
-    return as_tensor(as_input(array) if _IS_TF else array)
+    return as_tensor(as_input(array) if ON_TENSORFLOW else array)
 
 
 def widened(values: Tensor) -> Tensor:
@@ -93,12 +93,14 @@ def gather(values: Tensor, indices: Tensor | np.ndarray, axis: int = 0) -> Tenso
     """Returns `take(values, indices, axis)` for indices that are known to be in range."""
     if _NAME == "jax":
         return jax.numpy.take(values, indices, axis, mode="clip")
-    return tf.gather(values, indices, axis=axis) if _IS_TF else ops.take(values, indices, axis)
+    return (
+        tf.gather(values, indices, axis=axis) if ON_TENSORFLOW else ops.take(values, indices, axis)
+    )
 
 
 def split(values: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
     """Returns parts of these sizes, of which one may be -1. Their gradient beats that of slices."""
-    if _IS_TF:
+    if ON_TENSORFLOW:
         return tf.split(values, sizes, axis)
     rest = values.shape[axis] - sum(sizes) - 1
     ends = itertools.accumulate((rest if size < 0 else size for size in sizes), initial=0)
@@ -108,19 +110,19 @@ def split(values: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
 
 def add_all(terms: Sequence[Tensor]) -> Tensor:
     """Returns the sum of tensors of one shape."""
-    return tf.add_n(terms) if _IS_TF else sum(terms[1:], terms[0])
+    return tf.add_n(terms) if ON_TENSORFLOW else sum(terms[1:], terms[0])
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     """Returns the batched product, with no copy of a transposed factor."""
-    if _IS_TF:
+    if ON_TENSORFLOW:
         return tf.matmul(a, b, transpose_a, transpose_b)
     return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
 
 def count_up_to(edges: Tensor, values: Tensor) -> Tensor:
     """Returns, row by row, how many of the sorted `edges` are at most each value."""
-    if _IS_TF:
+    if ON_TENSORFLOW:
         return tf.searchsorted(edges, values, side="right")
     if _NAME == "torch":
         return torch.searchsorted(edges.contiguous(), values.contiguous(), right=True).int()
@@ -133,7 +135,7 @@ def transposed(values: Tensor, order: Sequence[int] = (1, 0)) -> Tensor:
     A plain graph hands a transpose of floats to oneDNN, which takes some 40 microseconds to set
     one up: as long as a whole small layer. An einsum stays with TensorFlow.
     """
-    if not _IS_TF or tf.executing_eagerly() or under_xla():
+    if not ON_TENSORFLOW or tf.executing_eagerly() or under_xla():
         return ops.transpose(values, order)
     shape, long = values.shape, [axis for axis in order if values.shape[axis] != 1]
     if long == sorted(long) and list(shape).count(None) < 2 and 0 not in list(shape):
@@ -162,12 +164,12 @@ def custom_gradient(function: Differentiable) -> Callable[..., Tensor]:
         outputs, gradient = function(*inputs)
         return outputs, lambda upstream: gradient(as_tensor(upstream))
 
-    return (tf if _IS_TF else jax).custom_gradient(with_dense_upstream)
+    return (tf if ON_TENSORFLOW else jax).custom_gradient(with_dense_upstream)
 
 
 def summed_over_replicas(gradient: Tensor, weights: Tensor) -> tuple[Tensor, int]:
     """Returns the replicas' summed gradient and their number. JAX sums by itself."""
-    context = tf.distribute.get_replica_context() if _IS_TF else None
+    context = tf.distribute.get_replica_context() if ON_TENSORFLOW else None
     # Replicas cannot meet inside the backward graph of a nested `tf.function`.
     is_nested = getattr(gradient, "graph", None) is not getattr(weights, "graph", None)
     if context is None or context.num_replicas_in_sync == 1 or is_nested:
@@ -178,19 +180,23 @@ def summed_over_replicas(gradient: Tensor, weights: Tensor) -> tuple[Tensor, int
 def has_nan(values: Tensor) -> Tensor:
     """Returns `any(isnan(values))`. Reducing floats is vectorized, and booleans are not."""
     values = ops.stop_gradient(values)
-    return tf.math.is_nan(tf.nn.l2_loss(values)) if _IS_TF else ops.isnan(ops.sum(values * values))
+    return (
+        tf.math.is_nan(tf.nn.l2_loss(values))
+        if ON_TENSORFLOW
+        else ops.isnan(ops.sum(values * values))
+    )
 
 
 def can_raise(values: Tensor) -> bool:
     """Returns whether an error can depend on `values`. Under XLA it cannot."""
     if _NAME == "jax":
         return not isinstance(values, jax.core.Tracer)
-    return not (under_xla() if _IS_TF else values.is_meta)
+    return not (under_xla() if ON_TENSORFLOW else values.is_meta)
 
 
 def refusing(values: Tensor, faults: Tensor, message: str) -> Tensor:
     """Returns `values`, or raises if any of `faults` is true. It needs `can_raise`."""
-    if _IS_TF and not tf.executing_eagerly():
+    if ON_TENSORFLOW and not tf.executing_eagerly():
         check = tf.raw_ops.Assert(condition=~ops.any(faults), data=[message])
         with tf.control_dependencies([check]):
             return tf.identity(values)
@@ -213,7 +219,7 @@ def untraced() -> contextlib.AbstractContextManager[object]:
     """Returns a context in which operations give values, even while a function is traced."""
     if _NAME == "torch":
         return keras.device(str(torch.get_default_device()))
-    return tf.init_scope() if _IS_TF else jax.ensure_compile_time_eval()
+    return tf.init_scope() if ON_TENSORFLOW else jax.ensure_compile_time_eval()
 
 
 def uniform(shape: Sequence[int], seed: int | None = None) -> np.ndarray:
@@ -222,7 +228,7 @@ def uniform(shape: Sequence[int], seed: int | None = None) -> np.ndarray:
     On TensorFlow they are those of `tf.random.uniform`, which TensorFlow Lattice starts from.
     """
     with untraced():
-        if _IS_TF:
+        if ON_TENSORFLOW:
             return tf.random.uniform(shape, seed=seed).numpy()
         return ops.convert_to_numpy(keras.initializers.RandomUniform(0, 1, seed)(shape))
 
@@ -231,7 +237,7 @@ def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Returns `function` under XLA. It is for training alone: an export must be free of it."""
     if _NAME == "jax":  # A GPU's short products could not keep the rules.
         return jax.default_matmul_precision("highest")(jax.jit(function))
-    return jit(function) if _IS_TF else function
+    return jit(function) if ON_TENSORFLOW else function
 
 
 def shared(make: Callable[..., T]) -> Callable[..., T]:
@@ -258,7 +264,7 @@ def in_one_call(
     and, if `by_row`, of the others.
     """
     function = functools.partial(function, **options)
-    if not _IS_TF:
+    if not ON_TENSORFLOW:
         return jax.jit(function) if _NAME == "jax" else function
 
     @functools.cache
@@ -292,7 +298,7 @@ def fused(
         weights: How many of the `others` have gradients.
         **options: What else the function needs.
     """
-    if not _IS_TF:
+    if not ON_TENSORFLOW:
         return in_one_call(function, **options)
     function = functools.partial(function, **options)
 

@@ -27,7 +27,7 @@ from tf_energy._tables import (
 from tf_energy._tables.categories import ABSENT_ID
 from tf_energy._tables.lookup import count_below, look_up
 from tf_energy._tables.reading import check_column_shape
-from tf_energy.lattice.ops.backend import Tensor
+from tf_energy.lattice.ops.backend import ON_TENSORFLOW, Tensor
 from tf_energy.lattice.spec.features import Feature, encode
 from tf_energy.lattice.spec.shapes import is_list
 
@@ -35,7 +35,6 @@ from tf_energy.lattice.spec.shapes import is_list
 ENCODED = ""
 SET_SIZE = "set_size"
 _TENSORS = (tf.Tensor, tf.Variable, keras.Variable)
-_ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
 class Encoder:
@@ -67,14 +66,13 @@ class Encoder:
 
     def _served_dtype(self, feature: Feature) -> str:
         """The dtype in which the training rows can be sent."""
-        had_gaps = feature.training_column is not None and feature.training_column.has_gaps
         if feature.is_text:
             return "string"
-        if feature.kind == "flag" and not had_gaps:
+        if feature.kind == "flag" and not _had_gaps(feature):
             return "bool"
         if feature.categorical and all(float(c).is_integer() for c in feature.vocabulary):
             largest = max((abs(int(category)) for category in feature.vocabulary), default=0)
-            if not had_gaps or largest >= 2**53:
+            if not _had_gaps(feature) or largest >= 2**53:
                 return "int64" if largest < 2**63 else "uint64"
         return "float64" if feature.needs_float64 or feature.categorical else self._model_dtype
 
@@ -96,12 +94,14 @@ class Encoder:
         return columns
 
     def example(self, rows: int = 8) -> dict[str, np.ndarray]:
-        """Returns rows that span each feature's keypoints or categories."""
+        """Returns rows that span each feature's keypoints or categories, and hold its gaps."""
         example, specs = {}, self.input_specs()
         for feature in self.features:
             spec = specs[feature.name]
             values = np.array(feature.vocabulary or feature.keypoints, spec.dtype.as_numpy_dtype)
             example[feature.name] = values[np.linspace(0, len(values) - 1, rows).astype(int)]
+            if feature.is_text or (_had_gaps(feature) and spec.dtype.is_floating):
+                example[feature.name][rows // 2] = "" if feature.is_text else np.nan
         return example
 
     def from_served(self, columns: dict[str, tf.Tensor]) -> Table:
@@ -123,14 +123,14 @@ class Encoder:
                 "importing Keras."
             )
         # Keras casts float arrays to float32, and JAX narrows 64-bit integers too.
-        return {ENCODED: _viewed(matrix, "int64" if _ON_TENSORFLOW else "int32")}
+        return {ENCODED: _viewed(matrix, "int64" if ON_TENSORFLOW else "int32")}
 
     def encode(self, table: Table | Tensor) -> Tensor:
         """Returns the `(rows, features)` matrix: a tensor if the table holds any, else an array."""
         if is_packed(table):
             matrix = table[ENCODED]
             return _viewed(matrix, self.dtype) if self.dtype == "float64" else matrix
-        if not _ON_TENSORFLOW and any(map(keras.ops.is_tensor, _parts(table))):
+        if not ON_TENSORFLOW and any(map(keras.ops.is_tensor, _parts(table))):
             return self._encode_foreign(table)
         if not any(isinstance(part, _TENSORS) for part in _parts(table)):
             return encode(self.features, table, self.dtype)
@@ -192,6 +192,10 @@ def is_packed(table: object) -> TypeGuard[dict[str, Tensor]]:
     return isinstance(table, Mapping) and len(table) == 1 and ENCODED in table
 
 
+def _had_gaps(feature: Feature) -> bool:
+    return feature.training_column is not None and feature.training_column.has_gaps
+
+
 def _parts(table: Table) -> Iterable[object]:
     """The columns of a dict or a list, and any other table by itself."""
     if isinstance(table, Mapping):
@@ -202,11 +206,11 @@ def _parts(table: Table) -> Iterable[object]:
 def _viewed(matrix: Tensor, dtype: str) -> Tensor:
     """The same bits as another dtype."""
     if isinstance(matrix, np.ndarray):
-        return (matrix if _ON_TENSORFLOW else np.ascontiguousarray(matrix)).view(dtype)
+        return (matrix if ON_TENSORFLOW else np.ascontiguousarray(matrix)).view(dtype)
     if not tf.is_tensor(matrix):
         return keras.ops.view(matrix, dtype)
     bits = tf.bitcast(matrix, dtype)  # A narrower dtype adds an axis.
-    return bits if _ON_TENSORFLOW else tf.reshape(bits, [-1, 2 * matrix.shape[1]])
+    return bits if ON_TENSORFLOW else tf.reshape(bits, [-1, 2 * matrix.shape[1]])
 
 
 def _codes(block: tf.Tensor, features: Sequence[Feature]) -> tf.Tensor:

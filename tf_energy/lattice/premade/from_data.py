@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tf_energy._checks import invalid
 from tf_energy._losses import Tweedie
-from tf_energy._tables import Table, check_finite, column_names, read, select
+from tf_energy._tables import Table, check_finite, check_weights, column_names, read, select
 from tf_energy.estimator.train_ops import OptimizerLike, new_optimizer
 from tf_energy.lattice.configs import (
     AggregateFunctionConfig,
@@ -87,10 +87,7 @@ def from_data(
         raise invalid("labels", "from_data", "of shape (rows,) or (rows, units)", targets.shape)
     weights = None
     if sample_weight is not None:
-        weights = check_finite("sample_weight", "from_data", sample_weight).ravel()
-        if len(weights) != len(targets) or weights.sum() <= 0:
-            allowed = f"one number for each of {len(targets)} rows, with a positive sum"
-            raise invalid("sample_weight", "from_data", allowed, weights.tolist())
+        weights = check_weights("sample_weight", "from_data", np.ravel(sample_weight), len(targets))
     resolved = resolve_features(config, features, targets, weights)
     if link == "log":
         logits_output = False

@@ -19,7 +19,7 @@ from tf_energy._runtime import require_tensorflow
 from tf_energy._runtime.compiler import Nested
 from tf_energy._tables import TIMES, Table, is_table, read_column, select
 from tf_energy.lattice import configs
-from tf_energy.lattice.certificate import Facts, Span, certificate_assets, terms
+from tf_energy.lattice.certificate import Facts, Span, certify_for_export, terms
 from tf_energy.lattice.ops.backend import Tensor, constant, matmul
 from tf_energy.lattice.premade.bodies import LatticeBody, LinearBody, OutputStage, SetBody
 from tf_energy.lattice.premade.design import Design, feature_amounts
@@ -29,7 +29,7 @@ from tf_energy.lattice.premade.table_model import TableModel
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.feature_config import ColumnSummary
 from tf_energy.lattice.spec.features import Feature, parse_features
-from tf_energy.lattice.spec.fitted import FittedModel
+from tf_energy.lattice.spec.fitted import FittedModel, ordered_logits
 from tf_energy.lattice.spec.relations import Relations
 from tf_energy.serving import ServingSpec
 
@@ -40,7 +40,7 @@ class LatticeModel(TableModel):
     """A Keras model on tables that is certified, inspected and exported through `fitted`."""
 
     # Found by `tf_energy.export` when this model is part of another.
-    export_audit = staticmethod(certificate_assets)
+    export_audit = staticmethod(certify_for_export)
 
     def fitted(self) -> FittedModel:
         """Returns the model, with its present weights, as plain arrays."""
@@ -117,7 +117,7 @@ class LatticeModel(TableModel):
             variables=self.weights,
             example=self.encoder.example(),
             missing={name: ABSENT_ID for name, spec in inputs.items() if spec.dtype.is_integer},
-            assets=certificate_assets(self),
+            assets=certify_for_export(self),
         )
         if isinstance(self.encoder, SetEncoder):
             return spec
@@ -191,8 +191,7 @@ class PremadeModel(LatticeModel):
                 raise invalid("num_classes", owner, allowed, num_classes)
             self.units = check_integer("num_classes", owner, num_classes, 2)
         # Classes have an order, and so one function fewer, only if a rule needs one.
-        is_ruled = any(f.monotone or f.unimodality or f.convexity for f in features)
-        functions = self.units - bool(num_classes and is_ruled)
+        functions = self.units - bool(num_classes and any(f.has_rule for f in features))
 
         relations = Relations.parse(config.feature_configs or (), features)
         seed = check_integer("random_seed", owner, getattr(config, "random_seed", 0), 0)
@@ -217,8 +216,7 @@ class PremadeModel(LatticeModel):
         outputs = ops.transpose(self.output_stage(self._run_body(encoded)))
         if (steps := self.body.design.units) == self.units:
             return outputs
-        # A logit is the sum of the log-odds of each class so far against the one before.
-        return matmul(outputs, constant(np.tri(self.units, steps, -1).T, outputs))
+        return matmul(outputs, constant(ordered_logits(steps).T, outputs))
 
     def fitted(self) -> FittedModel:
         """Copies the model, with its present weights, into NumPy arrays.

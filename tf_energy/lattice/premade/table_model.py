@@ -24,6 +24,7 @@ from tf_energy._runtime.batches import DatasetReader
 from tf_energy._runtime.compiler import Nested, NestedTensors, Trace
 from tf_energy._tables import Table, check_finite, is_table
 from tf_energy._weights import apply_constraints
+from tf_energy.lattice.ops.backend import ON_TENSORFLOW
 from tf_energy.lattice.premade import trainer
 from tf_energy.lattice.premade.encoder import Encoder, is_packed
 from tf_energy.lattice.premade.trainer import BAD_LABELS, CompiledLoop, EncodedRows, Logs, Results
@@ -31,7 +32,6 @@ from tf_energy.lattice.premade.trainer import BAD_LABELS, CompiledLoop, EncodedR
 # A block's intermediate values should about fit the processor's cache.
 _NUMBERS_PER_BLOCK = 2**22
 _MAX_BLOCK = 4096
-_ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
 class TableModel(keras.Model):
@@ -72,7 +72,7 @@ class TableModel(keras.Model):
     def call(self, inputs: Table) -> tf.Tensor:
         """Returns the `(batch, units)` outputs for a table."""
         encoded = self.encoder.encode(inputs)
-        if not _ON_TENSORFLOW or not tf.executing_eagerly():
+        if not ON_TENSORFLOW or not tf.executing_eagerly():
             return self.compute_outputs(encoded)
         return self._graphs.eager(*tf.nest.flatten(encoded, expand_composites=True))
 
@@ -88,7 +88,7 @@ class TableModel(keras.Model):
             _logits.check_loss(self, given.get("loss"))
         graphs = _Graphs(self, given.get("jit_compile", "auto"))
         given["steps_per_execution"] = given.get("steps_per_execution") or 1
-        if _ON_TENSORFLOW:  # Keras would compile the string look-ups too.
+        if ON_TENSORFLOW:  # Keras would compile the string look-ups too.
             given["jit_compile"] = False
         super().compile(**given)
         self._graphs = graphs
@@ -175,7 +175,7 @@ class TableModel(keras.Model):
         if not _is_table(x):
             return super().predict(self._for_keras(x), batch_size, verbose, steps, callbacks)
         packed = self.encoder.pack(x)
-        if not is_free or not _ON_TENSORFLOW:
+        if not is_free or not ON_TENSORFLOW:
             size = batch_size or (_MAX_BLOCK if is_free else None)
             return super().predict(packed, size, verbose, steps, callbacks)
         ((key, rows),) = packed.items()
@@ -206,7 +206,7 @@ class TableModel(keras.Model):
 
     def _uses_xla(self) -> bool:
         distributed = self._is_distributed or tf.distribute.has_strategy()
-        wanted = _ON_TENSORFLOW and self._graphs.jit_compile and self.supports_jit
+        wanted = ON_TENSORFLOW and self._graphs.jit_compile and self.supports_jit
         return bool(wanted) and not self.run_eagerly and not distributed
 
     def _has_own_loop(self) -> bool:
@@ -263,11 +263,11 @@ class TableModel(keras.Model):
 
     def _for_keras(self, x: object) -> object:
         """Other back ends have no text, so a dataset is encoded before it reaches them."""
-        if _ON_TENSORFLOW or not isinstance(x, tf.data.Dataset):
+        if ON_TENSORFLOW or not isinstance(x, tf.data.Dataset):
             return x
         return x.map(lambda *batch: self._checked(batch, is_tensorflow=True))
 
-    def _checked(self, batch: NestedTensors, is_tensorflow: bool = _ON_TENSORFLOW) -> NestedTensors:
+    def _checked(self, batch: NestedTensors, is_tensorflow: bool = ON_TENSORFLOW) -> NestedTensors:
         x, *targets = keras.utils.unpack_x_y_sample_weight(batch)
         if is_packed(x) or not is_tensorflow:  # Whatever packed it has checked its labels.
             return batch

@@ -27,9 +27,17 @@ from tf_energy import _logits
 from tf_energy._checks import best_of_search, invalid
 from tf_energy._files import atomic_path
 from tf_energy._losses import Link, LogLoss, PointwiseLoss, Tweedie, regression_loss
-from tf_energy._tables import Column, Table, Vocabulary, canonical, check_finite, read, read_column
+from tf_energy._tables import (
+    Column,
+    Table,
+    Vocabulary,
+    canonical,
+    check_finite,
+    check_weights,
+    read,
+    read_column,
+)
 from tf_energy.lattice.certificate import Entry, Scope, certify, terms
-from tf_energy.lattice.fitting.inputs import check_weights
 from tf_energy.lattice.review import drawing, performance
 from tf_energy.lattice.review.effects import Effect, Effects
 from tf_energy.lattice.review.scores import Score

@@ -17,7 +17,7 @@ from tf_energy._checks import best_of_search, invalid
 from tf_energy._losses import Link
 from tf_energy._tables import Category, Table, canonical
 from tf_energy.lattice.spec.features import encode
-from tf_energy.lattice.spec.fitted import FittedModel, fitted_of
+from tf_energy.lattice.spec.fitted import FittedModel, fitted_of, ordered_logits
 from tf_energy.lattice.spec.moments import Moments, is_multilinear
 
 # For a model that is not multilinear: the most mixed rows to score for each explained row, and the
@@ -44,7 +44,7 @@ class Score:
         model = best_of_search("explain", model)
         self.inputs: Callable[[Table], Table] = getattr(model, "model_inputs", lambda table: table)
         units, classes = len(fitted.intercept), list(fitted.classes)
-        picks = np.tri(units + 1, units, -1) if fitted.ordered else np.eye(units)
+        picks = ordered_logits(units) if fitted.ordered else np.eye(units)
         if fitted.link is Link.SOFTMAX:  # Logits say something only beside one another.
             picks -= picks.mean(axis=0)
         elif classes:

@@ -95,6 +95,11 @@ class Feature:
         """Whether the raw values are strings."""
         return self.known.is_text
 
+    @property
+    def has_rule(self) -> bool:
+        """Whether the output must follow some shape along this feature."""
+        return bool(self.monotone or self.unimodality or self.convexity)
+
     @functools.cached_property
     def kind(self) -> Kind | None:
         """The kind of the training column, if it is known."""

@@ -106,7 +106,7 @@ class FittedModel:
                 sums, [Term(c.feature, (c,)) for c in self.output_curves], rows, dtype
             )
         units, bounds = len(self.intercept), rounded_inwards(self.bounds, dtype)
-        is_bounded, steps = np.isfinite(bounds).any(), np.tri(units + 1, units, -1, dtype)
+        is_bounded, steps = np.isfinite(bounds).any(), ordered_logits(units).astype(dtype)
 
         def score(x: Array) -> Array:
             scores = scorer.sums(x, self.intercept, xp)
@@ -130,6 +130,11 @@ class FittedModel:
 
     def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+def ordered_logits(units: int) -> np.ndarray:
+    """Returns the matrix that sums the log-odds of each class against the one before to logits."""
+    return np.tri(units + 1, units, -1)
 
 
 def rounded_inwards(bounds: tuple[float, float], dtype: str) -> tuple[np.floating, np.floating]:

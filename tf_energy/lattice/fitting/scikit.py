@@ -102,11 +102,11 @@ class LatticeRegressor(base.RegressorMixin, LatticeEstimator):
     def _loss(self) -> PointwiseLoss:
         return regression_loss(self._owner, self.loss, self.power)
 
-    def _adjusted(self, rows: Rows, judges: bool) -> Rows:
+    def _adjusted(self, rows: Rows, is_validation: bool) -> Rows:
         owner, offset, is_log = self._owner, self._offset, self._loss().link is Link.LOG
         if is_log and offset is not None:
             inputs.check_log_offset(owner, rows.columns[offset], rows.labels, rows.weights)
-        if judges or self.loss == "absolute_error":
+        if is_validation or self.loss == "absolute_error":
             return rows
         if is_log and not rows.labels @ rows.weights:
             raise invalid("y", owner, "above 0 in some row, under a log link", 0)
@@ -239,8 +239,8 @@ class LatticeClassifier(base.ClassifierMixin, LatticeEstimator):
             raise invalid(argument, self._owner, allowed, labels[codes < 0].tolist()[0])
         return self._ranks[codes]
 
-    def _adjusted(self, rows: Rows, judges: bool) -> Rows:
-        if not judges:
+    def _adjusted(self, rows: Rows, is_validation: bool) -> Rows:
+        if not is_validation:
             self._class_weights = self._weights_by_rank(rows)
         return dataclasses.replace(rows, weights=rows.weights * self._class_weights[rows.labels])
 

@@ -3,5 +3,5 @@
 from tf_energy import adanet, automl, estimator, lattice, rbm, serving
 from tf_energy.serving import export
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 __all__ = ["__version__", "adanet", "automl", "estimator", "export", "lattice", "rbm", "serving"]

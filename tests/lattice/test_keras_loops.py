@@ -45,7 +45,7 @@ def test_the_fast_path_trains_like_a_hand_written_loop():
 
 def test_step_limits_and_batch_callbacks_see_every_step(model, xla_accepts):
     start = int(model.optimizer.iterations)
-    model.fit(batches().repeat(), steps_per_epoch=70, epochs=2, shuffle=False, verbose=0)
+    model.fit(batches().repeat(), steps_per_epoch=np.ceil(69.5), epochs=2, shuffle=False, verbose=0)
     assert int(model.optimizer.iterations) == start + 140
     seen = []
     watcher = keras.callbacks.LambdaCallback(
@@ -155,6 +155,7 @@ def test_ordinary_slips_are_named(model):
         (lambda: model.evaluate(batches().map(lambda x, y: (x, y[:2]))), "equally long"),
         (lambda: model.train_on_batch(TABLE, LABELS[:5]), "equally long"),
         (lambda: model.fit(TABLE, LABELS, steps_per_epoch=-1), "`steps_per_epoch` of fit"),
+        (lambda: model.fit(TABLE, LABELS, validation_steps=2.5), "`validation_steps` of fit"),
         (lambda: model.evaluate(TABLE, LABELS, steps=2.5), "`steps` of evaluate"),
         (lambda: lattice.premade.from_data(lone, TABLE, LABELS), "a list of FeatureConfig"),
         (lambda: lattice.premade.from_data(type(lone)(), "table.csv", LABELS), "a DataFrame"),

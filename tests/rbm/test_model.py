@@ -277,3 +277,10 @@ def test_a_subclass_of_binary_units_keeps_its_own_cgf():
 def test_a_layer_made_from_a_shape_follows_the_dtype_of_the_other():
     model = rbm.RBM(rbm.Binary(theta=np.zeros(6)), rbm.Gaussian(shape=(3,)))
     assert model.free_energy(np.ones(6)).dtype == model.hidden.gamma.dtype == "float64"
+
+
+def test_a_standardized_model_refuses_a_layer_that_left_its_range():
+    visible = rbm.Gaussian(shape=2)
+    visible.gamma.assign([0, 1])
+    with pytest.raises(ValueError, match="gamma"):
+        rbm.StandardizedRBM(visible, rbm.Binary(shape=2))

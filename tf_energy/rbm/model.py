@@ -291,6 +291,7 @@ class StandardizedRBM(RBM):
     ) -> None:
         super().__init__(visible, hidden, w)
         self._add_gauge(offset_v=offset_v, offset_h=offset_h, scale_v=scale_v, scale_h=scale_h)
+        self.check_parameters()
 
 
 def mirror(model: RBM) -> RBM:

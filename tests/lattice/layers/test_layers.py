@@ -295,3 +295,16 @@ def test_layers_build_inside_a_graph():
     )
     x = tf.ones((2, 4))
     np.testing.assert_allclose(tf.function(layer)(x), layer(x), atol=1e-6)
+
+
+def test_an_rtl_gives_its_output_shape_for_a_tensor_shape():
+    shape = tf.TensorShape([None, 4])
+    for given in (shape, {"increasing": shape}):
+        assert layers.RTL(3, 2).compute_output_shape(given) == (None, 3)
+
+
+def test_the_constraints_of_a_factored_lattice_can_be_serialized():
+    layer = layers.KroneckerFactoredLattice(2, output_min=0, output_max=1)
+    layer.build((None, 3))
+    again = keras.constraints.deserialize(keras.constraints.serialize(layer.scale.constraint))
+    assert np.array(again(np.float32([[-2, 0.25]]))).tolist() == [[-0.5, 0.25]]

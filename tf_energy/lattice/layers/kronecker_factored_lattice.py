@@ -26,7 +26,7 @@ from tf_energy.lattice.ops.backend import (
 )
 from tf_energy.lattice.ops.gradients import with_projected_gradient
 from tf_energy.lattice.ops.interpolation import Edge, within_grid
-from tf_energy.lattice.ops.kronecker import fixed_bias, kronecker, project_scale
+from tf_energy.lattice.ops.kronecker import fixed_bias, kronecker
 from tf_energy.lattice.serialization import register
 from tf_energy.lattice.spec.inequalities import Measurement
 from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
@@ -177,8 +177,8 @@ class Factors:
     ) -> Factors:
         """Adds feasible weights for `shape = (size, units, terms)` to `layer`."""
         size, units, terms = shape
-        bounded = bool(np.isfinite(rules.bounds).any())
-        limit = constraints.Projection(functools.partial(project_scale, bounds=rules.bounds))
+        bounds = [bound if np.isfinite(bound) else None for bound in rules.bounds]
+        bounded, limit = bounds != [None, None], constraints.ScaleConstraints(*bounds)
         with untraced():
             first = ops.cast(scale_initializer((units, terms), dtype=layer.dtype), layer.dtype)
             first = limit(first)
@@ -202,7 +202,9 @@ class Factors:
             initializer=keras.initializers.Constant(fixed_bias(rules.bounds)),
             trainable=not bounded,
         )
-        project = constraints.Projection(constraints.for_factors(rules), [scale])
+        project = constraints.KroneckerFactoredLatticeConstraints(
+            units, scale, rules.monotonicities, *bounds
+        )
         kernel = layer.add_weight(
             name=f"{prefix}_kernel",
             shape=(1, size, units * len(rules.monotonicities), terms),

@@ -176,7 +176,9 @@ class RTL(base.ConstrainedLayer):
 
     def compute_output_shape(self, input_shape: _InputShapes) -> Shape | dict[str, Shape]:
         """Returns the shape of the output, or a dict of them."""
-        widths, batch = _widths(input_shape), keras.tree.flatten(input_shape)[0]
+        widths = _widths(input_shape)
+        kinds = input_shape.values() if isinstance(input_shape, Mapping) else [input_shape]
+        batch = base.shape_list(next(given for given in kinds if len(given)))[0][0]
         if self.separate_outputs:
             rows = _split(self._increasing if self.built else self._arrange(widths)[1])
             return {kind: (batch, part.stop - part.start) for kind, part in rows.items()}

@@ -24,7 +24,7 @@ _NAME = keras.backend.backend()
 ON_TENSORFLOW = _NAME == "tensorflow"
 _FEW_ROWS = 256
 
-if ON_TENSORFLOW:
+if _NAME not in ("jax", "torch"):
     from tensorflow import Tensor
 elif _NAME == "jax":
     import jax

@@ -86,7 +86,9 @@ class CompiledLoop:
             data, validation_data = _split(data, validation_split)
         one_pass, steps = self._passes(data, batch_size, shuffle, class_weight)
         if steps_per_epoch is not None:
-            steps = check_integer("steps_per_epoch", "fit", steps_per_epoch)
+            steps = steps_per_epoch = _check_steps("steps_per_epoch", "fit", steps_per_epoch)
+        if validation_steps:
+            _check_steps("validation_steps", "fit", validation_steps)
         if not isinstance(validation_freq, Collection):
             validation_freq = range(0, epochs + 1, validation_freq)
         listed = self._listed(callbacks, verbose, add_history=True, epochs=epochs, steps=steps)
@@ -135,7 +137,7 @@ class CompiledLoop:
         data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
         one_pass, limit = self._passes(data, batch_size)
         if steps:
-            limit = min(check_integer("steps", "evaluate", steps), limit or steps)
+            limit = min(_check_steps("steps", "evaluate", steps), limit or int(steps))
         listed = self._listed(callbacks, verbose, epochs=1, steps=limit)
         self._model.stop_evaluating = False
         listed.on_test_begin()
@@ -273,6 +275,12 @@ def with_class_weights(
     labels = y.reshape(len(y), -1)
     classes = labels.argmax(axis=1) if labels.shape[1] > 1 else np.rint(labels[:, 0]).astype(int)
     return x, y, np.array([class_weight.get(c, 1.0) for c in classes.tolist()], np.float32)
+
+
+def _check_steps(argument: str, owner: str, steps: float) -> int:
+    """Takes a whole float too, as `np.ceil(rows / batch_size)` gives one."""
+    is_whole = isinstance(steps, float | np.floating) and float(steps).is_integer()
+    return check_integer(argument, owner, int(steps) if is_whole else steps)
 
 
 def _split(arrays: EncodedRows, fraction: float) -> tuple[EncodedRows, EncodedRows]:

@@ -116,20 +116,6 @@ def _is_exponential(model: FittedModel) -> bool:
     return model.link is Link.LOG and model.offset is None
 
 
-def _spread(term: Term) -> tuple[float, float]:
-    """Limits on a term."""
-    if isinstance(term.values, Factored):
-        return KroneckerRules(()).limits(*_kronecker_weights(term.values))
-    curve = term.curves[0]
-    values = np.r_[curve.outputs, curve.missing] if term.values is None else term.values
-    return values.min(), values.max()
-
-
-def _kronecker_weights(values: Factored) -> tuple[np.ndarray, np.ndarray, float]:
-    products = len(values.factors)
-    return values.factors.T, np.full(products, products), 0.0
-
-
 class _Check:
     """Finds where a model's arrays break the rules on its features."""
 
@@ -144,15 +130,11 @@ class _Check:
 
     def failures(self) -> Iterator[_Failure]:
         model = self._model
-        curves = [*model.curves, *model.output_curves]
-        lattices = [term.values for term in model.terms if term.values is not None]
-        grids = [each.factors if isinstance(each, Factored) else each for each in lattices]
-        outputs = [each for c in curves for each in (c.keypoints, c.outputs, c.missing)]
-        if not np.isfinite(np.concatenate([model.intercept, *grids, *outputs], axis=None)).all():
+        if not np.isfinite(model.numbers()).all():
             yield _Failure((), math.inf, "a weight that is not finite")
             return
-        sizes = [*grids, *(term.curves[0].outputs for term in model.terms if term.values is None)]
-        self._floor = _FLAT * abs(np.concatenate([[0], *sizes], axis=None)).max()
+        alone = [term.curves[0].outputs for term in model.terms if term.values is None]
+        self._floor = _FLAT * abs(np.concatenate([[0], *model.grids, *alone], axis=None)).max()
         counts: collections.Counter[int] = collections.Counter()
         for term in model.terms:
             output = f" of output {term.unit}" if len(model.intercept) > 1 else ""
@@ -237,7 +219,7 @@ class _Check:
             falling = np.less(ways, 0)[:, None]
             values = Factored(np.where(falling, values.factors[..., ::-1], values.factors))
             rules = KroneckerRules(tuple(int(feature.monotone) for feature in features))
-            for each in rules.measure(*_kronecker_weights(values)):
+            for each in rules.measure(*values.kronecker_weights()):
                 if not each.holds:
                     place = f"{part}, at {each.place}"
                     yield _Failure((columns[each.axes[0]],), each.violation, place)
@@ -395,9 +377,7 @@ class _Statements:
         is_asked = model.relations.all or any(feature.convexity for feature in self._features)
         if not is_asked or (low, high) == (-math.inf, math.inf):
             return False, False
-        limits = np.tile(model.intercept.astype(float)[:, None], 2)
-        for term in model.terms:
-            limits[term.unit] += _spread(term)
+        limits = model.sum_limits()
         rounding = 10 * TOLERANCE * max(abs(limits).max(), np.ptp(limits))
         return limits.min() < low - rounding, limits.max() > high + rounding
 

@@ -117,15 +117,10 @@ class Structure:
             yield Inequalities("unimodality", (), "", index, signs[:, None] * [1, -1])
 
     def _pair_rules(self, basis: Basis) -> Iterator[Inequalities]:
-        columns = basis.columns
-
-        def local(trusts: Sequence[tuple[int, ...]]) -> tuple[tuple[int, ...], ...]:
-            held = [trust for trust in trusts if {*trust[:2]} == {*columns}]
-            return tuple((columns.index(a), columns.index(b), sign) for a, b, sign in held)
-
-        rising = tuple(int(self.features[column].monotone) for column in columns)
-        trusts = local(self.relations.edgeworth), local(self.relations.trapezoid)
-        return LatticeRules(basis.shape, rising, (0, 0), *trusts).inequalities()
+        rising = tuple(int(self.features[column].monotone) for column in basis.columns)
+        local = self.relations.within(basis.columns)
+        rules = LatticeRules(basis.shape, rising, (0, 0), local.edgeworth, local.trapezoid)
+        return rules.inequalities()
 
     def _ends(self, column: int) -> np.ndarray:
         """The `(low, high)` vertices that may span a curve's range, the likeliest last."""

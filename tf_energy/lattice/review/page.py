@@ -42,7 +42,7 @@ from tf_energy.lattice.review import drawing, performance
 from tf_energy.lattice.review.effects import Effect, Effects
 from tf_energy.lattice.review.scores import Score
 from tf_energy.lattice.spec.features import encode
-from tf_energy.lattice.spec.fitted import Factored, FittedModel, fitted_of
+from tf_energy.lattice.spec.fitted import FittedModel, fitted_of
 from tf_energy.lattice.spec.quantiles import QuantileModel
 
 # Outputs whose effects are drawn, and curves and pairs that are drawn for each.
@@ -126,11 +126,8 @@ def _with_link(fitted: FittedModel, model: object) -> FittedModel:
 
 def _about(model: object, fitted: FittedModel) -> dict[str, object]:
     ranks = [len(set(term.features)) for term in fitted.terms]
-    grids = [t.values.factors if isinstance(t.values, Factored) else t.values for t in fitted.terms]
-    arrays = [fitted.intercept, *(grid for grid in grids if grid is not None)]
-    arrays += [each for c in fitted.curves for each in (c.keypoints, c.outputs, c.missing)]
     digest = hashlib.sha256(repr([(f.name, f.vocabulary) for f in fitted.features]).encode())
-    digest.update(np.concatenate([np.ravel(each) for each in arrays], dtype=float).tobytes())
+    digest.update(fitted.numbers().tobytes())
     settings = model.get_params(deep=False) if hasattr(model, "get_params") else {}
     unused = {"verbose": True, "power": settings.get("loss") != "tweedie"}
     unused["learning_rate"] = settings.get("model_config") is None

@@ -182,11 +182,7 @@ class Background:
         low, high = self.model.bounds
         if math.isinf(low) and math.isinf(high):
             return False
-        ends = np.c_[self.model.intercept, self.model.intercept]
-        for term in self.model.terms:
-            curve, grid = term.curves[0], term.values
-            values = np.append(curve.outputs, curve.missing) if grid is None else np.asarray(grid)
-            ends[term.unit] += values.min(), values.max()
+        ends = self.model.sum_limits()
         rounding = 1e-6 * abs(ends).max()
         return bool(ends.min() < low - rounding or ends.max() > high + rounding)
 

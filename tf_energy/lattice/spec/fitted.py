@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -70,6 +71,25 @@ class FittedModel:
         shaped = {c for c, f in enumerate(self.features) if f.convexity or f.unimodality}
         shaped |= {column for pair in relations.dominances for column in pair}
         return shaped | {trust[1] for trust in relations.edgeworth + relations.trapezoid}
+
+    @property
+    def grids(self) -> list[np.ndarray]:
+        """The vertex values, or the factors, of each lattice."""
+        lattices = (term.values for term in self.terms if term.values is not None)
+        return [each.factors if isinstance(each, Factored) else each for each in lattices]
+
+    def numbers(self) -> np.ndarray:
+        """Returns the intercept, the grids and all curves, end to end."""
+        curves = [(c.keypoints, c.outputs, c.missing) for c in (*self.curves, *self.output_curves)]
+        arrays = [self.intercept, *self.grids, *itertools.chain(*curves)]
+        return np.concatenate(arrays, axis=None, dtype=float)
+
+    def sum_limits(self) -> np.ndarray:
+        """Returns `(units, 2)` lower and upper limits on the intercept plus the terms."""
+        limits = np.tile(self.intercept.astype(float)[:, None], 2)
+        for term in self.terms:
+            limits[term.unit] += term.limits()
+        return limits
 
     def scores(self, encoded: np.ndarray) -> np.ndarray:
         """Maps `(rows, features)` encoded rows to `(rows, outputs)` before the link."""

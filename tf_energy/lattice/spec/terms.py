@@ -8,6 +8,7 @@ import functools
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tf_energy.lattice.spec.kronecker_rules import KroneckerRules
 from tf_energy.lattice.spec.shapes import count_vertices
 
 
@@ -43,6 +44,11 @@ class Factored:
         """The vertices along each axis."""
         return (self.factors.shape[2],) * self.factors.shape[1]
 
+    def kronecker_weights(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """Returns the factors, scales and bias that `KroneckerRules` takes."""
+        products = len(self.factors)
+        return self.factors.T, np.full(products, products), 0.0
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         count_vertices("the model", self.shape)
         products = (functools.reduce(np.multiply.outer, each) for each in self.factors)
@@ -76,6 +82,14 @@ class Term:
     def features(self) -> tuple[int, ...]:
         """The feature on each axis."""
         return tuple(curve.feature for curve in self.curves)
+
+    def limits(self) -> tuple[float, float]:
+        """Returns a lower and an upper limit on its value, exact unless it is factored."""
+        if isinstance(self.values, Factored):
+            return KroneckerRules(()).limits(*self.values.kronecker_weights())
+        curve = self.curves[0]
+        values = np.r_[curve.outputs, curve.missing] if self.values is None else self.values
+        return values.min(), values.max()
 
     def scaled(self, scale: float) -> Term:
         """Returns a curve by itself, or a lattice with all its vertices, times a number."""

@@ -6,7 +6,7 @@ import importlib.util
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -104,8 +104,15 @@ def require_extra(owner: str, extra: str, *modules: str) -> None:
             raise ModuleNotFoundError(message, name=module)
 
 
-def check_format_version(owner: str, version: object, current: int) -> None:
-    """Refuses a stored Keras config of another version than `current`."""
+def check_format_version(owner: str, version: object, current: int | str) -> None:
+    """Refuses a stored file or config of another version than `current`."""
     if version != current:
-        allowed = f"{current} (if the file is newer, upgrade tf_energy)"
+        allowed = f"{current!r} (if the file is newer, upgrade tf_energy)"
         raise invalid("format_version", owner, allowed, version)
+
+
+def stored_arguments(owner: str, config: Mapping[str, object], current: int) -> dict:
+    """Returns a Keras config without its format version, which must be `current`."""
+    arguments = dict(config)
+    check_format_version(owner, arguments.pop("format_version", 1), current)
+    return arguments

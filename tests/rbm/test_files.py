@@ -121,7 +121,7 @@ def test_saving_never_loses_the_old_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("rbm_hdf5_file_format_version", "2.0.0", "'2.0.0'.*upgrade"),
+        ("rbm_hdf5_file_format_version", "2.0.0", "upgrade.*'2.0.0'"),
         ("rbm_hdf5_file_format_version", None, "another kind"),
         ("weights", None, "no dataset 'weights'"),
         ("weights", np.zeros((3, 2)), r"`weights`.*\(2, 3\)"),

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_energy import _tables
-from tf_energy._checks import check_format_version, invalid
+from tf_energy._checks import invalid, stored_arguments
 from tf_energy._losses import Link
 from tf_energy._runtime.distribution import Distribution
 from tf_energy._runtime.internals import FeatureColumn
@@ -109,8 +109,8 @@ class _EncodingsLayer(keras.Layer):
     @classmethod
     def from_config(cls, config: State) -> Self:
         """Returns the layer that `get_config` described."""
-        arguments = keras.saving.deserialize_keras_object(dict(config))
-        check_format_version(cls.__name__, arguments.pop("format_version"), FORMAT_VERSION)
+        arguments = stored_arguments(cls.__name__, config, FORMAT_VERSION)
+        arguments = keras.saving.deserialize_keras_object(arguments)
         return cls([Encoding(**each) for each in arguments.pop("encodings")], **arguments)
 
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy._checks import check_format_version, invalid
+from tf_energy._checks import invalid, stored_arguments
 from tf_energy._losses import Link, PointwiseLoss, Tweedie
 from tf_energy._runtime.records import State
 
@@ -109,9 +109,7 @@ class Trees(keras.Layer):
     @classmethod
     def from_config(cls, config: State) -> Self:
         """Returns the layer that `get_config` described, with empty tables."""
-        arguments = dict(config)
-        check_format_version(cls.__name__, arguments.pop("format_version"), FORMAT_VERSION)
-        return cls(**arguments)
+        return cls(**stored_arguments(cls.__name__, config, FORMAT_VERSION))
 
     @classmethod
     def from_xgboost(cls, boosters: Sequence[Booster], categories: Sequence[int]) -> Self:

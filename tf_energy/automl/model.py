@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_energy._checks import check_format_version
+from tf_energy._checks import stored_arguments
 from tf_energy._losses import Link
 from tf_energy.adanet.ensemble import Mixture
 from tf_energy.adanet.preprocessing import ColumnCodes, Encoding, NetworkInput
@@ -203,7 +203,6 @@ class TableEnsemble(TableModel):
     @classmethod
     def from_config(cls, config: Mapping[str, object], custom_objects: object = None) -> Self:
         """Returns a model that is ready for the weights of the one that gave this config."""
-        check_format_version(cls.__name__, config.get("format_version"), FORMAT_VERSION)
-        arguments = keras.saving.deserialize_keras_object(dict(config))
-        del arguments["format_version"]
+        arguments = stored_arguments(cls.__name__, config, FORMAT_VERSION)
+        arguments = keras.saving.deserialize_keras_object(arguments)
         return cls(**arguments.pop("layers"), **arguments)

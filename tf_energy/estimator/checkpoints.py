@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from filelock import FileLock
 
-from tf_energy._checks import brief, invalid
+from tf_energy._checks import brief, check_format_version, invalid
 from tf_energy._files import atomic_path
 from tf_energy._runtime import records
 from tf_energy._runtime.records import State
@@ -99,11 +99,7 @@ def load(folder: Path) -> State | None:
         ) from error
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(f"{path} is not a tf_energy checkpoint. Use another `model_dir`.")
-    if (version := state.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}. A newer tf_energy wrote it: upgrade to open it."
-        )
+    check_format_version(str(path), state.get("format_version"), FORMAT_VERSION)
     return state
 
 

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 import keras
 import numpy as np
 
-from tf_energy._checks import check_format_version
+from tf_energy._checks import stored_arguments
 
 FORMAT_VERSION = 1
 
@@ -61,10 +61,7 @@ class Configurable:
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> Self:
         """Returns a new object with the arguments that `get_config` gave."""
-        arguments = dict(config)
-        version = arguments.pop("format_version", FORMAT_VERSION)
-        check_format_version(cls.__name__, version, FORMAT_VERSION)
-        return cls(**arguments)
+        return cls(**stored_arguments(cls.__name__, config, FORMAT_VERSION))
 
     def _argument(self, name: str) -> object:
         return getattr(self, name)

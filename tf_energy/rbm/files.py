@@ -15,7 +15,7 @@ import h5py
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tf_energy._checks import brief, invalid
+from tf_energy._checks import check_format_version, invalid
 from tf_energy._files import atomic_path
 from tf_energy.rbm import layers as units
 from tf_energy.rbm.alphabets import Labels, letters_of
@@ -142,7 +142,7 @@ def check_storable(layer: Layer, argument: str, owner: str) -> None:
 
 def read_model(file: h5py.Group, layer_types: Iterable[type[Layer]]) -> RBM:
     """Reads what `write_model` wrote."""
-    check_version(file, _VERSION_KEY, FORMAT_VERSION)
+    check_format_version("the model", read_text(file, _VERSION_KEY), FORMAT_VERSION)
     kind = _named(file, "rbm_type", KINDS)
     names = ("visible_par", "hidden_par", "weights", *kind.gauge_names)
     stored = {name: read_array(file, name) for name in names}
@@ -189,15 +189,6 @@ def read_text(file: h5py.Group, name: str) -> str:
     if dataset.shape != () or not h5py.check_string_dtype(dataset.dtype):
         raise invalid(name, "the file", "a string", dataset.dtype)
     return dataset.asstr("utf-8")[()]
-
-
-def check_version(file: h5py.Group, name: str, known: str) -> None:
-    """Raises unless the string `name` holds the version that this release reads."""
-    if (version := read_text(file, name)) != known:
-        raise ValueError(
-            f"its format version is {brief(version)}, and this release reads {known!r}. "
-            "If the file is newer, upgrade tf_energy."
-        )
 
 
 def _dataset(file: h5py.Group, name: str) -> h5py.Dataset:

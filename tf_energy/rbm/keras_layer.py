@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, NotRequired, Self, TypedDict, cast
+from typing import Any, NotRequired, Self, TypedDict
 
 import keras
 import tensorflow as tf
 
-from tf_energy._checks import check_choice, check_format_version, invalid
+from tf_energy._checks import check_choice, invalid, stored_arguments
 from tf_energy.rbm import files
 from tf_energy.rbm.alphabets import Labels
 from tf_energy.rbm.layers import Layer, Potts
@@ -103,10 +103,9 @@ class KerasLayer(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, object]) -> Self:
-        options = dict(config)
-        check_format_version(_STORED, options.pop("format_version", None), FORMAT_VERSION)
-        kind = files.KINDS[check_choice("kind", _STORED, str(options.pop("kind")), files.KINDS)]
-        layers = (cast(_LayerConfig, options.pop(side)) for side in ("visible", "hidden"))
+        options = stored_arguments(_STORED, config, FORMAT_VERSION)
+        kind = files.KINDS[check_choice("kind", _STORED, options.pop("kind"), files.KINDS)]
+        layers = (options.pop(side) for side in ("visible", "hidden"))
         return super().from_config({"model": kind(*map(_blank, layers)), **options})
 
     def _model(self) -> RBM:

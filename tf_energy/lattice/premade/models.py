@@ -13,7 +13,12 @@ import tensorflow as tf
 from keras import ops
 from numpy.typing import DTypeLike
 
-from tf_energy._checks import check_choice, check_format_version, check_integer, invalid
+from tf_energy._checks import (
+    check_choice,
+    check_integer,
+    invalid,
+    stored_arguments,
+)
 from tf_energy._losses import Link
 from tf_energy._runtime import require_tensorflow
 from tf_energy._runtime.compiler import Nested
@@ -264,9 +269,7 @@ class PremadeModel(LatticeModel):
         cls, config: Mapping[str, object], custom_objects: Mapping[str, type] | None = None
     ) -> Self:
         """Returns an untrained model with the arguments that `get_config` gave."""
-        arguments: dict = dict(config)
-        version = arguments.pop("format_version", FORMAT_VERSION)
-        check_format_version(cls.__name__, version, FORMAT_VERSION)
+        arguments = stored_arguments(cls.__name__, config, FORMAT_VERSION)
         described = arguments.pop("model_config")
         return cls(cls.config_class.from_config(described, custom_objects), **arguments)
 

@@ -14,7 +14,7 @@ import h5py
 import keras
 import numpy as np
 
-from tf_energy._checks import brief, invalid
+from tf_energy._checks import brief, check_format_version, invalid
 from tf_energy.rbm import files
 from tf_energy.rbm.data import Data
 from tf_energy.rbm.model import RBM
@@ -134,7 +134,7 @@ class CheckpointFile:
 
     def _check_run(self, group: h5py.Group) -> None:
         state = self._state
-        files.check_version(group, "format_version", FORMAT_VERSION)
+        check_format_version("the run", files.read_text(group, "format_version"), FORMAT_VERSION)
         run = json.loads(files.read_text(group, "run"))
         done = files.read_array(group, "progress")[0]
         if run["method"] != state.method:

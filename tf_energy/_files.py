@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tf_energy._checks import invalid
+
 
 @contextlib.contextmanager
 def atomic_path(path: str | os.PathLike[str], overwrite: bool = True) -> Iterator[Path]:
@@ -20,6 +22,20 @@ def atomic_path(path: str | os.PathLike[str], overwrite: bool = True) -> Iterato
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
         partial = Path(folder, target.name)
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        flush_to_disk(partial)
         partial.replace(target)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Returns when a file's contents would survive a loss of power."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def local_folder(argument: str, owner: str, folder: str | os.PathLike[str]) -> Path:
+    """Returns the path of a folder, which need not exist, in which renaming is atomic."""
+    if not isinstance(folder, str | os.PathLike) or Path(folder).expanduser().is_file():
+        raise invalid(argument, owner, "the path of a folder", folder)
+    if "://" in (path := os.fspath(folder)):
+        raise invalid(argument, owner, "a local folder (copy its files afterwards)", path)
+    return Path(path).expanduser()

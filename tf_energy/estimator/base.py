@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tf_energy import serving
 from tf_energy._checks import check_limit, check_list, check_number, invalid
+from tf_energy._files import local_folder
 from tf_energy._progress import progress_bar
 from tf_energy._runtime import check_process, require_tensorflow
 from tf_energy._runtime.distribution import Distribution, check_role
@@ -154,7 +155,9 @@ class BaseEstimator(abc.ABC):
         seed = config.tf_random_seed if seed is None else seed
         self.config = dataclasses.replace(config, model_dir=folder, tf_random_seed=seed)
         self.head = head
-        self._folder = None if folder is None else checkpoints.local_folder(folder)
+        self._folder = (
+            None if folder is None else local_folder("model_dir", owner, folder).absolute()
+        )
         self._distribution = Distribution.resolve(self.config.train_distribute, trains=False)
         self._metric_fn = metric_fn
         self._seed = random.getrandbits(31) if seed is None else int(seed)

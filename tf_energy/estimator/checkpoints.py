@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import zipfile
 from collections.abc import Iterable, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from filelock import FileLock
 
-from tf_energy._checks import brief, check_format_version, invalid
+from tf_energy._checks import brief, check_format_version
 from tf_energy._files import atomic_path
 from tf_energy._runtime import records
 from tf_energy._runtime.records import State
@@ -35,14 +34,6 @@ class DifferentModelError(ValueError):
             f"`model_dir` holds a different model: {difference}. Nothing in it was changed. "
             "Use another `model_dir`, or the arguments that it was trained with."
         )
-
-
-def local_folder(model_dir: str | os.PathLike[str]) -> Path:
-    """Returns `model_dir` as an absolute path."""
-    folder = Path(model_dir).expanduser().absolute()
-    if "://" in os.fspath(model_dir) or folder.is_file():
-        raise invalid("model_dir", "the estimator", "a local folder", os.fspath(model_dir))
-    return folder
 
 
 def save(folder: Path, state: State, known: list[int] | None) -> list[int] | None:

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_energy._checks import best_of_search, invalid, refuse_pipeline
+from tf_energy._files import flush_to_disk, local_folder
 from tf_energy._runtime import require_tensorflow
 from tf_energy._tables import Table
 from tf_energy.serving import keras_models, saved_model
@@ -51,7 +52,10 @@ def export(
         '1'
     """
     require_tensorflow("SavedModel export")
-    base = _local_folder(base_dir)
+    base = local_folder("base_dir", "export", base_dir)
+    if set(os.fspath(base_dir)) & set("*?["):
+        allowed = "free of *, ? and [, which TensorFlow reads as a pattern when it loads"
+        raise invalid("base_dir", "export", allowed, os.fspath(base_dir))
     spec = _spec_of(best_of_search("export", model))
     if example is not None:
         spec = dataclasses.replace(spec, example=example)
@@ -104,25 +108,10 @@ def _check_model(spec: ServingSpec) -> None:
         spec.check()
 
 
-def _local_folder(base_dir: str | os.PathLike[str]) -> Path:
-    """Returns `base_dir` as a path, if versions can be published in it and loaded from it."""
-    if not isinstance(base_dir, str | os.PathLike) or os.path.isfile(base_dir):
-        raise invalid("base_dir", "export", "the path of a folder", base_dir)
-    path = os.fspath(base_dir)
-    if "://" in path:  # Object stores cannot rename a folder atomically.
-        raise invalid("base_dir", "export", "a local folder (copy the version afterwards)", path)
-    if set(path) & set("*?["):
-        allowed = "free of *, ? and [, which TensorFlow reads as a pattern when it loads"
-        raise invalid("base_dir", "export", allowed, path)
-    return Path(path).expanduser()
-
-
 def publish(folder: Path, base: Path) -> Path:
     """Renames `folder` to the next free version under `base`, and returns that path."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+    for path in filter(Path.is_file, folder.rglob("*")):
+        flush_to_disk(path)
     while True:
         taken = [int(name) for name in os.listdir(base) if name.isdecimal()]
         version = base / str(max(taken, default=0) + 1)

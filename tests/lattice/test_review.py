@@ -151,6 +151,19 @@ def test_other_models_are_reported(kind, tmp_path):
     assert expected in Page(tmp_path / "r.html").text
 
 
+def test_models_that_differ_only_in_the_output_curve_have_different_fingerprints(tmp_path):
+    table, labels = {"km": np.arange(30.0)}, np.arange(30.0) ** 2
+    config = lattice.configs.CalibratedLinearConfig(output_calibration=True)
+    fitted = lattice.premade.from_data(config, table, labels).fitted()
+    (curve,) = fitted.output_curves
+    doubled = dataclasses.replace(curve, outputs=2 * curve.outputs)
+    fingerprints = set()
+    for each in (fitted, dataclasses.replace(fitted, output_curves=(doubled,))):
+        lattice.report(each, table, labels, path := tmp_path / "r.html")
+        fingerprints.update(re.findall(r"fingerprint (\w{16})", Page(path).text))
+    assert len(fingerprints) == 2
+
+
 def test_counts_with_an_exposure_are_judged_and_drawn_as_rates(tmp_path):
     random = np.random.default_rng(0)
     exposure, young = random.lognormal(0, 1, 400), np.arange(400) % 2 == 0

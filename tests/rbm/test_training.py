@@ -208,6 +208,18 @@ def test_an_endless_reshuffled_dataset_goes_on_exactly(monkeypatch):
     assert_same(parts, whole)
 
 
+def test_an_endless_dataset_is_still_endless_behind_a_filter(monkeypatch):
+    monkeypatch.setattr(rbm.data, "WINDOW_ROWS", 16)
+    monkeypatch.setattr(rbm.arrays, "BLOCK_ENTRIES", 192)
+    rows = tf.data.Dataset.from_tensor_slices(BITS).repeat()
+    kept = rows.filter(lambda _: True).batch(4)
+    plain, filtered = binary(), binary()
+    assert rbm.data.Data(filtered.visible, kept, None, "pcd").endless  # Or training would hang.
+    train(plain, rows.batch(4), iters=9)
+    train(filtered, kept, iters=9)
+    assert_same(filtered, plain)
+
+
 def test_the_default_optimizer_moves_a_plain_model_like_a_centered_one(eager_updates):
     plain, v = random_model(rbm.Potts, rbm.dReLU), rbm.onehot_encode(CODES[:8], 3)
     centered = rbm.center(plain)

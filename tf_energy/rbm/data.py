@@ -13,6 +13,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_energy._checks import invalid
+from tf_energy._runtime import internals
 from tf_energy._runtime.batches import Batches, Feeder, row_order
 from tf_energy.rbm import arrays
 from tf_energy.rbm.alphabets import Labels, Sequences, codes_for, is_alignment
@@ -98,7 +99,7 @@ class Data:
             self._whole.weights[:] /= self._whole.weights.max()
         elif sample_weight is None:
             self._batches = self._batched(self.dataset)
-            self.endless = bool(self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+            self.endless = internals.is_endless(self.dataset)
         else:
             allowed = "None for a dataset, whose elements can be pairs (rows, weights)"
             raise invalid("sample_weight", owner, allowed, sample_weight)

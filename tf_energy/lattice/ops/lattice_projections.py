@@ -28,7 +28,7 @@ from tf_energy.lattice.ops.products import (
     multiplier,
     on_diagonals,
 )
-from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, Solver, on_columns, side_by_side
+from tf_energy.lattice.ops.solvers import DEFAULT_EFFORT, Solver, on_columns, stack_padded
 from tf_energy.lattice.spec.inequalities import TIGHT, as_matrix, nearest_solution
 from tf_energy.lattice.spec.lattice_rules import LatticeRules
 
@@ -120,8 +120,8 @@ class _MixedProjection:
         self._tie: Transform = lambda kernel: kernel
         if any(matrix.nnz != matrix.shape[0] for matrix in ties.values()):
             self._tie = multiplier([ties[rule] for rule in rules])
-        self._inwards = side_by_side([points[rule] for rule in rules])
-        self._depth = side_by_side([depths[rule] for rule in rules])
+        self._inwards = stack_padded([points[rule] for rule in rules], axis=1)
+        self._depth = stack_padded([depths[rule] for rule in rules], axis=1)
         self._per_depth = (self._depth > 0) / np.maximum(self._depth, TIGHT)
 
     def __call__(self, kernel: Tensor) -> Tensor:

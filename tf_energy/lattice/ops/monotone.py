@@ -31,6 +31,7 @@ from tf_energy.lattice.ops.backend import (
     widened,
 )
 from tf_energy.lattice.ops.products import column_sums
+from tf_energy.lattice.ops.solvers import stack_padded
 
 # Pooling a line takes time for the square of its length. Past this, an envelope stands in.
 _MAX_MEANS = 2**24
@@ -166,8 +167,7 @@ def order_pooling(pairs: np.ndarray) -> Transform | None:
             sets[(sets[:, a] <= sets[:, b]).all(axis=1)] for a, b in ((low, high), (high, low))
         )
         blocks.append(uppers[:, None] & lowers)
-    most = np.max([block.shape for block in blocks], axis=0)
-    padded = np.stack([np.pad(b, np.c_[0 * most, most - b.shape], "edge") for b in blocks], axis=2)
+    padded = stack_padded(blocks, axis=2, padding="edge")
     sets, index = np.unique(padded.reshape(-1, len(members)), axis=0, return_inverse=True)
     index = index.reshape(padded.shape[:3]).astype(np.int32)
     shares = sets / sets.sum(axis=1, keepdims=True)

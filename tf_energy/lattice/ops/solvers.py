@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from keras import ops
@@ -67,8 +68,8 @@ class Solver:
     ) -> None:
         matrices = [matrix for matrix, _ in systems]
         self.apply = multiplier(matrices)
-        self.steps = side_by_side([_step_sizes(matrix) for matrix in matrices])
-        self._floors = side_by_side([floors for _, floors in systems])
+        self.steps = stack_padded([_step_sizes(matrix) for matrix in matrices], axis=1)
+        self._floors = stack_padded([floors for _, floors in systems], axis=1)
         self.transposed = multiplier([taller(m, len(self._floors)).T for m in matrices])
         self._low, self._high = np.asarray(low, float), np.asarray(high, float)
         work = copies * sum(matrix.nnz for matrix in matrices)
@@ -128,10 +129,12 @@ def approach_on_members(rules: Sequence[Inequalities], effort: int = DEFAULT_EFF
     )
 
 
-def side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
-    """Returns vectors as the columns of a matrix, padded with zeros."""
-    rows = max(map(len, columns))
-    return np.stack([np.pad(column, (0, rows - len(column))) for column in columns], axis=1)
+def stack_padded(
+    arrays: Sequence[np.ndarray], axis: int = 0, padding: Literal["edge", "constant"] = "constant"
+) -> np.ndarray:
+    """Stacks arrays of one rank, each padded at its ends with zeros or with its last values."""
+    shape = np.max([array.shape for array in arrays], axis=0)
+    return np.stack([np.pad(a, np.c_[0 * shape, shape - a.shape], padding) for a in arrays], axis)
 
 
 def on_columns(chosen: Sequence[bool], transform: Transform) -> Transform:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import keras
 import numpy as np
@@ -22,6 +22,7 @@ from tf_energy.lattice.ops.gradients import normal_component, with_projected_gra
 from tf_energy.lattice.ops.linear_projections import order_approach
 from tf_energy.lattice.ops.monotone import monotone_pairs
 from tf_energy.lattice.ops.penalties import CURVE_ORDERS, curve_penalty
+from tf_energy.lattice.ops.solvers import stack_padded
 from tf_energy.lattice.premade.design import Amounts, Range
 from tf_energy.lattice.spec.calibrator_rules import CategoryRules, CurveRules
 from tf_energy.lattice.spec.features import Feature
@@ -221,13 +222,13 @@ class _Block:
         own = [features[column] for column in columns]
         self.columns, self.kind = np.array(columns, np.int32), _kind(own[0])
         parts = [np.split(places[c], [-len(features[c].keypoints)], axis=1) for c in columns]
-        offsets, outputs = (_stack(part) for part in zip(*parts, strict=True))
+        offsets, outputs = (stack_padded(part, padding="edge") for part in zip(*parts, strict=True))
         self.index = np.concatenate([offsets, outputs], axis=2)
         self._offsets, uses = offsets.shape[2], offsets.shape[1]
-        self._keypoints = _stack([feature.keypoints for feature in own])
+        self._keypoints = stack_padded([feature.keypoints for feature in own], padding="edge")
         self._is_real = np.zeros(self.index.shape, bool)
         self._is_real.flat[np.unique(self.index, return_index=True)[1]] = True
-        self._mean_weights = _stack([_mean_weights(f) for f in own], "constant")[:, None]
+        self._mean_weights = stack_padded([_mean_weights(f) for f in own])[:, None]
         self._categorical = np.array([[feature.categorical] for feature in own])
         curves = [_as_curve_rules(rules[column]) for column in columns]
         bounds = np.array([(curve.output_min, curve.output_max) for curve in curves])
@@ -420,13 +421,6 @@ def _as_curve_rules(rules: CurveRules | CategoryRules) -> CurveRules:
 
 def _order(feature: Feature) -> np.ndarray:
     return close_order("monotonicity", f"feature {feature.name!r}", feature.pairs)
-
-
-def _stack(
-    arrays: Sequence[np.ndarray], padding: Literal["edge", "constant"] = "edge"
-) -> np.ndarray:
-    shape = np.max([array.shape for array in arrays], axis=0)
-    return np.stack([np.pad(a, np.c_[0 * shape, shape - a.shape], padding) for a in arrays])
 
 
 def _logits(keypoints: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,7 +20,7 @@ from tf_energy._runtime import cached, internals
 from tf_energy._runtime.batches import Batches, DatasetReader, map_tables
 from tf_energy._runtime.compiler import Nested, NestedTensors, leaves
 from tf_energy._runtime.distribution import Distribution
-from tf_energy.estimator.user_code import call_with_declared, declares
+from tf_energy.estimator.user_code import call_with_declared
 
 T = TypeVar("T")
 # Raw `(rows, ...)` columns, and the `keras.Input`s that stand for them.
@@ -176,7 +177,7 @@ def open_input(source: Input, distribution: Distribution | None = None) -> tf.da
 
 def reads_own_shard(source: Input) -> bool:
     """Whether each worker gets different rows from `source`, as opposed to all the same."""
-    return callable(source) and declares(source, "input_context")
+    return callable(source) and "input_context" in inspect.signature(source).parameters
 
 
 def is_endless(data: tf.data.Dataset | Arrays) -> bool:

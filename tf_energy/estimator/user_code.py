@@ -13,11 +13,6 @@ import numpy as np
 T = TypeVar("T")
 
 
-def declares(function: Callable[..., object], name: str) -> bool:
-    """Whether `function` has a parameter called `name`."""
-    return name in inspect.signature(function).parameters
-
-
 def call_with_declared(function: Callable[..., T], **offered: object) -> T:
     """Calls `function` with those of the keyword arguments that it can take."""
     parameters = inspect.signature(function).parameters

@@ -118,3 +118,19 @@ def test_class_ids_suit_categorical_crossentropy():
     member = only_member(model, estimator.MultiClassHead(3), batches(features, np.full(8, 2)))
     logits = member(features).numpy()[0]
     np.testing.assert_allclose(logits - logits[0], [0, 0, 1], atol=1e-5)
+
+
+def test_logits_fn_picks_among_a_members_outputs():
+    inputs = keras.Input((1,))
+    outputs = {name: keras.layers.Rescaling(k)(inputs) for name, k in {"a": 2.0, "b": 3.0}.items()}
+    member = adanet.AutoEnsembleSubestimator(keras.Model(inputs, outputs), prediction_only=True)
+    fitted = adanet.AutoEnsembleEstimator(
+        estimator.RegressionHead(),
+        {"fixed": member},
+        2,
+        ensemblers=[adanet.ensemble.MeanEnsembler()],
+        logits_fn=lambda predictions: predictions["b"],
+        max_iterations=1,
+        config=PLAIN,
+    ).train(labelled([1.0]))
+    assert next(fitted.predict(labelled([1.0]).take(1)))["predictions"] == pytest.approx(3)

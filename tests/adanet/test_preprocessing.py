@@ -84,3 +84,15 @@ def test_labels_that_are_each_constant_do_not_diverge():
         estimator.RegressionHead(2), adanet.simple_dnn.Generator(), 2, config=PLAIN
     )
     assert np.isfinite(search.train(rows, steps=2).history["loss"]).all()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_simple_dnn_takes_named_and_hashed_columns_and_drops_out_only_in_training():
+    table, labels = raw_table()
+    columns = ["stamp", tf.feature_column.categorical_column_with_hash_bucket("town", 50)]
+    generator = adanet.simple_dnn.Generator(columns, initial_num_layers=1, dropout=0.1)
+    options = {"max_iterations": 1, "seed": 0, "config": PLAIN}
+    search = adanet.Estimator(estimator.RegressionHead(), generator, 200, **options)
+    found = predictions(search.train(estimator.Arrays(table, labels)), table)
+    np.testing.assert_array_equal(predictions(search, table.assign(income=0.0)), found)
+    assert np.std(found - labels) < 1100  # The income, which it cannot see, accounts for 1,000.

@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 from tests.estimator.problems import PLAIN
 from tf_energy import estimator
@@ -42,3 +43,19 @@ def test_probabilities_are_refused_as_logits():
         estimator.Estimator(model, estimator.RegressionHead(), config=PLAIN).train(data)
     with pytest.raises(ValueError, match="without a final sigmoid"):
         estimator.Estimator(model, estimator.BinaryClassHead(), config=PLAIN).train(data, steps=1)
+
+
+def test_a_list_of_features_and_several_heads_reopen_from_a_checkpoint(tmp_path):
+    def build(features):
+        joined = keras.layers.Concatenate()(list(features))
+        return keras.Model(features, {n: keras.layers.Dense(1)(joined) for n in ("sum", "gap")})
+
+    def opened():
+        heads = [estimator.RegressionHead(name=name) for name in ("sum", "gap")]
+        options = {"optimizer": keras.optimizers.SGD(0.3), "model_dir": tmp_path, "config": PLAIN}
+        return estimator.Estimator(build, estimator.MultiHead(heads), **options)
+
+    a, b = np.random.default_rng(0).normal(size=(2, 64, 1)).astype("float32")
+    data = tf.data.Dataset.from_tensors(((a, b), {"sum": a + b, "gap": a - b}))
+    opened().train(data.repeat(), steps=60)
+    assert opened().evaluate(data)["loss"] < 1e-6

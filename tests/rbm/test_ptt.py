@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -96,3 +97,11 @@ def test_every_unit_type_trains_on_either_side(index, eager_updates):
     _, after, log_z = oracles.visible_law(model)
     assert not np.allclose(after, before)
     assert abs(state.log_partition - log_z) < 0.05
+
+
+def test_a_rate_that_outruns_the_reservoir_is_cut_and_log_z_stays_right():
+    data = clusters()
+    model = new_model(data)
+    state = rbm.ptt(model, data, iters=100, optimizer=keras.optimizers.Adam(3.0), **QUIET)
+    assert state.reservoir.step_factor.numpy() < 0.5
+    assert abs(state.log_partition - float(model.log_partition())) < 0.2

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy import optimize
 
 from tests.lattice import oracles
 from tf_energy import lattice
@@ -308,3 +309,37 @@ def test_the_constraints_of_a_factored_lattice_can_be_serialized():
     layer.build((None, 3))
     again = keras.constraints.deserialize(keras.constraints.serialize(layer.scale.constraint))
     assert np.array(again(np.float32([[-2, 0.25]]))).tolist() == [[-0.5, 0.25]]
+
+
+@pytest.mark.parametrize("parameterization", ["all_vertices", "kronecker_factored"])
+def test_the_frame_of_an_rtl_holds_its_outputs_at_the_corners(parameterization):
+    options = {"parameterization": parameterization, "kernel_initializer": "random_uniform"}
+    layer = layers.RTL(3, 2, **options)
+    outputs = layer(np.float32([[0, 0, 0], [1, 1, 1]]))
+    np.testing.assert_allclose(layer.to_frame().iloc[[0, -1]], outputs, atol=1e-6)
+
+
+def test_containers_know_their_output_shapes():
+    curves = layers.ParallelCombination([layers.PWLCalibration([0.0, 1.0]) for _ in range(3)])
+    assert curves.compute_output_shape((None, 3)) == (None, 3)
+    item = keras.Sequential([keras.Input((3,)), layers.Linear(3)])
+    assert layers.Aggregation(item).compute_output_shape((None, 5, 3)) == (None, 1)
+
+
+def test_a_long_order_of_categories_is_restored_near_its_isotonic_fit():
+    pairs = [(code, code + 1) for code in range(39)]
+    values = np.arange(40) / 40 + np.random.default_rng(0).normal(0, 0.1, 40)
+    constraint = lattice.categorical_calibration_layer.CategoricalCalibrationConstraints
+    restored = np.ravel(constraint(monotonicities=pairs)(np.float32(values)[:, None]))
+    assert (np.diff(restored) >= 0).all()
+    np.testing.assert_allclose(restored, optimize.isotonic_regression(values).x, atol=0.02)
+
+
+def test_constraints_are_asserted_inside_a_graph():
+    layer = layers.Linear(2, monotonicities=[1, 1])
+    layer.build((None, 2))
+    check = tf.function(lambda: len(layer.assert_constraints()), autograph=False)
+    assert check() == 1
+    layer.kernel.value.assign([[-1.0], [1.0]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="increasing"):
+        check()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import itertools
 import math
 import os
 import random
@@ -301,8 +302,8 @@ class BaseEstimator(abc.ABC):
                     raise invalid("predict_keys", "predict", f"among {list(found)}", predict_keys)
                 block = {key: np.asarray(found[key]) for key in wanted or found}
                 if yield_single_examples:
-                    for row in zip(*block.values(), strict=True):
-                        yield dict(zip(block, row, strict=True))
+                    rows = zip(*block.values(), strict=True)
+                    yield from map(dict, map(zip, itertools.repeat(tuple(block)), rows))
                 else:
                     yield block
 

@@ -101,7 +101,7 @@ def test_evaluate_follows_new_weights():
     assert model.evaluate(table, labels, verbose=0) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("vocabulary", [[0, 1], [1, 0]])
+@pytest.mark.parametrize("vocabulary", [[0, 1], [1, 0], [0, 2]])
 def test_a_flag_of_gaps_may_be_a_categorical_feature_too(vocabulary):
     features = [
         configs.FeatureConfig("x", is_missing_name="lost"),

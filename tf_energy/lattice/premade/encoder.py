@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import TypeGuard
 
 import keras
@@ -54,6 +54,8 @@ class Encoder:
         self._precise = [f.name for f in features if f.needs_float64 and not f.categorical]
         self.dtype = "float64" if self._precise else model_dtype
         self._takes_raw_matrix = not any(f.vocabulary for f in features)
+        flags = {f.missing_flag for f in features}
+        self._coded_flags = {f.name for f in features if f.name in flags and f.vocabulary}
 
     @property
     def encoded_spec(self) -> tf.TypeSpec:
@@ -150,7 +152,10 @@ class Encoder:
                 check_column_shape(feature.name, column.shape)
             else:
                 column = keras.ops.convert_to_numpy(column) if is_tensor else column
-                column = feature.encode(read_column(feature.name, column)).astype(self.dtype)
+                raw = read_column(feature.name, column)
+                column = feature.encode(raw).astype(self.dtype)
+                if feature.name in self._coded_flags:
+                    column[np.isnan(column) & (abs(raw.numbers()) > 0)] = len(feature.keypoints)
             columns.append(keras.ops.reshape(keras.ops.convert_to_tensor(column, self.dtype), [-1]))
         return keras.ops.stack(columns, axis=1)
 
@@ -180,7 +185,7 @@ class Encoder:
         for (_, looked_up), members in groups.items():
             block = tf.stack(list(members.values()))
             if looked_up:
-                block = _codes(block, [self.features[index] for index in members])
+                block = _codes(block, [self.features[i] for i in members], self._coded_flags)
             blocks.append(tf.cast(block, self.dtype))
         order = np.argsort([index for members in groups.values() for index in members])
         rows = blocks[0] if len(blocks) == 1 else tf.gather(tf.concat(blocks, 0), order)
@@ -213,21 +218,26 @@ def _viewed(matrix: Tensor, dtype: str) -> Tensor:
     return bits if ON_TENSORFLOW else tf.reshape(bits, [-1, 2 * matrix.shape[1]])
 
 
-def _codes(block: tf.Tensor, features: Sequence[Feature]) -> tf.Tensor:
-    """The bucket codes of `(features, batch)` categories, as `Feature.encode` finds them."""
+def _codes(block: tf.Tensor, features: Sequence[Feature], flags: Set[str]) -> tf.Tensor:
+    """The bucket codes of `(features, batch)` categories, as `Feature.encode` finds them.
+
+    An unseen number that sets one of the `flags` gets a code past the last, so that it stays set.
+    """
     codes = look_up(block, [feature.known for feature in features])
-    if not any(feature.steps for feature in features):
+    special = [row for row, f in enumerate(features) if f.steps or f.name in flags]
+    if not special or block.dtype == tf.string:
         return codes
     rows = tf.unstack(codes)
-    for row, feature in enumerate(features):
+    for row in special:
+        feature, sizes = features[row], tf.cast(block[row], tf.float64)
+        unseen = (rows[row] < 0) & tf.equal(sizes, sizes) & tf.not_equal(sizes, ABSENT_ID)
         if feature.steps:
             midpoints, ranked = feature.steps
-            sizes = tf.cast(block[row], tf.float64)
             below = count_below(sizes[None], midpoints[None])[0]
-            unseen = (rows[row] < 0) & tf.equal(sizes, sizes) & tf.not_equal(sizes, ABSENT_ID)
-            unseen &= ~_is_default(feature, sizes)
             nearest = tf.gather(ranked.astype(np.int32), below)
-            rows[row] = tf.where(unseen, nearest, rows[row])
+            rows[row] = tf.where(unseen & ~_is_default(feature, sizes), nearest, rows[row])
+        else:
+            rows[row] = tf.where(unseen & tf.not_equal(sizes, 0), len(feature.keypoints), rows[row])
     return tf.stack(rows)
 
 

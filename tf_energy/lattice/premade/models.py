@@ -13,12 +13,7 @@ import tensorflow as tf
 from keras import ops
 from numpy.typing import DTypeLike
 
-from tf_energy._checks import (
-    check_choice,
-    check_integer,
-    invalid,
-    stored_arguments,
-)
+from tf_energy._checks import check_choice, check_integer, invalid, stored_arguments
 from tf_energy._losses import Link
 from tf_energy._runtime import require_tensorflow
 from tf_energy._runtime.compiler import Nested

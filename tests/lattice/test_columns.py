@@ -118,6 +118,8 @@ def test_from_data_refuses_what_would_train_a_wrong_model():
     table, labels = credit()
     with pytest.raises(ValueError, match=r"labels.*row 3"):
         from_data(credit_config(), table, np.where(table.index == 3, np.nan, labels))
+    with pytest.raises(ValueError, match=r"`labels` of from_data must be numbers; got .*'paid'"):
+        from_data(credit_config(), table, np.where(table.index % 2, "paid", "late"))
     with pytest.raises(ValueError, match=r"free of the label.*'target'"):
         from_data(credit_config(), table.assign(target=labels), labels)
     with pytest.raises(ValueError, match=r"noise.*inf"):

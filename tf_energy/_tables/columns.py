@@ -105,7 +105,7 @@ class Column:
         values, codes = self.factorized()
         return dataclasses.replace(self, values=values, codes=np.where(rows, -1, codes))
 
-    def numbers(self) -> np.ndarray:
+    def numbers(self, owner: str = "the input", allowed: str = "numbers or gaps") -> np.ndarray:
         """Returns the rows as numbers: NaN for a gap, seconds for a time. Words are an error."""
         if self.codes is None and self.values.dtype != object:
             return parse_numbers(self.values)[0]
@@ -116,8 +116,8 @@ class Column:
                 unread &= np.isin(np.arange(len(values)), self.codes)
             if unread.any():
                 kind = _kind_of_text(values)
-                allowed = "numbers or gaps" if kind == "text" else f"{_PLURALS[kind]}, or gaps"
-                raise invalid(self.name, "the input", allowed, pd.unique(values[unread]).tolist())
+                wanted = allowed if kind == "text" else f"{_PLURALS[kind]}, or gaps"
+                raise invalid(self.name, owner, wanted, pd.unique(values[unread]).tolist())
             return numbers
 
         return self.map(parse)

@@ -176,7 +176,7 @@ def check_column_shape(name: str, shape: Sequence[int | None]) -> None:
 def check_finite(argument: str, owner: str, values: ArrayLike) -> np.ndarray:
     """Returns labels or sample weights as a numeric array, refusing gaps and infinities."""
     array = values if np.ma.isMaskedArray(values) else np.asarray(values)
-    parsed = read_column(argument, np.ravel(array)).numbers().reshape(np.shape(array))
+    parsed = read_column(argument, np.ravel(array)).numbers(owner, "numbers").reshape(array.shape)
     if not (finite := np.isfinite(parsed)).all():
         place = tuple(np.argwhere(~np.atleast_1d(finite))[0])
         allowed = f"finite, with no NaN or gap (see row {place[0]})"

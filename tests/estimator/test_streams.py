@@ -1,11 +1,12 @@
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tf_energy import estimator
 from tf_energy._runtime.distribution import Distribution
-from tf_energy.estimator.streams import Stream
+from tf_energy.estimator.streams import InputPosition, Stream
 
 
 def take(stream, count):
@@ -39,3 +40,18 @@ def test_arrays_give_every_row_once_an_epoch_from_any_position(rows, size, posit
     stream = Stream(arrays, Distribution())
     stream.seek(position)
     assert take(stream, 2 * rows) == whole[position:]
+
+
+def test_a_position_stored_by_the_first_release_fits_a_table_with_gaps():
+    table = pd.DataFrame(
+        {
+            "n": pd.array([1, None, 3], "Int64"),
+            "f": pd.array([True, False, None], "boolean"),
+            "t": pd.Series([np.nan, "a", "b"], dtype=object),
+        }
+    )
+    stored = "d5ab3381172e8c9b0599fb78d3647fbbb608a089ba9d005b99191129243f3a98"
+    position = InputPosition(Distribution(), 3)
+    position.stored = {"fingerprint": stored, "position": 13, "is_partway": True}
+    assert position.open(estimator.Arrays(table, [0, 1, 0]), resumed=False).position == 13
+    assert position.open(estimator.Arrays(table, [1, 1, 0]), resumed=False).position == 0

@@ -114,9 +114,10 @@ class Arrays:
         shuffle: bool = True,
         seed: int = 0,
     ) -> None:
+        self._given: dict[str, ArrayLike] = {}
         if (names := _tables.column_names(features)) is not None:
-            columns = map(_as_feature, names, _tables.select(features, names))
-            features = dict(zip(names, columns, strict=True))
+            self._given = dict(zip(names, _tables.select(features, names), strict=True))
+            features = {name: _as_feature(name, column) for name, column in self._given.items()}
         elif isinstance(features, list | tuple):
             features = [np.asarray(column) for column in features]
         else:
@@ -135,6 +136,11 @@ class Arrays:
     def first_rows(self, batches: int | None) -> Examples:
         """Returns the rows of so many batches from the top, or all the rows."""
         return self.table.take(slice(batches and batches * self.batch_size))
+
+    def as_given(self) -> Examples:
+        """Returns the table with each named column as NumPy converts the caller's own."""
+        columns = {name: np.asarray(column) for name, column in self._given.items()}
+        return self.table._replace(features=columns or self.table.features)
 
 
 Input: TypeAlias = tf.data.Dataset | Arrays | Callable[..., tf.data.Dataset | Arrays]

@@ -58,13 +58,19 @@ class Stream:
             table, self._feeder = data.table, Feeder(self._draw(data))
             if data.epochs:
                 self.length = math.ceil(data.epochs * table.rows / data.batch_size)
-            self.sample.append(table.take(row_order(table.rows, [data.seed, 0])[:sample_rows]))
+            self._sampled = row_order(table.rows, [data.seed, 0])[:sample_rows].copy()
+            self.sample.append(table.take(self._sampled))
         else:
             batches = self._read_pass(data)
             self._feeder = Feeder(itertools.chain(self._read_sample(batches, sample_rows), batches))
-        first = leaves(self.sample[0].take(slice(64)))
-        text = repr([np.asarray(column).tolist() for column in first])
-        self.fingerprint = hashlib.sha256(text.encode()).hexdigest()
+        self.fingerprint = _fingerprint(self.sample[0])
+
+    def matches(self, fingerprint: str | None) -> bool:
+        """Whether a stored fingerprint is that of this input."""
+        if fingerprint in (self.fingerprint, None) or self._arrays is None:
+            return fingerprint == self.fingerprint
+        # A checkpoint of release 0.1.0 spells each gap as the caller's column did.
+        return fingerprint == _fingerprint(self._arrays.as_given().take(self._sampled))
 
     def sample_blocks(self) -> Iterator[Examples]:
         """Yields this worker's share of the sample."""
@@ -129,6 +135,11 @@ class Stream:
             yield Batches(arrays.table, indices, padded_size(rows))
 
 
+def _fingerprint(table: Examples) -> str:
+    text = repr([np.asarray(column).tolist() for column in leaves(table.take(slice(64)))])
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 class InputPosition:
     """Where training left its input, so that the next `train` goes on from there.
 
@@ -148,7 +159,7 @@ class InputPosition:
         if live and not resumed and not callable(input_fn):
             return live
         stream, earlier = Stream(input_fn, self._distribution, self._sample_rows), self.get_state()
-        is_same = self._distribution.on_chief(lambda: stream.fingerprint == earlier["fingerprint"])
+        is_same = self._distribution.on_chief(lambda: stream.matches(earlier["fingerprint"]))
         goes_on = is_same and earlier["is_partway"]
         if live and not resumed and goes_on:
             return live

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -71,6 +72,41 @@ def test_weights_splits_and_short_batches_act_as_in_plain_keras():
         history = model.fit(TABLE, classes, 50, epochs=2, verbose=0, **options).history
         runs.append([*np.ravel(list(history.values())), int(model.optimizer.iterations)])
     assert runs[0] == pytest.approx(runs[1], abs=2e-3)
+
+
+@pytest.mark.parametrize("class_weight", [{"1": 3}, pd.Series({1: 3.0})])
+def test_class_weights_may_come_from_json_or_pandas(class_weight):
+    model, classes = compiled(), (np.median(LABELS) < LABELS).astype(int)
+    expected = np.mean((1 + 2 * classes) * (model.predict(TABLE)[:, 0] - classes) ** 2)
+    history = model.fit(TABLE, classes, 256, class_weight=class_weight, verbose=0).history
+    assert history["loss"] == pytest.approx([expected], rel=1e-4)
+
+
+def test_binary_cross_entropy_refuses_classes_1_and_2_in_rows_that_count():
+    model, classes = credit_model(), 1 + (np.median(LABELS) < LABELS)
+    model.compile("sgd", keras.losses.BinaryCrossentropy(from_logits=True))
+    with pytest.raises(ValueError, match=r"`y` of fit must be from 0 to 1.*\[1, 2\]"):
+        model.fit(TABLE, classes)
+    assert model.test_on_batch(TABLE, classes, 2 - classes) >= 0
+
+
+def test_a_py_dataset_may_hold_frames(model):
+    class Frames(keras.utils.PyDataset):
+        num_batches, epochs, labels = 2, 0, pd.Series(LABELS)
+
+        def __getitem__(self, index):
+            return TABLE[128 * index :][:128], self.labels[128 * index :][:128]
+
+        def on_epoch_end(self):
+            self.epochs += 1
+
+    history = model.fit(frames := Frames(), epochs=2, validation_data=Frames(), verbose=0).history
+    assert frames.epochs >= 2
+    errors = model.predict(frames, verbose=0)[:, 0] - LABELS
+    assert history["val_loss"][1] == pytest.approx(np.mean(errors**2), rel=1e-4)
+    frames.labels = frames.labels.mask(frames.labels.index == 200)
+    with pytest.raises(ValueError, match="NaN or infinite label"):
+        model.evaluate(frames, verbose=0)
 
 
 def test_short_unshuffled_epochs_go_on_through_the_table(model):
@@ -142,6 +178,7 @@ def test_generators_and_single_batches_report_the_loss_of_the_predictions(model)
     weights = np.linspace(0, 2, 256)
     for step in (model.test_on_batch, model.train_on_batch):
         logs = step(TABLE, LABELS, weights, return_dict=True)
+        assert type(logs["loss"]) is float
         assert logs["loss"] == pytest.approx(np.mean(weights * errors**2), rel=1e-4)
     assert not np.allclose(model.predict(TABLE)[:, 0] - LABELS, errors)
 
@@ -157,6 +194,11 @@ def test_ordinary_slips_are_named(model):
         (lambda: model.fit(TABLE, LABELS, steps_per_epoch=-1), "`steps_per_epoch` of fit"),
         (lambda: model.fit(TABLE, LABELS, validation_steps=2.5), "`validation_steps` of fit"),
         (lambda: model.evaluate(TABLE, LABELS, steps=2.5), "`steps` of evaluate"),
+        (lambda: model.fit(TABLE, LABELS, validation_data=TABLE), "`validation_data` of fit"),
+        (lambda: model.fit(TABLE, LABELS, class_weight="balanced"), "`class_weight` of fit"),
+        (lambda: model.fit(TABLE, LABELS, class_weight={"yes": 9}), "by class number"),
+        (lambda: model.save("model.pkl"), "filepath=model.pkl"),
+        (lambda: lattice.premade.from_data(type(lone)(), batches(), None), "sample of the dataset"),
         (lambda: lattice.premade.from_data(lone, TABLE, LABELS), "a list of FeatureConfig"),
         (lambda: lattice.premade.from_data(type(lone)(), "table.csv", LABELS), "a DataFrame"),
     ]:

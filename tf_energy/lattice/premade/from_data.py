@@ -82,6 +82,8 @@ def from_data(
     ['own', 'rent']
     """
     kind = model_class("config", "from_data", config)
+    if isinstance(features, tf.data.Dataset):
+        raise invalid("features", "from_data", "a table, such as a sample of the dataset", features)
     targets = check_finite("labels", "from_data", labels)
     if not targets.size or targets.ndim not in (1, 2):
         raise invalid("labels", "from_data", "of shape (rows,) or (rows, units)", targets.shape)

@@ -110,8 +110,13 @@ class TableModel(keras.Model):
         """As `keras.Model.fit`. `x` is a table or a dataset of batched tables."""
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
         given |= self._encoded("fit", given)
-        if isinstance(held_out := given.get("validation_data"), list | tuple):
+        given["class_weight"] = trainer.check_class_weights("fit", given.get("class_weight"))
+        held_out = given.get("validation_data")
+        if isinstance(held_out, list | tuple) and len(held_out) in (2, 3):
             given["validation_data"] = self._arrays("validation_data", *held_out)
+        elif _is_table(held_out):
+            allowed = "(x, y), (x, y, sample_weight) or a dataset"
+            raise invalid("validation_data", "fit", allowed, held_out)
         else:
             given["validation_data"] = self._for_keras(held_out)
         fit = self._graphs.loop.fit if self._has_own_loop() and _suits_loop(given) else super().fit
@@ -140,6 +145,7 @@ class TableModel(keras.Model):
     ) -> Results:
         """As `keras.Model.train_on_batch`, for a table."""
         arrays = self._arrays("train_on_batch", x, y, sample_weight)
+        class_weight = trainer.check_class_weights("train_on_batch", class_weight)
         arrays = trainer.with_class_weights(arrays, class_weight)
         if not self._has_own_loop():
             return super().train_on_batch(*arrays, return_dict=return_dict)
@@ -259,10 +265,13 @@ class TableModel(keras.Model):
             targets.append(check_finite("sample_weight", owner, weights))
         arrays = self.encoder.pack(x), *(target.astype(self.dtype) for target in targets)
         trainer.count_rows(owner, arrays)
+        trainer.check_labels(owner, getattr(self, "loss", None), *targets)
         return arrays
 
     def _for_keras(self, x: object) -> object:
-        """Other back ends have no text, so a dataset is encoded before it reaches them."""
+        """Encodes what Keras cannot read: a `PyDataset`'s tables, and text on other back ends."""
+        if isinstance(x, keras.utils.PyDataset):
+            return _EncodedPyDataset(x, self.encoder)
         if ON_TENSORFLOW or not isinstance(x, tf.data.Dataset):
             return x
         return x.map(lambda *batch: self._checked(batch, is_tensorflow=True))
@@ -296,6 +305,7 @@ class TableModel(keras.Model):
     ) -> None:
         self._restore_rules()
         is_one_file = not (args or kwargs.get("max_shard_size") or kwargs.get("zipped") is False)
+        is_one_file &= os.fspath(filepath).endswith((".keras", ".h5", ".hdf5"))
         # Keras asks before it replaces a file without `overwrite`, and handles remote paths itself.
         if not is_one_file or not overwrite or "://" in os.fspath(filepath):
             write(filepath, overwrite, *args, **kwargs)
@@ -336,6 +346,24 @@ class _Graphs:
     def reader(self) -> DatasetReader:
         encode = self.model.encoder.encode
         return DatasetReader(lambda batch: encode(keras.utils.unpack_x_y_sample_weight(batch)[0]))
+
+
+class _EncodedPyDataset(keras.utils.PyDataset):
+    def __init__(self, source: keras.utils.PyDataset, encoder: Encoder) -> None:
+        super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
+        self._source, self._encoder = source, encoder
+        self.on_epoch_begin, self.on_epoch_end = source.on_epoch_begin, source.on_epoch_end
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._source.num_batches
+
+    def __getitem__(self, index: int) -> NestedTensors:
+        batch = self._source[index]
+        x, *targets = batch if isinstance(batch, tuple | list) else [batch]
+        targets = keras.tree.map_structure(np.asarray, [t for t in targets if t is not None])
+        trainer.refuse_gaps(targets)
+        return self._encoder.pack(x), *targets
 
 
 def _is_table(x: object) -> bool:

@@ -7,6 +7,7 @@ loop as Keras documents it: around the model's `train_step` and `test_step`, its
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import sys
@@ -16,6 +17,7 @@ from typing import Literal, TypeAlias
 
 import keras
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from tf_energy._checks import check_integer, check_number, invalid
@@ -195,7 +197,7 @@ class CompiledLoop:
 
             self._steps[key] = Steps(step, tables, results=model.get_metrics_result)
         results = self._steps[key](tables, {"": batches.indices})[1]
-        return tf.nest.map_structure(lambda x: x.numpy() if x.shape else float(x), results)
+        return tf.nest.map_structure(lambda x: x.numpy() if x.shape.rank else float(x), results)
 
     def _run_epoch(
         self,
@@ -263,6 +265,34 @@ def count_rows(owner: str, arrays: EncodedRows) -> int:
     return rows[0]
 
 
+def check_labels(
+    owner: str, loss: object, y: np.ndarray, weights: np.ndarray | None = None
+) -> None:
+    """Refuses classes such as 1 and 2, on which binary cross-entropy would fall without end."""
+    if type(loss) is keras.losses.BinaryCrossentropy or loss == "binary_crossentropy":
+        counted = y if weights is None else y[weights.reshape(len(y), -1).all(axis=1)]
+        if ((counted < 0) | (counted > 1)).any():
+            allowed = "from 0 to 1 for binary cross-entropy"
+            raise invalid("y", owner, allowed, np.unique(counted).tolist())
+
+
+def refuse_gaps(targets: NestedTensors) -> None:
+    """Refuses a batch's labels and weights unless they are finite."""
+    if not all(np.isfinite(target).all() for target in tf.nest.flatten(targets)):
+        raise ValueError(BAD_LABELS)
+
+
+def check_class_weights(owner: str, given: object) -> dict[int, float] | None:
+    """Returns a weight by class number. As in Keras, a number may be text, as JSON makes it."""
+    if given is None:
+        return None
+    if isinstance(given, Mapping | pd.Series):
+        weights = {k: check_number("class_weight", owner, w, 0) for k, w in given.items()}
+        with contextlib.suppress(TypeError, ValueError):
+            return {int(key): weight for key, weight in weights.items()}
+    raise invalid("class_weight", owner, "a dict or Series by class number", given)
+
+
 def with_class_weights(
     arrays: EncodedRows, class_weight: Mapping[int, float] | None
 ) -> EncodedRows:
@@ -307,8 +337,7 @@ def _as_tensors(
     for batches in source:
         if batches.starts_table:
             arrays = tf.nest.map_structure(np.asarray, batches.table)
-            if not all(np.isfinite(target).all() for target in tf.nest.flatten(arrays[1:])):
-                raise ValueError(BAD_LABELS)
+            refuse_gaps(arrays[1:])
             arrays = with_class_weights(arrays, class_weight)
             padded = [pad_rows(array, batches.capacity) for array in tf.nest.flatten(arrays)]
             table = tf.nest.pack_sequence_as(arrays, list(map(tf.constant, padded)))

@@ -39,3 +39,13 @@ def test_the_steps_of_premade_lib_find_an_interaction_too():
     trial.fit(table, y, epochs=10, verbose=0)
     premade_lib.set_crystals_lattice_ensemble(config, trial_config, trial)
     assert {"a", "d"} in map(set, config.lattices)
+
+
+def test_the_global_seed_does_not_move_the_arrangement():
+    x, noise = np.split(np.random.default_rng(0).normal(size=(600, 9)), [8], axis=1)
+    config = CalibratedLatticeEnsembleConfig(lattices="crystals", num_lattices=6, lattice_rank=2)
+    found = []
+    for seed in (1, 2):
+        keras.utils.set_random_seed(seed)
+        found.append(from_data(config, x, noise).model_config.lattices)
+    assert found[0] == found[1]

@@ -74,8 +74,8 @@ def test_weights_splits_and_short_batches_act_as_in_plain_keras():
     assert runs[0] == pytest.approx(runs[1], abs=2e-3)
 
 
-@pytest.mark.parametrize("class_weight", [{"1": 3}, pd.Series({1: 3.0})])
-def test_class_weights_may_come_from_json_or_pandas(class_weight):
+@pytest.mark.parametrize("class_weight", [{"1": 3}, pd.Series({1: 3.0}), {1: tf.constant(3)}])
+def test_class_weights_may_come_from_json_pandas_or_tensors(class_weight):
     model, classes = compiled(), (np.median(LABELS) < LABELS).astype(int)
     expected = np.mean((1 + 2 * classes) * (model.predict(TABLE)[:, 0] - classes) ** 2)
     history = model.fit(TABLE, classes, 256, class_weight=class_weight, verbose=0).history
@@ -85,8 +85,9 @@ def test_class_weights_may_come_from_json_or_pandas(class_weight):
 def test_binary_cross_entropy_refuses_classes_1_and_2_in_rows_that_count():
     model, classes = credit_model(), 1 + (np.median(LABELS) < LABELS)
     model.compile("sgd", keras.losses.BinaryCrossentropy(from_logits=True))
-    with pytest.raises(ValueError, match=r"`y` of fit must be from 0 to 1.*\[1, 2\]"):
-        model.fit(TABLE, classes)
+    for data in ((TABLE, classes), (batches(classes),)):
+        with pytest.raises(ValueError, match=r"`y` of binary .* from 0 to 1; got \[1.*, 2"):
+            model.fit(*data, verbose=0)
     assert model.test_on_batch(TABLE, classes, 2 - classes) >= 0
 
 
@@ -107,6 +108,7 @@ def test_a_py_dataset_may_hold_frames(model):
     frames.labels = frames.labels.mask(frames.labels.index == 200)
     with pytest.raises(ValueError, match="NaN or infinite label"):
         model.evaluate(frames, verbose=0)
+    assert model.predict(frames, verbose=0).shape == (256, 1)
 
 
 def test_short_unshuffled_epochs_go_on_through_the_table(model):
@@ -197,6 +199,7 @@ def test_ordinary_slips_are_named(model):
         (lambda: model.fit(TABLE, LABELS, validation_data=TABLE), "`validation_data` of fit"),
         (lambda: model.fit(TABLE, LABELS, class_weight="balanced"), "`class_weight` of fit"),
         (lambda: model.fit(TABLE, LABELS, class_weight={"yes": 9}), "by class number"),
+        (lambda: model.fit(TABLE, LABELS, class_weight={0.5: 9}), "by class number"),
         (lambda: model.save("model.pkl"), "filepath=model.pkl"),
         (lambda: lattice.premade.from_data(type(lone)(), batches(), None), "sample of the dataset"),
         (lambda: lattice.premade.from_data(lone, TABLE, LABELS), "a list of FeatureConfig"),

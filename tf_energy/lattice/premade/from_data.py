@@ -188,6 +188,7 @@ def _prefit(
     schedule = keras.optimizers.schedules.CosineDecay(rate, _PREFITTING_STEPS)
     default = keras.optimizers.Adam(schedule, epsilon=1e-12)
     model.compile(default if optimizer is None else new_optimizer(optimizer, "from_data"), loss)
+    model.takes_global_seed = False  # The config's `random_seed` alone decides the arrangement.
     steps = _PREFITTING_STEPS
     if keras.backend.backend() != "tensorflow":  # There, an epoch ends with the table.
         steps = min(steps, math.ceil(np.shape(labels)[0] / _PREFITTING_BATCH))

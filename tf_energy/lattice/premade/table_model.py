@@ -45,10 +45,12 @@ class TableModel(keras.Model):
         encoder: Turns tables into the matrix that `compute_outputs` takes.
         row_cost: Roughly how many numbers the core holds at once for each row.
         units: The width of the output.
+        takes_global_seed: Whether `keras.utils.set_random_seed` seeds the compiled loop's shuffle.
     """
 
     row_cost: int
     units: int
+    takes_global_seed = True
     _is_loading = False
 
     def __init__(self, encoder: Encoder, **kwargs: Any) -> None:
@@ -179,7 +181,8 @@ class TableModel(keras.Model):
         if is_free and self._uses_xla() and (_is_table(x) or isinstance(x, tf.data.Dataset)):
             return self._predict_compiled(x, verbose != 0)
         if not _is_table(x):
-            return super().predict(self._for_keras(x), batch_size, verbose, steps, callbacks)
+            batches = self._for_keras(x, labelled=False)
+            return super().predict(batches, batch_size, verbose, steps, callbacks)
         packed = self.encoder.pack(x)
         if not is_free or not ON_TENSORFLOW:
             size = batch_size or (_MAX_BLOCK if is_free else None)
@@ -265,16 +268,17 @@ class TableModel(keras.Model):
             targets.append(check_finite("sample_weight", owner, weights))
         arrays = self.encoder.pack(x), *(target.astype(self.dtype) for target in targets)
         trainer.count_rows(owner, arrays)
-        trainer.check_labels(owner, getattr(self, "loss", None), *targets)
+        trainer.check_targets(getattr(self, "loss", None), *targets)
         return arrays
 
-    def _for_keras(self, x: object) -> object:
+    def _for_keras(self, x: object, labelled: bool = True) -> object:
         """Encodes what Keras cannot read: a `PyDataset`'s tables, and text on other back ends."""
         if isinstance(x, keras.utils.PyDataset):
-            return _EncodedPyDataset(x, self.encoder)
+            check = functools.partial(trainer.check_targets, getattr(self, "loss", None))
+            return _EncodedPyDataset(x, self.encoder, check if labelled else None)
         if ON_TENSORFLOW or not isinstance(x, tf.data.Dataset):
             return x
-        return x.map(lambda *batch: self._checked(batch, is_tensorflow=True))
+        return x.map(lambda *batch: self._checked(batch if labelled else batch[:1], True))
 
     def _checked(self, batch: NestedTensors, is_tensorflow: bool = ON_TENSORFLOW) -> NestedTensors:
         x, *targets = keras.utils.unpack_x_y_sample_weight(batch)
@@ -349,9 +353,11 @@ class _Graphs:
 
 
 class _EncodedPyDataset(keras.utils.PyDataset):
-    def __init__(self, source: keras.utils.PyDataset, encoder: Encoder) -> None:
+    def __init__(
+        self, source: keras.utils.PyDataset, encoder: Encoder, check: Callable[..., None] | None
+    ) -> None:
         super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
-        self._source, self._encoder = source, encoder
+        self._source, self._encoder, self._check = source, encoder, check
         self.on_epoch_begin, self.on_epoch_end = source.on_epoch_begin, source.on_epoch_end
 
     @property
@@ -362,7 +368,8 @@ class _EncodedPyDataset(keras.utils.PyDataset):
         batch = self._source[index]
         x, *targets = batch if isinstance(batch, tuple | list) else [batch]
         targets = keras.tree.map_structure(np.asarray, [t for t in targets if t is not None])
-        trainer.refuse_gaps(targets)
+        if self._check and targets:
+            self._check(*targets)
         return self._encoder.pack(x), *targets
 
 

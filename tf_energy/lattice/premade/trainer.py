@@ -30,7 +30,7 @@ from tf_energy._runtime.batches import (
     array_batches,
     row_order,
 )
-from tf_energy._runtime.compiler import NestedTensors
+from tf_energy._runtime.compiler import NestedTensors, leaves
 from tf_energy._runtime.steps import ReplicaBatch, Steps
 
 Phase: TypeAlias = Literal["train", "test"]
@@ -44,6 +44,7 @@ EncodedRows: TypeAlias = tuple[tf.Tensor, ...]
 BAD_LABELS = (
     "`y` and `sample_weight` must be finite; a batch has a NaN or infinite label or weight."
 )
+_ROUNDING = 1e-6
 # Their batch hooks do nothing while they save once an epoch.
 _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 _BATCH_HOOKS = [
@@ -151,7 +152,7 @@ class CompiledLoop:
     def on_batch(self, phase: Phase, arrays: EncodedRows, return_dict: bool) -> Results:
         """Takes one step on all the rows, and returns its loss and metrics."""
         self._model.reset_metrics()
-        (batch,) = _as_tensors([_one_batch(arrays)])
+        (batch,) = self._as_tensors([_one_batch(arrays)])
         return _as_asked(self._run(phase, batch), return_dict)
 
     def _passes(
@@ -164,22 +165,36 @@ class CompiledLoop:
         """A function that yields one pass over the data, and its number of steps if known."""
         if isinstance(data, tf.data.Dataset):
             steps = max(int(data.cardinality()), 0) or None
-            return lambda: _as_tensors(self._reader(data), class_weight), steps
+            return lambda: self._as_tensors(self._reader(data), class_weight), steps
         if not isinstance(data, tuple):
-            return lambda: _as_tensors(map(_one_batch, map(self._encode, data)), class_weight), None
+            batches = map(_one_batch, map(self._encode, data))
+            return lambda: self._as_tensors(batches, class_weight), None
         size = 32 if batch_size is None else check_integer("batch_size", "fit", batch_size)
         arrays = with_class_weights(data, class_weight)
         arrays, rows = keras.tree.map_structure(np.ascontiguousarray, arrays), len(arrays[1])
         random = None
         if shuffle:
-            seed = [int(self._model.optimizer.iterations), abs(internals.global_seed() or 0)]
-            random = np.random.default_rng(seed)
+            seed = internals.global_seed() if self._model.takes_global_seed else 0
+            random = np.random.default_rng([int(self._model.optimizer.iterations), abs(seed or 0)])
 
         def one_pass() -> Iterator[Batches]:
             order = random.permutation(rows) if random else row_order(rows, None)
-            return _as_tensors(array_batches(arrays, order, size))
+            return self._as_tensors(array_batches(arrays, order, size))
 
         return one_pass, math.ceil(rows / size)
+
+    def _as_tensors(
+        self, source: Iterable[Batches], class_weight: Mapping[int, float] | None = None
+    ) -> Iterator[Batches]:
+        """Checks, weighs and pads each table once, for all the batches that are cut from it."""
+        for batches in source:
+            if batches.starts_table:
+                arrays = tf.nest.map_structure(np.asarray, batches.table)
+                check_targets(self._model.loss, *arrays[1:])
+                arrays = with_class_weights(arrays, class_weight)
+                padded = [pad_rows(array, batches.capacity) for array in tf.nest.flatten(arrays)]
+                table = tf.nest.pack_sequence_as(arrays, list(map(tf.constant, padded)))
+            yield batches._replace(table=table)
 
     def _run(self, phase: Phase, batches: Batches) -> Logs:
         """Takes a step on each batch, and returns the metrics."""
@@ -265,21 +280,17 @@ def count_rows(owner: str, arrays: EncodedRows) -> int:
     return rows[0]
 
 
-def check_labels(
-    owner: str, loss: object, y: np.ndarray, weights: np.ndarray | None = None
-) -> None:
-    """Refuses classes such as 1 and 2, on which binary cross-entropy would fall without end."""
-    if type(loss) is keras.losses.BinaryCrossentropy or loss == "binary_crossentropy":
-        counted = y if weights is None else y[weights.reshape(len(y), -1).all(axis=1)]
-        if ((counted < 0) | (counted > 1)).any():
-            allowed = "from 0 to 1 for binary cross-entropy"
-            raise invalid("y", owner, allowed, np.unique(counted).tolist())
-
-
-def refuse_gaps(targets: NestedTensors) -> None:
-    """Refuses a batch's labels and weights unless they are finite."""
-    if not all(np.isfinite(target).all() for target in tf.nest.flatten(targets)):
+def check_targets(loss: object, y: NestedTensors, weights: NestedTensors = None) -> None:
+    """Refuses gaps, and classes such as 1 and 2, on which binary cross-entropy has no minimum."""
+    if not all(np.isfinite(part).all() for part in leaves([y, weights])):
         raise ValueError(BAD_LABELS)
+    loss, *others = tf.nest.flatten(loss)
+    is_binary = type(loss) is keras.losses.BinaryCrossentropy or loss == "binary_crossentropy"
+    if is_binary and not others and isinstance(y, np.ndarray):
+        if isinstance(weights, np.ndarray):
+            y = y[weights.reshape(len(y), -1).all(axis=1)]
+        if ((y < -_ROUNDING) | (y > 1 + _ROUNDING)).any():
+            raise invalid("y", "binary cross-entropy", "from 0 to 1", np.unique(y).tolist())
 
 
 def check_class_weights(owner: str, given: object) -> dict[int, float] | None:
@@ -287,10 +298,11 @@ def check_class_weights(owner: str, given: object) -> dict[int, float] | None:
     if given is None:
         return None
     if isinstance(given, Mapping | pd.Series):
-        weights = {k: check_number("class_weight", owner, w, 0) for k, w in given.items()}
         with contextlib.suppress(TypeError, ValueError):
-            return {int(key): weight for key, weight in weights.items()}
-    raise invalid("class_weight", owner, "a dict or Series by class number", given)
+            pairs = [(float(key), float(weight)) for key, weight in given.items()]
+            if all(key.is_integer() and 0 <= weight < math.inf for key, weight in pairs):
+                return {int(key): weight for key, weight in pairs}
+    raise invalid("class_weight", owner, "a dict of non-negative weights by class number", given)
 
 
 def with_class_weights(
@@ -328,20 +340,6 @@ def _split(arrays: EncodedRows, fraction: float) -> tuple[EncodedRows, EncodedRo
 def _one_batch(arrays: EncodedRows) -> Batches:
     rows = count_rows("a batch", arrays)
     return Batches(arrays, row_order(rows, None)[None], rows)
-
-
-def _as_tensors(
-    source: Iterable[Batches], class_weight: Mapping[int, float] | None = None
-) -> Iterator[Batches]:
-    """Checks, weighs and pads each table once, for all the batches that are cut from it."""
-    for batches in source:
-        if batches.starts_table:
-            arrays = tf.nest.map_structure(np.asarray, batches.table)
-            refuse_gaps(arrays[1:])
-            arrays = with_class_weights(arrays, class_weight)
-            padded = [pad_rows(array, batches.capacity) for array in tf.nest.flatten(arrays)]
-            table = tf.nest.pack_sequence_as(arrays, list(map(tf.constant, padded)))
-        yield batches._replace(table=table)
 
 
 def _as_asked(logs: Logs, return_dict: bool) -> Results:

@@ -56,6 +56,7 @@ def drawn_rows(seed, rows):
     for column, odd in enumerate(([-7, -8.1, np.nan, np.inf], [-1, -np.inf], [np.nan])):
         chosen = random.random(rows) < 0.3
         encoded[chosen, column] = random.choice(odd, chosen.sum())
+    encoded[encoded[:, 5] != 0, 4] = np.nan
     return encoded.astype("float32")
 
 
@@ -66,7 +67,6 @@ def curve_outputs(curve, encoded):
         outputs[x == np.float32(code)] = output
     gap = np.isnan(x) | (x == feature.default_value)
     gap |= feature.categorical & ~np.isin(x, feature.keypoints)
-    gap |= bool(feature.missing_flag) & (encoded[:, 5] != 0)
     return np.where(gap, curve.missing[0], outputs)
 
 

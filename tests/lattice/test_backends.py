@@ -98,6 +98,18 @@ def test_crystals_pass_over_a_short_table_until_they_have_taken_their_steps():
     assert int(optimizer.iterations) == 600
 
 
+@pytest.mark.parametrize("options", [{"num_buckets": 2}, {"vocabulary_list": [2, 0]}])
+def test_a_flag_of_gaps_is_read_from_tensors_as_from_a_table(options):
+    flagged = configs.FeatureConfig("x", is_missing_name="lost")
+    config = configs.CalibratedLinearConfig([flagged, configs.FeatureConfig("lost", **options)])
+    table = {"x": np.float32([0, 1, 1, 1, 1]), "lost": np.float32([0, 0, 1, -1, np.nan])}
+    model = lattice.premade.from_data(config, table, range(5))
+    tensors = keras.tree.map_structure(keras.ops.convert_to_tensor, table)
+    for given in (table, tensors, table | {"x": tensors["x"]}):
+        x = keras.ops.convert_to_numpy(model.encoder.encode(given))[:, 0]
+        np.testing.assert_array_equal(x, [0, 1, np.nan, np.nan, 1])
+
+
 def test_times_are_read_in_full_or_refused():
     seconds = np.arange(200)
     table = pd.DataFrame({"at": pd.Timestamp("2024-01-01") + pd.to_timedelta(seconds, "s")})

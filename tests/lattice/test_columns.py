@@ -168,6 +168,11 @@ def test_dates_in_text_are_dates():
         one_feature([1.0, 2.0]).predict({"x": ["2024-02-01"]})
 
 
+def test_an_export_takes_times_as_float64_however_coarse_the_keypoints():
+    model = one_feature(pd.to_datetime(["2000-01-01", "2010-01-01", "2020-01-01"]))
+    assert model.serving_spec().inputs["x"].dtype == tf.float64
+
+
 def test_numbered_labels_are_categories():
     assert one_feature(["2. No", "1. Yes"]).encoder.features[0].vocabulary == ("1. Yes", "2. No")
 

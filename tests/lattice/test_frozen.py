@@ -6,6 +6,7 @@ import pickle
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tf_energy
 from tests.lattice.fitted_models import drawn_model, drawn_rows, summed
@@ -101,16 +102,28 @@ def test_evaluate_follows_new_weights():
     assert model.evaluate(table, labels, verbose=0) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("vocabulary", [[0, 1], [1, 0], [0, 2]])
-def test_a_flag_of_gaps_may_be_a_categorical_feature_too(vocabulary):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"vocabulary_list": [0, 1]},
+        {"vocabulary_list": [1, 0]},
+        {"vocabulary_list": [0, 2]},
+        {"num_buckets": 2},
+        {"num_buckets": 3, "default_value": -1},
+        {"num_buckets": 2, "default_value": 0},
+    ],
+    ids=str,
+)
+def test_a_flag_of_gaps_may_be_a_categorical_feature_too(options):
     features = [
         configs.FeatureConfig("x", is_missing_name="lost"),
-        configs.FeatureConfig("lost", vocabulary_list=vocabulary),
+        configs.FeatureConfig("lost", **options),
     ]
-    table = {"x": np.tile([0.0, 1.0], 3), "lost": np.repeat([0, 1, np.nan], 2)}
-    model = scramble(from_data(configs.CalibratedLinearConfig(features), table, range(6)), 0.3)
+    table = {"x": np.tile([0.0, 1.0], 5), "lost": np.repeat([0, 1, np.nan, -1, 0], 2)}
+    model = scramble(from_data(configs.CalibratedLinearConfig(features), table, range(10)), 0.3)
     outputs = model.predict(table, verbose=0)[:, 0]
-    assert (outputs[::2] == outputs[1::2]).tolist() == [False, True, False]
+    assert (outputs[::2] == outputs[1::2]).tolist() == [False, True, False, True, False]
     tensors = keras.tree.map_structure(keras.ops.convert_to_tensor, table)
     for form in (model, from_fitted(model.fitted())):
         np.testing.assert_allclose(form(tensors)[:, 0], outputs, atol=1e-5)
+        np.testing.assert_allclose(form(tf.stack([*table.values()], 1))[:, 0], outputs, atol=1e-5)

@@ -93,6 +93,10 @@ def _serving_spec(answers: Answers) -> ServingSpec:
             else _encode_numbers(f, columns[f.name])
             for f in fitted.features
         ]
+        for at, feature in enumerate(fitted.features):
+            if feature.missing_flag:
+                is_set = tf.abs(tf.cast(columns[feature.missing_flag], tf.float32)) > 0
+                encoded[at] = tf.where(is_set, np.nan, encoded[at])
         values = fitted.link.inverse(tf.transpose(score(tf.stack(encoded))), ops)
         if fitted.link is Link.LOGIT:
             values = tf.concat([1 - values, values], axis=1)

@@ -61,7 +61,7 @@ def on_plain_values(feature: Feature) -> Feature:
 
 def cut(feature: Feature, curves: Sequence[Curve]) -> Pieces:
     """Returns the pieces of a feature for some of its curves. Its `missing_flag` is left out."""
-    feature = dataclasses.replace(on_plain_values(feature), missing_flag=None)
+    feature = on_plain_values(feature)
     if is_looked_up(feature):
         edges, ends = np.zeros(0), np.zeros((2, 1 + len(feature.vocabulary)))
         encoded = np.tile(np.r_[np.nan, np.arange(len(feature.vocabulary))], 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeGuard
 
 import keras
@@ -41,7 +41,7 @@ class Encoder:
     """Encodes tables with NumPy and tensors in the graph.
 
     Strings and pandas types end here, so all that follows can be compiled by XLA. In the graph,
-    default values and flags are left to the calibrators, and an unseen category is -1.
+    default values are left to the calibrators, and an unseen category is -1.
 
     Attributes:
         dtype: float32, unless the model or one of its features needs float64.
@@ -53,9 +53,8 @@ class Encoder:
         self._model_dtype = model_dtype
         self._precise = [f.name for f in features if f.needs_float64 and not f.categorical]
         self.dtype = "float64" if self._precise else model_dtype
-        self._takes_raw_matrix = not any(f.vocabulary for f in features)
-        flags = {f.missing_flag for f in features}
-        self._coded_flags = {f.name for f in features if f.name in flags and f.vocabulary}
+        self._flags = {f.missing_flag for f in features if f.missing_flag}
+        self._takes_raw_matrix = not (self._flags or any(f.vocabulary for f in features))
 
     @property
     def encoded_spec(self) -> tf.TypeSpec:
@@ -76,7 +75,9 @@ class Encoder:
             largest = max((abs(int(category)) for category in feature.vocabulary), default=0)
             if not _had_gaps(feature) or largest >= 2**53:
                 return "int64" if largest < 2**63 else "uint64"
-        return "float64" if feature.needs_float64 or feature.categorical else self._model_dtype
+        # Times always, so that a refit with other keypoints does not change what clients send.
+        is_wide = feature.needs_float64 or feature.categorical or feature.kind in TIMES
+        return "float64" if is_wide else self._model_dtype
 
     def request(self, table: Table) -> dict[str, np.ndarray]:
         """Returns a table's columns as a client sends them to the exported model."""
@@ -144,24 +145,28 @@ class Encoder:
         """JAX's and PyTorch's tensors of numbers keep their gradients. The host reads the rest."""
         if self._takes_raw_matrix and keras.ops.is_tensor(table):
             return keras.ops.cast(as_matrix(table, self.names), self.dtype)
-        columns = []
+        ops, columns, is_set = keras.ops, [], {}
         given: list[Tensor] = select(table, self.names)
-        for feature, column in zip(self.features, given, strict=True):
-            is_tensor = keras.ops.is_tensor(column)
+        for feature, raw in zip(self.features, given, strict=True):
+            is_tensor = ops.is_tensor(column := raw)
             if is_tensor and not feature.vocabulary:
                 check_column_shape(feature.name, column.shape)
             else:
-                column = keras.ops.convert_to_numpy(column) if is_tensor else column
-                raw = read_column(feature.name, column)
-                column = feature.encode(raw).astype(self.dtype)
-                if feature.name in self._coded_flags:
-                    column[np.isnan(column) & (abs(raw.numbers()) > 0)] = len(feature.keypoints)
-            columns.append(keras.ops.reshape(keras.ops.convert_to_tensor(column, self.dtype), [-1]))
-        return keras.ops.stack(columns, axis=1)
+                read = read_column(feature.name, ops.convert_to_numpy(raw) if is_tensor else raw)
+                column = feature.encode(read).astype(self.dtype)
+                raw = read.numbers() if feature.name in self._flags else None
+            if feature.name in self._flags:
+                is_set[feature.name] = ops.reshape(ops.abs(ops.cast(raw, self.dtype)) > 0, [-1])
+            columns.append(ops.reshape(ops.convert_to_tensor(column, self.dtype), [-1]))
+        for at, feature in enumerate(self.features):
+            if feature.missing_flag:
+                columns[at] = ops.where(is_set[feature.missing_flag], np.nan, columns[at])
+        return ops.stack(columns, axis=1)
 
     def _encode_tensors(self, columns: Sequence[Tensor]) -> tf.Tensor:
         # Columns of one kind are stacked first, so the graph has a few ops for each kind.
         groups: dict[tuple[tf.DType, bool], dict[int, tf.Tensor]] = {}
+        is_set: dict[str | None, tf.Tensor] = {}
         for index, (feature, column) in enumerate(zip(self.features, columns, strict=True)):
             if not isinstance(column, _TENSORS):
                 dtype = tf.string if feature.is_text else tf.float64
@@ -176,6 +181,8 @@ class Encoder:
                 allowed = f"text, such as {feature.vocabulary[0]!r}"
                 raise invalid(feature.name, "the input", allowed, "numbers")
             flat = tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])
+            if feature.name in self._flags:
+                is_set[feature.name] = _is_set(feature, flat)
             looked_up = bool(feature.vocabulary) and is_text == feature.is_text
             if feature.is_text and not is_text:  # Calibrators know no default beside a vocabulary.
                 flat = tf.cast(flat, self.dtype)
@@ -185,10 +192,14 @@ class Encoder:
         for (_, looked_up), members in groups.items():
             block = tf.stack(list(members.values()))
             if looked_up:
-                block = _codes(block, [self.features[i] for i in members], self._coded_flags)
+                block = _codes(block, [self.features[index] for index in members])
             blocks.append(tf.cast(block, self.dtype))
         order = np.argsort([index for members in groups.values() for index in members])
         rows = blocks[0] if len(blocks) == 1 else tf.gather(tf.concat(blocks, 0), order)
+        if is_set:
+            unset = tf.zeros_like(rows[0], tf.bool)
+            flagged = tf.stack([is_set.get(f.missing_flag, unset) for f in self.features])
+            rows = tf.where(flagged, tf.constant(np.nan, self.dtype), rows)
         return tf.transpose(rows)
 
 
@@ -218,27 +229,31 @@ def _viewed(matrix: Tensor, dtype: str) -> Tensor:
     return bits if ON_TENSORFLOW else tf.reshape(bits, [-1, 2 * matrix.shape[1]])
 
 
-def _codes(block: tf.Tensor, features: Sequence[Feature], flags: Set[str]) -> tf.Tensor:
-    """The bucket codes of `(features, batch)` categories, as `Feature.encode` finds them.
-
-    An unseen number that sets one of the `flags` gets a code past the last, so that it stays set.
-    """
+def _codes(block: tf.Tensor, features: Sequence[Feature]) -> tf.Tensor:
+    """The bucket codes of `(features, batch)` categories, as `Feature.encode` finds them."""
     codes = look_up(block, [feature.known for feature in features])
-    special = [row for row, f in enumerate(features) if f.steps or f.name in flags]
-    if not special or block.dtype == tf.string:
+    if not any(feature.steps for feature in features):
         return codes
     rows = tf.unstack(codes)
-    for row in special:
-        feature, sizes = features[row], tf.cast(block[row], tf.float64)
-        unseen = (rows[row] < 0) & tf.equal(sizes, sizes) & tf.not_equal(sizes, ABSENT_ID)
+    for row, feature in enumerate(features):
         if feature.steps:
             midpoints, ranked = feature.steps
+            sizes = tf.cast(block[row], tf.float64)
             below = count_below(sizes[None], midpoints[None])[0]
+            unseen = (rows[row] < 0) & tf.equal(sizes, sizes) & tf.not_equal(sizes, ABSENT_ID)
+            unseen &= ~_is_default(feature, sizes)
             nearest = tf.gather(ranked.astype(np.int32), below)
-            rows[row] = tf.where(unseen & ~_is_default(feature, sizes), nearest, rows[row])
-        else:
-            rows[row] = tf.where(unseen & tf.not_equal(sizes, 0), len(feature.keypoints), rows[row])
+            rows[row] = tf.where(unseen, nearest, rows[row])
     return tf.stack(rows)
+
+
+def _is_set(flag: Feature, values: tf.Tensor) -> tf.Tensor:
+    """Marks the raw values of a flag that are neither zero nor a gap."""
+    if values.dtype == tf.string:
+        codes, zero = look_up(values[None], [flag.known])[0], flag.known.code(0)
+        return (codes >= 0) & tf.not_equal(codes, -1 if zero is None else zero)
+    numbers = tf.cast(values, tf.float32)
+    return (tf.abs(numbers) > 0) & tf.not_equal(numbers, float(ABSENT_ID))
 
 
 def _is_default(feature: Feature, values: tf.Tensor) -> tf.Tensor:

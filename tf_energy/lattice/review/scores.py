@@ -84,14 +84,12 @@ class Background:
     """
 
     def __init__(self, fitted: FittedModel, given: np.ndarray) -> None:
-        # Encoding has applied the flags of gaps, so a gap is credited to its own feature.
-        features = tuple(dataclasses.replace(f, missing_flag=None) for f in fitted.features)
-        self.model = dataclasses.replace(fitted, features=features, ordered=False)
+        self.model = dataclasses.replace(fitted, ordered=False)
         rows = np.where(np.isnan(given), np.nan, given)
         rows = rows[np.argsort(pd.util.hash_pandas_object(pd.DataFrame(rows), index=False).values)]
         self.given, self.rows, self.moments = given, rows, None
         if not fitted.output_curves and all(map(is_multilinear, fitted.terms)):
-            self.moments = Moments(features, fitted.terms, rows)
+            self.moments = Moments(fitted.features, fitted.terms, rows)
 
     def shapley(self, rows: np.ndarray, weights: np.ndarray, samples: int = 64) -> np.ndarray:
         """Returns `(rows, features + 1)`: each feature's share, then the baseline."""

@@ -33,7 +33,7 @@ class FittedModel:
     against the one before. The link turns scores into predictions.
 
     Encoded rows are `(rows, features)` numbers and bucket codes. A gap is NaN, a code outside the
-    buckets, the feature's `default_value`, or any value beside a set `missing_flag`.
+    buckets, or the feature's `default_value`. Encoding makes a gap of a value whose flag is set.
 
     Attributes:
         features: The input columns and the rules on them. The offset column is one of them.

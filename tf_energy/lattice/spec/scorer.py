@@ -135,14 +135,6 @@ class Gaps:
             for codes, place in zip(specials, self.places[1:], strict=True)
             for spelling in spellings(list(codes))
         ]
-        position = {feature.name: column for column, feature in enumerate(features)}
-        self._flags = np.array([position[f.missing_flag or f.name] for f in features])
-        flagged = np.array([[bool(feature.missing_flag)] for feature in features])
-        self._flagged = flagged if flagged.any() else None
-        # A flag that is a categorical feature too comes as a code, which need not be its value.
-        flags = [f.missing_flag and features[position[f.missing_flag]] for f in features]
-        zeros = [flag.known.code(0) if flag and flag.vocabulary else 0 for flag in flags]
-        self._unset = np.array(zeros, dtype)[:, None]
         self._has_categories = bool(self._categorical.any())
 
     def __call__(self, x: Array, xp: Namespace) -> Array:
@@ -156,10 +148,6 @@ class Gaps:
             known &= x != xp.constant(default)
         for code, place in self._specials:
             placed = xp.where(x == xp.constant(code), xp.constant(place), placed)
-        if self._flagged is not None:
-            flags = xp.take(x, self._flags)
-            is_set = (flags >= xp.constant(self._lowest[self._flags])) & xp.constant(self._flagged)
-            known &= ~(is_set & (flags != xp.constant(self._unset)))
         return xp.where(known, placed, xp.constant(self._gap))
 
 

@@ -156,7 +156,7 @@ def compute_keypoints(
         return distinct
     levels = np.linspace(0, 1, num_keypoints)
     if weights is None:
-        return np.quantile(distinct, levels, method="nearest")
+        return distinct[np.rint(levels * (len(distinct) - 1)).astype(int)]
     row_weights = check_finite("weights", owner, weights).reshape(-1)[kept]
     groups = np.searchsorted(distinct, numbers)
     mass = np.bincount(groups, np.concatenate([row_weights, np.zeros(len(limits))]))
@@ -255,8 +255,11 @@ def summarize(config: FeatureConfig, column: Column, weights: ArrayLike | None) 
         numbers = column.numbers().astype(float)
         gaps, kept = np.isnan(numbers), _is_ordinary(numbers, config.default_value)
         kept &= np.isfinite(numbers)
-        points, groups = np.unique(numbers[kept], return_inverse=True)
-        mass = np.bincount(groups, mass[kept])
+        if weights is None:  # Counting needs only a sort, which is far faster than an argsort.
+            points, mass = np.unique(numbers[kept], return_counts=True)
+        else:
+            points, groups = np.unique(numbers[kept], return_inverse=True)
+            mass = np.bincount(groups, mass[kept])
         if len(points) > _SUMMARY_QUANTILES:
             levels = (np.arange(_SUMMARY_QUANTILES) + 0.5) / _SUMMARY_QUANTILES
             ranks = np.searchsorted(np.cumsum(mass), levels * mass.sum())

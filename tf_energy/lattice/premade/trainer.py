@@ -284,9 +284,9 @@ def check_targets(loss: object, y: NestedTensors, weights: NestedTensors = None)
     """Refuses gaps, and classes such as 1 and 2, on which binary cross-entropy has no minimum."""
     if not all(np.isfinite(part).all() for part in leaves([y, weights])):
         raise ValueError(BAD_LABELS)
-    loss, *others = tf.nest.flatten(loss)
-    is_binary = type(loss) is keras.losses.BinaryCrossentropy or loss == "binary_crossentropy"
-    if is_binary and not others and isinstance(y, np.ndarray):
+    kinds = [each if isinstance(each, str) else type(each) for each in leaves(loss)]
+    is_binary = kinds in (["binary_crossentropy"], [keras.losses.BinaryCrossentropy])
+    if is_binary and isinstance(y, np.ndarray):
         if isinstance(weights, np.ndarray):
             y = y[weights.reshape(len(y), -1).all(axis=1)]
         if ((y < -_ROUNDING) | (y > 1 + _ROUNDING)).any():

@@ -77,11 +77,13 @@ class Feeder(Generic[T]):
         self._ready = self._ready._replace(indices=rest) if len(rest) else None
 
 
-def map_tables(function: Callable[[T], U], source: Iterable[Batches[T]]) -> Iterator[Batches[U]]:
-    """Yields a reader's batches with `function` applied once to each of their tables."""
+def map_tables(
+    function: Callable[[Batches[T]], U], source: Iterable[Batches[T]]
+) -> Iterator[Batches[U]]:
+    """Yields a reader's batches, with each table made anew by `function` from its first ones."""
     for batches in source:
         if batches.starts_table:
-            table = function(batches.table)
+            table = function(batches)
         yield Batches(table, batches.indices, batches.capacity)
 
 

@@ -212,7 +212,7 @@ def read_batches(
 ) -> Iterator[Batches[Examples]]:
     """Yields one pass as batches of `Examples`. The arguments are those of `DatasetReader`."""
     reader = cached((DatasetReader, repr(dataset.element_spec)), DatasetReader)
-    return map_tables(_as_table, reader(dataset, rows, ahead))
+    return map_tables(lambda batches: _as_table(batches.table), reader(dataset, rows, ahead))
 
 
 def _as_table(element: NestedTensors) -> Examples:

@@ -145,22 +145,22 @@ class Encoder:
         """JAX's and PyTorch's tensors of numbers keep their gradients. The host reads the rest."""
         if self._takes_raw_matrix and keras.ops.is_tensor(table):
             return keras.ops.cast(as_matrix(table, self.names), self.dtype)
-        ops, columns, is_set = keras.ops, [], {}
+        ops, columns = keras.ops, []
         given: list[Tensor] = select(table, self.names)
-        for feature, raw in zip(self.features, given, strict=True):
-            is_tensor = ops.is_tensor(column := raw)
+        for feature, column in zip(self.features, given, strict=True):
+            is_tensor = ops.is_tensor(column)
             if is_tensor and not feature.vocabulary:
                 check_column_shape(feature.name, column.shape)
             else:
-                read = read_column(feature.name, ops.convert_to_numpy(raw) if is_tensor else raw)
-                column = feature.encode(read).astype(self.dtype)
-                raw = read.numbers() if feature.name in self._flags else None
-            if feature.name in self._flags:
-                is_set[feature.name] = ops.reshape(ops.abs(ops.cast(raw, self.dtype)) > 0, [-1])
+                column = ops.convert_to_numpy(column) if is_tensor else column
+                column = feature.encode(read_column(feature.name, column)).astype(self.dtype)
             columns.append(ops.reshape(ops.convert_to_tensor(column, self.dtype), [-1]))
         for at, feature in enumerate(self.features):
-            if feature.missing_flag:
-                columns[at] = ops.where(is_set[feature.missing_flag], np.nan, columns[at])
+            if name := feature.missing_flag:
+                flag = given[self.names.index(name)]
+                flag = flag if ops.is_tensor(flag) else read_column(name, flag).numbers()
+                is_set = ops.abs(ops.cast(flag, self.dtype)) > 0
+                columns[at] = ops.where(ops.reshape(is_set, [-1]), np.nan, columns[at])
         return ops.stack(columns, axis=1)
 
     def _encode_tensors(self, columns: Sequence[Tensor]) -> tf.Tensor:

@@ -21,6 +21,7 @@ from tf_energy.lattice.configs import (
     FeatureConfig,
     ModelConfig,
 )
+from tf_energy.lattice.ops.backend import ON_TENSORFLOW
 from tf_energy.lattice.premade import structure
 from tf_energy.lattice.premade.encoder import flatten_sets
 from tf_energy.lattice.premade.models import PremadeModel, model_class
@@ -190,7 +191,7 @@ def _prefit(
     model.compile(default if optimizer is None else new_optimizer(optimizer, "from_data"), loss)
     model.takes_global_seed = False  # The config's `random_seed` alone decides the arrangement.
     steps = _PREFITTING_STEPS
-    if keras.backend.backend() != "tensorflow":  # There, an epoch ends with the table.
+    if not ON_TENSORFLOW:  # There, an epoch ends with the table.
         steps = min(steps, math.ceil(np.shape(labels)[0] / _PREFITTING_BATCH))
     model.fit(
         features,

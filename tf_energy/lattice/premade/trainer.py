@@ -28,6 +28,7 @@ from tf_energy._runtime.batches import (
     DatasetReader,
     Feeder,
     array_batches,
+    map_tables,
     row_order,
 )
 from tf_energy._runtime.compiler import NestedTensors, leaves
@@ -187,14 +188,15 @@ class CompiledLoop:
         self, source: Iterable[Batches], class_weight: Mapping[int, float] | None = None
     ) -> Iterator[Batches]:
         """Checks, weighs and pads each table once, for all the batches that are cut from it."""
-        for batches in source:
-            if batches.starts_table:
-                arrays = tf.nest.map_structure(np.asarray, batches.table)
-                check_targets(self._model.loss, *arrays[1:])
-                arrays = with_class_weights(arrays, class_weight)
-                padded = [pad_rows(array, batches.capacity) for array in tf.nest.flatten(arrays)]
-                table = tf.nest.pack_sequence_as(arrays, list(map(tf.constant, padded)))
-            yield batches._replace(table=table)
+
+        def prepare(batches: Batches) -> NestedTensors:
+            arrays = tf.nest.map_structure(np.asarray, batches.table)
+            check_targets(self._model.loss, *arrays[1:])
+            arrays = with_class_weights(arrays, class_weight)
+            padded = [pad_rows(array, batches.capacity) for array in tf.nest.flatten(arrays)]
+            return tf.nest.pack_sequence_as(arrays, list(map(tf.constant, padded)))
+
+        return map_tables(prepare, source)
 
     def _run(self, phase: Phase, batches: Batches) -> Logs:
         """Takes a step on each batch, and returns the metrics."""

@@ -109,6 +109,19 @@ def test_a_tf_example_holds_float_categories_and_other_spellings(premade, versio
     np.testing.assert_allclose(served.regress(version, rows), premade(table)[:, 0], 1e-5)
 
 
+@pytest.mark.parametrize("flags", [[0, 1, 2, -3], pd.array([0, 1, 2, None], "Int64")])
+def test_a_request_keeps_an_unseen_category_that_flags_a_gap(flags):
+    features = [
+        lattice.configs.FeatureConfig("x", is_missing_name="lost"),
+        lattice.configs.FeatureConfig("lost", vocabulary_list=[0, 1]),
+    ]
+    config, rows = lattice.configs.CalibratedLinearConfig(features), np.arange(8)
+    model = scramble(lattice.premade.from_data(config, {"x": rows, "lost": rows % 2}, rows), 0.3)
+    spec, table = model.serving_spec(), pd.DataFrame({"x": 7.0, "lost": flags})
+    sent = {name: tf.constant(column) for name, column in spec.request(table).items()}
+    np.testing.assert_allclose(spec.predict(sent)["output"], model.predict(table), atol=1e-5)
+
+
 def test_an_export_that_misreads_a_raw_table_is_not_published(tmp_path, monkeypatch):
     model = scramble(lattice.premade.from_data(LINEAR, TRAINING[["rate", "wait"]], LABELS), 0.3)
     tf_energy.export(model, tmp_path, example={"rate": [0.1], "wait": [60.0]})  # As it is sent.

@@ -280,7 +280,13 @@ def _as_sent(feature: Feature, column: Column, dtype: tf.DType) -> np.ndarray:
         return column.numbers().astype(bool)
     absent = ABSENT_ID % 2**64 if dtype.is_unsigned else ABSENT_ID
     ids = [*(feature.vocabulary or range(len(feature.keypoints))), absent]
-    return np.array(ids, dtype.as_numpy_dtype)[codes.astype(int)]
+    sent = np.array(ids, dtype.as_numpy_dtype)[codes.astype(int)]
+    if feature.vocabulary and column.kind == "number":
+        # An unseen whole number is sent as it is, since it may be another feature's flag.
+        numbers = column.numbers()
+        unseen = (codes < 0) & (abs(numbers) < 2**53) & (numbers == np.round(numbers))
+        sent[unseen] = numbers[unseen].astype(np.int64)
+    return sent
 
 
 class SetEncoder(Encoder):

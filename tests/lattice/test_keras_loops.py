@@ -91,6 +91,26 @@ def test_binary_cross_entropy_refuses_classes_1_and_2_in_rows_that_count():
     assert model.test_on_batch(TABLE, classes, 2 - classes) >= 0
 
 
+@pytest.mark.parametrize("labels_shape", [(-1,), (-1, 1)])
+@pytest.mark.parametrize("weights_shape", [(-1,), (-1, 1)])
+def test_keras_own_loop_refuses_classes_1_and_2_in_rows_that_count(labels_shape, weights_shape):
+    class OwnStep(lattice.premade.CalibratedLatticeEnsemble):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    def rows(weights):
+        columns = COLUMNS, classes.reshape(labels_shape), weights.reshape(weights_shape)
+        return tf.data.Dataset.from_tensor_slices(columns).batch(128)
+
+    model, classes = OwnStep(credit_model().model_config), 1 + (np.median(LABELS) < LABELS)
+    model.compile("sgd", keras.losses.BinaryCrossentropy(from_logits=True))
+    before = model.get_weights()
+    with pytest.raises(ValueError, match=r"`y` of binary .* from 0 to 1"):
+        model.fit(rows(np.ones(len(classes))), shuffle=False, verbose=0)
+    np.testing.assert_equal(model.get_weights(), before)
+    assert model.fit(rows(2.0 - classes), shuffle=False, verbose=0).history["loss"][0] >= 0
+
+
 def test_a_py_dataset_may_hold_frames(model):
     class Frames(keras.utils.PyDataset):
         num_batches, epochs, labels = 2, 0, pd.Series(LABELS)

@@ -38,6 +38,16 @@ def test_a_stored_config_builds_the_same_model():
     np.testing.assert_allclose(outputs, recorded["outputs"], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["counts", "kronecker", "linear", "ensemble", "sets"])
+def test_a_stored_model_takes_the_weights_of_its_own_file(name):
+    if name == "sets" and keras.backend.backend() != "tensorflow":
+        pytest.skip("Only TensorFlow has ragged tensors.")
+    stored = keras.saving.load_model(FIXTURES / f"{name}.keras")
+    model = type(stored).from_config(stored.get_config())
+    model.load_weights(FIXTURES / f"{name}.keras")
+    np.testing.assert_equal(model.get_weights(), stored.get_weights())
+
+
 def test_a_certificate_keeps_its_stored_form():
     stored = json.loads((FIXTURES / "certificate.json").read_text("utf-8"))
     written = lattice.certify(keras.saving.load_model(FIXTURES / "ensemble.keras")).to_dict()

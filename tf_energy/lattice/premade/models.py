@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
 import keras
@@ -21,6 +23,7 @@ from tf_energy._tables import TIMES, Table, is_table, read_column, select
 from tf_energy.lattice import configs
 from tf_energy.lattice.certificate import Facts, Span, certify_for_export, terms
 from tf_energy.lattice.ops.backend import Tensor, constant, matmul
+from tf_energy.lattice.premade import weight_files
 from tf_energy.lattice.premade.bodies import LatticeBody, LinearBody, OutputStage, SetBody
 from tf_energy.lattice.premade.design import Design, feature_amounts
 from tf_energy.lattice.premade.encoder import ABSENT_ID, Encoder, SetEncoder, is_packed
@@ -246,6 +249,20 @@ class PremadeModel(LatticeModel):
             self._record_kinds(x)
         return history
 
+    def load_weights(
+        self, filepath: str | os.PathLike[str], skip_mismatch: bool = False, **kwargs: object
+    ) -> None:
+        """Loads the weights of a model with the same features, keypoints, categories and lattices.
+
+        Args:
+            filepath: What `save` or `save_weights` wrote.
+            skip_mismatch: Whether to take all weights whose shapes fit, from any model.
+            **kwargs: The further arguments of `keras.Model.load_weights`.
+        """
+        if not skip_mismatch:
+            weight_files.check_config(filepath, self.model_config)
+        super().load_weights(filepath, skip_mismatch, **kwargs)
+
     def get_config(self) -> dict[str, object]:
         """Returns the JSON-safe arguments of this model."""
         return {
@@ -271,6 +288,10 @@ class PremadeModel(LatticeModel):
     def _make_body(self, design: Design, random: np.random.Generator) -> keras.Layer:
         """Builds the body, given the design of one lattice on all features."""
         return LatticeBody(design, random, dtype=self.dtype)
+
+    def _complete_file(self, path: Path) -> None:
+        if path.name.endswith(".weights.h5"):
+            weight_files.record_config(path, self.model_config)
 
     def _record_kinds(self, table: Table) -> None:
         """Notes whether given keypoints are numbers or times, so that a swap is refused later."""

@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -27,7 +28,7 @@ from tf_energy._weights import apply_constraints
 from tf_energy.lattice.ops.backend import ON_TENSORFLOW
 from tf_energy.lattice.premade import trainer
 from tf_energy.lattice.premade.encoder import Encoder, is_packed
-from tf_energy.lattice.premade.trainer import BAD_LABELS, CompiledLoop, EncodedRows, Logs, Results
+from tf_energy.lattice.premade.trainer import CompiledLoop, EncodedRows, Logs, Results
 
 # A block's intermediate values should about fit the processor's cache.
 _NUMBERS_PER_BLOCK = 2**22
@@ -203,6 +204,19 @@ class TableModel(keras.Model):
         """As `keras.Model.save_weights`. If it fails, a file that was there stays as it was."""
         self._write(super().save_weights, filepath, *args, **kwargs)
 
+    def load_weights(
+        self, filepath: str | os.PathLike[str], skip_mismatch: bool = False, **kwargs: object
+    ) -> None:
+        """As `keras.Model.load_weights`. If it fails, the model stays as it was."""
+        variables = [*self.variables, *getattr(getattr(self, "optimizer", None), "variables", ())]
+        values = [np.array(variable.numpy()) for variable in variables]
+        try:
+            super().load_weights(filepath, skip_mismatch, **kwargs)
+        except BaseException:
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+            raise
+
     @tf.autograph.experimental.do_not_convert
     def train_step(self, *arguments: NestedTensors) -> Logs:
         """Encodes and checks a batch, then runs the Keras step."""
@@ -284,12 +298,7 @@ class TableModel(keras.Model):
         x, *targets = keras.utils.unpack_x_y_sample_weight(batch)
         if is_packed(x) or not is_tensorflow:  # Whatever packed it has checked its labels.
             return batch
-        checks = [
-            tf.raw_ops.Assert(condition=tf.reduce_all(tf.math.is_finite(target)), data=[BAD_LABELS])
-            for target in keras.tree.flatten(targets)
-            if tf.is_tensor(target) and target.dtype.is_floating
-        ]
-        with tf.control_dependencies(checks):
+        with tf.control_dependencies(trainer.assert_targets(getattr(self, "loss", None), *targets)):
             x = tf.nest.map_structure(tf.identity, self.encoder.pack(x))
         return keras.utils.pack_x_y_sample_weight(x, *targets)
 
@@ -311,11 +320,16 @@ class TableModel(keras.Model):
         is_one_file = not (args or kwargs.get("max_shard_size") or kwargs.get("zipped") is False)
         is_one_file &= os.fspath(filepath).endswith((".keras", ".h5", ".hdf5"))
         # Keras asks before it replaces a file without `overwrite`, and handles remote paths itself.
-        if not is_one_file or not overwrite or "://" in os.fspath(filepath):
+        asks = not overwrite and os.path.exists(filepath)
+        if not is_one_file or asks or "://" in os.fspath(filepath):
             write(filepath, overwrite, *args, **kwargs)
             return
         with atomic_path(os.path.realpath(filepath)) as partial:
             write(partial, **kwargs)
+            self._complete_file(partial)
+
+    def _complete_file(self, path: Path) -> None:
+        """Adds what Keras leaves out to a file that is about to take its place."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -389,6 +403,7 @@ def _clear_label_errors() -> Iterator[None]:
     try:
         yield
     except tf.errors.InvalidArgumentError as error:
-        if BAD_LABELS in error.message:
-            raise ValueError(BAD_LABELS) from None
+        for message in (trainer.BAD_LABELS, trainer.BAD_CLASSES):
+            if message in error.message:
+                raise ValueError(message) from None
         raise

@@ -45,6 +45,7 @@ EncodedRows: TypeAlias = tuple[tf.Tensor, ...]
 BAD_LABELS = (
     "`y` and `sample_weight` must be finite; a batch has a NaN or infinite label or weight."
 )
+BAD_CLASSES = "`y` of binary cross-entropy must be from 0 to 1; a batch has a label outside that."
 _ROUNDING = 1e-6
 # Their batch hooks do nothing while they save once an epoch.
 _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
@@ -286,13 +287,32 @@ def check_targets(loss: object, y: NestedTensors, weights: NestedTensors = None)
     """Refuses gaps, and classes such as 1 and 2, on which binary cross-entropy has no minimum."""
     if not all(np.isfinite(part).all() for part in leaves([y, weights])):
         raise ValueError(BAD_LABELS)
-    kinds = [each if isinstance(each, str) else type(each) for each in leaves(loss)]
-    is_binary = kinds in (["binary_crossentropy"], [keras.losses.BinaryCrossentropy])
-    if is_binary and isinstance(y, np.ndarray):
+    if _is_binary(loss) and isinstance(y, np.ndarray):
         if isinstance(weights, np.ndarray):
             y = y[weights.reshape(len(y), -1).all(axis=1)]
         if ((y < -_ROUNDING) | (y > 1 + _ROUNDING)).any():
             raise invalid("y", "binary cross-entropy", "from 0 to 1", np.unique(y).tolist())
+
+
+def assert_targets(
+    loss: object, y: NestedTensors = None, weights: NestedTensors = None
+) -> list[tf.Operation]:
+    """Returns `check_targets` as operations, for a dataset that Keras's own loop reads."""
+    floats = [
+        part for part in leaves([y, weights]) if tf.is_tensor(part) and part.dtype.is_floating
+    ]
+    checks = [(tf.math.is_finite(part), BAD_LABELS) for part in floats]
+    if _is_binary(loss) and isinstance(y, tf.Tensor):
+        outside = abs(tf.cast(y, tf.float64) - 0.5) > 0.5 + _ROUNDING
+        if isinstance(weights, tf.Tensor):  # Transposed, so that one weight covers a row's labels.
+            outside = tf.transpose(outside) & tf.transpose(tf.cast(weights, tf.bool))
+        checks.append((~outside, BAD_CLASSES))
+    return [tf.raw_ops.Assert(condition=tf.reduce_all(ok), data=[text]) for ok, text in checks]
+
+
+def _is_binary(loss: object) -> bool:
+    kinds = [each if isinstance(each, str) else type(each) for each in leaves(loss)]
+    return kinds in (["binary_crossentropy"], [keras.losses.BinaryCrossentropy])
 
 
 def check_class_weights(owner: str, given: object) -> dict[int, float] | None:
